@@ -1,0 +1,37 @@
+PYTHON ?= python3
+INPUT ?= README.md docs
+BIN := .venv/bin
+
+.PHONY: demo test lint bench pins
+
+demo: .venv/.core
+	@$(BIN)/anabranch example wordcount $(INPUT) $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m bench $(ARGS)
+
+# Needs uv.
+pins:
+	uv pip compile pyproject.toml requirements-dev.in --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet --output-file requirements-dev.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("anabranch needs Python 3.11 or newer: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable .
+	@touch $@
+
+.venv/.dev: .venv/.core
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	@touch $@

@@ -1,0 +1,3 @@
+from anabranch.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""What every other package stands on: errors, keys, shipping of code, and worker processes."""

@@ -1,0 +1,21 @@
+"""Import optional dependencies on first use, and say how to install a missing one."""
+
+import importlib
+from typing import Any
+
+from anabranch.base.errors import MissingExtraError
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(extra, error) from error
+
+
+def missing_extra(extra: str, cause: BaseException) -> MissingExtraError:
+    return MissingExtraError(
+        f"This needs anabranch's {extra!r} extra, which is not installed ({cause}).\n"
+        f'Install it: pip install "anabranch[{extra}]", '
+        f'or pip install ".[{extra}]" in a clone.'
+    )

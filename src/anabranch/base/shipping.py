@@ -1,0 +1,277 @@
+"""Turn code and records into bytes for another process of the same job, and back.
+
+This is cloudpickle with two additions. A class that cannot be imported, such as one of `__main__`,
+keeps its identity: it travels under a token, and a process that has the class uses its own,
+untouched. And what cannot be pickled is named by its path.
+"""
+
+import functools
+import io
+import marshal
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+
+from anabranch.base.bindings import globals_read, is_empty, originals
+from anabranch.base.errors import ShippingError
+from anabranch.base.usercode import is_importable
+
+Parts = Sequence[tuple[str, object]]
+
+_CACHED_FUNCTION = type(functools.lru_cache(len))
+_PROCESS = os.urandom(8).hex()
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+class Codec:
+    """The pickling of one job in one process. Both directions keep the job's classes alive."""
+
+    def __init__(self, *, in_worker: bool = False) -> None:
+        self._in_worker = in_worker
+        self._by_token: dict[str, type] = {}
+        self._by_name: dict[str, type] = {}
+        self._packed: dict[type, tuple[str, str, bytes]] = {}
+
+    def pack(self, code: object, parts: Parts) -> bytes:
+        """Pickle functions with all that they capture. `parts` names what an error may blame."""
+        try:
+            try:
+                return self._pack(code, _CodePickler)
+            except Exception:
+                return self._pack(code, _ImportingPickler)
+        except Exception as error:
+            raise _diagnose(parts, error) from error
+
+    def unpack(self, data: bytes) -> Any:
+        unpickler = pickle.Unpickler(io.BytesIO(data))
+        code = unpickler.load()
+        for token, cls in unpickler.load():
+            _tokens.setdefault(cls, token)
+            self._by_token[token] = cls
+            self._by_name.setdefault(_name(cls), cls)
+        return code
+
+    def dumps(self, records: object) -> bytes:
+        file = io.BytesIO()
+        try:
+            _RecordPickler(file, self).dump(records)
+        except ShippingError:
+            raise
+        except Exception as error:
+            raise _diagnose([("records", records)], error) from error
+        return file.getvalue()
+
+    def loads(self, data: bytes) -> Any:
+        unpickler = _RecordUnpickler(io.BytesIO(data))
+        unpickler.codec = self
+        return unpickler.load()
+
+    def _pack(self, code: object, kind: "type[_CodePickler]") -> bytes:
+        file = io.BytesIO()
+        pickler = kind(file)
+        pickler.dump(code)
+        pickler.dump([(_token(cls), cls) for cls in pickler.classes])
+        return file.getvalue()
+
+    def _describe_class(self, cls: type) -> tuple[str, str, bytes]:
+        if cls not in self._packed:
+            self._packed[cls] = (
+                _token(cls),
+                _name(cls),
+                self.pack(cls, [(f"The class {cls.__name__}", cls)]),
+            )
+        return self._packed[cls]
+
+    def _find_class(self, token: str, name: str, data: bytes) -> type:
+        if token not in self._by_token:
+            # A warm worker may hold the class as an earlier job left it, so it loads it afresh.
+            cls = None if self._in_worker else _classes.get(token)
+            self._by_token[token] = cls or self._namesake(token, name) or self.unpack(data)
+        cls = self._by_token[token]
+        if self._in_worker and _tokens.get(cls) == token:
+            self._packed.setdefault(cls, (token, name, data))
+        return cls
+
+    def _namesake(self, token: str, name: str) -> type | None:
+        """For a class of `__main__` that an earlier run saved, this run's class of that name."""
+        cls = (self._by_name if self._in_worker else _classes_of_main()).get(name)
+        if cls is None or not name.startswith("__main__:"):
+            return None
+        return cls if _origin(_token(cls)) != _origin(token) else None
+
+
+def _token(cls: type) -> str:
+    if cls not in _tokens:
+        _tokens[cls] = f"{_PROCESS}-{os.urandom(8).hex()}"
+        _classes[_tokens[cls]] = cls
+    return _tokens[cls]
+
+
+def _origin(token: str) -> str:
+    return token.partition("-")[0]
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__name__}"
+
+
+def _classes_of_main() -> dict[str, type]:
+    defined = vars(sys.modules["__main__"]).values()
+    return {_name(value): value for value in defined if isinstance(value, type)}
+
+
+def _travels_by_value(thing: object) -> bool:
+    return isinstance(thing, type) and thing.__module__ != "builtins" and not is_importable(thing)
+
+
+def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """cloudpickle drops the file's name, which tracebacks need."""
+    return marshal.loads, (marshal.dumps(code),)
+
+
+def _class_of_job(token: str, name: str, data: bytes) -> type:
+    """Stands in a pickle for `Codec._find_class`."""
+    return Codec()._find_class(token, name, data)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        # cloudpickle's ChainMap would cost two failed look-ups in Python for each instance.
+        self.dispatch_table = {}
+        for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
+            self.dispatch_table.update(table)
+        self.dispatch_table[types.CodeType] = _reduce_code
+        super().__init__(file, protocol=5)
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is _CACHED_FUNCTION and not is_importable(thing):
+            return _cache_again, (thing.__wrapped__, thing.cache_parameters())
+        return super().reducer_override(thing)
+
+
+class _CodePickler(_Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.classes: list[type] = []
+
+    def reducer_override(self, thing: Any) -> Any:
+        if _travels_by_value(thing):
+            self.classes.append(thing)
+        return super().reducer_override(thing)
+
+
+def _same(thing: object) -> object:
+    return thing
+
+
+class _ImportingPickler(_CodePickler):
+    """Lets the worker import a function whose module holds, say, a lock or a connection."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        original = originals.get(thing) if isinstance(thing, types.FunctionType) else None
+        if is_importable(original) and _failure(thing, _CodePickler):
+            return _same, (original,)
+        return super().reducer_override(thing)
+
+
+class _RecordPickler(_Pickler):
+    def __init__(self, file: io.BytesIO, codec: Codec) -> None:
+        super().__init__(file)
+        self._codec = codec
+
+    def reducer_override(self, thing: Any) -> Any:
+        if not callable(thing):
+            return NotImplemented
+        if _travels_by_value(thing):
+            return _class_of_job, self._codec._describe_class(thing)
+        return super().reducer_override(thing)
+
+
+class _RecordUnpickler(pickle.Unpickler):
+    codec: Codec
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _class_of_job.__name__):
+            return self.codec._find_class
+        return super().find_class(module, name)
+
+
+def _failure(thing: object, kind: type[_Pickler] = _ImportingPickler) -> Exception | None:
+    try:
+        kind(io.BytesIO()).dump(thing)
+    except Exception as error:
+        return error
+    return None
+
+
+def _diagnose(parts: Parts, error: Exception) -> ShippingError:
+    """Follow what fails to pickle down to the innermost object that does."""
+    owner, thing = next(((name, part) for name, part in parts if _failure(part)), ("The job", None))
+    path, seen = "", {id(thing)}
+    while len(seen) < 50:
+        inside = ((p, part) for p, part in _inside(path, thing) if id(part) not in seen)
+        found = next(((p, part) for p, part in inside if _fails_alone(part, seen)), None)
+        if found is None:
+            break
+        path, thing = found
+        seen.add(id(thing))
+    reason = _failure(thing) or error
+    if owner == "records":
+        return ShippingError(
+            f"A record cannot be sent to another process: records{path} is a "
+            f"{type(thing).__qualname__} ({reason}).\n"
+            'Turn it into plain data first, or run with .with_engine("inline").'
+        )
+    what = f"{path.lstrip('.') or 'it'} is a {type(thing).__qualname__}"
+    return ShippingError(
+        f"{owner} cannot be sent to the workers: {what} ({reason}).\n"
+        "Create that object inside the function, capture only the values you need from it, "
+        'or run with .with_engine("inline").'
+    )
+
+
+def _fails_alone(thing: object, ancestors: set[int]) -> bool:
+    """Does it fail for a reason other than a reference back to what holds it?"""
+
+    class Probe(_ImportingPickler):
+        def persistent_id(self, part: object) -> int | None:
+            return 0 if id(part) in ancestors else None
+
+    return _failure(thing, Probe) is not None
+
+
+def _inside(path: str, thing: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(thing, types.FunctionType):
+        yield from globals_read(thing).items()
+        code = thing.__code__
+        for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
+            if not is_empty(cell):
+                yield name, cell.cell_contents
+        parameters = reversed(code.co_varnames[: code.co_argcount])
+        yield from zip(parameters, reversed(thing.__defaults__ or ()), strict=False)
+        yield from (thing.__kwdefaults__ or {}).items()
+    elif isinstance(thing, types.MethodType | types.BuiltinMethodType):
+        yield path or type(thing.__self__).__name__, thing.__self__
+    elif isinstance(thing, functools.partial):
+        yield from ((path, thing.func), (f"{path}.args", thing.args), *thing.keywords.items())
+    elif isinstance(thing, dict):
+        yield from ((f"{path}[{key!r:.40}]", value) for key, value in thing.items())
+    elif isinstance(thing, list | tuple | set | frozenset):
+        yield from ((f"{path}[{index}]", value) for index, value in enumerate(thing))
+    else:
+        names = [*getattr(thing, "__dict__", ()), *getattr(type(thing), "__slots__", ())]
+        for name in names:
+            yield f"{path}.{name}", getattr(thing, name, None)
+        if not isinstance(thing, type):
+            yield type(thing).__name__, type(thing)

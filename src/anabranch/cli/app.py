@@ -1,0 +1,86 @@
+"""The commands. Our own errors print as a message; errors of user code keep their traceback."""
+
+import functools
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from anabranch.base import scratch
+from anabranch.base.errors import Error
+from anabranch.examples import kmeans, pagerank, sample, wordcount
+from anabranch.streams.registry import check_engine
+
+EngineOption = Annotated[
+    str | None,
+    typer.Option("--engine", metavar="NAME", help="The default engine: inline, local, ..."),
+]
+
+app = typer.Typer(
+    help="Data processing on one machine or many.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+examples = typer.Typer(help="Run a program that ships with anabranch.", no_args_is_help=True)
+app.add_typer(examples, name="example")
+
+
+def _choose(engine: str | None) -> None:
+    if engine is not None:
+        os.environ["ANABRANCH_ENGINE"] = str(check_engine(engine))
+
+
+def _with_engine_option(example: Callable[..., None]) -> Callable[..., None]:
+    signature = inspect.signature(example)
+
+    @functools.wraps(example)
+    def command(*, engine: str | None, **arguments: Any) -> None:
+        _choose(engine)
+        try:
+            example(**arguments)
+        except Error as error:  # here the reader's option is a flag
+            error.args = (re.sub(r'\bencoding=["\']([\w-]+)["\']', r"--encoding \1", str(error)),)
+            raise
+
+    option = inspect.Parameter(
+        "engine", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=EngineOption
+    )
+    parameters = [*signature.parameters.values(), option]
+    vars(command)["__signature__"] = signature.replace(parameters=parameters)
+    command.__annotations__ = {**example.__annotations__, "engine": EngineOption}
+    return command
+
+
+for _example in (wordcount, sample, pagerank, kmeans):
+    examples.command(_example.__name__.rpartition(".")[2])(_with_engine_option(_example.main))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(
+    context: typer.Context,
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
+    engine: EngineOption = None,
+) -> None:
+    """Run a Python script with a chosen default engine. Other arguments go to the script."""
+    _choose(engine)
+    os.execv(sys.executable, [sys.executable, "--", str(script), *context.args])
+
+
+@app.command()
+def clean() -> None:
+    """Remove temporary data that killed jobs left behind. Running jobs are left alone."""
+    removed = scratch.clean()
+    print("\n".join(f"removed {path}" for path in removed) or "nothing to remove")
+
+
+def main() -> None:
+    try:
+        app(prog_name="anabranch")
+    except Error as error:
+        sys.exit(f"error: {error}")

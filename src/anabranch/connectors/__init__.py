@@ -1,0 +1,1 @@
+"""Sources and sinks. `anabranch.sources` and `anabranch.sinks` are their public names."""

@@ -1,0 +1,1 @@
+"""CSV as spreadsheets and people save it."""

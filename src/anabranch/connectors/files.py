@@ -1,0 +1,141 @@
+"""Find the files that paths, globs, folders and URLs name, and cut them into byte ranges."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from anabranch.base.errors import ReadError, UsageError
+from anabranch.base.locations import Location, PathLike, Scope
+from anabranch.base.sizes import KB, MB, parse_size
+from anabranch.connectors.source import PARTITIONS, BatchSource
+
+T = TypeVar("T")
+Paths = PathLike | Iterable[PathLike]
+
+INCOMPLETE = "_INCOMPLETE"
+"""Marks a folder that a sink is filling, where the storage cannot rename a folder at once."""
+
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 4 * KB, 32 * MB
+
+
+class File(NamedTuple):
+    location: Location
+    size: int
+    folders: tuple[str, ...] = ()
+    """The folders between the one that the user named and the file."""
+
+
+class FileSource(BatchSource[T]):
+    """What every file reader shares. Paths are expanded anew each time a job starts."""
+
+    reader = "read"
+
+    def __init__(
+        self, paths: Paths, block_size: int | str | None, storage_options: Mapping[str, Any] | None
+    ) -> None:
+        several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+        given: list[Any] = list(paths) if several else [paths]  # type: ignore[arg-type]
+        if not given:
+            raise UsageError(f"{self.reader} was given an empty list of paths.")
+        self._locations = [Location.of(path, storage_options) for path in given]
+        self._block_size = None if block_size is None else parse_size("block_size", block_size)
+
+    def __str__(self) -> str:
+        more = len(self._locations) - 1
+        return f"{self.reader}({self._locations[0]}{f' and {more} more' if more else ''})"
+
+    @property
+    def scope(self) -> Scope:
+        scopes = {location.scope for location in self._locations}
+        narrowest_first: tuple[Scope, ...] = ("process", "machine", "anywhere")
+        return next(scope for scope in narrowest_first if scope in scopes)
+
+    def files(self) -> list[File]:
+        return [file for location in self._locations for file in _expand(location)]
+
+    def block_size(self, files: list[File]) -> int:
+        share = -(-sum(file.size for file in files) // PARTITIONS)
+        return self._block_size or min(max(share, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+
+
+def _expand(location: Location) -> list[File]:
+    try:
+        files = list(_local(location) if location.is_local else _remote(location))
+    except FileNotFoundError:
+        raise ReadError("There is no such file or folder.", file=str(location)) from None
+    except OSError as error:
+        raise ReadError(f"It cannot be listed: {error}", file=str(location)) from error
+    if not files:
+        raise ReadError(
+            "This matches no file. Names that start with . or _ inside a folder are left out.",
+            file=str(location),
+        )
+    return files
+
+
+def _is_glob(path: str) -> bool:
+    return any(character in path for character in "*?[")
+
+
+def _is_data(name: str) -> bool:
+    return not name.startswith((".", "_"))
+
+
+def _local(location: Location) -> Iterator[File]:
+    if location.exists() or not _is_glob(location.path):
+        yield from _walk(location.path, ())
+        return
+    import glob
+
+    # The folders that exist are taken as they are spelled, even with a bracket in their name.
+    root = location.parent
+    while not root.is_folder():
+        root = root.parent
+    pattern = os.path.relpath(location.path, root.path)
+    matches = sorted(glob.glob(pattern, root_dir=root.path, recursive=True))
+    found = (file for match in matches for file in _walk(os.path.join(root.path, match), ()))
+    yield from {file.location: file for file in found}.values()  # ** meets a file at each level
+
+
+def _walk(path: str, trail: tuple[str, ...]) -> Iterator[File]:
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        for name in filter(_is_data, sorted(os.listdir(path))):
+            if not os.path.exists(child := os.path.join(path, name)):
+                raise ReadError("It is a link to nothing.", file=child)
+            yield from _walk(child, (*trail, name))
+    elif stat.S_ISREG(status.st_mode):
+        yield File(Location(path), status.st_size, trail[:-1])
+    else:
+        raise ReadError(
+            "It is a pipe or a device, which workers cannot share.\nUse ab.stream(open(path)).",
+            file=path,
+        )
+
+
+def _remote(location: Location) -> Iterator[File]:
+    system, path = location.filesystem()
+    _, chained, inner = location.path.partition("::")
+    if location.is_on_the_web or (not _is_glob(path) and system.isfile(path)):
+        yield File(location, system.size(path) or 0)
+        return
+
+    def file(name: str, size: int, folders: tuple[str, ...] = ()) -> File:
+        if _is_glob(path) or chained or not path:
+            url = system.unstrip_protocol(name) + chained + inner
+        else:
+            url = location.path.rstrip("/") + name.removeprefix(path.rstrip("/"))
+        return File(Location(url, location.options), size, folders)
+
+    matches = system.glob(path, detail=True) if _is_glob(path) else {path: system.info(path)}
+    found: dict[str, File] = {}
+    for match, details in sorted(matches.items()):
+        inside = system.find(match, detail=True) if details["type"] == "directory" else None
+        for name, facts in sorted((inside if inside is not None else {match: details}).items()):
+            trail = tuple(filter(None, name.removeprefix(match).split("/")))
+            if name.endswith(f"/{INCOMPLETE}"):
+                raise ReadError("A job has not finished writing this folder.", file=str(location))
+            if all(map(_is_data, trail)) and not name.endswith("/"):
+                found.setdefault(name, file(name, facts["size"], trail[:-1]))
+    yield from found.values()

@@ -1,0 +1,93 @@
+"""A source over a Python iterable in the caller's process."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from anabranch.base.errors import UsageError, require_count
+from anabranch.base.sizes import MB, weigh
+from anabranch.connectors.source import (
+    BATCH,
+    PARTITIONS,
+    Batch,
+    BatchSource,
+    Place,
+    chunked,
+    cut_evenly,
+)
+
+T = TypeVar("T")
+
+_Part = tuple[int, Sequence[Any]]
+_LARGEST_PART = 100_000
+_HEAVIEST_PART = 2 * MB
+
+
+class Items(BatchSource[T]):
+    """The items of `iterable`. An iterator is read as the job goes, and serves one job only."""
+
+    def __init__(self, iterable: Iterable[T], *, partitions: int | None = None) -> None:
+        if partitions is not None:
+            require_count("partitions", partitions, 1)
+        if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
+            raise UsageError(f"Expected an iterable, not {iterable!r:.60}.")
+        self._iterable, self._count, self._used = iterable, partitions, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Items, ((),)  # each partition carries its own records
+
+    def __str__(self) -> str:
+        return f"stream({type(self._iterable).__name__})"
+
+    def partitions(self) -> Iterable[_Part]:
+        items = self._iterable
+        if isinstance(items, list | tuple | range | str):
+            return self._cut(items)
+        if hasattr(items, "__len__") and not isinstance(items, Iterator):
+            return self._cut(list(items))
+        return self._as_they_come()
+
+    def size(self, partition: _Part) -> int:
+        return weigh(partition[1], sample=4) if isinstance(partition[1], list) else 0
+
+    def batches(self, partition: _Part) -> Iterator[Batch]:
+        first, records = partition
+        for start in range(0, len(records), BATCH):
+            yield Batch(list(records[start : start + BATCH]), partial(_place, first + start))
+
+    def _cut(self, items: Sequence[T]) -> list[_Part]:
+        count = self._count or max(1, min(len(items), PARTITIONS))
+        return [(run.start, items[run.start : run.stop]) for run in cut_evenly(len(items), count)]
+
+    def _as_they_come(self) -> Iterator[_Part]:
+        if self._used:
+            raise UsageError(
+                f"This stream reads a {type(self._iterable).__name__}, which an earlier run has "
+                "used up.\nPass list(...) of it, or call .persist() to keep the records."
+            )
+        self._used = isinstance(self._iterable, Iterator)
+        items = iter(self._iterable)
+        if self._count:
+            head = list(islice(items, _LARGEST_PART))
+            if len(head) < _LARGEST_PART:
+                yield from self._cut(head)
+                return
+            items = chain(head, items)
+        first, part, weight = 0, [], 0
+        try:
+            for chunk in chunked(items, 64):
+                part += chunk
+                weight += weigh(chunk, sample=1)
+                # Parts grow with what has been read: a short input still reaches every worker.
+                if len(part) >= min(first // 8, _LARGEST_PART) or weight > _HEAVIEST_PART:
+                    yield first, part
+                    first, part, weight = first + len(part), [], 0
+        except Exception:
+            yield first, part  # a limit may be met before the failure
+            raise
+        yield first, part
+
+
+def _place(first: int, index: int) -> Place:
+    return Place("the iterable", first + index, "index")

@@ -1,0 +1,55 @@
+"""The contract of a sink: tasks write in private, and one commit shows all of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from anabranch.base.locations import Scope
+
+T_contra = TypeVar("T_contra", contravariant=True)
+
+
+class Writer(ABC, Generic[T_contra]):
+    """One attempt of one task. What it writes must stay hidden until the commit."""
+
+    @abstractmethod
+    def write(self, records: Sequence[T_contra]) -> None:
+        """Take the next records, of which there is at least one."""
+
+    @abstractmethod
+    def close(self) -> Any:
+        """Finish, and give a picklable receipt for the commit."""
+
+    def abandon(self) -> None:
+        """Free what is held, after an error. It is not called if the worker dies."""
+
+
+class Sink(ABC, Generic[T_contra]):
+    """Where records go. A subclass needs `writer` and `commit`.
+
+    A task may be attempted more than once. `commit` gets the receipt of exactly one attempt of
+    each task that had records, in the order of the stream, and must ignore all other attempts.
+    """
+
+    def begin(self) -> Any:
+        """Check the destination before any work, and give a picklable ticket for this write."""
+        return None
+
+    @abstractmethod
+    def writer(self, ticket: Any) -> Writer[T_contra]:
+        """Start an attempt. Runs on a worker; the other methods run in the caller's process."""
+
+    @abstractmethod
+    def commit(self, ticket: Any, receipts: list[Any]) -> None:
+        """Make the output visible."""
+
+    def end(self, ticket: Any) -> None:
+        """Remove what is left of the attempts. Runs last, after success or failure."""
+
+    @property
+    def scope(self) -> Scope:
+        """Say from where the destination can be reached. The client writes for other workers."""
+        return "anywhere"
+
+    def __str__(self) -> str:
+        return type(self).__name__

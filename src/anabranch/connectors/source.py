@@ -1,0 +1,114 @@
+"""The contract of a source: it lists partitions, and reads each on whichever worker asks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from anabranch.base.errors import ReadError
+from anabranch.base.locations import Scope
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+BATCH = 1024
+PARTITIONS = 64
+"""How many partitions an input is cut into by default. It does not depend on the engine, so
+neither do results; an engine gives each task a run of adjacent partitions."""
+
+
+class Place(NamedTuple):
+    """Where a record came from. `last` is set when only a range is known."""
+
+    source: str
+    position: int
+    unit: str = "line"
+    last: int | None = None
+
+    def __str__(self) -> str:
+        if self.last is None or self.last == self.position:
+            return f"{self.source}, {self.unit} {self.position}"
+        return f"{self.source}, {self.unit}s {self.position} to {self.last}"
+
+
+def _nowhere(index: int) -> None:
+    return None
+
+
+class Batch(NamedTuple):
+    """Consecutive records. `locate(index)` is called only for errors, so it may be slow."""
+
+    records: list[Any]
+    locate: Callable[[int], Place | None] = _nowhere
+
+
+class Source(ABC, Generic[T_co]):
+    """Records in a fixed order, cut into partitions. A subclass needs `partitions` and `read`.
+
+    The source and its partitions are pickled to the workers. A partition may be read more than
+    once, after a crash, and must give the same records each time.
+    """
+
+    is_stored = False
+    """Are the records already parsed, so that the client may as well read them itself?"""
+
+    @abstractmethod
+    def partitions(self) -> Iterable[Any]:
+        """Describe the partitions, in order. Runs in the caller's process when a job starts.
+
+        Return a list where possible. An iterator is consumed as the job goes, and may be endless.
+        """
+
+    @abstractmethod
+    def read(self, partition: Any) -> Iterable[T_co]:
+        """Give the records of one partition. Runs on a worker."""
+
+    def size(self, partition: Any) -> int:
+        """Give the partition's size in bytes, or 0 if unknown. It guides planning only."""
+        return 0
+
+    @property
+    def scope(self) -> Scope:
+        """Say from where the data can be read. The client reads it for workers that cannot."""
+        return "anywhere"
+
+    def batches(self, partition: Any) -> Iterator[Batch | ReadError]:
+        """Give the records in batches, and in place of each unreadable one a `ReadError`."""
+        return map(Batch, chunked(self.read(partition), BATCH))
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+class BatchSource(Source[T_co]):
+    """A source that defines `batches` instead of `read`."""
+
+    @abstractmethod
+    def batches(self, partition: Any) -> Iterator[Batch | ReadError]: ...
+
+    def read(self, partition: Any) -> Iterator[T_co]:
+        for batch in self.batches(partition):
+            if isinstance(batch, ReadError):
+                raise batch
+            yield from batch.records
+
+
+def chunked(records: Iterable[T], largest: int, first: int = 1) -> Iterator[list[T]]:
+    """Cut into lists that start small, so that a slow or failing iterator is barely read ahead."""
+    iterator, size = iter(records), first
+    while True:
+        chunk: list[T] = []
+        try:
+            chunk.extend(islice(iterator, size))
+        except Exception:
+            if chunk:
+                yield chunk
+            raise
+        if not chunk:
+            return
+        yield chunk
+        size = min(largest, size * 2)
+
+
+def cut_evenly(count: int, parts: int) -> list[range]:
+    return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

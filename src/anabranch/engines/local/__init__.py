@@ -1,0 +1,1 @@
+"""The default engine: worker processes on this machine, with blocks in temporary files."""

@@ -1,0 +1,200 @@
+"""Schedule tasks on worker processes: a thread for each worker takes them from one queue."""
+
+import contextlib
+import itertools
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import EngineError, WorkerLostError, require_count
+from anabranch.base.locations import PathLike
+from anabranch.base.processes import Child
+from anabranch.base.scratch import Scratch
+from anabranch.engines.local import pool
+from anabranch.engines.local.blocks import FileBlock
+from anabranch.engines.local.worker import Request, Setting
+from anabranch.streams.engine import Done, Engine, Session, Task
+from anabranch.streams.program import Program
+
+_GRACE = 0.1
+"""Seconds that a cancelled task gets to finish, which is quicker than replacing its worker."""
+
+
+class Local(Engine):
+    """Worker processes on this machine, by default one for each core.
+
+    They start on demand and stay warm between jobs. A task whose worker dies is run again, up to
+    `retries` times. `memory` is each worker's budget; blocks and spills go to TMPDIR.
+    """
+
+    name = "local"
+    capabilities = frozenset({"processes", "retries", "spills", "cancels"})
+
+    def __init__(
+        self,
+        workers: int | None = None,
+        *,
+        memory: int | str | None = None,
+        retries: int = 2,
+        storage: PathLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(memory=memory, storage=storage, storage_options=storage_options)
+        if workers is not None:
+            require_count("workers", workers, 1)
+        require_count("retries", retries, 0)
+        self.workers, self.retries = workers or pool.cores(), retries
+
+    def parallelism(self) -> int:
+        return self.workers
+
+    def open(self, program: Program) -> Session:
+        pool.retire_if_stale()
+        return _LocalSession(self, Setting.now(program))
+
+    def close(self) -> None:
+        """Stop the idle workers."""
+        pool.retire()
+
+
+class _File:
+    """An attempt's file, which is removed when the last of its blocks is dropped."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        weakref.finalize(self, _remove, os.getpid(), path)
+
+
+def _remove(owner: int, path: str) -> None:
+    if owner == os.getpid():
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+class _Block(NamedTuple):
+    block: FileBlock
+    file: _File
+
+
+class _Ticket:
+    """A task on its way through the queue."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.outcome: Done | BaseException | None = None
+        self.over = threading.Event()
+        self.cancelled = False
+        self.worker: Child | None = None
+
+
+class _LocalSession(Session):
+    def __init__(self, engine: Local, setting: Setting) -> None:
+        self._engine, self._setting = engine, setting
+        self._scratch = Scratch()
+        self._numbers = itertools.count()
+        self._queue: queue.SimpleQueue[_Ticket | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self._open: set[_Ticket] = set()
+        self._workers: list[Child] = []
+
+    def run(self, tasks: Sequence[Task]) -> Generator[Done, None, None]:
+        tickets = [_Ticket(task) for task in tasks]
+        self._open.update(tickets)
+        for ticket in tickets:
+            self._queue.put(ticket)
+        while len(self._threads) < min(len(tasks), self._engine.workers):
+            self._threads.append(threading.Thread(target=self._serve, daemon=True))
+            self._threads[-1].start()
+        tickets.reverse()
+        try:
+            while tickets:
+                tickets[-1].over.wait()
+                self._open.discard(ticket := tickets.pop())
+                outcome, ticket.outcome = ticket.outcome, None
+                if not isinstance(outcome, Done):
+                    assert outcome is not None
+                    raise outcome
+                yield outcome
+        finally:
+            self._cancel(tickets)
+
+    def read(self, block: _Block) -> Iterator[Any]:
+        yield from block.block.frames()
+
+    def close(self, *, interrupted: bool) -> None:
+        try:
+            self._cancel(list(self._open))
+            for _ in self._threads:
+                self._queue.put(None)
+            for thread in self._threads:
+                thread.join()
+            if not interrupted:  # else what finished tasks started must go too
+                pool.give_back([worker for worker in self._workers if worker.alive])
+                self._workers = []
+        finally:
+            for worker in self._workers:
+                worker.kill()
+            self._scratch.close()
+
+    def _cancel(self, tickets: list[_Ticket]) -> None:
+        with self._lock:
+            for ticket in tickets:
+                ticket.cancelled = True
+        deadline = time.monotonic() + _GRACE
+        for ticket in tickets:
+            if ticket.worker and not ticket.over.wait(max(0, deadline - time.monotonic())):
+                with self._lock:
+                    if ticket.worker:
+                        ticket.worker.kill()
+        self._open.difference_update(tickets)
+
+    def _serve(self) -> None:
+        worker = None
+        while ticket := self._queue.get():
+            try:
+                worker, ticket.outcome = self._run(ticket, worker)
+            except BaseException as error:
+                worker, ticket.outcome = None, error
+            ticket.over.set()
+            del ticket
+
+    def _run(self, ticket: _Ticket, worker: Child | None) -> tuple[Child | None, Any]:
+        task, ends = ticket.task, list[str]()
+        while not ticket.cancelled and len(ends) <= self._engine.retries:
+            setting = None
+            if worker is None or not worker.alive:
+                worker, setting = pool.borrow(), self._setting
+                self._workers.append(worker)
+            file = _File((self._scratch.folder / f"block-{next(self._numbers)}").path)
+            inputs = [block.block for block in task.inputs]
+            with self._lock:
+                if ticket.cancelled:
+                    return (None if setting else worker), None
+                ticket.worker = worker
+            try:
+                answer = worker.ask(Request(setting, task.work, inputs, task.outputs, file.path))
+            except EOFError:
+                answer = None
+            with self._lock:
+                ticket.worker = None
+            if isinstance(answer, OSError):
+                return worker, EngineError(
+                    f"Temporary files in {self._scratch.folder} failed: {answer}\n"
+                    "If that disk is full, set TMPDIR to a folder on a larger one."
+                )
+            if answer is not None:
+                blocks = [_Block(FileBlock(file.path, offsets), file) for offsets in answer[1]]
+                return worker, Done(answer[0], blocks)
+            self._workers.remove(worker)
+            ends.append(worker.close())
+            worker = None
+        return worker, WorkerLostError(
+            f"A task's worker died on each of {len(ends)} attempts ({', '.join(ends)}).\n"
+            "Look for os._exit or a crash in native code. SIGKILL often means that the machine ran "
+            "out of memory: try fewer workers, or a lower memory=."
+        )

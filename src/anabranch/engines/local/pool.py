@@ -1,0 +1,70 @@
+"""The warm workers of this process, shared by all local engines. A job borrows those it needs."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+
+from anabranch.base.processes import Child
+
+_lock = threading.Lock()
+_idle: list[Child] = []
+_specs: dict[str, object] = {}
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def borrow() -> Child:
+    with _lock:
+        while _idle:
+            worker = _idle.pop()
+            if worker.alive:
+                return worker
+            worker.close()
+    return Child("anabranch.engines.local.worker", "serve")
+
+
+def give_back(workers: list[Child]) -> None:
+    """Keep the workers warm, and of the others as many as there are cores for."""
+    for worker in workers:
+        with contextlib.suppress(EOFError):
+            worker.tell(None)
+    with _lock:
+        _idle.extend(reversed(workers))
+        while len(_idle) > max(cores(), len(workers)):
+            _idle.pop(0).close()
+
+
+def retire_if_stale() -> None:
+    """Start afresh once the client has reloaded a module, of which a worker may hold the old."""
+    now = {
+        name: object.__getattribute__(module, "__dict__").get("__spec__")  # wakes no lazy module
+        for name, module in list(sys.modules.items())
+        if isinstance(module, type(sys))
+    }
+    with _lock:
+        stale = any(name in now and now[name] is not spec for name, spec in _specs.items())
+        _specs.update(now)
+    if stale:
+        retire()
+
+
+@atexit.register
+def retire() -> None:
+    with _lock:
+        while _idle:
+            _idle.pop().close()
+
+
+def _leave_to_parent() -> None:
+    global _lock  # noqa: PLW0603
+    _lock = threading.Lock()
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,77 @@
+"""A worker process of the local engine. It serves one job at a time, and stays for the next."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+from typing import Any, NamedTuple
+
+from anabranch.base.processes import Channel
+from anabranch.engines.local.blocks import BlockWriter, FileBlock
+from anabranch.streams.program import Program
+
+
+class Setting(NamedTuple):
+    """The job, and what a fresh child of the client would have inherited when it started."""
+
+    program: Program
+    path: list[str]
+    argv: list[str]
+    folder: str | None
+    environment: dict[str, str]
+
+    @classmethod
+    def now(cls, program: Program) -> "Setting":
+        folder = None
+        with contextlib.suppress(FileNotFoundError):
+            folder = os.getcwd()
+        return cls(program, list(sys.path), list(sys.argv), folder, dict(os.environ))
+
+    def adopt(self) -> None:
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        importlib.invalidate_caches()
+        if self.folder:
+            os.chdir(self.folder)
+        if self.environment != os.environ:
+            os.environ.clear()
+            os.environ.update(self.environment)
+
+
+class Request(NamedTuple):
+    setting: Setting | None
+    """Given with the first task of each job."""
+    work: Any
+    inputs: list[FileBlock]
+    outputs: int
+    path: str
+
+
+def serve(incoming: str, outgoing: str) -> None:
+    """Answer each request with (report, offsets of each output), or with an OSError."""
+    channel = Channel(int(incoming), int(outgoing))
+    if sys.stdout is not None:
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    gc.freeze()
+    program = None
+    with contextlib.suppress(EOFError):
+        while True:
+            request: Request | None = channel.receive()
+            if request is None:  # the job is over: let go of what it captured
+                program = None
+                continue
+            if request.setting:
+                request.setting.adopt()
+                program = request.setting.program
+            assert program is not None
+            channel.send(_run(program, request))
+
+
+def _run(program: Program, request: Request) -> object:
+    writer = BlockWriter(request.path, request.outputs)
+    try:
+        with contextlib.closing(writer):
+            report = program.run(request.work, [b.frames() for b in request.inputs], writer.emit)
+    except OSError as error:
+        return error
+    return report, writer.offsets

@@ -1,0 +1,9 @@
+"""The sources that `ab.stream` and `ab.read_*` wrap."""
+
+from anabranch.connectors.csv.source import CsvSource as csv
+from anabranch.connectors.items import Items as items
+from anabranch.connectors.jsonl import JsonlSource as jsonl
+from anabranch.connectors.parquet import ParquetSource as parquet
+from anabranch.connectors.text import TextSource as text
+
+__all__ = ["csv", "items", "jsonl", "parquet", "text"]

@@ -1,0 +1,182 @@
+"""Where an engine keeps collections. The default keeps them as files.
+
+    STORAGE/NAME.json        the format's version, the data's folder, and each partition's place
+    STORAGE/NAME.ID/*.frames pickled frames, as `frames` writes them
+
+The data is complete before the JSON file appears, so a collection is whole or absent.
+"""
+
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from anabranch.base.errors import CollectionError, OutputExistsError, UsageError
+from anabranch.base.locations import Location
+from anabranch.base.scratch import Scratch
+from anabranch.streams.collection import Collection, Stored
+from anabranch.streams.engine import Engine
+from anabranch.streams.fusion import Outlet
+from anabranch.streams.outlets import Save
+from anabranch.streams.pieces import FilePiece
+from anabranch.streams.registry import resolve
+
+if TYPE_CHECKING:
+    from anabranch.streams.job import Job
+    from anabranch.streams.stages import Stage
+
+FORMAT = 1
+
+
+class Catalog(ABC):
+    outlet: type[Outlet]
+    """How the last stages of `persist` end."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    @property
+    def writer(self) -> Engine:
+        """The engine on which those stages must run."""
+        return self.engine
+
+    @abstractmethod
+    def save(
+        self, job: "Job", stages: Sequence["Stage"], name: str | None, overwrite: bool
+    ) -> Collection[Any]: ...
+
+    @abstractmethod
+    def find(self, name: str) -> Collection[Any]: ...
+
+
+def check_name(name: str) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise UsageError(
+            f"{name!r:.120} cannot name a collection.\n"
+            "Use up to 100 letters, digits, underscores, dots and dashes."
+        )
+    return name
+
+
+def name_taken(name: str) -> OutputExistsError:
+    return OutputExistsError(
+        f"A collection named {name!r} already exists.\n"
+        f"Use it with engine.collection({name!r}), or replace it with overwrite=True."
+    )
+
+
+def not_found(name: str, place: object, names: Sequence[str]) -> CollectionError:
+    known = f"The collections there are: {', '.join(names)}." if names else "There are none there."
+    return CollectionError(f"There is no collection named {name!r} in {place}.\n{known}")
+
+
+class FileCatalog(Catalog):
+    outlet = Save
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+        home = os.environ.get("ANABRANCH_HOME") or f"{data}/anabranch"
+        staging = None if engine.shares_disk() else os.environ.get("ANABRANCH_STAGING")
+        self._shared = engine.storage or (Location.of(staging) if staging else None)
+        self._folder = self._shared or Location.of(home) / "collections"
+
+    @property
+    def writer(self) -> Engine:
+        reached = self.engine.storage or self.engine.reaches(self._folder.scope)
+        return self.engine if reached else resolve("inline")
+
+    def save(
+        self, job: "Job", stages: Sequence["Stage"], name: str | None, overwrite: bool
+    ) -> Collection[Any]:
+        if name and not overwrite and self._manifest(name).exists():
+            raise name_taken(name)
+        scratch = Scratch()
+        try:
+            folder = scratch.folder
+            if name or self._shared:
+                folder = self._folder / f"{name or '.unnamed'}.{os.urandom(8).hex()}"
+                scratch.claim(folder)
+                folder.make_folder()
+            results = job.results(stages, (folder,))
+            spans = [span[1:] for result in results for span in result.summary]
+            job.commit()
+            if name is None:
+                return self._collection(None, folder, spans, partial(_close, scratch))
+            self._publish(name, folder, spans, scratch, overwrite)
+        except BaseException:
+            scratch.close()
+            raise
+        scratch.close()
+        return self._collection(name, folder, spans, partial(self._drop, name, folder))
+
+    def find(self, name: str) -> Collection[Any]:
+        manifest = self._read(check_name(name))
+        if manifest is None:
+            names = [
+                n.removesuffix(".json") for n in self._folder.children() if n.endswith(".json")
+            ]
+            raise not_found(name, self._folder, names)
+        folder = self._folder / manifest["folder"]
+        return self._collection(name, folder, manifest["pieces"], partial(self._drop, name, folder))
+
+    def _collection(
+        self, name: str | None, folder: Location, spans: list[Any], remove: Any
+    ) -> Collection[Any]:
+        pieces = [FilePiece(folder / file, *rest) for file, *rest in spans]
+        return Collection(Stored(name, pieces, self.engine, self.writer, folder.scope, remove))
+
+    def _manifest(self, name: str) -> Location:
+        return self._folder / f"{name}.json"
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        location = self._manifest(name)
+        try:
+            with location.open() as file:
+                manifest: dict[str, Any] = json.load(file)
+            if manifest["format"] > FORMAT:
+                raise CollectionError(f"{location} is of a newer format.\nUpgrade anabranch.")
+            if not re.fullmatch(rf"{re.escape(name)}\.\w+", manifest["folder"]):
+                raise ValueError("it names a folder that is not its own")
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise CollectionError(
+                f"{location} is damaged ({error}).\nDelete it, and persist the stream again."
+            ) from error
+        return manifest
+
+    def _publish(
+        self, name: str, folder: Location, spans: list[Any], scratch: Scratch, overwrite: bool
+    ) -> None:
+        draft = folder / "manifest"
+        with draft.open("wb") as file:
+            file.write(
+                json.dumps({"format": FORMAT, "folder": folder.name, "pieces": spans}).encode()
+            )
+        for location in (*(folder / file for file in {span[0] for span in spans}), draft, folder):
+            location.sync()
+        old = self._read(name)
+        if old and not overwrite:
+            raise name_taken(name)
+        scratch.release(folder)
+        draft.move_to(self._manifest(name))
+        self._folder.sync()
+        if old:
+            scratch.claim(self._folder / old["folder"])
+
+    def _drop(self, name: str, folder: Location) -> None:
+        manifest = self._read(name)
+        if (
+            manifest and manifest["folder"] == folder.name
+        ):  # else the name has been given to another
+            self._manifest(name).remove()
+        folder.remove()
+
+
+def _close(scratch: Scratch) -> None:
+    """Holding the scratch, not just its finalizer, keeps an unnamed collection's files."""
+    scratch.close()

@@ -1,0 +1,107 @@
+"""Write the Python source of a stage's loop, one step at a time.
+
+The loop holds no user text: functions and values enter it by `bind`, as local variables.
+"""
+
+import contextlib
+import dis
+import itertools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from anabranch.streams.plan import Function, Label
+
+Blame = tuple[Label, str]
+"""The step that a line belongs to, and the variable that holds that step's input."""
+
+_OPERATORS: dict[object, str] = {operator.add: "({} + {})", operator.mul: "({} * {})"}
+
+
+class Code:
+    def __init__(self) -> None:
+        self.blame: Blame | None = None
+        self.on_partition: list[Callable[[object], None]] = []
+        """Called with each partition's identity, before its first record."""
+        self._lines: list[tuple[str, Blame | None]] = []
+        self._bound: dict[str, object] = {}
+        self._carried: list[tuple[str, str]] = []
+        self._numbers = itertools.count()
+        self._depth = 2
+
+    def variable(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def bind(self, value: object) -> str:
+        self._bound[name := self.variable()] = value
+        return name
+
+    def carry(self, box: list[Any]) -> str:
+        """Give a variable that is loaded from `box[0]` before the loop, and stored after it."""
+        self._carried.append((name := self.variable(), self.bind(box)))
+        return name
+
+    def add(self, source: str) -> None:
+        self._lines += [("    " * self._depth + line, self.blame) for line in source.splitlines()]
+
+    def let(self, expression: str) -> str:
+        """Give a variable that holds the expression's value."""
+        if expression.isidentifier():
+            return expression
+        self.add(f"{(name := self.variable())} = {expression}")
+        return name
+
+    def enter(self, header: str) -> None:
+        """Open a block that holds all that follows."""
+        self.add(header)
+        self._depth += 1
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.enter(header)
+        yield
+        self._depth -= 1
+
+    def call(self, function: Function | None, *arguments: str) -> str:
+        """Give an expression for the call. None stands for the identity."""
+        if function is None:
+            return arguments[0]
+        if isinstance(function, types.BuiltinFunctionType) and function in _OPERATORS:
+            if len(arguments) == 2:
+                return _OPERATORS[function].format(*arguments)
+        elif len(arguments) == 1 and (only := _only_instruction(function)):
+            return arguments[0] if "FAST" in only.opname else self.bind(only.argval)
+        return f"{self.bind(function)}({', '.join(arguments)})"
+
+    def compile(self, parameters: str) -> tuple[types.FunctionType, list[Blame | None]]:
+        """Give the function, and the blame of each of its lines by line number."""
+        bound = "".join(f", {name}={name}" for name in self._bound)
+        lines: list[tuple[str, Blame | None]] = [
+            (f"def stage({parameters}{bound}):", None),
+            *((f"    {name} = {box}[0]", None) for name, box in self._carried),
+            ("    try:", None),
+            *self._lines,
+            ("    finally:", None),
+            *((f"        {box}[0] = {name}", None) for name, box in self._carried),
+            ("        pass", None),
+        ]
+        namespace: dict[str, Any] = dict(self._bound)
+        exec(compile("\n".join(text for text, _ in lines), FILE, "exec"), namespace)
+        return namespace.pop("stage"), [None, *(blame for _, blame in lines)]
+
+
+FILE = f"{__file__}/<fused loop>"
+
+
+def _only_instruction(function: Function) -> dis.Instruction | None:
+    """Recognise `lambda x: x` and `lambda x: 1`. They cannot fail, so the call can be left out."""
+    if not isinstance(function, types.FunctionType) or sys.gettrace():
+        return None
+    code = function.__code__
+    if code.co_argcount != 1 or len(code.co_varnames) != 1 or len(code.co_code) > 8:
+        return None
+    body = [i for i in dis.get_instructions(code) if i.opname not in ("RESUME", "RETURN_VALUE")]
+    loads = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
+    return body[0] if len(body) == 1 and body[0].opname in loads else None

@@ -1,0 +1,158 @@
+"""A plan is plain data: a source and the steps after it. It knows nothing of how it will run."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from anabranch.base.errors import UsageError, require_count
+from anabranch.base.usercode import calling_line, name_of
+from anabranch.connectors.sink import Sink
+from anabranch.connectors.source import Source
+
+if TYPE_CHECKING:
+    from anabranch.streams.collector import Collector
+    from anabranch.streams.engine import Engine
+
+Function = Callable[..., Any]
+How = Literal["inner", "left", "right", "outer"]
+
+
+class Label(NamedTuple):
+    """How a step is named to the user, and the user's line that added it."""
+
+    text: str
+    line: str
+
+    @classmethod
+    def here(cls, name: str, argument: object = None) -> "Label":
+        shown = name_of(argument) if callable(argument) else "" if argument is None else argument
+        return cls(f"{name}({shown})", calling_line())
+
+    def __str__(self) -> str:
+        return f"{self.text} at {self.line}"
+
+
+class Divert:
+    """Sends the records that fail to `sink`, instead of failing the job. See `ab.divert`."""
+
+    def __init__(self, sink: Sink[Any], *, limit: int | None = None) -> None:
+        if limit is not None:
+            require_count("limit", limit, 0)
+        self.sink, self.limit, self.id = check_sink(sink), limit, os.urandom(8).hex()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"limit": self.limit, "id": self.id}  # only the client writes to the sink
+
+
+def check_sink(sink: Sink[Any]) -> Sink[Any]:
+    if not isinstance(sink, Sink):
+        raise UsageError(f'Expected a sink, such as sinks.jsonl("out/"), not {sink!r:.60}.')
+    return sink
+
+
+def check_divert(on_error: Divert | None) -> Divert | None:
+    if on_error is not None and not isinstance(on_error, Divert):
+        raise UsageError(f"on_error must be ab.divert(sink) or None, not {on_error!r:.60}.")
+    return on_error
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    label: Label
+
+
+@dataclass(frozen=True, eq=False)
+class RecordStep(Step):
+    """A step that runs inside a stage's loop."""
+
+    function: Function
+    on_error: Divert | None = None
+
+
+class Map(RecordStep):
+    pass
+
+
+class Filter(RecordStep):
+    pass
+
+
+class FlatMap(RecordStep):
+    pass
+
+
+class Peek(RecordStep):
+    pass
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MapBatches(RecordStep):
+    size: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StatefulMap(RecordStep):
+    key: Function
+    initial: Function
+
+
+@dataclass(frozen=True, eq=False)
+class Distinct(Step):
+    key: Function | None
+
+
+@dataclass(frozen=True, eq=False)
+class Sorted(Step):
+    key: Function | None
+    reverse: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Counted(Step):
+    count: int
+
+
+class Limit(Counted):
+    pass
+
+
+class Skip(Counted):
+    pass
+
+
+class Repartition(Counted):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Collect(Step):
+    collector: "Collector[Any, Any]"
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Step):
+    other: "Plan"
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Step):
+    other: "Plan"
+    left_key: Function
+    right_key: Function
+    how: How
+
+
+@dataclass(frozen=True, eq=False)
+class WithEngine(Step):
+    engine: "Engine | str"
+
+
+class Plan(NamedTuple):
+    label: Label
+    source: Source[Any]
+    on_error: Divert | None = None
+    steps: tuple[Step, ...] = ()
+
+    def then(self, step: Step) -> "Plan":
+        return self._replace(steps=(*self.steps, step))

@@ -1,0 +1,129 @@
+"""A job's code as an engine's workers get it, and the running of one task."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import ReadError
+from anabranch.base.failures import Failure, Serializer
+from anabranch.streams.context import Context, Report
+from anabranch.streams.frames import NoCodec
+from anabranch.streams.fusion import EnoughError, Loop, Outlet
+from anabranch.streams.inlets import Inputs, Partitions
+from anabranch.streams.plan import Divert, Label, RecordStep
+from anabranch.streams.registry import in_task
+
+_GC_THRESHOLD = 100_000
+
+
+class StageCode(NamedTuple):
+    """The part of a stage that workers need. A task adds arguments for the inlet and the outlet."""
+
+    label: Label
+    inlet: Callable[..., Partitions]
+    on_error: Divert | None
+    steps: tuple[RecordStep, ...]
+    outlet: Callable[..., Outlet]
+    outlet_label: Label
+    branch: int
+    """Which of several concatenated streams this is, so that their partitions stay distinct."""
+
+
+class Work(NamedTuple):
+    stage: int
+    inlet_arguments: tuple[Any, ...]
+    outlet_arguments: tuple[Any, ...]
+    outputs: int
+
+
+class Program:
+    """The stages of one job on one engine. A worker unpickles them on its first task."""
+
+    def __init__(self, stages: Mapping[int, StageCode] | bytes, memory: int | None) -> None:
+        self._stages, self._memory = stages, memory
+        self._loaded: tuple[Mapping[int, StageCode], Serializer] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self._stages, self._memory)
+
+    def run(
+        self, work: Any, inputs: Sequence[Iterable[Any]], emit: Callable[[int, Any], None]
+    ) -> Any:
+        """Run one task and give its report. See `anabranch.streams.engine`."""
+        if not isinstance(self._stages, bytes):
+            return _run(self._stages, Context(NoCodec(), None, work.outputs, emit), work, inputs)
+        from anabranch.base.shipping import Codec
+
+        codec: Serializer = Codec(in_worker=True)
+        context = None
+        try:
+            with _worker_settings():
+                if self._loaded is None:
+                    self._loaded = codec.unpack(self._stages), codec  # type: ignore[attr-defined]
+                stages, codec = self._loaded
+                in_task.codec = codec
+                work = codec.loads(work)
+                context = Context(codec, self._memory, work.outputs, emit)
+                report = _run(stages, context, work, inputs)
+                if report.failure is None:
+                    return codec.dumps(report)
+                raise report.failure
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) or (context and error is context.engine_error):
+                raise
+            if context is None:
+                error.add_note("While a worker was loading the job's functions and records.")
+            return codec.dumps(Report([], failure=Failure.of(error, codec)))
+
+
+def _run(stages: Mapping[int, StageCode], context: Context, work: Work, inputs: Inputs) -> Report:
+    stage, outlet = stages[work.stage], None
+    nested, in_task.active = getattr(in_task, "active", False), True
+    try:
+        with context.blaming(stage.outlet_label):
+            outlet = stage.outlet(context, stage.outlet_label, *work.outlet_arguments)
+            loop = Loop(stage.steps, outlet, context)
+            with context.blaming(stage.label), contextlib.suppress(EnoughError):
+                received = [context.receive(block) for block in inputs]
+                _feed(stage, stage.inlet(context, received, *work.inlet_arguments), loop, context)
+            context.report.summary = outlet.finish()
+            context.send_diverted()
+    except BaseException as error:
+        if outlet:
+            outlet.abandon()
+        if not isinstance(error, Exception) or error is context.engine_error:
+            raise
+        context.report.failure = error
+    finally:
+        in_task.active = nested
+    return context.report
+
+
+def _feed(stage: StageCode, partitions: Partitions, loop: Loop, context: Context) -> None:
+    for identity, batches in partitions:
+        context.partition = (stage.branch, identity) if stage.branch else identity
+        loop.begin_partition()
+        for batch in batches:
+            if isinstance(batch, ReadError):
+                context.reject(stage.on_error, stage.label, batch)
+            else:
+                context.report.rows_in += len(batch.records)
+                loop.feed(batch)
+        loop.end_partition()
+
+
+@contextlib.contextmanager
+def _worker_settings() -> Iterator[None]:
+    # By default the collector would walk a growing table of records again and again.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_GC_THRESHOLD, *thresholds[1:])
+    try:
+        yield
+    finally:
+        in_task.codec = None
+        gc.set_threshold(*thresholds)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()

@@ -1,0 +1,145 @@
+"""Where streams begin. A format's module is imported on first use, to keep start-up short.
+
+`paths` is a file, a folder, a glob or an fsspec URL, or a list of them. Files compressed with gzip,
+bz2 or xz are unpacked. `block_size` is the bytes in a partition. `encoding` is UTF-8 unless given
+or told by a byte-order mark. A line longer than `max_line` is refused.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from anabranch.base.errors import UsageError
+from anabranch.connectors.files import Paths
+from anabranch.connectors.items import Items
+from anabranch.connectors.lines import MAX_LINE
+from anabranch.connectors.sink import Sink
+from anabranch.connectors.source import Source
+from anabranch.streams.plan import Divert, Label, Plan, check_divert
+from anabranch.streams.stream import Stream
+
+T = TypeVar("T")
+
+
+def divert(sink: Sink[dict[str, Any]], *, limit: int | None = None) -> Divert:
+    """For `on_error=`: write each record that fails to `sink`, and go on.
+
+    The sink gets dicts with `step`, `error`, `message`, `file`, `line` and `record`. Beyond `limit`
+    records the job fails after all. The output appears when the job has succeeded.
+    """
+    return Divert(sink, limit=limit)
+
+
+def read(source: Source[T], *, on_error: Divert | None = None) -> Stream[T]:
+    """The records of any source, such as your own subclass of `ab.Source`."""
+    if not isinstance(source, Source):
+        raise UsageError(
+            f"ab.read takes an ab.Source, not {source!r:.60}.\n"
+            "For a path use ab.read_text and the like, and for an iterable ab.stream."
+        )
+    label = Label.here("read")._replace(text=str(source))
+    return Stream(Plan(label, source, check_divert(on_error)))
+
+
+def stream(iterable: Iterable[T], *, partitions: int | None = None) -> Stream[T]:
+    """The items of an iterable. An iterator may be endless, and can be run only once."""
+    return read(Items(iterable, partitions=partitions))
+
+
+def read_text(
+    paths: Paths,
+    *,
+    encoding: str | None = None,
+    block_size: int | str | None = None,
+    max_line: int | str = MAX_LINE,
+    storage_options: Mapping[str, Any] | None = None,
+    on_error: Divert | None = None,
+) -> Stream[str]:
+    """The lines of text files, without their line ends."""
+    from anabranch.connectors.text import TextSource
+
+    source = TextSource(
+        paths,
+        encoding=encoding,
+        block_size=block_size,
+        max_line=max_line,
+        storage_options=storage_options,
+    )
+    return read(source, on_error=on_error)
+
+
+def read_jsonl(
+    paths: Paths,
+    *,
+    encoding: str | None = None,
+    block_size: int | str | None = None,
+    max_line: int | str = MAX_LINE,
+    storage_options: Mapping[str, Any] | None = None,
+    on_error: Divert | None = None,
+) -> Stream[Any]:
+    """The JSON value on each line of the files."""
+    from anabranch.connectors.jsonl import JsonlSource
+
+    source = JsonlSource(
+        paths,
+        encoding=encoding,
+        block_size=block_size,
+        max_line=max_line,
+        storage_options=storage_options,
+    )
+    return read(source, on_error=on_error)
+
+
+def read_csv(
+    paths: Paths,
+    *,
+    types: Mapping[str, Callable[[str], Any]] | None = None,
+    delimiter: str | None = None,
+    columns: Sequence[str] | None = None,
+    skip_rows: int | None = None,
+    skip_spaces: bool | None = None,
+    decimal: str = ".",
+    encoding: str | None = None,
+    block_size: int | str | None = None,
+    max_line: int | str = MAX_LINE,
+    storage_options: Mapping[str, Any] | None = None,
+    on_error: Divert | None = None,
+) -> Stream[dict[str, Any]]:
+    """The rows of CSV files, as dicts of strings unless `types` converts a column.
+
+    `delimiter`, `skip_rows` (the lines above the header) and `skip_spaces` (after delimiters and
+    at the end of a row) are found from each file unless given. `columns` names the columns of a
+    file that has no header. `decimal=","` reads 1,5 as a float or a Decimal.
+    """
+    from anabranch.connectors.csv.source import CsvSource
+
+    source = CsvSource(
+        paths,
+        types=types,
+        delimiter=delimiter,
+        columns=columns,
+        skip_rows=skip_rows,
+        skip_spaces=skip_spaces,
+        decimal=decimal,
+        encoding=encoding,
+        block_size=block_size,
+        max_line=max_line,
+        storage_options=storage_options,
+    )
+    return read(source, on_error=on_error)
+
+
+def read_parquet(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    block_size: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    on_error: Divert | None = None,
+) -> Stream[dict[str, Any]]:
+    """The rows of Parquet files, as dicts of all columns or of those in `columns`."""
+    from anabranch.connectors.parquet import ParquetSource
+
+    source = ParquetSource(
+        paths, columns=columns, block_size=block_size, storage_options=storage_options
+    )
+    return read(source, on_error=on_error)

@@ -1,0 +1,56 @@
+"""Find an engine by name. Each name stands for one engine in a process."""
+
+import importlib
+import os
+import threading
+from typing import Any
+
+from anabranch.base.errors import EngineError, UsageError
+from anabranch.streams.engine import Engine
+
+GROUP = "anabranch.engines"
+
+# Looking through the installed entry points takes longer than a small job, so ours come first.
+_BUILT_IN = {"inline": "Inline", "local": "Local"}
+_engines: dict[str, Engine] = {}
+_lock = threading.RLock()
+
+in_task = threading.local()
+"""While a thread runs a task: `active`, so that a job started there stays in that thread, and on
+a worker the job's `codec`."""
+
+
+def check_engine(engine: Engine | str) -> Engine | str:
+    if isinstance(engine, str):
+        if engine not in _BUILT_IN:
+            _factory(engine)
+    elif not isinstance(engine, Engine):
+        raise UsageError(
+            f'Expected an engine, such as engines.Local() or "local", not {engine!r:.60}.'
+        )
+    return engine
+
+
+def resolve(engine: Engine | str | None) -> Engine:
+    """Give the engine itself, the one of that name, or for None the default."""
+    if isinstance(engine, Engine):
+        return engine
+    if engine is None:
+        nested = getattr(in_task, "active", False)
+        engine = "inline" if nested else os.environ.get("ANABRANCH_ENGINE") or "local"
+    with _lock:
+        if engine not in _engines:
+            _engines[engine] = _factory(engine)()
+        return _engines[engine]
+
+
+def _factory(name: str) -> Any:
+    if name in _BUILT_IN:
+        return getattr(importlib.import_module(GROUP), _BUILT_IN[name])
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=GROUP)
+    if name not in installed.names:
+        known = ", ".join(sorted({*_BUILT_IN, *installed.names}))
+        raise EngineError(f"There is no engine named {name!r}.\nThe engines are: {known}.")
+    return installed[name].load()

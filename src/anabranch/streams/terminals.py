@@ -1,0 +1,104 @@
+"""Run a plan to its end: in the client, in a collector, in a sink or in a collection."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from anabranch.base.sizes import MB
+from anabranch.connectors.sink import Sink
+from anabranch.streams import outlets
+from anabranch.streams.collection import Collection
+from anabranch.streams.collector import ByKeyCollector, Collector
+from anabranch.streams.diverting import Output
+from anabranch.streams.inlets import combine
+from anabranch.streams.job import Job
+from anabranch.streams.plan import Label, Plan
+from anabranch.streams.planner import Flow, accumulated, collected, flow_of, outlet_with
+from anabranch.streams.stages import End, Stage, explain
+
+_ONE_TASK_COMBINES = 256 * MB
+
+
+def _delivered(flow: Flow, label: Label) -> list[Stage]:
+    return flow.end(End(label, "send to the client", outlets.Deliver))
+
+
+def describe(plan: Plan, label: Label, collector: Collector[Any, Any] | None) -> str:
+    flow = flow_of(plan)
+    return explain(_collecting(flow, label, collector) if collector else _delivered(flow, label))
+
+
+def iterate(plan: Plan, label: Label) -> Iterator[Any]:
+    stages = _delivered(flow_of(plan), label)
+    with Job(stages, show_progress=False) as job:  # the caller's loop may be printing
+        try:
+            for _, records in job.batches(stages, paced=True):
+                yield from records
+        except GeneratorExit:  # the caller has seen enough, which is no failure
+            job.commit()
+            raise
+        job.commit()
+
+
+def to_list(plan: Plan, label: Label) -> list[Any]:
+    return _all_records(_delivered(flow_of(plan), label))
+
+
+def _all_records(stages: list[Stage]) -> list[Any]:
+    everything: list[Any] = []
+    with Job(stages) as job:
+        for _, records in job.batches(stages, paced=False):
+            everything += records
+        job.commit()
+    return everything
+
+
+def _collecting(flow: Flow, label: Label, collector: Collector[Any, Any]) -> list[Stage]:
+    if collector.light:
+        return accumulated(flow, label, collector, to_client=True)
+    # One bucket keeps the keys in the order they were first seen, and saves hashing them.
+    buckets = 1 if flow.size <= _ONE_TASK_COMBINES else None
+    return _delivered(collected(flow, label, collector, buckets), label)
+
+
+def collect(plan: Plan, label: Label, collector: Collector[Any, Any]) -> Any:
+    stages = _collecting(flow_of(plan), label, collector)
+    if not collector.light:
+        records = _all_records(stages)
+        if isinstance(collector, ByKeyCollector):
+            return collector.settled(dict(records))
+        return records[0]
+    with Job(stages) as job:
+        payloads = chain.from_iterable(result.payloads() for result in job.results(stages))
+        try:
+            combined = combine(collector, payloads)
+        except (TypeError, ValueError, ArithmeticError) as error:
+            error.add_note(f"In the step {label}")
+            raise
+        job.commit()
+    return combined
+
+
+def write(plan: Plan, label: Label, sink: Sink[Any]) -> None:
+    flow = flow_of(plan)
+    in_tasks = flow.engine.reaches(sink.scope)
+    end = End(label, f"write to {sink}", outlet_with(outlets.Write, sink))
+    stages = flow.end(end) if in_tasks else _delivered(flow, label)
+    with Job(stages) as job:
+        output = Output(sink, job.stack)
+        if in_tasks:
+            for result in job.results(stages, (output.ticket,)):
+                output.receipts += result.summary
+        else:
+            for _, records in job.batches(stages, paced=True):
+                output.write(records)
+        job.commit()  # diverted records first: the output must not appear without them
+        output.commit()
+
+
+def persist(plan: Plan, label: Label, name: str | None, overwrite: bool) -> Collection[Any]:
+    flow = flow_of(plan)
+    catalog = flow.engine.catalog()
+    stages = flow.on(catalog.writer).end(End(label, label.text, catalog.outlet))
+    with Job(stages) as job:
+        return catalog.save(job, stages, name, overwrite)

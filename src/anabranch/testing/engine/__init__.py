@@ -1,0 +1,1 @@
+"""The engine conformance suite, one topic to a module."""

@@ -1,0 +1,75 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    os.environ["ANABRANCH_HOME"] = str(tmp_path_factory.mktemp("home"))
+    for name in ("ANABRANCH_ENGINE", "ANABRANCH_STAGING"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Real data that is not ours to ship."""
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data in ../shared/data is absent")
+    return folder
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    monkeypatch.setenv("ANABRANCH_ENGINE", "inline")
+
+
+class Scripts:
+    """Runs programs in a folder of their own, with a TMPDIR of their own."""
+
+    def __init__(self, folder):
+        self.folder, self.tmp = folder, folder / "tmp"
+        self.tmp.mkdir()
+        self.started = []
+
+    def start(self, source, *arguments, env=(), **options):
+        (self.folder / "script.py").write_text(textwrap.dedent(source))
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen(
+            [sys.executable, "script.py", *map(str, arguments)],
+            cwd=self.folder,
+            env={**os.environ, "TMPDIR": str(self.tmp), **dict(env)},
+            **{**pipes, **options},
+        )
+        self.started.append(process)
+        return process
+
+    def run(self, source, *arguments, env=()):
+        process = self.start(source, *arguments, env=env)
+        out, errors = process.communicate(timeout=200)
+        assert process.returncode == 0, errors
+        return out
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    yield (scripts := Scripts(tmp_path))
+    for process in scripts.started:
+        process.kill()
+        process.wait()

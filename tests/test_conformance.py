@@ -1,0 +1,19 @@
+from anabranch import engines
+from anabranch.testing import EngineSuite
+
+
+class TestInline(EngineSuite):
+    def make_engine(self):
+        return engines.Inline()
+
+
+class TestLocal(EngineSuite):
+    def make_engine(self):
+        return engines.Local(workers=2)
+
+
+class TestLocalWithThreeWorkers(EngineSuite):
+    random_pipelines = 30
+
+    def make_engine(self):
+        return engines.Local(workers=3, memory="1MB")

@@ -1,0 +1,155 @@
+"""Functions keep their bindings, and reach the workers from wherever they were written."""
+
+import functools
+import threading
+
+import pytest
+
+import anabranch as ab
+
+FACTOR = 1
+LOCK = threading.Lock()
+SENTINEL = object()
+
+
+def scaled(x):
+    return x * FACTOR
+
+
+def locked(x):
+    with LOCK:
+        return x
+
+
+class Finder:
+    def find(self):
+        return SENTINEL
+
+
+def is_absent(_):
+    return Finder().find() is SENTINEL
+
+
+@pytest.fixture(params=["inline", "local"], autouse=True)
+def default_engine(request, monkeypatch):
+    monkeypatch.setenv("ANABRANCH_ENGINE", request.param)
+
+
+def test_a_global_keeps_its_value_through_helpers(monkeypatch):
+    stream = ab.stream([1])
+    for factor in (2, 3):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        stream = stream.map(lambda x: scaled(x) + 0).map(functools.partial(scaled))
+    assert stream.to_list() == [36]
+
+
+def test_a_modules_own_lock_and_sentinel_still_work():
+    assert ab.stream([1]).map(lambda x: locked(x) + 1).to_list() == [2]
+    assert ab.stream([1]).map(is_absent).to_list() == [True]
+
+
+def test_recursive_and_cached_helpers():
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    def factorial(n):
+        return n * factorial(n - 1) if n else 1
+
+    assert ab.stream([3]).map(factorial).map(fibonacci).to_list() == [8]
+
+
+def test_a_job_inside_a_task():
+    assert ab.stream([2, 3]).map(lambda n: ab.stream(range(n)).count()).to_list() == [2, 3]
+
+
+def test_a_script_needs_no_main_guard(scripts):
+    assert (
+        scripts.run("""
+        import anabranch as ab
+        print("hi")
+        print(ab.stream([1, 2, 3]).collect(ab.collectors.sum()))
+        """)
+        == "hi\n6\n"
+    )
+
+
+def test_classes_and_late_helpers_of_main(scripts):
+    scripts.run("""
+        import dataclasses, enum
+        import anabranch as ab
+        from anabranch import collectors as c
+
+        @dataclasses.dataclass(frozen=True)
+        class P:
+            x: int
+            def scaled(self):
+                return self.x * SCALE
+
+        stream = ab.stream([1, 1], partitions=2).map(lambda x: defined_later(x))
+        def defined_later(x):
+            return P(x)
+
+        for SCALE in (2, 3):  # warm workers must not keep an earlier job's globals
+            assert stream.collect(c.frequencies())[P(1)] == 2
+            assert ab.stream([P(1)]).map(lambda p: p.scaled()).to_list() == [SCALE]
+        SCALE = 4
+        assert P(1).scaled() == 4, "a result that came back has replaced the class's methods"
+    """)
+
+
+def test_a_collection_outlives_its_process(scripts):
+    program = """
+        import dataclasses, sys
+        import anabranch as ab
+
+        @dataclasses.dataclass(frozen=True)
+        class P:
+            x: int
+
+        if sys.argv[1] == "save":
+            ab.stream(range(3)).map(P).persist("points", overwrite=True)
+        else:
+            points = ab.engines.Local().collection("points")
+            assert list(points) == points.stream().map(lambda p: p).to_list() == [P(0), P(1), P(2)]
+            print(points.stream().filter(lambda p: p == P(1)).count())
+    """
+    scripts.run(program, "save")
+    assert scripts.run(program, "load") == "1\n"
+
+
+def test_a_reloaded_module_reaches_warm_workers(scripts):
+    scripts.run("""
+        import importlib, pathlib
+        import anabranch as ab
+
+        for version in (1, 22):
+            pathlib.Path("mine.py").write_text(f"def version(): return {version}")
+            importlib.invalidate_caches()
+            mine = importlib.reload(mine) if version > 1 else importlib.import_module("mine")
+            assert ab.stream([0]).map(lambda _: mine.version()).to_list() == [version]
+    """)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s: s.map("upper"), "must be callable"),
+        (lambda s: s.collect(ab.collectors.count), r"such as c.count\(\)"),
+        (lambda s: s.limit(-1), "at least 0"),
+        (lambda s: s.concat([1]), "Expected a stream"),
+        (lambda s: s.join(s, str, str, how="full"), "outer"),
+        (lambda s: s.write("out.csv"), "Expected a sink"),
+        (lambda s: s.with_engine(ab.engines.Local), "Expected an engine"),
+        (lambda s: s.with_engine("sparc"), "no engine named 'sparc'"),
+        (lambda s: s.persist("../up"), "cannot name a collection"),
+        (lambda s: s.stateful_map(str, max, initial=0), "factory"),
+        (lambda s: s.stateful_map(str, max, initial=int).count(), r"\(state, output\)"),
+        (lambda s: s.map(lambda _: float("nan")).sorted().count(), "NaN"),
+        (lambda s: s.collect(ab.collectors.fold(5, int.__add__, int.__add__)), "neutral"),
+        (lambda s: s.skip(9).collect(ab.collectors.mean()), "default="),
+    ],
+)
+def test_misuse_says_what_to_do(call, message):
+    with pytest.raises(ab.Error, match=message):
+        call(ab.stream([1, 2]))
