@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import os
 import re
 import sys
@@ -80,6 +81,8 @@ def clean() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some characters
     try:
         app(prog_name="anabranch")
     except Error as error:

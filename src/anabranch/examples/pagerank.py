@@ -4,41 +4,42 @@ As in the paper there is no join. Each page sends a share of its rank along each
 list of links to itself; one by-key collect puts the pages together again.
 """
 
-from collections.abc import Sequence
 from itertools import repeat
 from operator import itemgetter
-from typing import Any
 
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch.examples import printable
 
-Message = tuple[str, float, Sequence[str]]
-"""For a page: some rank, and some of its links."""
+Received = float | tuple[float, str]
+"""The rank that a page has been sent, with its links once those have come too. The links stay in
+one string, which is far cheaper to move than a list of them."""
 
-Page = tuple[str, list[Any]]
-"""A page, with [the rank it has been sent, its links]."""
-
-
-def receive(page: list[Any], message: Message) -> None:
-    page[0] += message[1]
-    if message[2]:
-        page[1] += message[2]
+Page = tuple[str, tuple[float, str]]
 
 
-def merge(page: list[Any], other: list[Any]) -> list[Any]:
-    return [page[0] + other[0], page[1] + other[1]]
+def send(name: str, rank: float, links: str) -> list[tuple[str, Received]]:
+    targets = links.split()
+    return [(name, (0.0, links)), *zip(targets, repeat(rank / (len(targets) or 1)))]
 
 
-def send(name: str, rank: float, links: Sequence[str]) -> list[Message]:
-    shares = zip(links, repeat(rank / (len(links) or 1)), repeat(()))
-    return [(name, 0.0, links), *shares]
+def merge(left: Received, right: Received) -> Received:
+    if type(left) is float and type(right) is float:
+        return left + right
+    (rank, links), (more_rank, more_links) = whole(left), whole(right)
+    return (
+        rank + more_rank,
+        f"{links} {more_links}" if links and more_links else links or more_links,
+    )
 
 
-def assemble(messages: ab.Stream[Message]) -> ab.Collection[Page]:
-    pages: ab.ByKeyCollector[Message, str, list[Any]]
-    pages = ab.ByKeyCollector(itemgetter(0), lambda: [0.0, ()], receive, merge)
-    return messages.collect_to_stream(pages).persist()
+def whole(received: Received) -> tuple[float, str]:
+    return received if isinstance(received, tuple) else (received, "")
+
+
+def assemble(messages: ab.Stream[tuple[str, Received]]) -> ab.Collection[Page]:
+    pages = messages.collect_to_stream(c.to_dict(itemgetter(0), itemgetter(1), merge))
+    return pages.map(lambda page: (page[0], whole(page[1]))).persist()
 
 
 def pagerank(
@@ -46,18 +47,18 @@ def pagerank(
 ) -> ab.Stream[tuple[str, float]]:
     """Each line is a page and the pages that it links to."""
     rows = lines.map(str.split).filter(bool)
-    pages = assemble(rows.flat_map(lambda row: send(row[0], 0.0, tuple(row[1:]))))
-    count = len(pages)
-    base = 1 / (count or 1)  # a page's rank is base + damping * what it has been sent
+    pages = assemble(rows.map(lambda row: (row[0], (0.0, " ".join(row[1:])))))
+    base = 1.0  # as in the paper, ranks average 1 until the end
 
     def rank(page: Page) -> float:
-        return float(base + damping * page[1][0])
+        return base + damping * page[1][0]
 
-    for _ in range(iterations if count else 0):
-        stranded = pages.stream().filter(lambda page: not page[1][1]).collect(c.sum(rank))
+    for _ in range(iterations):
         pages = assemble(pages.stream().flat_map(lambda p: send(p[0], rank(p), p[1][1])))
-        base = (1 - damping + damping * stranded) / count
-    return pages.stream().map(lambda page: (page[0], rank(page)))
+        # What was damped, or had no link to follow, is shared by all.
+        base = 1 - damping * pages.stream().collect(c.mean(lambda page: page[1][0], default=0))
+    count = len(pages)
+    return pages.stream().map(lambda page: (page[0], rank(page) / count))
 
 
 def main(
@@ -68,8 +69,8 @@ def main(
     encoding: str | None = None,
 ) -> None:
     """Print the highest ranks in a graph whose lines are `page link link ...`."""
-    if iterations < 0 or not 0 <= damping <= 1:
-        raise ab.UsageError("--iterations cannot be negative, and --damping is from 0 to 1.")
+    if iterations < 1 or not 0 <= damping <= 1:
+        raise ab.UsageError("--iterations must be at least 1, and --damping is from 0 to 1.")
     ranks = pagerank(ab.read_text(files, encoding=encoding), iterations, damping)
     for name, rank in ranks.sorted(key=lambda pair: (-pair[1], pair[0])).limit(top):
         print(f"{printable(name)} {rank:.10g}")

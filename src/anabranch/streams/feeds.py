@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 TASK_SIZE = 128 * MB
 """Input beyond this goes to another task, so that a retry repeats little."""
 
+_BULK = MB
 _PARTITIONS_AHEAD = 8
 
 
@@ -44,8 +45,11 @@ class SourceFeed(Feed):
 
 
 def task_count(stage: Stage, size: int) -> int:
-    each = stage.engine.tasks_per_worker
-    wanted = stage.engine.parallelism() * (max(1, each // 2) if stage.end.merges else each)
+    """Several tasks for each worker even out the load. But each task of a by-key stage builds and
+    sends its own table, so there bulk input, whose cost follows its bytes, gets one."""
+    wanted = stage.engine.parallelism()
+    if not stage.end.merges or size < wanted * _BULK:
+        wanted *= stage.engine.tasks_per_worker
     return wanted * max(1, round(size / TASK_SIZE / wanted))
 
 

@@ -183,9 +183,7 @@ def accumulated(
         )
     if collector.batch:
         flow = flow.then(plan.MapBatches(Label("", label.line), _as_one_record, size=BATCH))
-    return flow.end(
-        End(label, description, outlet_with(outlets.Accumulate, collector, to_client), True)
-    )
+    return flow.end(End(label, description, outlet_with(outlets.Accumulate, collector, to_client)))
 
 
 def _as_one_record(records: list[Any]) -> list[Any]:

@@ -64,7 +64,7 @@ class End(NamedTuple):
     description: str
     outlet: Callable[..., Outlet]
     merges: bool = False
-    """Is there less to send on, the more records one task sees?"""
+    """Does it merge records by key?"""
 
 
 @dataclass(eq=False)

@@ -1,0 +1,1 @@
+"""Benchmarks: anabranch and its peers side by side, with every result checked."""

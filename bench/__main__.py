@@ -1,0 +1,22 @@
+"""python -m bench [NAME...] runs the named benchmarks, or all of them."""
+
+import os
+import platform
+import sys
+
+from bench import one_machine
+
+BENCHMARKS = {**one_machine.BENCHMARKS}
+
+
+def main(names):
+    if unknown := set(names) - set(BENCHMARKS):
+        sys.exit(f"Unknown: {', '.join(unknown)}. The benchmarks are: {', '.join(BENCHMARKS)}.")
+    print(f"Python {platform.python_version()}, {len(os.sched_getaffinity(0))} cores")
+    for name in names or BENCHMARKS:
+        print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
+        BENCHMARKS[name]()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
