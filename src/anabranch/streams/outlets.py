@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Iterable
-from itertools import repeat
+from itertools import islice, repeat
 from operator import itemgetter
 from typing import IO, Any
 
@@ -351,7 +351,11 @@ class AccumulateByKey(Outlet):
 
     def _weigh(self) -> int:
         table = self._table
-        return weigh(table.keys(), 16) + weigh(table.values(), 16) + table.__sizeof__()
+        # Walking the keys would fetch each from memory. Unlike states they do not grow, so the
+        # oldest and the newest stand for all.
+        ends = [*islice(table, 8), *islice(reversed(table), 8)]
+        keys = weigh(ends) * len(table) // max(1, len(ends))
+        return keys + weigh(table.values(), 16) + table.__sizeof__()
 
     def _flush(self, weight: int) -> None:
         context, table = self.context, self._table
