@@ -17,3 +17,24 @@ class TestLocalWithThreeWorkers(EngineSuite):
 
     def make_engine(self):
         return engines.Local(workers=3, memory="1MB")
+
+
+class TestDask(EngineSuite):
+    random_pipelines = 30
+
+    def make_engine(self):
+        return engines.Dask(workers=2)
+
+
+class TestRay(EngineSuite):
+    random_pipelines = 50
+
+    def make_engine(self):
+        return engines.Ray(workers=2)
+
+
+class TestSpark(EngineSuite):
+    random_pipelines = 15
+
+    def make_engine(self):
+        return engines.Spark(workers=2)

@@ -56,7 +56,8 @@ def test_a_file_as_saved_equals_the_clean_one(tmp_path, form, block_size):
     [
         ("a,b\n1,2\n3\n4,5\n", "line 3: This row has 1 field"),
         ("a,b\n1,2\n3,4,\n", "line 3: This row has 3 fields"),
-        ("People\nname,town\nAnn,Oslo\nBob,Rome\n", "line 2: .*skip_rows="),
+        ("People\nname,town\nAnn,Oslo\nBob,Rome\n", "line 2: Either .*skip_rows=1"),
+        ("Sales, 2024\nname,age\nAnn,31\nBob,4\n", "line 2: Either .*skip_rows=1"),
         ("By,Ann\n\nname,age\nBob,4\n", "line 3: Either .*skip_rows=2"),
         ("a,b;c\n1,2;3\n", "line 1: .*delimiter="),
         ("a,b,a\n1,2,3\n", "line 1: The header has 'a' twice"),

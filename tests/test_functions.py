@@ -1,6 +1,7 @@
 """Functions keep their bindings, and reach the workers from wherever they were written."""
 
 import functools
+import textwrap
 import threading
 
 import pytest
@@ -57,6 +58,71 @@ def test_recursive_and_cached_helpers():
         return n * factorial(n - 1) if n else 1
 
     assert ab.stream([3]).map(factorial).map(fibonacci).to_list() == [8]
+
+
+def test_callable_objects_and_cached_helpers_keep_their_bindings():
+    class Indivisible:
+        def __call__(self, x):
+            return x % d
+
+    cached = functools.cache(lambda x: x % d)
+    by_object = by_cache = ab.stream(range(6))
+    for d in (2, 3):  # noqa: B007
+        by_object, by_cache = by_object.filter(Indivisible()), by_cache.filter(cached)
+    assert by_object.to_list() == by_cache.to_list() == [1, 5]
+
+
+def test_single_dispatch_and_cached_properties():
+    class Box:
+        @functools.cached_property
+        def size(self):
+            return 3
+
+    describe = functools.singledispatch(lambda _: Box().size)
+    describe.register(str, lambda _: "text")
+    assert ab.stream([1, "a"]).map(describe).to_list() == [3, "text"]
+
+
+def test_settings_made_in_ones_own_module_reach_the_workers(scripts):
+    (scripts.folder / "conf.py").write_text(
+        textwrap.dedent("""
+        import functools, threading
+        RATE, TABLE, LOCK = 1, {}, threading.Lock()
+
+        def price(x):
+            with LOCK:
+                return x * RATE
+
+        @functools.cache
+        def cached(x):
+            return TABLE["a"]
+
+        class Item:
+            tax = 0
+            def total(self):
+                return RATE + self.tax
+
+        DEFAULT = Item()
+        def is_default(item=DEFAULT):
+            return item is DEFAULT
+        """)
+    )
+    scripts.run("""
+        import anabranch as ab
+        import conf
+
+        def imports_it(x):
+            from conf import RATE
+            return RATE
+
+        for n in (10, 20):
+            conf.RATE = conf.TABLE["a"] = conf.Item.tax = n
+            uses = [conf.price, lambda x: conf.price(x), lambda x: conf.RATE, imports_it]
+            uses += [lambda x: conf.TABLE["a"], lambda x: conf.cached(n)]
+            assert [ab.stream([1]).map(use).first() for use in uses] == [n] * 6
+            assert ab.stream([conf.Item()]).map(lambda item: item.total()).first() == 2 * n
+            assert ab.stream([1]).map(lambda x: conf.is_default()).first()
+    """)
 
 
 def test_a_job_inside_a_task():
@@ -146,6 +212,8 @@ def test_a_reloaded_module_reaches_warm_workers(scripts):
         (lambda s: s.stateful_map(str, max, initial=0), "factory"),
         (lambda s: s.stateful_map(str, max, initial=int).count(), r"\(state, output\)"),
         (lambda s: s.map(lambda _: float("nan")).sorted().count(), "NaN"),
+        (lambda s: s.sorted(lambda x: (x, float("nan"))).count(), "NaN"),
+        (lambda s: s.collect(ab.Collector(int, int.__add__, int.__add__)), "c.fold"),
         (lambda s: s.collect(ab.collectors.fold(5, int.__add__, int.__add__)), "neutral"),
         (lambda s: s.skip(9).collect(ab.collectors.mean()), "default="),
     ],

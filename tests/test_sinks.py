@@ -44,6 +44,23 @@ def test_an_output_that_appears_meanwhile_is_not_replaced(tmp_path):
     assert path.read_text() == "theirs"
 
 
+def test_diverts_to_one_path_share_it_but_not_with_the_output(tmp_path):
+    def sink():
+        return sinks.jsonl(tmp_path / "bad.jsonl", overwrite=True)
+
+    numbers = ab.stream("x01").map(int, on_error=ab.divert(sink()))
+    numbers = numbers.map(lambda n: 1 // n, on_error=ab.divert(sink()))
+    assert numbers.to_list() == [1]
+    with pytest.raises(ab.UsageError, match="twice"):
+        numbers.write(sink())
+    assert [entry["record"] for entry in ab.read_jsonl(tmp_path / "bad.jsonl")] == ["x", 0]
+
+
+def test_one_column_stays_one(tmp_path):
+    ab.stream([{"a;b": "x;y"}]).write(sinks.csv(tmp_path / "out.csv"))
+    assert ab.read_csv(tmp_path / "out.csv").to_list() == [{"a;b": "x;y"}]
+
+
 def test_a_folder_of_other_files_is_never_replaced(tmp_path):
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(ab.OutputExistsError, match="thesis.tex"):
@@ -131,6 +148,8 @@ def test_parquet_types_widen(tmp_path, monkeypatch, name):
     ("rows", "schema"),
     [
         ([{"size": 1}, {"size": "big"}], None),
+        ([{"size": datetime.date(2026, 1, 1)}, {"size": datetime.datetime(2026, 1, 1, 9)}], None),
+        ([{"size": [{"x": 1.5}]}, {"size": [{"x": True}]}], None),
         ([{"size": 2**60 + 1}, {"size": 0.5}], None),
         ([{"size": 1.5}], pyarrow.schema({"size": pyarrow.int64()})),
         ([{"size": {"a": 1, "b": 2}}], pyarrow.schema({"size": pyarrow.struct({"a": "int64"})})),
@@ -148,6 +167,7 @@ def test_parquet_is_read_by_row_groups_with_folder_fields(tmp_path):
     pyarrow.parquet.write_to_dataset(table, tmp_path, ["side"], row_group_size=7)
     rows = ab.read_parquet(tmp_path, block_size=1).with_engine("local")
     assert rows.sorted(lambda row: row["n"]).to_list() == table.to_pylist()
+    assert ab.read_parquet(tmp_path / "**/*.parquet").first() == {"n": 0, "side": "a b"}
     assert ab.read_parquet(tmp_path, columns=["n"]).first() == {"n": 0}
     with pytest.raises(ZeroDivisionError, match="parquet, row 11"):
         rows.map(lambda row: 1 / (row["n"] - 20)).count()

@@ -99,6 +99,16 @@ def test_an_archive_cut_anywhere_is_an_error(tmp_path, suffix):
             ab.read_text(path).count()
 
 
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_damaged_later_stream_is_an_error_and_padding_is_not(tmp_path, suffix):
+    whole = PACKERS[suffix](b"".join(b"%d\n" % n for n in range(1000)))
+    assert ab.read_text(saved(tmp_path, whole + bytes(4) + whole)).count() == 2000
+    for at in (0, len(whole) // 2):
+        damaged = whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :]
+        with pytest.raises(ab.ReadError):
+            ab.read_text(saved(tmp_path, whole + damaged + whole)).count()
+
+
 def test_the_start_of_a_cut_archive_can_be_kept(tmp_path):
     lines = [f"line {n}" for n in range(50_000)]
     path = saved(tmp_path, gzip.compress("\n".join(lines).encode())[:50_000], "in.gz")
@@ -176,6 +186,8 @@ def test_a_file_system_in_the_clients_memory_works_from_workers():
     ab.stream(range(9)).with_engine("local").map(str).write(sinks.text("memory://t/out/"))
     for path in ("memory://t/out", "memory://t/out/part-*"):
         assert ab.read_text(path).with_engine("local").collect(c.sum(int)) == 36
+    ab.stream("ab").write(sinks.text("memory://at-the-root.txt"))
+    assert ab.read_text("memory://at-the-root.txt").to_list() == ["a", "b"]
 
 
 def test_a_web_server_without_ranges(tmp_path):

@@ -22,6 +22,8 @@ F = TypeVar("F")
 originals: weakref.WeakKeyDictionary[Any, types.FunctionType] = weakref.WeakKeyDictionary()
 """For each frozen copy, the function it was made from."""
 
+CACHED_FUNCTION = type(functools.lru_cache(len))
+
 _unbound: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 _MODULE_NAMES = ("__builtins__", "__name__", "__package__", "__file__", "__spec__")
 
@@ -29,6 +31,9 @@ _MODULE_NAMES = ("__builtins__", "__name__", "__package__", "__file__", "__spec_
 def freeze(function: F, argument: str = "The function") -> F:
     if not callable(function):
         raise UsageError(f"{argument} must be callable, not {function!r:.60}.")
+    call = type(function).__call__
+    if isinstance(call, types.FunctionType) and is_users(call.__code__.co_filename):
+        function = cast(F, types.MethodType(call, function))
     return cast(F, _Snapshot().copy(function))
 
 
@@ -41,14 +46,17 @@ def bind_late_names() -> None:
                 copy.__globals__[name] = snapshot.copy(defined[name])
 
 
-class _Names(NamedTuple):
+class Names(NamedTuple):
     globals_read: frozenset[str]
     globals_assigned: frozenset[str]
     cells_assigned: frozenset[str]
+    imported: frozenset[str]
+    everything: frozenset[str]
+    """Globals and attributes alike."""
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> _Names:
+def names_in(code: types.CodeType) -> Names:
     by_operation: dict[str, set[str]] = {}
     for instruction in dis.get_instructions(code):
         if instruction.opname.endswith(("_GLOBAL", "_NAME", "_DEREF")):
@@ -57,21 +65,22 @@ def _names(code: types.CodeType) -> _Names:
     def of(*operations: str) -> frozenset[str]:
         return frozenset().union(*(by_operation.get(name, ()) for name in operations))
 
-    found = [_Names(of("LOAD_GLOBAL", "LOAD_NAME"), of("STORE_GLOBAL"), of("STORE_DEREF"))]
-    found += [_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)]
-    return _Names(*(frozenset().union(*column) for column in zip(*found, strict=True)))
+    read, assigned = of("LOAD_GLOBAL", "LOAD_NAME"), of("STORE_GLOBAL")
+    found = [Names(read, assigned, of("STORE_DEREF"), of("IMPORT_NAME"), frozenset(code.co_names))]
+    found += [names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    return Names(*(frozenset().union(*column) for column in zip(*found, strict=True)))
 
 
 def globals_read(function: types.FunctionType) -> dict[str, Any]:
     defined = function.__globals__
-    names = sorted(_names(function.__code__).globals_read)
+    names = sorted(names_in(function.__code__).globals_read)
     return {name: defined[name] for name in names if name in defined}
 
 
 def _needs_its_module(function: types.FunctionType, seen: set[object]) -> bool:
     """Would a copy behave differently, by parting from state or a sentinel in its module?"""
     seen.add(function)
-    names = _names(function.__code__)
+    names = names_in(function.__code__)
     if names.globals_assigned or names.globals_read & {"globals", "eval", "exec"}:
         return True
     return any(
@@ -90,7 +99,7 @@ class _Snapshot:
     """Copies of functions that share among themselves what the originals shared."""
 
     def __init__(self) -> None:
-        self._functions: dict[object, types.FunctionType] = {}
+        self._functions: dict[object, Any] = {}
         self._cells: dict[int, types.CellType] = {}
         self._modules: dict[int, dict[str, Any]] = {}
 
@@ -98,6 +107,10 @@ class _Snapshot:
         if type(thing) is functools.partial:
             keywords = {name: self.copy(value) for name, value in thing.keywords.items()}
             return functools.partial(self.copy(thing.func), *map(self.copy, thing.args), **keywords)
+        if isinstance(thing, types.MethodType):
+            return types.MethodType(self.copy(thing.__func__), thing.__self__)
+        if type(thing) is CACHED_FUNCTION and not is_importable(thing):
+            return self._copy_cached(thing)
         if not isinstance(thing, types.FunctionType) or thing in originals:
             return thing
         if thing in self._functions:
@@ -108,9 +121,16 @@ class _Snapshot:
             return thing
         return self._copy_function(thing)
 
+    def _copy_cached(self, cached: Any) -> Any:
+        if cached not in self._functions:
+            function = self.copy(cached.__wrapped__)  # a recursive one comes back here
+            again = functools.lru_cache(**cached.cache_parameters())(function)
+            self._functions.setdefault(cached, again)
+        return self._functions[cached]
+
     def _copy_function(self, function: types.FunctionType) -> types.FunctionType:
         code, defined = function.__code__, function.__globals__
-        names = _names(code)
+        names = names_in(code)
         module = self._modules.setdefault(
             id(defined), {name: defined[name] for name in _MODULE_NAMES if name in defined}
         )

@@ -113,7 +113,7 @@ def _find_hasher(kind: type) -> Callable[[Any], int]:
     raise _refusal(
         kind,
         "its equal values cannot be recognised in another process",
-        "a tuple of its fields, or a frozen dataclass without its own __eq__",
+        "a string, a number, a tuple of its fields or a plain frozen dataclass",
     )
 
 

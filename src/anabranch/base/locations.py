@@ -40,7 +40,7 @@ class Location:
         return re.sub(r"(://[^/:@]*):[^/@]*@", r"\1:***@", self.path)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.path.rstrip('/')}/{name}", self.options)
+        return Location(f"{self.path.removesuffix('/')}/{name}", self.options)
 
     @property
     def is_local(self) -> bool:
@@ -63,7 +63,8 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.path.rstrip("/").rpartition("/")[0] or "/", self.options)
+        above = self.path.rstrip("/").rpartition("/")[0]
+        return Location(f"{above}/" if above.endswith(":/") or not above else above, self.options)
 
     def filesystem(self) -> tuple[Any, str]:
         """Give the fsspec file system and the path within it."""

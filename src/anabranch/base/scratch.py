@@ -29,9 +29,12 @@ class Scratch:
         (self.folder / "locking").move_to(self.folder / "lock")
         self._claims: dict[Location, Location] = {}
         guardian = Guardian(python_command(__name__, "_after_owner", self.folder.path))
-        self.close = weakref.finalize(
+        self._finalizer = weakref.finalize(
             self, _close, os.getpid(), self.folder, self._claims, lock, guardian
         )
+
+    def close(self) -> None:
+        self._finalizer()
 
     def claim(self, location: Location) -> None:
         """Have `location` removed with this scratch. Its storage options stay off the disk."""

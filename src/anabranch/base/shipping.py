@@ -18,14 +18,15 @@ from typing import Any
 
 import cloudpickle
 
-from anabranch.base.bindings import globals_read, is_empty, originals
+from anabranch.base import mirroring
+from anabranch.base.bindings import CACHED_FUNCTION, globals_read, is_empty, originals
 from anabranch.base.errors import ShippingError
 from anabranch.base.usercode import is_importable
 
 Parts = Sequence[tuple[str, object]]
 
-_CACHED_FUNCTION = type(functools.lru_cache(len))
-_PROCESS = os.urandom(8).hex()
+_CODE = (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION)
+PROCESS = os.urandom(8).hex()
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
@@ -39,13 +40,13 @@ class Codec:
         self._by_name: dict[str, type] = {}
         self._packed: dict[type, tuple[str, str, bytes]] = {}
 
-    def pack(self, code: object, parts: Parts) -> bytes:
+    def pack(self, code: object, parts: Parts, *, whole_job: bool = True) -> bytes:
         """Pickle functions with all that they capture. `parts` names what an error may blame."""
         try:
             try:
-                return self._pack(code, _CodePickler)
+                return self._pack(code, _Pickler, whole_job)
             except Exception:
-                return self._pack(code, _ImportingPickler)
+                return self._pack(code, _ImportingPickler, whole_job)
         except Exception as error:
             raise _diagnose(parts, error) from error
 
@@ -56,6 +57,9 @@ class Codec:
             _tokens.setdefault(cls, token)
             self._by_token[token] = cls
             self._by_name.setdefault(_name(cls), cls)
+        settings = unpickler.load()
+        if self._in_worker:
+            mirroring.adopt(settings, self.dumps, self.loads)
         return code
 
     def dumps(self, records: object) -> bytes:
@@ -73,20 +77,25 @@ class Codec:
         unpickler.codec = self
         return unpickler.load()
 
-    def _pack(self, code: object, kind: "type[_CodePickler]") -> bytes:
+    def _pack(self, code: object, kind: "type[_Pickler]", whole_job: bool) -> bytes:
         file = io.BytesIO()
         pickler = kind(file)
         pickler.dump(code)
-        pickler.dump([(_token(cls), cls) for cls in pickler.classes])
+        met = pickler.met[:]
+        pickler.dump([(_token(cls), cls) for cls in met if _travels_by_value(cls)])
+        pickler.dump(mirroring.settings_of(met, self._dump_setting) if whole_job else [])
+        return file.getvalue()
+
+    def _dump_setting(self, value: object, met: list[Any]) -> bytes:
+        pickler = _RecordPickler(file := io.BytesIO(), self)
+        pickler.dump(value)
+        met += pickler.met
         return file.getvalue()
 
     def _describe_class(self, cls: type) -> tuple[str, str, bytes]:
         if cls not in self._packed:
-            self._packed[cls] = (
-                _token(cls),
-                _name(cls),
-                self.pack(cls, [(f"The class {cls.__name__}", cls)]),
-            )
+            data = self.pack(cls, [(f"The class {cls.__name__}", cls)], whole_job=False)
+            self._packed[cls] = (_token(cls), _name(cls), data)
         return self._packed[cls]
 
     def _find_class(self, token: str, name: str, data: bytes) -> type:
@@ -109,7 +118,7 @@ class Codec:
 
 def _token(cls: type) -> str:
     if cls not in _tokens:
-        _tokens[cls] = f"{_PROCESS}-{os.urandom(8).hex()}"
+        _tokens[cls] = f"{PROCESS}-{os.urandom(8).hex()}"
         _classes[_tokens[cls]] = cls
     return _tokens[cls]
 
@@ -135,6 +144,20 @@ def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _is_single_dispatch(thing: Any) -> bool:
+    return isinstance(thing, types.FunctionType) and {"registry", "dispatch"} <= vars(thing).keys()
+
+
+def _register(function: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+
+
+def _reduce_cached_property(attribute: Any) -> tuple[Any, ...]:
+    """Before Python 3.12 it holds a lock."""
+    return functools.cached_property, (attribute.func,), {"attrname": attribute.attrname}
+
+
 def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
     """cloudpickle drops the file's name, which tracebacks need."""
     return marshal.loads, (marshal.dumps(code),)
@@ -152,22 +175,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
             self.dispatch_table.update(table)
         self.dispatch_table[types.CodeType] = _reduce_code
+        self.dispatch_table[functools.cached_property] = _reduce_cached_property
         super().__init__(file, protocol=5)
+        self.met: list[Any] = []
+        """The functions, classes and modules that were pickled."""
 
     def reducer_override(self, thing: Any) -> Any:
-        if type(thing) is _CACHED_FUNCTION and not is_importable(thing):
+        if isinstance(thing, _CODE):
+            self.met.append(thing)
+        if _is_single_dispatch(thing) and not is_importable(thing):
+            return (
+                functools.singledispatch,
+                (thing.__wrapped__,),
+                dict(thing.registry),
+                None,
+                None,
+                _register,
+            )
+        if type(thing) is CACHED_FUNCTION and not is_importable(thing):
             return _cache_again, (thing.__wrapped__, thing.cache_parameters())
-        return super().reducer_override(thing)
-
-
-class _CodePickler(_Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.classes: list[type] = []
-
-    def reducer_override(self, thing: Any) -> Any:
-        if _travels_by_value(thing):
-            self.classes.append(thing)
         return super().reducer_override(thing)
 
 
@@ -175,12 +201,12 @@ def _same(thing: object) -> object:
     return thing
 
 
-class _ImportingPickler(_CodePickler):
+class _ImportingPickler(_Pickler):
     """Lets the worker import a function whose module holds, say, a lock or a connection."""
 
     def reducer_override(self, thing: Any) -> Any:
         original = originals.get(thing) if isinstance(thing, types.FunctionType) else None
-        if is_importable(original) and _failure(thing, _CodePickler):
+        if is_importable(original) and _failure(thing, _Pickler):
             return _same, (original,)
         return super().reducer_override(thing)
 

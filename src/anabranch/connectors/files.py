@@ -1,6 +1,7 @@
 """Find the files that paths, globs, folders and URLs name, and cut them into byte ranges."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -23,7 +24,7 @@ class File(NamedTuple):
     location: Location
     size: int
     folders: tuple[str, ...] = ()
-    """The folders between the one that the user named and the file."""
+    """The folders between the last that the user spelled out and the file."""
 
 
 class FileSource(BatchSource[T]):
@@ -94,7 +95,11 @@ def _local(location: Location) -> Iterator[File]:
         root = root.parent
     pattern = os.path.relpath(location.path, root.path)
     matches = sorted(glob.glob(pattern, root_dir=root.path, recursive=True))
-    found = (file for match in matches for file in _walk(os.path.join(root.path, match), ()))
+    found = (
+        file
+        for match in matches
+        for file in _walk(os.path.join(root.path, match), tuple(filter(None, match.split(os.sep))))
+    )
     yield from {file.location: file for file in found}.values()  # ** meets a file at each level
 
 
@@ -129,6 +134,7 @@ def _remote(location: Location) -> Iterator[File]:
         return File(Location(url, location.options), size, folders)
 
     matches = system.glob(path, detail=True) if _is_glob(path) else {path: system.info(path)}
+    depth = re.split(r"[*?[]", path.rstrip("/") + "/")[0].count("/")
     found: dict[str, File] = {}
     for match, details in sorted(matches.items()):
         inside = system.find(match, detail=True) if details["type"] == "directory" else None
@@ -137,5 +143,5 @@ def _remote(location: Location) -> Iterator[File]:
             if name.endswith(f"/{INCOMPLETE}"):
                 raise ReadError("A job has not finished writing this folder.", file=str(location))
             if all(map(_is_data, trail)) and not name.endswith("/"):
-                found.setdefault(name, file(name, facts["size"], trail[:-1]))
+                found.setdefault(name, file(name, facts["size"], tuple(name.split("/")[depth:-1])))
     yield from found.values()

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from anabranch.base.errors import UsageError, require_count
 from anabranch.base.sizes import MB, weigh
+from anabranch.base.usercode import is_importable
 from anabranch.connectors.source import (
     BATCH,
     PARTITIONS,
@@ -35,7 +36,10 @@ class Items(BatchSource[T]):
         self._iterable, self._count, self._used = iterable, partitions, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Items, ((),)  # each partition carries its own records
+        """Each partition carries its own records. Their classes go along as part of the job's code."""
+        items = self._iterable
+        head = items[:100] if isinstance(items, list | tuple) else ()
+        return Items, (list(filter(is_importable, set(map(type, head)))),)
 
     def __str__(self) -> str:
         return f"stream({type(self._iterable).__name__})"
@@ -49,7 +53,9 @@ class Items(BatchSource[T]):
         return self._as_they_come()
 
     def size(self, partition: _Part) -> int:
-        return weigh(partition[1], sample=4) if isinstance(partition[1], list) else 0
+        records = partition[1]
+        sample = list(records[:: len(records) // 4 + 1])
+        return weigh(sample) * len(records) // max(1, len(sample))
 
     def batches(self, partition: _Part) -> Iterator[Batch]:
         first, records = partition

@@ -8,6 +8,7 @@ import importlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 from anabranch.base.errors import ReadError, UsageError
@@ -130,15 +131,35 @@ def _unpacked(file: IO[bytes], compression: str, skip: int) -> Iterator[bytes]:
 
     module: Any = importlib.import_module(compression)
     try:
-        with module.open(file, "rb") as unpacked:
-            unpacked.read(skip)
-            yield from iter(lambda: unpacked.read1(CHUNK), b"")
+        if compression == "gzip":
+            pieces = iter(partial(module.open(file).read1, CHUNK), b"")
+        else:
+            pieces = _streams(file, getattr(module, f"{compression.upper()}Decompressor"))
+        for piece in pieces:
+            yield piece[skip:]
+            skip = max(0, skip - len(piece))
         if not file.tell():
             raise EOFError("the file is empty")
     except (EOFError, OSError, zlib.error, getattr(module, "LZMAError", EOFError)) as error:
         if getattr(error, "errno", None):
             raise
         raise DamagedArchiveError(f"The archive is cut off or damaged here ({error}).") from error
+
+
+def _streams(file: IO[bytes], make_decompressor: Any) -> Iterator[bytes]:
+    """Unpack bz2 or xz streams laid end to end. Python's own readers take a damaged later stream
+    for trailing rubbish, and stop there without a word."""
+    data = b""
+    while data := data or file.read(CHUNK):
+        if not (data := data.lstrip(b"\0")):  # padding
+            continue
+        decompressor = make_decompressor()
+        while not decompressor.eof:
+            if decompressor.needs_input and not (data := data or file.read(CHUNK)):
+                raise EOFError("it ends in the middle of a stream")
+            yield decompressor.decompress(data, CHUNK)
+            data = b""
+        data = decompressor.unused_data
 
 
 def _head(location: Location, compression: str | None) -> bytes:

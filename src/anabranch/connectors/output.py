@@ -83,11 +83,19 @@ class FileSink(Sink[T]):
     def scope(self) -> Scope:
         return self._target.scope
 
+    @property
+    def destination(self) -> str:
+        return self._resolved().path.rstrip("/")
+
     def begin(self) -> Location:
         from anabranch.base.scratch import Scratch
 
         with self._naming_errors():
             target = self._resolved()
+            if target.parent.path.endswith("://") and target.scope == "anywhere":
+                raise WriteError(
+                    f"{self} is a whole bucket or host.\nName a folder or a file in it."
+                )
             self._check(target)
             staging = target.parent / f".{target.name[:100]}.anabranch-{os.urandom(6).hex()}"
             scratch = _scratches[staging] = Scratch()

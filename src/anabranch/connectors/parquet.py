@@ -1,6 +1,7 @@
 """Parquet, through pyarrow. A partition is a run of row groups."""
 
 import contextlib
+import datetime
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -192,7 +193,7 @@ class _ParquetWriter(PartWriter):
             if fixed and name not in fixed:
                 raise unexpected_field(name, "schema" if schema else "columns")
             with _blaming(name):
-                columns[str(name)] = arrow.array([row.get(name) for row in rows])
+                columns[str(name)] = arrow.array(_unmixed([row.get(name) for row in rows]))
         if not columns:
             raise WriteError("The records have no fields, so Parquet has no row for them.")
         # Inferring and then casting refuses 1.5 as an integer; a typed array would truncate it.
@@ -217,6 +218,26 @@ class _ParquetWriter(PartWriter):
             self._writer.close()
             length = self.file.tell() - sum(length for length, _ in self._segments)
             self._segments.append((length, self._schema))
+
+
+def _unmixed(values: list[Any]) -> list[Any]:
+    """Refuse the mixtures that Arrow would make into one type by changing values."""
+    kinds = set(map(type, values)) - {type(None)}
+    if any(issubclass(kind, datetime.date) for kind in kinds):
+        zones = (getattr(value, "tzinfo", "date") for value in values if value is not None)
+        if len({zone if zone in (None, "date") else "aware" for zone in zones}) > 1:
+            raise _arrow()[0].ArrowTypeError(
+                "dates, naive datetimes and aware datetimes cannot be mixed"
+            )
+    if bool in kinds and kinds & {int, float}:
+        raise _arrow()[0].ArrowTypeError("booleans and numbers cannot be mixed")
+    if kinds & {list, tuple}:
+        _unmixed([item for value in values if type(value) in (list, tuple) for item in value])
+    if dict in kinds:
+        nested = [value for value in values if type(value) is dict]
+        for name in set(chain(*nested)):
+            _unmixed([value.get(name) for value in nested])
+    return values
 
 
 def _unified(schemas: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """The contract of a sink: tasks write in private, and one commit shows all of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from anabranch.base.locations import Scope
@@ -50,6 +50,11 @@ class Sink(ABC, Generic[T_contra]):
     def scope(self) -> Scope:
         """Say from where the destination can be reached. The client writes for other workers."""
         return "anywhere"
+
+    @property
+    def destination(self) -> Hashable:
+        """What two sinks have in common if they write to the same place."""
+        return id(self)
 
     def __str__(self) -> str:
         return type(self).__name__

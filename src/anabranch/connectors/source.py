@@ -49,9 +49,6 @@ class Source(ABC, Generic[T_co]):
     once, after a crash, and must give the same records each time.
     """
 
-    is_stored = False
-    """Are the records already parsed, so that the client may as well read them itself?"""
-
     @abstractmethod
     def partitions(self) -> Iterable[Any]:
         """Describe the partitions, in order. Runs in the caller's process when a job starts.

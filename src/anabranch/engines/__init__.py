@@ -3,16 +3,40 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from anabranch.streams.engine import Done, Engine, Session, Task
+from anabranch.streams.engine import Done, Engine, Offer, Session, Task
 from anabranch.streams.program import Program
 
 if TYPE_CHECKING:
+    from anabranch.engines.auto import Auto
+    from anabranch.engines.dask.engine import Dask
     from anabranch.engines.inline import Inline
     from anabranch.engines.local.engine import Local
+    from anabranch.engines.ray.engine import Ray
+    from anabranch.engines.spark.engine import Spark
 
-__all__ = ["Done", "Engine", "Inline", "Local", "Program", "Session", "Task"]
+__all__ = [
+    "Auto",
+    "Dask",
+    "Done",
+    "Engine",
+    "Inline",
+    "Local",
+    "Offer",
+    "Program",
+    "Ray",
+    "Session",
+    "Spark",
+    "Task",
+]
 
-_MODULES = {"Inline": "inline", "Local": "local.engine"}
+_MODULES = {
+    "Auto": "auto",
+    "Dask": "dask.engine",
+    "Inline": "inline",
+    "Local": "local.engine",
+    "Ray": "ray.engine",
+    "Spark": "spark.engine",
+}
 
 if not TYPE_CHECKING:
 

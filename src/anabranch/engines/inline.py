@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from anabranch.streams.engine import Done, Engine, Session, Task
+from anabranch.streams.engine import Done, Engine, Offer, Session, Task
 from anabranch.streams.program import Program
 
 
@@ -15,6 +15,9 @@ class Inline(Engine):
 
     def parallelism(self) -> int:
         return 1
+
+    def offer(self) -> Offer:
+        return Offer(1, 0, 0)
 
     def open(self, program: Program) -> Session:
         return _InlineSession(program)

@@ -43,6 +43,10 @@ class Catalog(ABC):
         """The engine on which those stages must run."""
         return self.engine
 
+    def accepts(self, engine: Engine) -> bool:
+        """Could stages on this engine write here just as well?"""
+        return engine is self.writer
+
     @abstractmethod
     def save(
         self, job: "Job", stages: Sequence["Stage"], name: str | None, overwrite: bool
@@ -89,6 +93,9 @@ class FileCatalog(Catalog):
         reached = self.engine.storage or self.engine.reaches(self._folder.scope)
         return self.engine if reached else resolve("inline")
 
+    def accepts(self, engine: Engine) -> bool:
+        return engine is self.writer or engine.reaches(self._folder.scope)
+
     def save(
         self, job: "Job", stages: Sequence["Stage"], name: str | None, overwrite: bool
     ) -> Collection[Any]:
@@ -105,7 +112,7 @@ class FileCatalog(Catalog):
             spans = [span[1:] for result in results for span in result.summary]
             job.commit()
             if name is None:
-                return self._collection(None, folder, spans, partial(_close, scratch))
+                return self._collection(None, folder, spans, scratch.close)
             self._publish(name, folder, spans, scratch, overwrite)
         except BaseException:
             scratch.close()
@@ -116,12 +123,12 @@ class FileCatalog(Catalog):
     def find(self, name: str) -> Collection[Any]:
         manifest = self._read(check_name(name))
         if manifest is None:
-            names = [
-                n.removesuffix(".json") for n in self._folder.children() if n.endswith(".json")
-            ]
-            raise not_found(name, self._folder, names)
+            raise not_found(name, self._folder, self.names())
         folder = self._folder / manifest["folder"]
         return self._collection(name, folder, manifest["pieces"], partial(self._drop, name, folder))
+
+    def names(self) -> list[str]:
+        return [name[:-5] for name in self._folder.children() if name.endswith(".json")]
 
     def _collection(
         self, name: str | None, folder: Location, spans: list[Any], remove: Any
@@ -175,8 +182,3 @@ class FileCatalog(Catalog):
         ):  # else the name has been given to another
             self._manifest(name).remove()
         folder.remove()
-
-
-def _close(scratch: Scratch) -> None:
-    """Holding the scratch, not just its finalizer, keeps an unnamed collection's files."""
-    scratch.close()

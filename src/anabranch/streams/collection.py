@@ -1,5 +1,7 @@
 """A stream's records, computed once and kept where an engine can read them again."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -7,10 +9,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from anabranch.base.errors import CollectionError, UsageError
 from anabranch.base.locations import Scope
 from anabranch.streams.engine import Engine
-from anabranch.streams.pieces import Piece, Pieces
+from anabranch.streams.feeds import SourceFeed
+from anabranch.streams.pieces import EngineSource, Piece, Pieces, from_pieces, records_of
 from anabranch.streams.plan import Label, Plan
+from anabranch.streams.stages import Assignment, Batches, Feed, Input, Stage, Wave
 
 if TYPE_CHECKING:
+    from anabranch.streams.job import Job
     from anabranch.streams.stream import Stream
 
 T = TypeVar("T", covariant=True)
@@ -18,7 +23,20 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Stored(Pieces):
+_shipping = threading.local()
+
+
+@contextlib.contextmanager
+def shipping_to(engine: Engine) -> Iterator[None]:
+    """Say for whose workers functions are being pickled, and with them the collections they hold."""
+    outer, _shipping.engine = getattr(_shipping, "engine", None), engine
+    try:
+        yield
+    finally:
+        _shipping.engine = outer
+
+
+class Stored(Pieces, EngineSource):
     """A collection as a source. A plan that holds it keeps an unnamed collection alive."""
 
     def __init__(
@@ -27,17 +45,19 @@ class Stored(Pieces):
         pieces: Sequence[Piece],
         engine: Engine | None = None,
         holder: Engine | None = None,
-        scope: Scope | None = "anywhere",
+        scope: Scope = "anywhere",
         remove: Callable[[], object] | None = None,
     ) -> None:
-        """`engine` is the preferred one. The workers of `holder` can read the pieces, and so can
-        any others that reach `scope`, unless that is None."""
+        """The workers of `holder` can read the pieces, and so can any that reach `scope`."""
         super().__init__(pieces)
         self.name, self.engine, self.holder, self.remove = name, engine, holder, remove
         self._scope, self.dropped = scope, False
+        self.copies: dict[Engine, Stored] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.name, self.pieces)
+        engine = getattr(_shipping, "engine", None)
+        source = self if engine is None or self.readable_by(engine) else self._copy_for(engine)
+        return Stored, (self.name, source.partitions())
 
     def __str__(self) -> str:
         return f"collection({self.name or ''})"
@@ -48,9 +68,43 @@ class Stored(Pieces):
         return self.pieces
 
     def readable_by(self, engine: Engine) -> bool:
-        if engine is self.holder:
-            return True
-        return engine.in_process if self._scope is None else engine.reaches(self._scope)
+        return engine is self.holder or engine.reaches(self._scope)
+
+    def feed(self, label: Label) -> Feed:
+        return _StoredFeed(label, self)
+
+    def _copy_for(self, engine: Engine) -> "Stored":
+        if engine.catalog(named=False).writer is not engine:
+            raise CollectionError(
+                f"the workers of {engine} cannot reach this {self}; "
+                "set ANABRANCH_STAGING to a URL that they can"
+            )
+        if engine not in self.copies:
+            self.copies[engine] = (
+                Collection[Any](self).stream().with_engine(engine).persist()._stored
+            )
+        return self.copies[engine]
+
+
+class _StoredFeed(SourceFeed):
+    readable = True
+
+    def __init__(self, label: Label, stored: Stored) -> None:
+        super().__init__(label, stored)
+        self._stored, self.inlet = stored, from_pieces
+
+    def readable_by(self, engine: Engine) -> bool:
+        return self._stored.readable_by(engine)
+
+    def waves(self, job: "Job", stage: Stage, paced: bool) -> Iterator[Wave]:
+        pieces = self._stored.pieces
+        if stage.engine is not self._stored.holder or any(p.block is None for p in pieces):
+            return super().waves(job, stage, paced)
+        # As blocks, they let the engine run each task where its data is.
+        return iter([[Assignment(([],), [Input(piece.block, piece.rows)]) for piece in pieces]])
+
+    def direct(self, job: "Job", paced: bool) -> Batches:
+        return records_of(frame for piece in self._stored.pieces for frame in piece.frames())
 
 
 class Collection(Generic[T]):
@@ -93,6 +147,7 @@ class Collection(Generic[T]):
         if self._stored.remove is None:
             raise UsageError("A collection cannot be dropped from inside a task.")
         self._stored.dropped = True
+        self._stored.copies.clear()
         self._stored.remove()
 
     def __iter__(self) -> Iterator[T]:

@@ -81,6 +81,11 @@ class Collector(Generic[T, R]):
 
     def emit(self, code: Code, state: str, record: str) -> None:
         """Write the statements that add the variable `record` to the variable `state`."""
+        if type(empty := self.start()) in (*PLAIN, float, complex, tuple, frozenset):
+            raise UsageError(
+                f"The accumulator must change its container in place, and {empty!r} cannot be.\n"
+                "For one that returns the next state, use c.fold(initial, accumulator, combiner)."
+            )
         code.add(code.call(self._accumulator, state, record))
 
     def combine(self, left: Any, right: Any) -> Any:

@@ -11,11 +11,10 @@ from anabranch.base.errors import DivertLimitError, ReadError
 from anabranch.base.failures import Serializer
 from anabranch.base.sizes import MB, weigh
 from anabranch.connectors.source import BATCH, Place
-from anabranch.streams.frames import Frame
+from anabranch.streams.frames import Frame, checked
 from anabranch.streams.plan import Divert, Label
 from anabranch.streams.spool import Spool
 
-_IN_REPORT = 4 * MB
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
 _short.maxdict = _short.maxlist = _short.maxtuple = 12
@@ -27,7 +26,7 @@ class Report:
     """What a task tells the client."""
 
     outputs: list[int]
-    """For each output, the frames that were emitted to its block."""
+    """For each output, the records that were emitted to its block."""
     early: dict[int, list[Frame]] = field(default_factory=dict)
     """For an output that is meant for the client, its first frames. The block has the rest."""
     rows_in: int = 0
@@ -47,6 +46,7 @@ class Context:
         codec: Serializer,
         memory: int | None,
         outputs: int,
+        in_report: int,
         emit: Callable[[int, Frame], None],
     ) -> None:
         self.codec, self.memory, self._emit = codec, memory, emit
@@ -54,7 +54,7 @@ class Context:
         self.partition: Any = None
         self.engine_error: Exception | None = None
         self._blamed: BaseException | None = None
-        self._early_bytes = 0
+        self._room_in_report = in_report
         self._diverted: list[tuple[str, dict[str, Any]]] = []
 
     def share(self, fraction: float, most: int | None = None) -> float:
@@ -68,15 +68,18 @@ class Context:
     def send(self, output: int, frame: Frame, *, to_client: bool = False) -> None:
         size = 0 if self.memory is None else len(frame.payload)
         self.report.bytes_out += size
-        self._early_bytes += size if to_client else 0
-        if to_client and self._early_bytes <= _IN_REPORT:
+        self._room_in_report -= size if to_client else 0
+        if to_client and self._room_in_report >= 0:
             self.report.early.setdefault(output, []).append(frame)
         else:
-            self.report.outputs[output] += 1
+            self.report.outputs[output] += frame.rows
             with self._engines_part():
                 self._emit(output, frame)
 
-    def receive(self, block: Iterable[Frame]) -> Iterator[Frame]:
+    def receive(self, block: Iterable[Frame], rows: int | None) -> Iterator[Frame]:
+        return checked(self._moving(block), rows)
+
+    def _moving(self, block: Iterable[Frame]) -> Iterator[Frame]:
         with self._engines_part():
             yield from block
 

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import Sink, Writer
 from anabranch.streams.context import too_many_diverted
 from anabranch.streams.plan import Divert
@@ -41,9 +42,22 @@ class Output:
 class Diversions:
     def __init__(self, diverts: Iterable[Divert], stack: contextlib.ExitStack) -> None:
         self._diverts = {divert.id: divert for divert in diverts}
-        sinks = {id(divert.sink): divert.sink for divert in self._diverts.values()}
-        self._outputs = {key: Output(sink, stack) for key, sink in sinks.items()}
+        self._stack = stack
+        self._outputs: dict[Hashable, Output] = {}
+        for sink in (divert.sink for divert in self._diverts.values()):
+            earlier = self._outputs.get(sink.destination)
+            if earlier is None or type(earlier.sink) is not type(sink):
+                self._outputs[sink.destination] = self.begin(sink)
         self._counts: Counter[str] = Counter()
+
+    def begin(self, sink: Sink[Any]) -> Output:
+        """Begin another output of the job."""
+        if sink.destination in self._outputs:
+            raise UsageError(
+                f"This job writes to {sink} twice, and one output would replace the other.\n"
+                "Give the diverted records a path of their own."
+            )
+        return Output(sink, self._stack)
 
     def add(self, counts: Mapping[str, int], batches: Iterable[list[tuple[str, Any]]]) -> None:
         self._counts.update(counts)
@@ -56,7 +70,7 @@ class Diversions:
                         "One of them failed in {step} with {error}: {message}".format(**entries[0])
                     )
                     raise error
-                self._outputs[id(divert.sink)].write(entries)
+                self._outputs[divert.sink.destination].write(entries)
 
     def commit(self) -> None:
         while self._outputs:

@@ -5,15 +5,15 @@ a task is one call:
 
     report = program.run(task.work, inputs, emit)
 
-`inputs` has the frames of each block in `task.inputs`, in that order. `emit(output, frame)` adds a
-frame to one of the task's `task.outputs` blocks. Frames, reports and `task.work` are picklable,
-and mean nothing to the engine. An error of user code is part of the report, so `program.run`
-raises only where a retry might help.
+`inputs` has an iterable of frames for each block in `task.inputs`; they are read in that order,
+once. `emit(output, frame)` adds a frame to one of the task's `task.outputs` blocks. Frames, reports
+and `task.work` are picklable, and mean nothing to the engine. An error of user code is part of the
+report, so `program.run` raises only where a retry might help.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from anabranch.base.locations import Location, PathLike, Scope
 from anabranch.base.sizes import MB, parse_size
@@ -38,6 +38,14 @@ class Done(NamedTuple):
 
     report: Any
     blocks: Sequence[Block]
+
+
+class Offer(NamedTuple):
+    """What an engine could do now, roughly, for `engines.Auto` to compare."""
+
+    free_workers: float
+    seconds_to_start: float = 0.0
+    seconds_per_stage: float = 0.01
 
 
 class Session(ABC):
@@ -103,6 +111,10 @@ class Engine(ABC):
         """Do the workers see the client's files, under the same paths?"""
         return True
 
+    def offer(self) -> Offer:
+        """Say what is free, without starting anything."""
+        return Offer(self.parallelism())
+
     def close(self) -> None:  # noqa: B027
         """Stop what this engine started. It may be used again afterwards."""
 
@@ -111,15 +123,15 @@ class Engine(ABC):
             return self.in_process
         return scope == "anywhere" or self.shares_disk()
 
-    def catalog(self) -> "Catalog":
-        """Give the place where this engine keeps collections. By default they are files."""
+    def catalog(self, *, named: bool) -> "Catalog":
+        """Give the place where this engine keeps such collections. By default they are files."""
         from anabranch.streams.catalog import FileCatalog
 
         return FileCatalog(self)
 
     def collection(self, name: str) -> "Collection[Any]":
         """Find a collection that `persist(name)` made, in this process or an earlier one."""
-        return self.catalog().find(name)
+        return self.catalog(named=True).find(name)
 
     def __enter__(self) -> Self:
         return self
@@ -129,3 +141,20 @@ class Engine(ABC):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Situation(NamedTuple):
+    """A stage that is about to be placed."""
+
+    size: int
+    """A rough figure for its input's bytes; 0 if unknown."""
+    route: Callable[[Engine], Literal["none", "storage", "client"]]
+    """By what way its input would have to move, to get to an engine."""
+
+
+class Chooser(ABC):
+    """Given to `with_engine` in place of an engine, it picks one for each stage."""
+
+    @abstractmethod
+    def choose(self, situation: Situation) -> tuple[Engine, str]:
+        """Give the engine, and the reason for `explain()`."""

@@ -6,7 +6,7 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from anabranch.base.sizes import MB
+from anabranch.base.sizes import KB, MB
 from anabranch.connectors.source import PARTITIONS
 from anabranch.streams import inlets
 from anabranch.streams.feeds import TASK_SIZE
@@ -97,7 +97,7 @@ class Gather(Blocking):
         upstream: list[Stage],
     ) -> None:
         super().__init__(label, description, upstream)
-        self.inlet, self.size = inlet, 0
+        self.inlet, self.size = inlet, KB
 
     def _run_upstream(self, job: "Job") -> Wave:
         return [
@@ -186,6 +186,10 @@ class Skipped(Sliced):
 
 class Limited(Sliced):
     """Each task of a wave stops at what the whole wave lacked, since it cannot know the others."""
+
+    def __init__(self, label: Label, upstream: Sequence[Stage], count: int) -> None:
+        super().__init__(label, upstream, count)
+        self.size = min(self.size or count * KB, count * KB)
 
     def _slices(self, job: "Job", paced: bool) -> Iterator[list[_Slice]]:
         left = self._count

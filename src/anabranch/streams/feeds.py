@@ -6,10 +6,11 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from anabranch.base.sizes import MB
-from anabranch.connectors.source import Source, chunked
+from anabranch.connectors.source import Source
 from anabranch.streams import inlets
+from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Divert, Label
-from anabranch.streams.stages import Assignment, Batches, Feed, Stage, Wave
+from anabranch.streams.stages import Assignment, Feed, Stage, Wave
 
 if TYPE_CHECKING:
     from anabranch.streams.job import Job
@@ -18,7 +19,7 @@ TASK_SIZE = 128 * MB
 """Input beyond this goes to another task, so that a retry repeats little."""
 
 _BULK = MB
-_PARTITIONS_AHEAD = 8
+_PARTITIONS_AHEAD, _BYTES_AHEAD = 8, 32 * MB
 
 
 class SourceFeed(Feed):
@@ -26,7 +27,6 @@ class SourceFeed(Feed):
         self.label, self.source, self.on_error = label, source, on_error
         self.description = str(source)
         self.inlet = partial(inlets.from_source, source)
-        self.readable = source.is_stored
         self._partitions = source.partitions()
         if isinstance(self._partitions, Sequence):
             self.size = sum(map(source.size, self._partitions))
@@ -37,11 +37,8 @@ class SourceFeed(Feed):
             return iter([share_out(list(numbered), self.source, stage)])
         return as_they_come(numbered, self.source, stage, paced)
 
-    def direct(self, job: "Job", paced: bool) -> Batches:
-        for index, partition in enumerate(self._partitions):
-            for batch in self.source.batches(partition):
-                assert not isinstance(batch, Exception)
-                yield index, batch.records
+    def readable_by(self, engine: Engine) -> bool:
+        return engine.reaches(self.source.scope)
 
 
 def task_count(stage: Stage, size: int) -> int:
@@ -71,6 +68,18 @@ def as_they_come(
     partitions: Iterable[tuple[Any, Any]], source: Source[Any], stage: Stage, paced: bool
 ) -> Iterator[Wave]:
     """Make waves from partitions that may never end, holding few of them at a time."""
-    most = _PARTITIONS_AHEAD * stage.engine.parallelism()
-    for some in chunked(partitions, most, first=1 if paced else most):
-        yield share_out(some, source, stage)
+    workers = stage.engine.parallelism()
+    most = _PARTITIONS_AHEAD * workers
+    wanted, size = 1 if paced else most, 0
+    some: list[tuple[Any, Any]] = []
+    try:
+        for partition in partitions:
+            some.append(partition)
+            size += source.size(partition[1])
+            if len(some) >= wanted or size > min(workers, 8) * _BYTES_AHEAD:
+                yield share_out(some, source, stage)
+                wanted, size, some = min(most, 2 * wanted), 0, []
+    except Exception:
+        yield share_out(some, source, stage)  # a limit may be met before the failure
+        raise
+    yield share_out(some, source, stage)

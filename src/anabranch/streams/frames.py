@@ -2,8 +2,10 @@
 
 import pickle
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
+
+from anabranch.base.errors import EngineError
 
 _LENGTH = struct.Struct("<Q")
 
@@ -25,6 +27,22 @@ class NoCodec:
 
     def loads(self, data: Any, /) -> Any:
         return data
+
+
+def checked(frames: Iterable[Frame], rows: int | None) -> Iterator[Frame]:
+    """Give a block's frames. An engine that lost it may have made it again, and differently."""
+    if rows is None:
+        yield from frames
+        return
+    left = rows
+    for frame in frames:
+        left -= frame.rows
+        yield frame
+    if left:
+        raise EngineError(
+            f"The engine lost a block of {rows} records, and running its task again gave "
+            f"{rows - left}.\nA step is not repeatable, or its input has changed. Run the job again."
+        )
 
 
 def write_frame(file: IO[bytes], frame: Frame) -> int:

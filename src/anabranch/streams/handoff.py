@@ -12,14 +12,14 @@ from anabranch.streams import inlets
 from anabranch.streams.engine import Engine
 from anabranch.streams.exchanges import Exchange
 from anabranch.streams.feeds import as_they_come, share_out
-from anabranch.streams.pieces import FilePiece, Pieces
+from anabranch.streams.pieces import FilePiece, Pieces, from_pieces
 from anabranch.streams.plan import Label
 from anabranch.streams.stages import Batches, Stage, Wave
 
 if TYPE_CHECKING:
     from anabranch.streams.job import Job
 
-_PART = 4 * MB
+_PART = 128 * MB
 
 
 class Route(NamedTuple):
@@ -36,14 +36,12 @@ def negotiate(upstream: Engine, downstream: Engine) -> Route:
     def both_reach(folder: Location | None) -> bool:
         return folder is not None and all(e.reaches(folder.scope) for e in (upstream, downstream))
 
-    if upstream.shares_disk() and downstream.shares_disk():
-        return Route(
-            f"pull: {downstream} reads the files that {upstream} leaves on the shared disk"
-        )
     if both_reach(upstream.storage):
         return Route(f"pull: {downstream} reads from {upstream.storage}", upstream.storage)
     if both_reach(downstream.storage):
         return Route(f"push: {upstream} writes to {downstream.storage}", downstream.storage)
+    if upstream.shares_disk() and downstream.shares_disk():
+        return Route(f"pull: {downstream} reads what {upstream} leaves on the disk that they share")
     if staging := os.environ.get("ANABRANCH_STAGING"):
         return Route(f"staging: both use {Location.of(staging)}", Location.of(staging))
     return Route(
@@ -58,15 +56,14 @@ class ThroughFiles(Exchange):
 
     def __init__(self, label: Label, upstream: Sequence[Stage], route: Route) -> None:
         super().__init__(label, f"receive ({route.description})", upstream)
-        self._route, self._source = route, Pieces()
-        self.inlet = partial(inlets.from_source, self._source)
+        self._route, self.inlet = route, from_pieces
 
     def waves(self, job: "Job", stage: Stage, paced: bool) -> Iterator[Wave]:
         folder = job.temporary_folder(self._route.folder)
         for results in job.waves_of_results(self.upstream, (folder,), paced=paced):
             spans = [span for result in results for span in result.summary]
             pieces = [(tag, FilePiece(folder / name, *rest)) for tag, name, *rest in spans]
-            yield share_out(pieces, self._source, stage)
+            yield share_out(pieces, Pieces(), stage)
 
 
 class _Carried(BatchSource[Any]):

@@ -11,17 +11,21 @@ from anabranch.base.bindings import bind_late_names
 from anabranch.base.errors import WorkerLostError
 from anabranch.base.failures import Serializer
 from anabranch.base.locations import Location
+from anabranch.base.sizes import MB
+from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import chunked
+from anabranch.streams.collection import shipping_to
 from anabranch.streams.context import Report
-from anabranch.streams.diverting import Diversions
+from anabranch.streams.diverting import Diversions, Output
 from anabranch.streams.engine import Block, Engine, Session, Task
-from anabranch.streams.frames import Frame, NoCodec
+from anabranch.streams.frames import Frame, NoCodec, checked
 from anabranch.streams.program import Program, Work
 from anabranch.streams.progress import Progress
 from anabranch.streams.report import JobReport, StageReport, publish
-from anabranch.streams.stages import Batches, Stage, Wave, in_running_order
+from anabranch.streams.stages import Batches, Input, Stage, Wave, in_running_order
 
 _PACED_TASKS_PER_WORKER = 4
+_IN_REPORT, _IN_ALL_REPORTS = 4 * MB, 256 * MB
 
 
 class TaskFailedError(Exception):
@@ -49,14 +53,15 @@ class Result:
     def summary(self) -> Any:
         return self.report.summary
 
-    def block(self, output: int = 0) -> list[Block]:
+    def block(self, output: int = 0) -> list[Input]:
         """Give the output's block in a list, which is empty if the block is."""
-        return [self.blocks[output]] if self.report.outputs[output] else []
+        rows = self.report.outputs[output]
+        return [Input(self.blocks[output], rows)] if rows else []
 
     def frames(self, output: int = 0) -> Iterator[Frame]:
         yield from self.report.early.pop(output, ())
-        for block in self.block(output):
-            yield from self.session.read(block)
+        for block, rows in self.block(output):
+            yield from checked(self.session.read(block), rows)
 
     def payloads(self, output: int = 0) -> Iterator[Any]:
         return (self.codec.loads(frame.payload) for frame in self.frames(output))
@@ -79,7 +84,7 @@ class Job:
         self._programs: dict[Engine, tuple[Program, Serializer]] = {}
         self._sessions: dict[Engine, Session] = {}
         self._scratch: Any = None
-        self.stack = contextlib.ExitStack()
+        self._stack = contextlib.ExitStack()
         """Unwinds when the job ends, after its tasks have been stopped."""
 
     def __enter__(self) -> Self:
@@ -87,25 +92,31 @@ class Job:
         bind_late_names()
         for engine in dict.fromkeys(stage.engine for stage in self._stages):
             self._programs[engine] = self._program(engine)
-        with contextlib.ExitStack() as stack:
-            self._diversions = Diversions((d for s in self._stages for d in s.diverts), stack)
+        with contextlib.ExitStack() as on_error:
+            on_error.push(self._stack)
+            self._diversions = Diversions((d for s in self._stages for d in s.diverts), self._stack)
             if self._show_progress:
-                stack.callback(Progress(self._report).close)
-            self.stack = stack.pop_all()
+                self._stack.callback(Progress(self._report).close)
+            on_error.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._report.seconds = time.perf_counter() - self._started
         publish(self._report)
-        with self.stack:
+        with self._stack:
             for session in self._sessions.values():
-                self.stack.callback(session.close, interrupted=isinstance(error, KeyboardInterrupt))
+                self._stack.callback(
+                    session.close, interrupted=isinstance(error, KeyboardInterrupt)
+                )
         if isinstance(error, TaskFailedError):
             cause, context = error.error.__cause__, error.error.__context__
             try:
                 raise error.error
             finally:  # as it was raised in the task, not as a consequence of its carrier
                 error.error.__context__ = context if cause is None else cause
+
+    def output(self, sink: Sink[Any]) -> Output:
+        return self._diversions.begin(sink)
 
     def commit(self) -> None:
         self._diversions.commit()
@@ -116,7 +127,7 @@ class Job:
 
         if self._scratch is None:
             self._scratch = Scratch()
-            self.stack.callback(self._scratch.close)
+            self._stack.callback(self._scratch.close)
         folder: Location = (within or self._scratch.folder) / f".anabranch-{os.urandom(8).hex()}"
         if within:
             self._scratch.claim(folder)
@@ -138,11 +149,12 @@ class Job:
         """Run tasks, giving `arguments` to their outlet. A result counts once it is accepted."""
         program, codec = self._programs[stage.engine]
         outputs += bool(stage.diverts)
-        works = (
-            Work(stage.number, a.inlet_arguments, a.outlet_arguments + arguments, outputs)
-            for a in wave
-        )
-        tasks = [Task(codec.dumps(w), a.inputs, outputs) for w, a in zip(works, wave, strict=True)]
+        in_report = min(_IN_REPORT, _IN_ALL_REPORTS // len(wave))
+        tasks = []
+        for for_inlet, inputs, for_outlet in wave:
+            rows = [given.rows for given in inputs]
+            work = Work(stage.number, for_inlet, for_outlet + arguments, rows, outputs, in_report)
+            tasks.append(Task(codec.dumps(work), [given.block for given in inputs], outputs))
         if stage.engine not in self._sessions:
             self._sessions[stage.engine] = stage.engine.open(program)
         session, figures = self._sessions[stage.engine], self._report.stages[stage.number - 1]
@@ -219,4 +231,5 @@ class Job:
 
         codec = Codec()
         parts = [part for stage in stages for part in stage.parts()]
-        return Program(codec.pack(code, parts), engine.memory), codec
+        with shipping_to(engine):
+            return Program(codec.pack(code, parts), engine.memory), codec

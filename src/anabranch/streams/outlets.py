@@ -336,7 +336,9 @@ class AccumulateByKey(Outlet):
         weight = self._weigh()
         if weight >= self._capacity:
             self.stride = max(1, self.stride // 2) if self._strides == 1 else self.stride
+            report, before = self.context.report, self.context.report.bytes_out
             self._flush(weight)
+            report.bytes_spilled += report.bytes_out - before
             return
         if self.stride < Outlet.stride and weight < self._capacity / 8:
             self.stride *= 2

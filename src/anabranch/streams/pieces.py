@@ -1,22 +1,34 @@
 """Stored partitions, as a source."""
 
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from anabranch.base.errors import CollectionError
 from anabranch.base.locations import Location
-from anabranch.connectors.source import Batch, BatchSource
+from anabranch.connectors.source import Batch, BatchSource, Source
+from anabranch.streams.context import Context
+from anabranch.streams.engine import Block, Engine
 from anabranch.streams.frames import Frame, read_frames
+from anabranch.streams.inlets import Inputs, Partitions
+from anabranch.streams.plan import Label
 from anabranch.streams.registry import in_task
+from anabranch.streams.stages import Batches, Feed
 
 
 class Piece(Protocol):
-    """A small, picklable reference to one stored partition."""
+    """A small, picklable reference to some stored partitions."""
 
     @property
     def rows(self) -> int: ...
     @property
     def size(self) -> int: ...
+    @property
+    def block(self) -> Block | None:
+        """The block that it is, if the engine that made it still holds it as one."""
+
     def frames(self) -> Iterator[Frame]: ...
 
 
@@ -25,6 +37,7 @@ class FilePiece(NamedTuple):
     start: int
     stop: int
     rows: int
+    block: None = None
 
     @property
     def size(self) -> int:
@@ -41,11 +54,22 @@ class FilePiece(NamedTuple):
             ) from error
 
 
-class Pieces(BatchSource[Any]):
+def records_of(frames: Iterable[Frame]) -> Batches:
     """Every read unpickles afresh, so a step that changes its records changes only copies."""
+    from anabranch.base.shipping import Codec
 
-    is_stored = True
+    codec = getattr(in_task, "codec", None) or Codec()
+    return ((frame.tag, codec.loads(frame.payload)) for frame in frames)
 
+
+def from_pieces(context: Context, inputs: Inputs, pieces: list[tuple[Any, Piece]]) -> Partitions:
+    """The inlet for stored records. Each partition keeps the identity that it was stored under."""
+    frames = chain(*inputs, *(piece.frames() for _, piece in pieces))
+    for tag, batches in groupby(records_of(frames), itemgetter(0)):
+        yield tag, (Batch(records) for _, records in batches)
+
+
+class Pieces(BatchSource[Any]):
     def __init__(self, pieces: Sequence[Piece] = ()) -> None:
         self.pieces = pieces
 
@@ -56,8 +80,16 @@ class Pieces(BatchSource[Any]):
         return partition.size
 
     def batches(self, partition: Piece) -> Iterator[Batch]:
-        from anabranch.base.shipping import Codec
+        return (Batch(records) for _, records in records_of(partition.frames()))
 
-        codec = getattr(in_task, "codec", None) or Codec()
-        for frame in partition.frames():
-            yield Batch(codec.loads(frame.payload))
+
+class EngineSource(Source[Any]):
+    """Data that an engine already holds."""
+
+    engine: Engine | None
+    """Where a stream over it runs, unless told otherwise."""
+    holder: Engine | None
+    """An engine that can certainly read it."""
+
+    @abstractmethod
+    def feed(self, label: Label) -> Feed: ...

@@ -12,7 +12,7 @@ from anabranch.connectors.source import Source
 
 if TYPE_CHECKING:
     from anabranch.streams.collector import Collector
-    from anabranch.streams.engine import Engine
+    from anabranch.streams.engine import Chooser, Engine
 
 Function = Callable[..., Any]
 How = Literal["inner", "left", "right", "outer"]
@@ -145,7 +145,7 @@ class Join(Step):
 
 @dataclass(frozen=True, eq=False)
 class WithEngine(Step):
-    engine: "Engine | str"
+    engine: "Engine | Chooser | str"
 
 
 class Plan(NamedTuple):

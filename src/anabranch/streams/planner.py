@@ -7,17 +7,17 @@ that follow it.
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.source import BATCH
 from anabranch.streams import inlets, outlets, plan
-from anabranch.streams.collection import Stored
 from anabranch.streams.collector import ByKeyCollector, Collector
-from anabranch.streams.engine import Engine
+from anabranch.streams.engine import Chooser, Engine, Situation
 from anabranch.streams.exchanges import Gather, Limited, Positioned, Ranged, Shuffle, Skipped
 from anabranch.streams.feeds import SourceFeed
 from anabranch.streams.handoff import ThroughClient, ThroughFiles, negotiate
+from anabranch.streams.pieces import EngineSource
 from anabranch.streams.plan import Label, Plan, RecordStep
 from anabranch.streams.reductions import First
 from anabranch.streams.registry import resolve
@@ -30,33 +30,41 @@ class Pipe(NamedTuple):
     engine: Engine
     feed: Feed
     steps: tuple[RecordStep, ...] = ()
+    reason: str = ""
+
+    def end(self, end: End, branch: int | None = None) -> Stage:
+        return Stage(self.engine, self.feed, self.steps, end, branch, self.reason)
+
+    def before_handoff(self) -> "Pipe":
+        """If this would only receive from another engine, give the pipe that would send."""
+        if self.steps or not isinstance(self.feed, ThroughClient | ThroughFiles):
+            return self
+        (sender,) = self.feed.upstream
+        return Pipe(sender.engine, sender.feed, sender.steps, sender.reason)
+
+    def route(self, engine: Engine) -> Literal["none", "storage", "client"]:
+        pipe = self.before_handoff()
+        if engine is pipe.engine or (not pipe.steps and pipe.feed.readable_by(engine)):
+            return "none"
+        return "client" if negotiate(pipe.engine, engine).through_client else "storage"
 
     def on(self, engine: Engine) -> "Pipe":
         """Continue on `engine`, with a stage on this one only if there is work for it."""
         if engine is self.engine:
             return self
-        if not self.steps and isinstance(self.feed, SourceFeed) and _can_read(engine, self.feed):
-            return Pipe(engine, self.feed)
-        if not self.steps and isinstance(self.feed, ThroughClient | ThroughFiles):
-            (earlier,) = self.feed.upstream
-            return Pipe(earlier.engine, earlier.feed, earlier.steps).on(engine)
-        label, route = self.feed.label, negotiate(self.engine, engine)
+        pipe = self.before_handoff()
+        if pipe.route(engine) == "none":
+            return pipe if engine is pipe.engine else Pipe(engine, pipe.feed)
+        label, route = pipe.feed.label, negotiate(pipe.engine, engine)
         if route.through_client:
-            end = End(label, f"send to {engine}", outlets.Deliver)
-            return Pipe(engine, ThroughClient(label, [Stage(*self, end)], route))
-        end = End(label, f"write for {engine}", outlets.Save)
-        return Pipe(engine, ThroughFiles(label, [Stage(*self, end)], route))
-
-
-def _can_read(engine: Engine, feed: SourceFeed) -> bool:
-    source = feed.source
-    return (
-        source.readable_by(engine) if isinstance(source, Stored) else engine.reaches(source.scope)
-    )
+            sender = pipe.end(End(label, f"send to {engine}", outlets.Deliver))
+            return Pipe(engine, ThroughClient(label, [sender], route))
+        sender = pipe.end(End(label, f"write for {engine}", outlets.Save))
+        return Pipe(engine, ThroughFiles(label, [sender], route))
 
 
 class Flow(NamedTuple):
-    """Where planning stands: concatenated pipes, all on one engine."""
+    """Where planning stands: concatenated pipes, and the engine of the next step."""
 
     engine: Engine
     pipes: list[Pipe]
@@ -72,16 +80,30 @@ class Flow(NamedTuple):
     def on(self, engine: Engine) -> "Flow":
         return Flow(engine, [pipe.on(engine) for pipe in self.pipes])
 
+    def chosen_by(self, chooser: Chooser) -> "Flow":
+        def route(engine: Engine) -> Literal["none", "storage", "client"]:
+            routes = (pipe.route(engine) for pipe in self.pipes)
+            return max(routes, key=("none", "storage", "client").index)
+
+        engine, reason = chooser.choose(Situation(self.size, route))
+        return Flow(engine, [pipe.on(engine)._replace(reason=reason) for pipe in self.pipes])
+
+    def short_circuited(self, can_end_it: Callable[[Engine], bool]) -> "Flow":
+        """Before a terminal: leave out stages that would only pass records on."""
+        senders = ((pipe, pipe.before_handoff()) for pipe in self.pipes)
+        return Flow(self.engine, [s if can_end_it(s.engine) else pipe for pipe, s in senders])
+
     def then(self, step: RecordStep) -> "Flow":
         return Flow(self.engine, [p._replace(steps=(*p.steps, step)) for p in self.pipes])
 
     def end(self, end: End) -> list[Stage]:
-        return [Stage(*pipe, end, branch) for branch, pipe in enumerate(self.pipes)]
+        several = len(self.pipes) > 1
+        return [pipe.end(end, n if several else None) for n, pipe in enumerate(self.pipes)]
 
 
-def flow_of(whole: Plan) -> Flow:
+def flow_of(whole: Plan, default: Engine | None = None) -> Flow:
     try:
-        return _flow(whole, None)
+        return _flow(whole, default)
     except RecursionError:
         raise UsageError(
             "This stream nests too many joins or concats inside each other (the limit is about "
@@ -91,16 +113,22 @@ def flow_of(whole: Plan) -> Flow:
 
 def _flow(whole: Plan, inherited: Engine | None) -> Flow:
     """A stream that names no engine takes that of the stream it is joined or added to."""
-    source, steps = whole.source, whole.steps
-    stored = source if isinstance(source, Stored) else None
-    if steps and isinstance(steps[0], plan.WithEngine):
-        engine = resolve(steps[0].engine)
-    else:
-        engine = resolve((stored and stored.engine) or inherited)
-    feed = SourceFeed(whole.label, source, whole.on_error)
-    reader = engine if _can_read(engine, feed) else resolve((stored and stored.holder) or "inline")
-    flow = Flow.of(reader, feed).on(engine)
-    for step in steps:
+    source = whole.source
+    held = source if isinstance(source, EngineSource) else None
+    feed = held.feed(whole.label) if held else SourceFeed(whole.label, source, whole.on_error)
+    # The source starts where it can certainly be read, and moves at once if it can do so for free.
+    flow = Flow.of(resolve((held and held.holder) or "inline"), feed)
+    if not (whole.steps and isinstance(whole.steps[0], plan.WithEngine)):
+        flow = flow.on(resolve((held and held.engine) or inherited))
+    chooser = None
+    for step in whole.steps:
+        if isinstance(step, plan.WithEngine):
+            chooser = step.engine if isinstance(step.engine, Chooser) else None
+            where = step.engine
+            flow = flow.chosen_by(where) if isinstance(where, Chooser) else flow.on(resolve(where))
+            continue
+        if chooser and not any(pipe.steps or pipe.reason for pipe in flow.pipes):
+            flow = flow.chosen_by(chooser)
         flow = _after(flow, step)
     return flow
 
@@ -115,8 +143,6 @@ def _after(flow: Flow, step: plan.Step) -> Flow:
             return Flow.of(engine, shuffle, step)
         case RecordStep():
             return flow.then(step)
-        case plan.WithEngine():
-            return flow.on(resolve(step.engine))
         case plan.Concat():
             return Flow(engine, flow.pipes + _flow(step.other, engine).on(engine).pipes)
         case plan.Collect():

@@ -27,7 +27,7 @@ class StageCode(NamedTuple):
     steps: tuple[RecordStep, ...]
     outlet: Callable[..., Outlet]
     outlet_label: Label
-    branch: int
+    branch: int | None
     """Which of several concatenated streams this is, so that their partitions stay distinct."""
 
 
@@ -35,7 +35,10 @@ class Work(NamedTuple):
     stage: int
     inlet_arguments: tuple[Any, ...]
     outlet_arguments: tuple[Any, ...]
+    input_rows: list[int | None]
     outputs: int
+    in_report: int
+    """The bytes for the client that may travel in the report, saving a trip for the block."""
 
 
 class Program:
@@ -53,7 +56,12 @@ class Program:
     ) -> Any:
         """Run one task and give its report. See `anabranch.streams.engine`."""
         if not isinstance(self._stages, bytes):
-            return _run(self._stages, Context(NoCodec(), None, work.outputs, emit), work, inputs)
+            return _run(
+                self._stages,
+                Context(NoCodec(), None, work.outputs, work.in_report, emit),
+                work,
+                inputs,
+            )
         from anabranch.base.shipping import Codec
 
         codec: Serializer = Codec(in_worker=True)
@@ -65,7 +73,7 @@ class Program:
                 stages, codec = self._loaded
                 in_task.codec = codec
                 work = codec.loads(work)
-                context = Context(codec, self._memory, work.outputs, emit)
+                context = Context(codec, self._memory, work.outputs, work.in_report, emit)
                 report = _run(stages, context, work, inputs)
                 if report.failure is None:
                     return codec.dumps(report)
@@ -86,7 +94,7 @@ def _run(stages: Mapping[int, StageCode], context: Context, work: Work, inputs: 
             outlet = stage.outlet(context, stage.outlet_label, *work.outlet_arguments)
             loop = Loop(stage.steps, outlet, context)
             with context.blaming(stage.label), contextlib.suppress(EnoughError):
-                received = [context.receive(block) for block in inputs]
+                received = list(map(context.receive, inputs, work.input_rows))
                 _feed(stage, stage.inlet(context, received, *work.inlet_arguments), loop, context)
             context.report.summary = outlet.finish()
             context.send_diverted()
@@ -103,7 +111,7 @@ def _run(stages: Mapping[int, StageCode], context: Context, work: Work, inputs: 
 
 def _feed(stage: StageCode, partitions: Partitions, loop: Loop, context: Context) -> None:
     for identity, batches in partitions:
-        context.partition = (stage.branch, identity) if stage.branch else identity
+        context.partition = identity if stage.branch is None else (stage.branch, identity)
         loop.begin_partition()
         for batch in batches:
             if isinstance(batch, ReadError):

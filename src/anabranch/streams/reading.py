@@ -14,6 +14,7 @@ from anabranch.connectors.items import Items
 from anabranch.connectors.lines import MAX_LINE
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source
+from anabranch.streams.collection import Collection
 from anabranch.streams.plan import Divert, Label, Plan, check_divert
 from anabranch.streams.stream import Stream
 
@@ -42,6 +43,9 @@ def read(source: Source[T], *, on_error: Divert | None = None) -> Stream[T]:
 
 def stream(iterable: Iterable[T], *, partitions: int | None = None) -> Stream[T]:
     """The items of an iterable. An iterator may be endless, and can be run only once."""
+    if isinstance(iterable, Stream | Collection):  # spare its records a detour through the client
+        whole: Stream[T] = iterable if isinstance(iterable, Stream) else iterable.stream()
+        return whole if partitions is None else whole.repartition(partitions)
     return read(Items(iterable, partitions=partitions))
 
 

@@ -182,10 +182,11 @@ class Top(ToList):
 def refuse_nan(code: Code, key: str) -> None:
     def refuse() -> None:
         raise UsageError(
-            "A key is NaN, which has no place in an order.\nFilter it out or replace it."
+            "A key is or holds NaN, which has no place in an order.\nFilter it out or replace it."
         )
 
-    code.add(f"if {key} != {key}: {code.bind(refuse)}()")
+    in_tuple = f"type({key}) is tuple and True in map({code.bind(operator.ne)}, {key}, {key})"
+    code.add(f"if {key} != {key} or {in_tuple}: {code.bind(refuse)}()")
 
 
 class Sample(Top):

@@ -3,15 +3,17 @@
 import importlib
 import os
 import threading
-from typing import Any
+from typing import Any, TypeVar
 
 from anabranch.base.errors import EngineError, UsageError
-from anabranch.streams.engine import Engine
+from anabranch.streams.engine import Chooser, Engine
+
+E = TypeVar("E", bound=Engine | Chooser | str)
 
 GROUP = "anabranch.engines"
 
 # Looking through the installed entry points takes longer than a small job, so ours come first.
-_BUILT_IN = {"inline": "Inline", "local": "Local"}
+_BUILT_IN = {"inline": "Inline", "local": "Local", "ray": "Ray", "spark": "Spark", "dask": "Dask"}
 _engines: dict[str, Engine] = {}
 _lock = threading.RLock()
 
@@ -20,11 +22,11 @@ in_task = threading.local()
 a worker the job's `codec`."""
 
 
-def check_engine(engine: Engine | str) -> Engine | str:
+def check_engine(engine: E) -> E:
     if isinstance(engine, str):
         if engine not in _BUILT_IN:
             _factory(engine)
-    elif not isinstance(engine, Engine):
+    elif not isinstance(engine, Engine | Chooser):
         raise UsageError(
             f'Expected an engine, such as engines.Local() or "local", not {engine!r:.60}.'
         )

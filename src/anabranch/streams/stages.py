@@ -16,11 +16,16 @@ if TYPE_CHECKING:
     from anabranch.streams.job import Job
 
 
+class Input(NamedTuple):
+    block: Block
+    rows: int | None
+
+
 class Assignment(NamedTuple):
     """One task, as its stage's inlet sees it."""
 
     inlet_arguments: tuple[Any, ...] = ()
-    inputs: Sequence[Block] = ()
+    inputs: Sequence[Input] = ()
     outlet_arguments: tuple[Any, ...] = ()
 
 
@@ -52,6 +57,10 @@ class Feed(ABC):
     def waves(self, job: "Job", stage: "Stage", paced: bool) -> Iterator[Wave]:
         """Give the tasks in order. If `paced`, they may not all be needed: do little ahead."""
 
+    def readable_by(self, engine: Engine) -> bool:
+        """Could this feed serve a stage on that engine just as well?"""
+        return False
+
     def direct(self, job: "Job", paced: bool) -> Batches:
         """Give the records to the client without running a task. Called only if `readable`."""
         raise NotImplementedError
@@ -73,7 +82,9 @@ class Stage:
     feed: Feed
     steps: tuple[RecordStep, ...]
     end: End
-    branch: int = 0
+    branch: int | None = None
+    reason: str = ""
+    """Why it is on this engine, if that was chosen for the user."""
     number: int = field(default=0, init=False)
 
     @property
@@ -126,4 +137,5 @@ def explain(last: Sequence[Stage]) -> str:
         place = "short-circuited" if stage.skipped else f"on {stage.engine}"
         lines.append(f"stage {number} {place}{f', from stage {sources}' if sources else ''}")
         lines.append(f"  {stage}")
+        lines += [f"  {line}" for line in stage.reason.splitlines()]
     return "\n".join(lines)

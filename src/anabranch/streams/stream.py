@@ -12,7 +12,7 @@ from anabranch.connectors.source import BATCH
 from anabranch.streams import collectors, plan, terminals
 from anabranch.streams.collection import Collection
 from anabranch.streams.collector import ByKeyCollector, Collector, check_collector, optional
-from anabranch.streams.engine import Engine
+from anabranch.streams.engine import Chooser, Engine
 from anabranch.streams.plan import Divert, How, Label, Plan, check_divert, check_sink
 from anabranch.streams.reductions import Nothing, Reduce
 from anabranch.streams.registry import check_engine
@@ -129,7 +129,7 @@ class Stream(Generic[T]):
 
     def concat(self, other: "Stream[U]") -> "Stream[T | U]":
         """Follow these records with those of `other`."""
-        return self._then(plan.Concat(Label.here("concat"), _plan_of(other)))
+        return self._then(plan.Concat(Label.here("concat"), plan_of(other)))
 
     def repartition(self, partitions: int) -> "Stream[T]":
         """Cut the stream into this many even partitions, each a task of its own. Order is kept."""
@@ -183,7 +183,7 @@ class Stream(Generic[T]):
         if how not in get_args(How):
             raise UsageError(f"how must be one of {get_args(How)}, not {how!r:.60}.")
         keys = freeze(left_key, "left_key"), freeze(right_key, "right_key")
-        return self._then(plan.Join(Label.here("join"), _plan_of(other), *keys, how))
+        return self._then(plan.Join(Label.here("join"), plan_of(other), *keys, how))
 
     @overload
     def collect_to_stream(self, collector: ByKeyCollector[T, K, R]) -> "Stream[tuple[K, R]]": ...
@@ -207,7 +207,7 @@ class Stream(Generic[T]):
         groups = collectors.group_by(key, collectors.to_list() if collector is None else collector)
         return self._then(plan.Collect(Label.here("group_by", key), groups))
 
-    def with_engine(self, engine: Engine | str) -> "Stream[T]":
+    def with_engine(self, engine: Engine | Chooser | str) -> "Stream[T]":
         """Run the steps after this one on `engine`."""
         return self._then(plan.WithEngine(Label.here("with_engine", engine), check_engine(engine)))
 
@@ -287,7 +287,7 @@ def _is(truth: bool, predicate: Callable[[Any], object], record: object) -> bool
     return bool(predicate(record)) is truth
 
 
-def _plan_of(other: Stream[Any]) -> Plan:
+def plan_of(other: Stream[Any]) -> Plan:
     if not isinstance(other, Stream):
         raise UsageError(
             f"Expected a stream, not {other!r:.60}.\nUse ab.stream(items) or collection.stream()."

@@ -1,26 +1,29 @@
 """Run a plan to its end: in the client, in a collector, in a sink or in a collection."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from anabranch.base.sizes import MB
 from anabranch.connectors.sink import Sink
 from anabranch.streams import outlets
 from anabranch.streams.collection import Collection
 from anabranch.streams.collector import ByKeyCollector, Collector
-from anabranch.streams.diverting import Output
+from anabranch.streams.engine import Engine
 from anabranch.streams.inlets import combine
 from anabranch.streams.job import Job
 from anabranch.streams.plan import Label, Plan
 from anabranch.streams.planner import Flow, accumulated, collected, flow_of, outlet_with
-from anabranch.streams.stages import End, Stage, explain
+from anabranch.streams.stages import End, Input, Stage, explain
+
+R = TypeVar("R")
 
 _ONE_TASK_COMBINES = 256 * MB
 
 
 def _delivered(flow: Flow, label: Label) -> list[Stage]:
-    return flow.end(End(label, "send to the client", outlets.Deliver))
+    end = End(label, "send to the client", outlets.Deliver)
+    return flow.short_circuited(lambda _: True).end(end)
 
 
 def describe(plan: Plan, label: Label, collector: Collector[Any, Any] | None) -> str:
@@ -83,9 +86,10 @@ def write(plan: Plan, label: Label, sink: Sink[Any]) -> None:
     flow = flow_of(plan)
     in_tasks = flow.engine.reaches(sink.scope)
     end = End(label, f"write to {sink}", outlet_with(outlets.Write, sink))
-    stages = flow.end(end) if in_tasks else _delivered(flow, label)
+    writing = flow.short_circuited(lambda engine: engine.reaches(sink.scope))
+    stages = writing.end(end) if in_tasks else _delivered(flow, label)
     with Job(stages) as job:
-        output = Output(sink, job.stack)
+        output = job.output(sink)
         if in_tasks:
             for result in job.results(stages, (output.ticket,)):
                 output.receipts += result.summary
@@ -98,7 +102,17 @@ def write(plan: Plan, label: Label, sink: Sink[Any]) -> None:
 
 def persist(plan: Plan, label: Label, name: str | None, overwrite: bool) -> Collection[Any]:
     flow = flow_of(plan)
-    catalog = flow.engine.catalog()
-    stages = flow.on(catalog.writer).end(End(label, label.text, catalog.outlet))
+    catalog = flow.engine.catalog(named=name is not None)
+    saving = flow.on(catalog.writer).short_circuited(catalog.accepts)
+    stages = saving.end(End(label, label.text, catalog.outlet))
     with Job(stages) as job:
         return catalog.save(job, stages, name, overwrite)
+
+
+def export(plan: Plan, label: Label, engine: Engine, adopt: Callable[[list[Input]], R]) -> R:
+    """Leave the records on `engine` as blocks, which `adopt` must take before the job ends."""
+    stages = flow_of(plan, engine).on(engine).end(End(label, label.text, outlets.Keep))
+    with Job(stages) as job:
+        adopted = adopt([block for result in job.results(stages) for block in result.block()])
+        job.commit()
+    return adopted

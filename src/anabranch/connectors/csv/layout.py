@@ -121,11 +121,13 @@ def _header_index(rows: list[_Row], file: str) -> int:
         if not below or not _names_every_column(row, below) or _has_number(row):
             continue
         typed = _heads_numbers(row, below)
-        if not first_fits:
-            only_titles = all(sum(map(bool, above.cells)) == 1 for above in rows[:index])
-            if row.after_blank or (typed and only_titles):
+        if first_fits:
+            in_doubt = typed and (row.after_blank or (index == 1 and _has_number(rows[0])))
+        else:
+            in_doubt = all(sum(map(bool, above.cells)) == 1 for above in rows[:index])
+            if row.after_blank or (typed and in_doubt):
                 return index
-        elif typed and row.after_blank:
+        if in_doubt:
             raise ReadError(
                 f"Either this line or line {rows[0].first_line + 1} could be the header.\n"
                 f"Pass skip_rows={row.first_line} if it is this one, or skip_rows=0 if not.",

@@ -13,6 +13,7 @@ from anabranch.connectors.output import FileSink, Part, PartWriter, copy_bytes
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
 from anabranch.connectors.source import BATCH
 
+_DELIMITERS = frozenset(";|\t")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -78,7 +79,9 @@ class CsvSink(FileSink[object]):
         for row in rows:
             # Readers, ours too, skip a row of bare delimiters as blank.
             blank = all(cell is None or (type(cell) is str and not cell.strip()) for cell in row)
-            (quoted if blank else plain).writerow(row)
+            # And a lone column with a semicolon would look like two.
+            lone = len(row) == 1 and type(row[0]) is str and not _DELIMITERS.isdisjoint(row[0])
+            (quoted if blank or lone else plain).writerow(row)
         return text.getvalue().encode()
 
     def _rearrange(

@@ -17,7 +17,7 @@ from anabranch.base.scratch import Scratch
 from anabranch.engines.local import pool
 from anabranch.engines.local.blocks import FileBlock
 from anabranch.engines.local.worker import Request, Setting
-from anabranch.streams.engine import Done, Engine, Session, Task
+from anabranch.streams.engine import Done, Engine, Offer, Session, Task
 from anabranch.streams.program import Program
 
 _GRACE = 0.1
@@ -51,6 +51,9 @@ class Local(Engine):
 
     def parallelism(self) -> int:
         return self.workers
+
+    def offer(self) -> Offer:
+        return Offer(self.workers, 0 if pool.is_warm() else 0.1, 0.005)
 
     def open(self, program: Program) -> Session:
         pool.retire_if_stale()

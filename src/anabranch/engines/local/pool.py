@@ -19,6 +19,10 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
+def is_warm() -> bool:
+    return bool(_idle)
+
+
 def borrow() -> Child:
     with _lock:
         while _idle:

@@ -1,0 +1,1 @@
+"""The engine on Dask: its scheduler, its futures and its retries."""

@@ -1,0 +1,22 @@
+"""What runs on a Dask worker."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from anabranch.connectors.source import BATCH, chunked
+from anabranch.engines.remote.blocks import frames_in, run_task
+from anabranch.streams.natives import exported_records
+from anabranch.streams.program import Program
+
+
+def task(program: Program, work: bytes, outputs: int, *inputs: Any) -> tuple[Any, ...]:
+    report, blocks = run_task(program, work, outputs, [_read(block) for block in inputs])
+    return report, *map(b"".join, blocks)
+
+
+def _read(block: Any) -> Iterable[Any]:
+    return frames_in(block) if isinstance(block, bytes) else chunked(block, BATCH)
+
+
+def records(_: None, block: bytes, rows: int) -> list[Any]:
+    return list(exported_records(frames_in(block), rows))

@@ -1,0 +1,1 @@
+"""The engine on Ray: its tasks, its object store and its retries."""

@@ -1,0 +1,47 @@
+"""Blocks as bytes, for systems that move whole objects."""
+
+import io
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from anabranch.base.sizes import MB
+from anabranch.streams.program import Program
+
+
+class Outputs:
+    """A task's frames, pickled. They wait on disk if they are many, until the task has succeeded."""
+
+    def __init__(self, count: int) -> None:
+        self._file = tempfile.SpooledTemporaryFile(32 * MB)  # noqa: SIM115
+        self._spans: list[list[tuple[int, int]]] = [[] for _ in range(count)]
+
+    def emit(self, output: int, frame: Any) -> None:
+        data = pickle.dumps(frame, protocol=5)
+        self._spans[output].append((self._file.tell(), len(data)))
+        self._file.write(data)
+
+    def __iter__(self) -> Iterator[Iterator[bytes]]:
+        """Give each output's pickled frames."""
+        with self._file:
+            for spans in self._spans:
+                yield (self._read(*span) for span in spans)
+
+    def _read(self, start: int, length: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(length)
+
+
+def run_task(
+    program: Program, work: Any, outputs: int, inputs: Sequence[Iterable[Any]]
+) -> tuple[Any, Outputs]:
+    blocks = Outputs(outputs)
+    return program.run(work, inputs, blocks.emit), blocks
+
+
+def frames_in(block: Any) -> Iterator[Any]:
+    """Give the frames of a block that is their pickles, end to end."""
+    file = io.BytesIO(block)
+    while file.tell() < len(block):
+        yield pickle.load(file)

@@ -1,0 +1,113 @@
+"""Gather the code that another system's workers may lack: anabranch, and the user's modules."""
+
+import importlib
+import os
+import pickle
+import sys
+import zlib
+from collections.abc import Iterator
+from functools import lru_cache
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+from anabranch.base.errors import ShippingError
+from anabranch.base.sizes import MB, format_size
+from anabranch.base.usercode import is_users
+
+LIMIT = 32 * MB
+_DEPENDENCIES = ("cloudpickle", "xxhash")
+
+Files = dict[str, str]
+"""For each module's name, its file; or for a package without __init__.py, its folder and a slash."""
+
+
+def packed_modules() -> bytes:
+    """Give what `bootstrap` installs. It is packed again only when a file has changed."""
+    files = _loaded_packages()
+    size = _size(files)
+    if size > LIMIT:
+        raise ShippingError(
+            f"Your own modules take {format_size(size)}, and at most {format_size(LIMIT)} is sent "
+            "to a cluster.\nInstall the large ones as packages, here and on the workers."
+        )
+    for neighbour in _beside_the_script():  # a function may import one only when it is called
+        if size + (more := _size(neighbour)) <= LIMIT:
+            files, size = neighbour | files, size + more
+    files |= _installed("anabranch")
+    return _pack(tuple((name, path, os.stat(path).st_mtime_ns) for name, path in files.items()))
+
+
+@lru_cache(maxsize=1)
+def _pack(files: tuple[tuple[str, str, int], ...]) -> bytes:
+    def read(path: str) -> tuple[str, bytes]:
+        return path, b"" if path.endswith("/") else Path(path).read_bytes()
+
+    modules = {name: read(path) for name, path, _ in files}
+    fallbacks = {n: read(p) for library in _DEPENDENCIES for n, p in _installed(library).items()}
+    return zlib.compress(pickle.dumps((modules, fallbacks)), 1)
+
+
+def _size(files: Files) -> int:
+    return sum(map(os.path.getsize, files.values()))
+
+
+def _installed(package: str) -> Files:
+    return dict(_tree(package, os.path.dirname(importlib.import_module(package).__file__ or "")))
+
+
+def _loaded_packages() -> Files:
+    """Each of the user's modules that is loaded, and the rest of its package."""
+    files: Files = {}
+    for name, module in sorted(sys.modules.copy().items()):
+        if not isinstance(module, type(sys)) or name in files or name.startswith("__m"):
+            continue
+        path = object.__getattribute__(module, "__dict__").get("__file__")  # wakes no lazy module
+        if not isinstance(path, str) or not is_users(path) or not os.path.isfile(path):
+            continue
+        if path.endswith("/__init__.py"):
+            files |= _tree(name, os.path.dirname(path))
+        elif path.endswith(".py"):
+            files[name] = path
+        if name in files and not path.endswith("/__init__.py"):
+            parent, folder = name.rpartition(".")[0], os.path.dirname(path)
+            while parent and parent not in files:
+                files[parent] = folder + "/"
+                parent, folder = parent.rpartition(".")[0], os.path.dirname(folder)
+    return _without_compiled(files)
+
+
+def _beside_the_script() -> Iterator[Files]:
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    folder = os.path.dirname(os.path.abspath(script)) if script else os.getcwd()
+    if is_users(os.path.join(folder, "script.py")):
+        for entry in _entries(folder):
+            name = entry.name.removesuffix(".py")
+            if name in sys.modules or name in sys.stdlib_module_names:
+                continue
+            if entry.name.endswith(".py") and entry.is_file():
+                yield {name: entry.path}
+            elif os.path.isfile(os.path.join(entry.path, "__init__.py")):
+                yield _without_compiled(dict(_tree(name, entry.path)))
+
+
+def _without_compiled(files: Files) -> Files:
+    """A package with compiled code must be installed on the workers."""
+    compiled = {n.partition(".")[0] for n, p in files.items() if not p.endswith((".py", "/"))}
+    return {name: path for name, path in files.items() if name.partition(".")[0] not in compiled}
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        found = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError:
+        return []
+    return [entry for entry in found if entry.name.partition(".")[0].isidentifier()]
+
+
+def _tree(package: str, folder: str) -> Iterator[tuple[str, str]]:
+    for entry in _entries(folder):
+        stem = entry.name.partition(".")[0]
+        if entry.name.removeprefix(stem) in (".py", *EXTENSION_SUFFIXES) and entry.is_file():
+            yield package if stem == "__init__" else f"{package}.{stem}", entry.path
+        elif os.path.isfile(os.path.join(entry.path, "__init__.py")) and not entry.is_symlink():
+            yield from _tree(f"{package}.{stem}", entry.path)

@@ -1,0 +1,1 @@
+"""The engine on Spark: its jobs, its shuffle and its retries."""

@@ -1,0 +1,50 @@
+"""What runs in Spark's Python workers.
+
+A task's output is one cached partition of (output, number, pickled frame). When the tasks that
+read it are known, Spark's shuffle brings each its frames, keyed (task, input, number).
+"""
+
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from anabranch.engines.remote.blocks import run_task
+from anabranch.streams.natives import exported_records
+from anabranch.streams.program import Program
+
+WORK = -1
+"""The input under which a task's own description travels, ahead of its frames."""
+
+Keyed = tuple[tuple[int, int, int], Any]
+
+
+def task(
+    program: Program, reports: Any, items: Iterator[Keyed]
+) -> Iterator[tuple[int, int, bytes]]:
+    (index, _, _), (work, input_count, outputs) = next(items)
+    inputs = _Inputs(items)
+    report, blocks = run_task(program, work, outputs, [inputs[n] for n in range(input_count)])
+    for _ in items:  # Spark replaces a Python worker that leaves input unread
+        pass
+    for output, frames in enumerate(blocks):
+        for number, frame in enumerate(frames):
+            yield output, number, frame
+    reports.add({index: report})
+
+
+class _Inputs:
+    """Splits one sorted iterator into the task's inputs, which are read in order."""
+
+    def __init__(self, items: Iterator[Keyed]) -> None:
+        self._items, self._next = items, next(items, None)
+
+    def __getitem__(self, position: int) -> Iterator[Any]:
+        while self._next and self._next[0][1] <= position:
+            (key, frame), self._next = self._next, next(self._items, None)
+            if key[1] == position:
+                yield pickle.loads(frame) if isinstance(frame, bytes) else frame
+
+
+def records(_: None, rows: int, items: Iterable[tuple[int, int, bytes]]) -> Iterator[Any]:
+    frames = (pickle.loads(frame) for output, _, frame in items if output == 0)
+    return exported_records(frames, rows)
