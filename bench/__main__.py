@@ -4,9 +4,9 @@ import os
 import platform
 import sys
 
-from bench import one_machine
+from bench import federated, one_machine
 
-BENCHMARKS = {**one_machine.BENCHMARKS}
+BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS
 
 
 def main(names):

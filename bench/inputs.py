@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import random
 import shutil
 import string
@@ -55,3 +56,20 @@ def graph(file):
     draws = random.Random(2)
     for vertex in range(100_000):
         print(vertex, *draws.sample(range(100_000), 10), file=file)
+
+
+@cached
+def points(file):
+    draws = random.Random(3)
+    for n in range(1_000_000):
+        print(*(f"{draws.gauss(n % 10 * axis, 3):.4f}" for axis in range(4)), file=file)
+
+
+@functools.cache
+def text_in_parts():
+    """The same text as one file for each core, for readers that do not split a file."""
+    lines, count = Path(text()).read_text().splitlines(True), len(os.sched_getaffinity(0))
+    paths = [FOLDER / f"text-{n}-of-{count}.txt" for n in range(count)]
+    for n, path in enumerate(paths):
+        path.write_text("".join(lines[len(lines) * n // count : len(lines) * (n + 1) // count]))
+    return list(map(str, paths))

@@ -11,6 +11,7 @@ import sys
 
 import anabranch as ab
 from anabranch import collectors as c
+from anabranch import engines
 from anabranch.examples.pagerank import pagerank as our_pagerank
 from bench import inputs, peers
 from bench.measure import race, ratio
@@ -24,16 +25,16 @@ def wordcount():
     called = c.to_dict(lambda w: w or "", lambda w: w and 1, lambda a, b: a + b)
     with (
         multiprocessing.get_context("spawn").Pool(peers.CORES) as pool,
-        peers.spark_session() as spark,
-        peers.dask_client() as dask,
+        engines.Spark() as spark,
+        engines.Dask() as dask,
     ):
         contenders = {
             "hand-tuned pool": lambda: peers.pool_wordcount(pool, path),
             "frequencies": lambda: words.collect(c.frequencies()),
             "to_dict": lambda: words.collect(paper),
             "to_dict, no lambda left out": lambda: words.collect(called),
-            "PySpark RDD": lambda: peers.spark_wordcount(spark, path),
-            "Dask bag": lambda: peers.dask_wordcount(dask, path),
+            "PySpark RDD": lambda: peers.spark_wordcount(spark.session, path),
+            "Dask bag": lambda: peers.dask_wordcount(dask.client, path),
         }
         took = race(contenders, inputs.word_counts())
     ours, limit = took["frequencies"], took["hand-tuned pool"]
@@ -54,11 +55,11 @@ def pagerank():
 
     path = inputs.graph()
     lines = ab.read_text(path).with_engine("local")
-    with peers.spark_session() as spark:
+    with engines.Spark() as spark:
         contenders = {
             "anabranch": lambda: dict(our_pagerank(lines, 10).to_list()),
-            "PySpark RDD": lambda: peers.spark_pagerank(spark, path, 10, tuned=False),
-            "PySpark RDD, tuned": lambda: peers.spark_pagerank(spark, path, 10, tuned=True),
+            "PySpark RDD": lambda: peers.spark_pagerank(spark.session, path, 10, tuned=False),
+            "PySpark RDD, tuned": lambda: peers.spark_pagerank(spark.session, path, 10, tuned=True),
         }
         took = race(contenders, peers.plain_pagerank(path, 10), rounds=3, same=same)
     ratio("PySpark / anabranch", took["PySpark RDD"] / took["anabranch"], at_least=2.5)

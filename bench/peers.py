@@ -1,10 +1,10 @@
-"""The same jobs, as the users of other tools write them. All of it stays on loopback."""
+"""The same jobs, as the users of other tools write them."""
 
-import contextlib
 import itertools
+import logging
+import math
 import operator
 import os
-import sys
 from collections import Counter, defaultdict
 
 CORES = len(os.sched_getaffinity(0))
@@ -32,33 +32,6 @@ def pool_wordcount(pool, path):
     return total
 
 
-@contextlib.contextmanager
-def spark_session():
-    from pyspark.sql import SparkSession
-
-    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
-    builder = SparkSession.builder.master(f"local[{CORES}]")
-    for name, value in {
-        "spark.driver.host": "127.0.0.1",
-        "spark.driver.bindAddress": "127.0.0.1",
-        "spark.ui.enabled": "false",
-        "spark.ui.showConsoleProgress": "false",
-        "spark.log.level": "ERROR",
-    }.items():
-        builder = builder.config(name, value)
-    with builder.getOrCreate() as session:
-        yield session
-
-
-@contextlib.contextmanager
-def dask_client():
-    from distributed import Client
-
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with Client(n_workers=CORES, **options) as client:
-        yield client
-
-
 def spark_wordcount(session, path):
     words = session.sparkContext.textFile(path).flatMap(str.split)
     return words.map(lambda word: (word, 1)).reduceByKey(operator.add).collectAsMap()
@@ -69,6 +42,34 @@ def dask_wordcount(client, path):
 
     lines = dask.bag.read_text(path, blocksize=os.path.getsize(path) // (2 * CORES) + 1)
     return dict(lines.map(str.split).flatten().frequencies().compute(scheduler=client))
+
+
+def ray_wordcount(paths):
+    """Ray Data's best form: count each whole block in map_batches, and merge in the driver."""
+    import ray.data
+
+    def count(table):
+        counts = Counter(itertools.chain.from_iterable(map(str.split, table["text"].to_pylist())))
+        return table.from_pydict({"word": list(counts), "count": list(counts.values())})
+
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    lines = ray.data.read_text(paths, override_num_blocks=CORES)
+    counted = lines.map_batches(count, batch_format="pyarrow", batch_size=None)
+    total = Counter()
+    for table in counted.iter_batches(batch_format="pyarrow", batch_size=None):
+        total.update(dict(zip(table["word"].to_pylist(), table["count"].to_pylist(), strict=True)))
+    return total
+
+
+def plain_kmeans_step(path, centroids):
+    members = defaultdict(list)
+    with open(path) as file:
+        for line in file:
+            point = list(map(float, line.split()))
+            members[min(centroids, key=lambda centroid: math.dist(point, centroid))].append(point)
+    groups = (members[centroid] for centroid in centroids)
+    return [[sum(axis) / len(group) for axis in zip(*group, strict=True)] for group in groups]
 
 
 def spark_pagerank(session, path, iterations, *, tuned):

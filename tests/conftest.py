@@ -2,12 +2,10 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-
-ROOT = Path(__file__).parent.parent
+from servers import ROOT
 
 settings.register_profile(
     "seeded",

@@ -1,3 +1,5 @@
+from servers import need_java
+
 from anabranch import engines
 from anabranch.testing import EngineSuite
 
@@ -37,4 +39,5 @@ class TestSpark(EngineSuite):
     random_pipelines = 15
 
     def make_engine(self):
+        need_java()
         return engines.Spark(workers=2)

@@ -1,9 +1,11 @@
 """Each page's examples run as one script, and print what the page says."""
 
 import re
+import subprocess
+import sys
 
 import pytest
-from conftest import ROOT
+from servers import ROOT, need_java
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -14,6 +16,8 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_examples_print_what_they_show(page, scripts):
+    if page.name == "federation.md":
+        need_java()
     assert scripts.run("\n".join(blocks(page, "python"))) == "".join(blocks(page, "text"))
 
 
@@ -23,3 +27,11 @@ def test_links_lead_somewhere(page):
         target = (page.parent / path if path else page).read_text()
         headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
         assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor
+
+
+def test_the_example_engine_passes_the_suite(tmp_path):
+    source = "\n".join(blocks(ROOT / "docs" / "adding-an-engine.md", "python"))
+    (tmp_path / "test_threads.py").write_text(source)
+    command = [sys.executable, "-m", "pytest", "-q", "test_threads.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-3000:]

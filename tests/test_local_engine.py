@@ -5,22 +5,14 @@ import pty
 import signal
 import subprocess
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from servers import eventually
 
 import anabranch as ab
 from anabranch import engines
-
-
-def eventually(condition, seconds=5):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.02)
-    return result
 
 
 def running(process):

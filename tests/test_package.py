@@ -5,7 +5,7 @@ import subprocess
 import sys
 import textwrap
 
-from conftest import ROOT
+from servers import ROOT
 
 import anabranch as ab
 from anabranch import collectors as c

@@ -140,8 +140,10 @@ def _remote(location: Location) -> Iterator[File]:
         inside = system.find(match, detail=True) if details["type"] == "directory" else None
         for name, facts in sorted((inside if inside is not None else {match: details}).items()):
             trail = tuple(filter(None, name.removeprefix(match).split("/")))
-            if name.endswith(f"/{INCOMPLETE}"):
-                raise ReadError("A job has not finished writing this folder.", file=str(location))
             if all(map(_is_data, trail)) and not name.endswith("/"):
                 found.setdefault(name, file(name, facts["size"], tuple(name.split("/")[depth:-1])))
+    parts = (name for name in found if name.rpartition("/")[2].startswith("part-"))
+    for folder in {name.rpartition("/")[0] for name in parts}:
+        if system.exists(f"{folder}/{INCOMPLETE}"):
+            raise ReadError(f"A job has not finished writing {folder}.", file=str(location))
     yield from found.values()

@@ -36,7 +36,7 @@ class Items(BatchSource[T]):
         self._iterable, self._count, self._used = iterable, partitions, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Each partition carries its own records. Their classes go along as part of the job's code."""
+        """Each partition carries its own records. Their classes count as the job's code."""
         items = self._iterable
         head = items[:100] if isinstance(items, list | tuple) else ()
         return Items, (list(filter(is_importable, set(map(type, head)))),)

@@ -1,21 +1,20 @@
 """Parquet, through pyarrow. A partition is a run of row groups."""
 
 import contextlib
-import datetime
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
-from anabranch.base.errors import ReadError, UsageError, WriteError
+from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.extras import import_extra
 from anabranch.base.locations import PathLike
 from anabranch.base.sizes import MB
+from anabranch.connectors.arrow import blaming, conformed, table_of, unified
 from anabranch.connectors.files import File, FileSource, Paths
 from anabranch.connectors.opening import suffix_compression
 from anabranch.connectors.output import FileSink, Part, PartWriter
-from anabranch.connectors.rows import check_columns, named_row, unexpected_field
+from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH, Batch, Place
 
 _ROW_GROUP = 16 * MB
@@ -145,7 +144,7 @@ class ParquetSink(FileSink[object]):
         schemas = [schema for segments in shapes for _, schema in segments]
         arrow, _ = _arrow()
         empty = arrow.schema([(name, arrow.null()) for name in self.columns or ()])
-        return self.schema or _unified([empty, *schemas])
+        return self.schema or unified([empty, *schemas])
 
     def is_ready(self, part: Part, shape: Any) -> bool:
         return [schema for _, schema in part.shape] == [shape]
@@ -158,7 +157,7 @@ class ParquetSink(FileSink[object]):
                     for length, _ in part.shape:
                         segment = parquet.ParquetFile(arrow.BufferReader(source.read(length)))
                         for index in range(segment.num_row_groups):
-                            writer.write_table(_conformed(segment.read_row_group(index), shape))
+                            writer.write_table(conformed(segment.read_row_group(index), shape))
 
 
 class _ParquetWriter(PartWriter):
@@ -174,7 +173,7 @@ class _ParquetWriter(PartWriter):
         self._segments: list[tuple[int, Any]] = []
 
     def write(self, records: Sequence[Any]) -> None:
-        self._pending.append(self._table(records))
+        self._pending.append(table_of(records, self._sink.columns, self._sink.schema))
         self._pending_bytes += self._pending[-1].nbytes
         if self._pending_bytes > _ROW_GROUP:
             self._write_row_group()
@@ -184,32 +183,17 @@ class _ParquetWriter(PartWriter):
         self._end_segment()
         return self._segments
 
-    def _table(self, records: Sequence[Any]) -> Any:
-        arrow, _ = _arrow()
-        fixed, schema = self._sink.columns, self._sink.schema
-        rows = [record if type(record) is dict else named_row(record, fixed) for record in records]
-        columns = {}
-        for name in dict.fromkeys(chain(fixed or (), *rows)):
-            if fixed and name not in fixed:
-                raise unexpected_field(name, "schema" if schema else "columns")
-            with _blaming(name):
-                columns[str(name)] = arrow.array(_unmixed([row.get(name) for row in rows]))
-        if not columns:
-            raise WriteError("The records have no fields, so Parquet has no row for them.")
-        # Inferring and then casting refuses 1.5 as an integer; a typed array would truncate it.
-        return _conformed(arrow.table(columns), schema) if schema else arrow.table(columns)
-
     def _write_row_group(self) -> None:
         if not self._pending:
             return
         arrow, parquet = _arrow()
         earlier = [self._schema] if self._schema else []
-        schema = _unified([*earlier, *(table.schema for table in self._pending)])
-        with _blaming("a field"):
+        schema = unified([*earlier, *(table.schema for table in self._pending)])
+        with blaming(None):
             if schema != self._schema:
                 self._end_segment()
                 self._writer, self._schema = parquet.ParquetWriter(self.file, schema), schema
-            tables = [_conformed(table, schema) for table in self._pending]
+            tables = [conformed(table, schema) for table in self._pending]
             self._writer.write_table(arrow.concat_tables(tables))
         self._pending, self._pending_bytes = [], 0
 
@@ -218,64 +202,3 @@ class _ParquetWriter(PartWriter):
             self._writer.close()
             length = self.file.tell() - sum(length for length, _ in self._segments)
             self._segments.append((length, self._schema))
-
-
-def _unmixed(values: list[Any]) -> list[Any]:
-    """Refuse the mixtures that Arrow would make into one type by changing values."""
-    kinds = set(map(type, values)) - {type(None)}
-    if any(issubclass(kind, datetime.date) for kind in kinds):
-        zones = (getattr(value, "tzinfo", "date") for value in values if value is not None)
-        if len({zone if zone in (None, "date") else "aware" for zone in zones}) > 1:
-            raise _arrow()[0].ArrowTypeError(
-                "dates, naive datetimes and aware datetimes cannot be mixed"
-            )
-    if bool in kinds and kinds & {int, float}:
-        raise _arrow()[0].ArrowTypeError("booleans and numbers cannot be mixed")
-    if kinds & {list, tuple}:
-        _unmixed([item for value in values if type(value) in (list, tuple) for item in value])
-    if dict in kinds:
-        nested = [value for value in values if type(value) is dict]
-        for name in set(chain(*nested)):
-            _unmixed([value.get(name) for value in nested])
-    return values
-
-
-def _unified(schemas: list[Any]) -> Any:
-    with _blaming("a field"):
-        return _arrow()[0].unify_schemas(schemas, promote_options="permissive")
-
-
-def _conformed(table: Any, schema: Any) -> Any:
-    arrow, _ = _arrow()
-    columns = []
-    for field in schema:
-        with _blaming(field.name):
-            if field.name not in table.column_names:
-                columns.append(arrow.nulls(len(table), field.type))
-                continue
-            column = table[field.name]
-            if lost := _nested_names(column.type) - _nested_names(field.type):
-                raise unexpected_field(f"{field.name}.{min(lost)}", "schema")
-            columns.append(column.cast(field.type))
-    return arrow.Table.from_arrays(columns, schema=schema)
-
-
-def _nested_names(kind: Any) -> set[str]:
-    """The paths of the struct fields within a type, which a cast would drop without a word."""
-    children = [kind.field(index) for index in range(kind.num_fields)]
-    if not _arrow()[0].types.is_struct(kind):
-        return set().union(*(_nested_names(child.type) for child in children))
-    inner = (f"{child.name}.{name}" for child in children for name in _nested_names(child.type))
-    return {*inner, *(child.name for child in children)}
-
-
-@contextlib.contextmanager
-def _blaming(field: object) -> Iterator[None]:
-    try:
-        yield
-    except (_arrow()[0].ArrowException, OverflowError) as error:
-        name = field if field == "a field" else f"the field {field!r}"
-        raise WriteError(
-            f"The values of {name} do not fit one Parquet type: {error}\n"
-            "Convert them in a map step, or pass schema=."
-        ) from error

@@ -28,7 +28,7 @@ _shipping = threading.local()
 
 @contextlib.contextmanager
 def shipping_to(engine: Engine) -> Iterator[None]:
-    """Say for whose workers functions are being pickled, and with them the collections they hold."""
+    """Say for whose workers functions are being pickled, with the collections they hold."""
     outer, _shipping.engine = getattr(_shipping, "engine", None), engine
     try:
         yield

@@ -41,7 +41,7 @@ def checked(frames: Iterable[Frame], rows: int | None) -> Iterator[Frame]:
     if left:
         raise EngineError(
             f"The engine lost a block of {rows} records, and running its task again gave "
-            f"{rows - left}.\nA step is not repeatable, or its input has changed. Run the job again."
+            f"{rows - left}.\nA step is not repeatable, or its input changed. Run the job again."
         )
 
 

@@ -86,8 +86,12 @@ class Dask(RemoteEngine):
 
         def adopt(blocks: list[Input]) -> Any:
             code, unpack = self._send(None), entry(worker.records)
-            parts = [self.client.submit(unpack, code, *block, pure=False) for block in blocks]
-            return bags.from_delayed(parts) if parts else bags.from_sequence([])
+            name = f"anabranch_bag-{os.urandom(8).hex()}"
+            parts = {
+                (name, index): self.client.submit(unpack, code, *block, key=(name, index))
+                for index, block in enumerate(blocks)
+            }
+            return bags.Bag(parts, name, len(parts)) if parts else bags.from_sequence([])
 
         return export(stream, self, "to_bag", adopt)
 
@@ -204,7 +208,7 @@ class _DaskSession(Session):
         except distributed.KilledWorker as error:
             raise WorkerLostError(
                 f"A task's worker died on each of {error.allowed_failures + 1} attempts.\n"
-                "Look for os._exit, a crash in native code or a lack of memory in the workers' logs."
+                "Look for os._exit, a crash in native code or a lack of memory in their logs."
             ) from error
         except (distributed.CancelledError, OSError) as error:
             raise EngineError(f"Dask could not finish a task: {error!r}") from error

@@ -37,7 +37,7 @@ def _owner_class() -> type:
 
             import ray
 
-            again: Any = ray.remote(max_retries=0)(lambda block: pickle.PickleBuffer(block))
+            again: Any = ray.remote(max_retries=0)(lambda b: pickle.PickleBuffer(b))  # noqa: PLW0108
             return [again.remote(block) for block in blocks]
 
         def put(self, name: str, entry: Any, overwrite: bool) -> bool:

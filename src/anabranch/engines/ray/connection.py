@@ -51,6 +51,8 @@ def connected(address: str | None, workers: int) -> Iterator[None]:
         if ray.is_initialized():
             _check_same(address)
         else:
+            if _Shared.stack:
+                _Shared.stack.close()
             with contextlib.ExitStack() as stack:
                 _Shared.private, _Shared.address = address is None, address
                 if address:

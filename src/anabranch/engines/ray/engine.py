@@ -8,6 +8,7 @@ from typing import Any
 from anabranch.base.errors import EngineError, UsageError, WorkerLostError, require_count
 from anabranch.base.extras import import_extra
 from anabranch.base.locations import PathLike
+from anabranch.connectors.arrow import unified
 from anabranch.engines.ray import connection, worker
 from anabranch.engines.ray.catalog import ObjectCatalog
 from anabranch.engines.ray.held import held
@@ -52,6 +53,12 @@ class Ray(RemoteEngine):
         self._ray = connection.ray_module()
         self._address, self._retries = address or os.environ.get("RAY_ADDRESS") or None, retries
 
+    def connect(self) -> None:
+        """Start or attach now. Ray's own functions would start a Ray with its defaults."""
+        if not self._ray.is_initialized():
+            self.close()  # in case ray.shutdown() has ended our connection
+        super().connect()
+
     def open(self, program: Program) -> Session:
         self.connect()
         return _RaySession(self._ray, self._task, self._send(program), self._retries)
@@ -72,9 +79,18 @@ class Ray(RemoteEngine):
 
         def adopt(blocks: list[Input]) -> Any:
             self.connect()
-            code, convert = self._send(None), self._ray.remote(entry(worker.table))
-            tables = [convert.remote(code, *block) for block in blocks]
-            return data.from_arrow_refs(tables) if tables else data.from_items([])
+            if not blocks:
+                return data.from_items([])
+            code, convert = self._send(None), self._ray.remote(num_returns=2)(entry(worker.table))
+            tables, schemas = zip(*(convert.remote(code, *block) for block in blocks), strict=True)
+            try:
+                schema, widen = (
+                    unified(self._ray.get(list(schemas))),
+                    self._ray.remote(entry(worker.widen)),
+                )
+            except self._ray.exceptions.RayTaskError as error:
+                raise error.cause from None
+            return data.from_arrow_refs([widen.remote(code, table, schema) for table in tables])
 
         return export(stream, self, "to_dataset", adopt)
 
@@ -140,7 +156,8 @@ class _RaySession(Session):
         self._code = self._collections = None
 
     def _cancel(self, reports: list[Any]) -> None:
-        if reports := [report for report in reports if report in self._running]:
+        reports = [report for report in reports if report in self._running]
+        if reports and self._ray.is_initialized():
             self._running.difference_update(reports)
             options = {"num_returns": len(reports), "timeout": _GRACE, "fetch_local": False}
             for report in self._ray.wait(reports, **options)[1]:
@@ -148,6 +165,8 @@ class _RaySession(Session):
 
     def _get(self, reference: Any) -> Any:
         errors = self._ray.exceptions
+        if not self._ray.is_initialized():
+            raise EngineError("The connection to Ray was closed while a job was running.")
         try:
             return self._ray.get(reference)
         except (errors.WorkerCrashedError, errors.OutOfMemoryError, errors.NodeDiedError) as error:

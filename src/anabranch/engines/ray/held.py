@@ -30,7 +30,7 @@ class ObjectPiece(NamedTuple):
     @property
     def block(self) -> Any:
         references = held.get(self.key)
-        if not references:
+        if not references or not import_extra("ray", "ray").is_initialized():
             raise _gone("it has been dropped, or its Ray engine has been closed")
         return references[self.number]
 

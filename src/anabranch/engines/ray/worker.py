@@ -4,8 +4,7 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from anabranch.base.extras import import_extra
-from anabranch.connectors.rows import named_row
+from anabranch.connectors.arrow import conformed, table_of
 from anabranch.connectors.source import BATCH
 from anabranch.engines.ray.held import References, held
 from anabranch.engines.remote.blocks import frames_in, run_task
@@ -31,14 +30,17 @@ def _read(block: Any) -> Iterable[Any]:
     return (batch.to_pylist() for batch in block.to_batches(BATCH))
 
 
-def table(_: None, block: Any, rows: int) -> Any:
-    """A Dataset's rows are dicts. Ray Data itself puts any other value under "item"."""
-    records = [_row(record) for record in exported_records(frames_in(block), rows)]
-    names = dict.fromkeys(name for record in records for name in record)
-    columns = {name: [record.get(name) for record in records] for name in names}
-    return import_extra("pyarrow", "ray").table(columns)
+def table(_: None, block: Any, rows: int) -> tuple[Any, Any]:
+    """Give a block as an Arrow table, and its schema."""
+    made = table_of([_row(record) for record in exported_records(frames_in(block), rows)])
+    return made, made.schema
 
 
 def _row(record: Any) -> Any:
-    named = isinstance(record, dict) or hasattr(record, "__dataclass_fields__")
-    return named_row(record, None) if named or hasattr(record, "_fields") else {"item": record}
+    """Ray Data itself puts a value that is not a row under "item"."""
+    named = any(hasattr(record, name) for name in ("keys", "__dataclass_fields__", "_fields"))
+    return record if named else {"item": record}
+
+
+def widen(_: None, narrow: Any, schema: Any) -> Any:
+    return conformed(narrow, schema)

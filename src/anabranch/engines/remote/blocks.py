@@ -11,7 +11,7 @@ from anabranch.streams.program import Program
 
 
 class Outputs:
-    """A task's frames, pickled. They wait on disk if they are many, until the task has succeeded."""
+    """A task's frames, pickled. They wait, on disk if they are many, until the task is done."""
 
     def __init__(self, count: int) -> None:
         self._file = tempfile.SpooledTemporaryFile(32 * MB)  # noqa: SIM115

@@ -104,7 +104,8 @@ def _unpack(data: bytes) -> tuple[Any, Any]:
     _users.replace(modules)
     # A library comes whole from one place: the worker's own installation, if it has one.
     for library in {name.partition(".")[0] for name in fallbacks}:
-        if library not in sys.modules and importlib.util.find_spec(library) is None:
+        if not getattr(importlib.util.find_spec(library), "origin", None):
+            sys.modules.pop(library, None)  # an empty folder of that name
             _fallbacks.modules |= {n: m for n, m in fallbacks.items() if n.startswith(library)}
     if _users not in sys.meta_path:
         sys.meta_path[:0] = _users, _fallbacks

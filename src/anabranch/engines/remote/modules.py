@@ -18,7 +18,7 @@ LIMIT = 32 * MB
 _DEPENDENCIES = ("cloudpickle", "xxhash")
 
 Files = dict[str, str]
-"""For each module's name, its file; or for a package without __init__.py, its folder and a slash."""
+"""For each module's name, its file; for a package without __init__.py, its folder and a slash."""
 
 
 def packed_modules() -> bytes:

@@ -112,7 +112,7 @@ class Spark(RemoteEngine):
         value_class: str,
         conf: Mapping[str, str] | None = None,
     ) -> Stream[tuple[Any, Any]]:
-        """Give the (key, value) pairs of a Hadoop InputFormat of either API, by its class's name."""
+        """Give the (key, value) pairs of a Hadoop InputFormat of either API, named by class."""
         context = self.session.sparkContext
         read = context.hadoopFile if ".mapred." in input_format else context.newAPIHadoopFile
         try:
@@ -124,9 +124,10 @@ class Spark(RemoteEngine):
     def to_rdd(self, stream: Stream[Any]) -> Any:
         """Run the stream, and give its records as an RDD that is cached on the executors' disks."""
 
+        rows: dict[Output, dict[int, Any]] = {}  # held until the job has ended, so kept cached
+
         def adopt(blocks: list[Input]) -> Any:
             code, unpack = self._send(None), entry(worker.records)
-            rows: dict[Output, dict[int, Any]] = {}
             for block, count in blocks:
                 block.source.exported = True
                 rows.setdefault(block.source, {})[block.partition] = count

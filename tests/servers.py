@@ -1,0 +1,135 @@
+"""Real servers and clusters for the tests, all on loopback.
+
+One that cannot be had skips its tests with the reason. Under CI=true that is a failure.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+NO_ROUTE_OUT = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+if os.geteuid():
+    NO_ROUTE_OUT.insert(1, "--map-root-user")
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def need_java():
+    if not shutil.which("java") and not os.environ.get("JAVA_HOME"):
+        unavailable("Spark needs Java 17 or newer")
+
+
+def need_namespaces():
+    command = [*NO_ROUTE_OUT, "unshare", "--mount", "true"]
+    if not shutil.which("unshare") or subprocess.run(command, check=False).returncode:
+        unavailable("this needs unshare and ip, and leave to make network and mount namespaces")
+
+
+@functools.cache
+def other_python():
+    """An interpreter of another minor version. Its absence only ever skips."""
+    names = [f"python3.{minor}" for minor in range(10, 15) if minor != sys.version_info.minor]
+    found = [path for name in names for path in Path.home().glob(f".pyenv/versions/*/bin/{name}")]
+    for path in [*filter(None, map(shutil.which, names)), *found]:
+        if subprocess.run([path, "-V"], capture_output=True, check=False).returncode == 0:
+            return str(path)
+    return pytest.skip("there is no second version of Python")
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def eventually(condition, seconds=5):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return result
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def running(command, log, **options):
+    with open(log, "ab") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=output, stderr=output, start_new_session=True, **options
+        )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, 9)
+        process.wait()
+
+
+def hiding(*folders):
+    """A prefix for a command, under which these folders are empty, as on another machine."""
+    mounts = "".join(f'mount -t tmpfs none "${n}" && ' for n in range(1, len(folders) + 1))
+    script = f'{mounts}shift {len(folders)} && cd / && exec "$@"'
+    return ["unshare", "--mount", "sh", "-c", script, "sh", *map(str, folders)]
+
+
+def seaweedfs():
+    """SeaweedFS from the PATH, or else from conda-forge into .cache."""
+    cached = ROOT / ".cache" / "seaweedfs" / "bin" / "weed"
+    if not shutil.which("weed") and not cached.exists():
+        installer = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
+        if installer is None:
+            unavailable("the S3 server needs `weed` on the PATH, or micromamba or conda")
+        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+        subprocess.run(
+            [installer, "create", *options, "-p", cached.parent.parent, "seaweedfs"], check=True
+        )
+    return shutil.which("weed") or cached
+
+
+@contextlib.contextmanager
+def s3_server(folder):
+    """Give the environment under which s3://data is a bucket on a new server."""
+    import s3fs
+
+    names = ["master", "volume", "filer", "s3"]
+    flags = [f"{name}.port{kind}" for name in names for kind in ("", ".grpc")]
+    ports = dict(zip(flags, free_ports(len(flags)), strict=True))
+    environment = {
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
+    }
+    (folder / "data").mkdir(parents=True)
+    command = [seaweedfs(), "server", "-s3", f"-dir={folder / 'data'}", "-s3.port.iceberg=0"]
+    command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+    command += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
+    command += [f"-{flag}={port}" for flag, port in ports.items()]
+    with running(command, folder / "log", env={**os.environ, **environment}, cwd=folder):
+        eventually(lambda: listening(ports["s3.port"]), 90)
+        system = s3fs.S3FileSystem(
+            key="test", secret="test-secret", endpoint_url=environment["AWS_ENDPOINT_URL"]
+        )
+        system.mkdir("data")
+        system.pipe("data/ready", b".")
+        system.rm("data/ready")
+        yield environment
