@@ -7,6 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from servers import ROOT
 
+# A stray call to Ray must fail, not start a Ray with defaults that call out.
+os.environ.update(RAY_ENABLE_AUTO_CONNECT="0", RAY_USAGE_STATS_ENABLED="0")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -17,24 +17,40 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 
-NO_ROUTE_OUT = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-if os.geteuid():
-    NO_ROUTE_OUT.insert(1, "--map-root-user")
+_LOOPBACK_UP = (
+    "import fcntl, os, socket, struct, sys; "
+    "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1)); "  # SIOCSIFFLAGS
+    "os.execvp(sys.argv[1], sys.argv[1:])"
+)
+_AS_ROOT = ["--map-root-user"] if os.geteuid() else []
+NO_ROUTE_OUT = ["unshare", *_AS_ROOT, "--net", sys.executable, "-c", _LOOPBACK_UP]
 
 
 def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
+def program(name, package):
+    """A program from the PATH, or else from conda-forge into .cache."""
+    prefix = ROOT / ".cache" / package.partition("=")[0]
+    if not shutil.which(name) and not (prefix / "bin" / name).exists():
+        installer = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
+        if installer is None:
+            unavailable(f"this needs `{name}` on the PATH, or micromamba or conda to fetch it")
+        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+        subprocess.run([installer, "create", *options, "-p", prefix, package], check=True)
+    return Path(shutil.which(name) or prefix / "bin" / name)
+
+
 def need_java():
     if not shutil.which("java") and not os.environ.get("JAVA_HOME"):
-        unavailable("Spark needs Java 17 or newer")
+        os.environ["JAVA_HOME"] = str(program("java", "openjdk=17").parent.parent)
 
 
 def need_namespaces():
     command = [*NO_ROUTE_OUT, "unshare", "--mount", "true"]
     if not shutil.which("unshare") or subprocess.run(command, check=False).returncode:
-        unavailable("this needs unshare and ip, and leave to make network and mount namespaces")
+        unavailable("this needs unshare, and leave to make network and mount namespaces")
 
 
 @functools.cache
@@ -90,18 +106,8 @@ def hiding(*folders):
     return ["unshare", "--mount", "sh", "-c", script, "sh", *map(str, folders)]
 
 
-def seaweedfs():
-    """SeaweedFS from the PATH, or else from conda-forge into .cache."""
-    cached = ROOT / ".cache" / "seaweedfs" / "bin" / "weed"
-    if not shutil.which("weed") and not cached.exists():
-        installer = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
-        if installer is None:
-            unavailable("the S3 server needs `weed` on the PATH, or micromamba or conda")
-        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-        subprocess.run(
-            [installer, "create", *options, "-p", cached.parent.parent, "seaweedfs"], check=True
-        )
-    return shutil.which("weed") or cached
+def weed():
+    return program("weed", "seaweedfs")
 
 
 @contextlib.contextmanager
@@ -120,7 +126,7 @@ def s3_server(folder):
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
     }
     (folder / "data").mkdir(parents=True)
-    command = [seaweedfs(), "server", "-s3", f"-dir={folder / 'data'}", "-s3.port.iceberg=0"]
+    command = [weed(), "server", "-s3", f"-dir={folder / 'data'}", "-s3.port.iceberg=0"]
     command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
     command += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=100"]
     command += [f"-{flag}={port}" for flag, port in ports.items()]

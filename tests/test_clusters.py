@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from servers import NO_ROUTE_OUT, ROOT, eventually, need_java, need_namespaces, other_python
+from servers import NO_ROUTE_OUT, ROOT, eventually, need_java, need_namespaces, other_python, weed
 from test_local_engine import running
 
 import anabranch as ab
@@ -25,6 +25,7 @@ def java(request):
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_a_cluster_that_was_started_apart(system, tmp_path):
     need_namespaces()
+    weed()  # fetched while there is a route
     command = [*NO_ROUTE_OUT, sys.executable, ROOT / "tests" / "clusters.py", system, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-6000:]

@@ -1,9 +1,11 @@
 """One query on several engines, each a private one on loopback."""
 
+import dataclasses
 import ipaddress
 import itertools
 import os
 import random
+import sys
 from collections import Counter
 from operator import itemgetter
 
@@ -131,6 +133,30 @@ def test_rdds_and_dataframes(on):
     assert spark.to_dataframe(ab.stream([]), "n int").count() == 0
 
 
+def test_records_keep_their_class_in_an_rdd(on):
+    point = dataclasses.make_dataclass("Point", ["x"], frozen=True)
+    rdd = on["spark"].to_rdd(ab.stream([1]).map(point))
+    assert rdd.filter(lambda record: isinstance(record, point)).collect() == [point(1)]
+
+
+def test_tables_never_change_a_value_or_lose_a_column(on):
+    spark, ray = on["spark"], on["ray"]
+    pairs, expected = ab.stream([("a", 1), ("b", 2.5)]), [{"k": "a", "v": 1}, {"k": "b", "v": 2.5}]
+    assert spark.stream(spark.to_dataframe(pairs, columns=["k", "v"])).to_list() == expected
+    assert ray.stream(ray.to_dataset(pairs, columns=["k", "v"])).to_list() == expected
+    for convert in (spark.to_dataframe, ray.to_dataset):
+        for values in ([2**63], [1, "a"], [(1, 2)]):
+            with pytest.raises(ab.WriteError):
+                convert(ab.stream(values))
+    with pytest.raises(ab.UsageError, match="two columns named 'a'"):
+        spark.stream(spark.session.sql("select 1 a, 2 a"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_private_workers_see_the_clients_arguments(on, name):
+    assert ab.stream([0]).with_engine(on[name]).map(lambda _: sys.argv).first() == sys.argv
+
+
 def test_hadoop_input_formats(on, tmp_path):
     spark, path = on["spark"], str(tmp_path / "pairs")
     spark.session.sparkContext.parallelize([("a", 1), ("b", 2)], 2).saveAsSequenceFile(path)
@@ -165,6 +191,15 @@ def test_dask_bags(on):
     assert numbers.count() == 10
     bag = dask_engine.to_bag(numbers.with_engine(on["local"]).map(str))
     assert bag.map(int).compute(scheduler=dask_engine.client) == list(range(10))
+
+
+def test_a_bag_may_use_ones_own_modules_and_is_not_changed(on):
+    import dask.bag
+
+    bag = dask.bag.range(2, npartitions=2).map(whereabouts).map(lambda name: [name])
+    stream = on["dask"].stream(bag.persist(scheduler=on["dask"].client))
+    for _ in range(4):
+        assert stream.peek(lambda record: record.append(0)).to_list() == [["dask", 0]] * 2
 
 
 def test_private_engines_listen_only_on_loopback(on):

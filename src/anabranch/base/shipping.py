@@ -13,7 +13,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -34,9 +34,9 @@ _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 class Codec:
     """The pickling of one job in one process. Both directions keep the job's classes alive."""
 
-    def __init__(self, *, in_worker: bool = False) -> None:
+    def __init__(self, *, in_worker: bool = False, classes: Mapping[str, type] = {}) -> None:
         self._in_worker = in_worker
-        self._by_token: dict[str, type] = {}
+        self._by_token = dict(classes)
         self._by_name: dict[str, type] = {}
         self._packed: dict[type, tuple[str, str, bytes]] = {}
 
@@ -114,6 +114,11 @@ class Codec:
         if cls is None or not name.startswith("__main__:"):
             return None
         return cls if _origin(_token(cls)) != _origin(token) else None
+
+
+def known_classes() -> dict[str, type]:
+    """Give this process's classes that travel by value, for a `Codec` elsewhere, by token."""
+    return dict(_classes)
 
 
 def _token(cls: type) -> str:

@@ -1,8 +1,9 @@
 """Make Arrow tables of records, refusing whatever would drop a field or change a value."""
 
 import contextlib
+import dataclasses
 import datetime
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -30,6 +31,16 @@ def table_of(records: Sequence[Any], names: Sequence[str] | None = None, schema:
     return conformed(arrow.table(columns), schema) if schema else arrow.table(columns)
 
 
+def table_of_any(records: Iterable[Any], names: Sequence[str] | None, schema: Any = None) -> Any:
+    """Like `table_of`, with a record that is neither a row nor a tuple as the one field "item"."""
+    return table_of([r if _is_row(r, names) else {"item": r} for r in records], names, schema)
+
+
+def _is_row(record: Any, names: Sequence[str] | None) -> bool:
+    listed = isinstance(record, list) and bool(names)
+    return listed or isinstance(record, Mapping | tuple) or dataclasses.is_dataclass(record)
+
+
 def _unmixed(values: list[Any]) -> list[Any]:
     """Refuse the mixtures that Arrow would make into one type by changing values."""
     kinds = set(map(type, values)) - {type(None)}
@@ -51,6 +62,10 @@ def _unmixed(values: list[Any]) -> list[Any]:
 
 
 def unified(schemas: list[Any]) -> Any:
+    """A worker may give, in place of its schema, the error that kept it from making one."""
+    for schema in schemas:
+        if isinstance(schema, WriteError):
+            raise schema
     with blaming(None):
         return _arrow().unify_schemas(schemas, promote_options="permissive")
 

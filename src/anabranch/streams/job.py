@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import weakref
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,7 +18,7 @@ from anabranch.connectors.source import chunked
 from anabranch.streams.collection import shipping_to
 from anabranch.streams.context import Report
 from anabranch.streams.diverting import Diversions, Output
-from anabranch.streams.engine import Block, Engine, Session, Task
+from anabranch.streams.engine import Block, Done, Engine, Session, Task
 from anabranch.streams.frames import Frame, NoCodec, checked
 from anabranch.streams.program import Program, Work
 from anabranch.streams.progress import Progress
@@ -83,6 +84,7 @@ class Job:
         self._show_progress = show_progress
         self._programs: dict[Engine, tuple[Program, Serializer]] = {}
         self._sessions: dict[Engine, Session] = {}
+        self._runs: weakref.WeakSet[Generator[Done, None, None]] = weakref.WeakSet()
         self._scratch: Any = None
         self._stack = contextlib.ExitStack()
         """Unwinds when the job ends, after its tasks have been stopped."""
@@ -108,6 +110,8 @@ class Job:
                 self._stack.callback(
                     session.close, interrupted=isinstance(error, KeyboardInterrupt)
                 )
+            for run in self._runs:  # not left to the garbage collector, in whichever thread
+                self._stack.callback(run.close)
         if isinstance(error, TaskFailedError):
             cause, context = error.error.__cause__, error.error.__context__
             try:
@@ -162,6 +166,7 @@ class Job:
         since = time.perf_counter()
         try:
             with contextlib.closing(session.run(tasks)) as finished:
+                self._runs.add(finished)
                 for done in finished:
                     figures.seconds += (now := time.perf_counter()) - since
                     since = now

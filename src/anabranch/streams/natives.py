@@ -1,6 +1,6 @@
 """Streams over an engine's own data structures, such as an RDD, and the way back into them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from anabranch.base.errors import UsageError
@@ -32,8 +32,11 @@ def export(stream: Stream[Any], engine: Engine, name: str, adopt: Callable[[list
     return terminals.export(plan_of(stream), Label.here(name), engine, adopt)
 
 
-def exported_records(frames: Iterable[Frame], rows: int) -> Iterator[Any]:
-    return (record for _, records in records_of(checked(frames, rows)) for record in records)
+def exported_records(
+    frames: Iterable[Frame], rows: int, classes: Mapping[str, type] = {}
+) -> Iterator[Any]:
+    batches = records_of(checked(frames, rows), classes)
+    return (record for _, records in batches for record in records)
 
 
 class _Native(EngineSource):

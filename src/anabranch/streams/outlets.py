@@ -139,7 +139,9 @@ class Save(Keep):
         self._name = f"{os.urandom(8).hex()}.frames"
         self._location = folder / self._name
         self._file: IO[bytes] | None = None
+        self._written = 0
         self._spans: list[list[Any]] = []
+        """For each partition: its identity, the file, two offsets, and its number of records."""
 
     def keep(self, frame: Frame) -> None:
         if self.context.memory is None:
@@ -147,11 +149,12 @@ class Save(Keep):
 
             frame = frame._replace(payload=Codec().dumps(frame.payload))
         self._file = self._file or self._location.open("wb")
-        start = self.context.report.bytes_out
-        self.context.report.bytes_out += write_frame(self._file, frame)
+        start, length = self._written, write_frame(self._file, frame)
+        self._written += length
+        self.context.report.bytes_out += length
         if not self._spans or self._spans[-1][0] != frame.tag:
             self._spans.append([frame.tag, self._name, start, start, 0])
-        self._spans[-1][3:] = self.context.report.bytes_out, self._spans[-1][4] + frame.rows
+        self._spans[-1][3:] = self._written, self._spans[-1][4] + frame.rows
 
     def finish(self) -> list[list[Any]]:
         super().finish()

@@ -1,7 +1,7 @@
 """Stored partitions, as a source."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
@@ -54,11 +54,11 @@ class FilePiece(NamedTuple):
             ) from error
 
 
-def records_of(frames: Iterable[Frame]) -> Batches:
+def records_of(frames: Iterable[Frame], classes: Mapping[str, type] = {}) -> Batches:
     """Every read unpickles afresh, so a step that changes its records changes only copies."""
     from anabranch.base.shipping import Codec
 
-    codec = getattr(in_task, "codec", None) or Codec()
+    codec = getattr(in_task, "codec", None) or Codec(classes=classes)
     return ((frame.tag, codec.loads(frame.payload)) for frame in frames)
 
 

@@ -121,7 +121,11 @@ class Dask(RemoteEngine):
                 check_reachable("Dask", address, 8786, advice)
             else:
                 stack.callback((scratch := Scratch()).close)
-                variables = {"DASK_TEMPORARY_DIRECTORY": scratch.folder.path}
+                variables = {
+                    "DASK_TEMPORARY_DIRECTORY": scratch.folder.path,
+                    # Its scheduler unpickles the functions of the user's own bags.
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                }
                 address = start_private(stack, "Dask", _start, (self._workers,), variables)
             try:
                 client = self._distributed.Client(address, timeout=10, set_as_default=False)

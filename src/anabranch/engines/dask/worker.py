@@ -1,6 +1,7 @@
 """What runs on a Dask worker."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from typing import Any
 
 from anabranch.connectors.source import BATCH, chunked
@@ -15,7 +16,8 @@ def task(program: Program, work: bytes, outputs: int, *inputs: Any) -> tuple[Any
 
 
 def _read(block: Any) -> Iterable[Any]:
-    return frames_in(block) if isinstance(block, bytes) else chunked(block, BATCH)
+    """A bag's partition is the worker's own list, which a step must not change."""
+    return frames_in(block) if isinstance(block, bytes) else map(deepcopy, chunked(block, BATCH))
 
 
 def records(_: None, block: bytes, rows: int) -> list[Any]:

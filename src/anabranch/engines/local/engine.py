@@ -140,8 +140,8 @@ class _LocalSession(Session):
                 pool.give_back([worker for worker in self._workers if worker.alive])
                 self._workers = []
         finally:
-            for worker in self._workers:
-                worker.kill()
+            for worker in self._workers[:]:
+                worker.close()
             self._scratch.close()
 
     def _cancel(self, tickets: list[_Ticket]) -> None:

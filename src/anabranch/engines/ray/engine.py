@@ -9,6 +9,7 @@ from anabranch.base.errors import EngineError, UsageError, WorkerLostError, requ
 from anabranch.base.extras import import_extra
 from anabranch.base.locations import PathLike
 from anabranch.connectors.arrow import unified
+from anabranch.connectors.rows import check_columns
 from anabranch.engines.ray import connection, worker
 from anabranch.engines.ray.catalog import ObjectCatalog
 from anabranch.engines.ray.held import held
@@ -73,24 +74,22 @@ class Ray(RemoteEngine):
             raise UsageError(f"Expected a ray.data.Dataset, not {dataset!r:.60}.")
         return native_stream(self, "Dataset", dataset.to_arrow_refs)
 
-    def to_dataset(self, stream: Stream[Any]) -> Any:
-        """Run the stream, and give its records as a Dataset in the object store."""
-        data = import_extra("ray.data", "ray")
+    def to_dataset(
+        self, stream: Stream[Any], *, columns: Sequence[str] | None = None, schema: Any = None
+    ) -> Any:
+        """Run the stream, and give its records as a Dataset. The options are `sinks.parquet`'s."""
+        ray, data = self._ray, import_extra("ray.data", "ray")
+        names = check_columns(columns) or (schema.names if schema else None)
 
         def adopt(blocks: list[Input]) -> Any:
             self.connect()
             if not blocks:
                 return data.from_items([])
-            code, convert = self._send(None), self._ray.remote(num_returns=2)(entry(worker.table))
-            tables, schemas = zip(*(convert.remote(code, *block) for block in blocks), strict=True)
-            try:
-                schema, widen = (
-                    unified(self._ray.get(list(schemas))),
-                    self._ray.remote(entry(worker.widen)),
-                )
-            except self._ray.exceptions.RayTaskError as error:
-                raise error.cause from None
-            return data.from_arrow_refs([widen.remote(code, table, schema) for table in tables])
+            code, convert = self._send(None), ray.remote(num_returns=2)(entry(worker.table))
+            made = [convert.remote(code, *block, names, schema) for block in blocks]
+            common = unified(ray.get([its_schema for _, its_schema in made]))
+            widen = ray.remote(entry(worker.widen))
+            return data.from_arrow_refs([widen.remote(code, table, common) for table, _ in made])
 
         return export(stream, self, "to_dataset", adopt)
 

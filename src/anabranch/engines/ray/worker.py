@@ -4,7 +4,8 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from anabranch.connectors.arrow import conformed, table_of
+from anabranch.base.errors import WriteError
+from anabranch.connectors.arrow import conformed, table_of_any
 from anabranch.connectors.source import BATCH
 from anabranch.engines.ray.held import References, held
 from anabranch.engines.remote.blocks import frames_in, run_task
@@ -30,16 +31,13 @@ def _read(block: Any) -> Iterable[Any]:
     return (batch.to_pylist() for batch in block.to_batches(BATCH))
 
 
-def table(_: None, block: Any, rows: int) -> tuple[Any, Any]:
-    """Give a block as an Arrow table, and its schema."""
-    made = table_of([_row(record) for record in exported_records(frames_in(block), rows)])
+def table(_: None, block: Any, rows: int, columns: Any, schema: Any) -> tuple[Any, Any]:
+    """Give a block as an Arrow table and its schema, or in place of the schema what is wrong."""
+    try:
+        made = table_of_any(exported_records(frames_in(block), rows), columns, schema)
+    except WriteError as error:
+        return None, error
     return made, made.schema
-
-
-def _row(record: Any) -> Any:
-    """Ray Data itself puts a value that is not a row under "item"."""
-    named = any(hasattr(record, name) for name in ("keys", "__dataclass_fields__", "_fields"))
-    return record if named else {"item": record}
 
 
 def widen(_: None, narrow: Any, schema: Any) -> Any:

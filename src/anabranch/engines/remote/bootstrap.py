@@ -112,8 +112,9 @@ def _unpack(data: bytes) -> tuple[Any, Any]:
     return setting, pickle.loads(program)
 
 
-def _adopt(path: list[str], folder: str, environment: dict[str, str]) -> None:
+def _adopt(path: list[str], argv: list[str], folder: str, environment: dict[str, str]) -> None:
     """On a private cluster, be like a child of the client."""
     sys.path += [entry for entry in path if entry not in sys.path]
+    sys.argv[:] = argv
     os.chdir(folder)
     os.environ.update(environment)

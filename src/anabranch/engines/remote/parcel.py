@@ -21,7 +21,7 @@ _THE_SYSTEMS_OWN = ("RAY_", "DASK_", "SPARK_", "PYSPARK_", "PYTHON", "OMP_", "TM
 def parcel(program: Program | None, *, private: bool) -> Parcel:
     """The workers of a private cluster also take the client's folder and environment."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(_THE_SYSTEMS_OWN)}
-    setting = (sys.path, os.getcwd(), environment) if private else None
+    setting = (sys.path, sys.argv, os.getcwd(), environment) if private else None
     data = pickle.dumps((PROCESS, packed_modules(), setting, pickle.dumps(program)))
     return _bootstrap(), os.urandom(8).hex(), data
 

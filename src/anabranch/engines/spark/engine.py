@@ -4,14 +4,18 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from anabranch.base.errors import EngineError, ReadError, UsageError
+from anabranch.base.errors import EmptyError, EngineError, ReadError, UsageError
 from anabranch.base.extras import import_extra
 from anabranch.base.locations import PathLike
 from anabranch.base.scratch import Scratch
+from anabranch.base.shipping import known_classes
+from anabranch.connectors.arrow import unified
+from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH
 from anabranch.engines.remote.engine import (
     RemoteEngine,
@@ -86,6 +90,11 @@ class Spark(RemoteEngine):
     def stream(self, data: Any) -> Stream[Any]:
         """Give a stream over an RDD, or over a DataFrame's rows as dicts."""
         if isinstance(data, self._sql.DataFrame):
+            if repeated := [name for name in data.columns if data.columns.count(name) > 1]:
+                raise UsageError(
+                    f"The DataFrame has two columns named {repeated[0]!r}, and a dict can hold one."
+                    "\nRename them first, as with toDF(...)."
+                )
             name, rdd = "DataFrame", data.rdd.map(lambda row: row.asDict(recursive=True))
         elif isinstance(data, self._pyspark.RDD):
             name, rdd = "RDD", data
@@ -128,12 +137,13 @@ class Spark(RemoteEngine):
 
         def adopt(blocks: list[Input]) -> Any:
             code, unpack = self._send(None), entry(worker.records)
+            classes = {token: cls for token, cls in known_classes().items() if _can_pickle(cls)}
             for block, count in blocks:
                 block.source.exported = True
                 rows.setdefault(block.source, {})[block.partition] = count
 
             def reading(counts: dict[int, Any]) -> Any:
-                return lambda index, items: unpack(code.value, counts.get(index, 0), items)
+                return lambda index, items: unpack(code.value, counts.get(index, 0), classes, items)
 
             parts = [source.rdd.mapPartitionsWithIndex(reading(n)) for source, n in rows.items()]
             context = self.session.sparkContext
@@ -141,9 +151,23 @@ class Spark(RemoteEngine):
 
         return export(stream, self, "to_rdd", adopt)
 
-    def to_dataframe(self, stream: Stream[Any], schema: Any = None) -> Any:
-        """Like `to_rdd`. Without `schema`, Spark infers one from all the records."""
-        return self.session.createDataFrame(self.to_rdd(stream), schema, samplingRatio=1.0)
+    def to_dataframe(
+        self, stream: Stream[Any], schema: Any = None, *, columns: Sequence[str] | None = None
+    ) -> Any:
+        """Like `to_rdd`. `schema` is Spark's; without it, types are found as for Parquet.
+
+        Spark's own inference would turn 2**63 into null, and a number among strings into a string.
+        """
+        names, rdd = check_columns(columns), self.to_rdd(stream)
+        if schema is not None:
+            return self.session.createDataFrame(rdd, schema)
+        code, infer, convert = self._send(None), entry(worker.schemas), entry(worker.rows)
+        found = rdd.mapPartitions(lambda records: infer(code.value, names, records)).collect()
+        if not found:
+            raise EmptyError("The stream is empty, so its columns are unknown.\nPass schema=.")
+        common, types = unified(found), import_extra("pyspark.sql.pandas.types", "spark")
+        rows = rdd.mapPartitions(lambda records: convert(code.value, names, common, records))
+        return self.session.createDataFrame(rows, types.from_arrow_schema(common, True))
 
     def _send(self, program: Program | None) -> Any:
         return self.session.sparkContext.broadcast(parcel(program, private=self.private))
@@ -190,6 +214,8 @@ class Spark(RemoteEngine):
                 advice = "Start its master, or leave master= out for a private session."
                 check_reachable("Spark", self._master, 7077, advice)
             variables = {"PYSPARK_PYTHON": os.environ.get("PYSPARK_PYTHON", sys.executable)}
+        if self._pyspark.SparkContext._gateway is None:
+            stack.callback(_stop_java, self._pyspark.SparkContext)
         try:
             with environment(**variables):
                 return self._sql.SparkSession.builder.config(map=config).getOrCreate()
@@ -231,6 +257,25 @@ class Spark(RemoteEngine):
         tracker = self.session.sparkContext.statusTracker()
         stages = filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))
         return max(0.0, self._slots() - sum(int(stage.numActiveTasks) for stage in stages))
+
+
+def _can_pickle(cls: type) -> bool:
+    try:
+        import_extra("pyspark.cloudpickle", "spark").dumps(cls)
+    except Exception:
+        return False
+    return True
+
+
+def _stop_java(context_class: Any) -> None:
+    """Stopping a session leaves its JVM, whose address and folders would bind the next one."""
+    gateway = context_class._gateway
+    if gateway and gateway.proc and not context_class._active_spark_context:
+        context_class._gateway = context_class._jvm = None
+        gateway.shutdown()
+        gateway.proc.stdin.close()  # it exits at the end of its input
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            gateway.proc.wait(10)
 
 
 def _check_java() -> None:

@@ -8,6 +8,9 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from anabranch.base.errors import WriteError
+from anabranch.connectors.arrow import table_of_any, unified
+from anabranch.connectors.source import BATCH, chunked
 from anabranch.engines.remote.blocks import run_task
 from anabranch.streams.natives import exported_records
 from anabranch.streams.program import Program
@@ -45,6 +48,23 @@ class _Inputs:
                 yield pickle.loads(frame) if isinstance(frame, bytes) else frame
 
 
-def records(_: None, rows: int, items: Iterable[tuple[int, int, bytes]]) -> Iterator[Any]:
+def records(
+    _: None, rows: int, classes: dict[str, type], items: Iterable[tuple[int, int, bytes]]
+) -> Iterator[Any]:
+    """`classes` came by Spark's own pickling, so they are the ones that its functions see."""
     frames = (pickle.loads(frame) for output, _, frame in items if output == 0)
-    return exported_records(frames, rows)
+    return exported_records(frames, rows, classes)
+
+
+def schemas(_: None, columns: Any, records: Iterable[Any]) -> list[Any]:
+    """Give the partition's Arrow schema, if it has records, or what is wrong."""
+    try:
+        found = {table_of_any(batch, columns).schema: None for batch in chunked(records, BATCH)}
+        return [unified(list(found))] if found else []
+    except WriteError as error:
+        return [error]
+
+
+def rows(_: None, columns: Any, schema: Any, records: Iterable[Any]) -> Iterator[Any]:
+    for batch in chunked(records, BATCH):
+        yield from table_of_any(batch, columns, schema).to_pylist()

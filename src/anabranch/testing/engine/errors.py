@@ -91,6 +91,13 @@ class ErrorTests:
         assert list(tmp_path.iterdir()) == []
         assert run(3) == 1
 
+    def test_many_diverted_records_leave_a_collection_whole(
+        self, engine: Engine, tmp_path: Path
+    ) -> None:
+        bad = ab.divert(sinks.jsonl(tmp_path / "bad.jsonl"))
+        kept = on(engine, ["1", "x"] * 10_000, 16).map(int, on_error=bad).persist()
+        assert kept.stream().collect(c.sum()) == len(entries(tmp_path / "bad.jsonl")) == 10_000
+
     def test_nothing_beyond_a_limit_is_diverted(self, engine: Engine, tmp_path: Path) -> None:
         bad = ab.divert(sinks.jsonl(tmp_path / "bad.jsonl"))
         stream = parts(engine, "x", "1", "2y3").map(int, on_error=bad)
