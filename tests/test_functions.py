@@ -140,6 +140,23 @@ def test_a_script_needs_no_main_guard(scripts):
     )
 
 
+def test_ipython_runs_jobs_and_shows_their_errors(scripts):
+    out = scripts.run(
+        r"""
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance(colors="nocolor")
+        shell.run_cell("import anabranch as ab\ndef invert(n):\n    return 1 / n")
+        shell.run_cell("print(ab.stream([2]).map(invert).to_list())")
+        shell.run_cell("ab.stream([0]).map(invert).count()")
+        """,
+        env={"IPYTHONDIR": str(scripts.folder / "ipython")},
+    )
+    assert out.startswith("[0.5]\n")
+    assert "----> 3     return 1 / n" in out
+    assert "record: 0" in out
+
+
 def test_classes_and_late_helpers_of_main(scripts):
     scripts.run("""
         import dataclasses, enum

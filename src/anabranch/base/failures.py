@@ -4,6 +4,7 @@ Pickle alone drops the traceback and the causes, and fails on an exception whose
 differs from its `args`.
 """
 
+import ast
 import contextlib
 import sys
 import traceback
@@ -68,7 +69,8 @@ class Failure:
         trace = None
         for file, line, function in reversed(self.frames):
             if not is_ours(file) or trace is None:
-                trace = types.TracebackType(trace, _frame(file, line, function), -1, line)
+                frame = _frame(file, line, function)
+                trace = types.TracebackType(trace, frame, frame.f_lasti, line)
         return error.with_traceback(trace)
 
     def _rebuild(self, codec: Serializer) -> BaseException:
@@ -100,7 +102,10 @@ def _text(error: BaseException) -> str:
 
 def _frame(file: str, line: int, function: str) -> types.FrameType:
     """Make a frame that a traceback shows as this place."""
-    code = compile("frame()", file, "eval")
-    code = code.replace(co_name=function, co_qualname=function, co_firstlineno=line)
+    call = ast.parse("frame()", mode="eval")
+    for node in ast.walk(call):  # no columns, or a traceback would underline the wrong ones
+        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
+    code = compile(call, file, "eval")
+    code = code.replace(co_name=function, co_qualname=function)
     frame: types.FrameType = eval(code, {"frame": sys._getframe})
     return frame
