@@ -13,7 +13,7 @@ from bench.measure import race, ratio
 def _wordcount(engine, natives, at_least):
     words = ab.read_text(inputs.text()).with_engine(engine).flat_map(str.split)
     contenders = {"anabranch": lambda: words.collect(c.frequencies()), **natives}
-    took = race(contenders, inputs.word_counts(), rounds=3)
+    took = race(contenders, inputs.word_counts())
     best = min(natives, key=took.get)
     ratio(f"{best} / anabranch", took[best] / took["anabranch"], at_least=at_least)
 
