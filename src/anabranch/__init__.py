@@ -10,15 +10,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from anabranch.base.errors import (
+    AliasError,
     CollectionError,
+    DamagedStoreError,
     DivertLimitError,
     EmptyError,
     EngineError,
     Error,
+    MessageTooLargeError,
     MissingExtraError,
+    NoSuchVatError,
     OutputExistsError,
+    PoisonError,
     ReadError,
     ShippingError,
+    StateError,
+    StoreError,
+    StoreInUseError,
+    StoreVersionError,
+    StuckError,
+    TimedOutError,
+    UnknownMethodError,
     UnroutableKeyError,
     UsageError,
     WorkerLostError,
@@ -42,47 +54,121 @@ from anabranch.streams.stream import Stream
 
 if TYPE_CHECKING:
     from anabranch import collectors, engines, sinks, sources
+    from anabranch.vats.cluster import Cluster
+    from anabranch.vats.containers import Dict, List, Matrix, Set
+    from anabranch.vats.core.outcomes import Undo
+    from anabranch.vats.references import Promise, Ref
+    from anabranch.vats.store.folders import backup
+    from anabranch.vats.verbs import (
+        after,
+        destroy,
+        effect,
+        effect_key,
+        export,
+        gather,
+        now,
+        once,
+        promise,
+        send,
+        spawn,
+        timeout,
+        wait,
+        when,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AliasError",
     "ByKeyCollector",
+    "Cluster",
     "Collection",
     "CollectionError",
     "Collector",
+    "DamagedStoreError",
+    "Dict",
     "DivertLimitError",
     "EmptyError",
     "EngineError",
     "Error",
+    "List",
+    "Matrix",
+    "MessageTooLargeError",
     "MissingExtraError",
+    "NoSuchVatError",
     "OutputExistsError",
+    "PoisonError",
+    "Promise",
     "ReadError",
+    "Ref",
+    "Set",
     "ShippingError",
     "Sink",
     "Source",
+    "StateError",
+    "StoreError",
+    "StoreInUseError",
+    "StoreVersionError",
     "Stream",
+    "StuckError",
+    "TimedOutError",
+    "Undo",
+    "UnknownMethodError",
     "UnroutableKeyError",
     "UsageError",
     "WorkerLostError",
     "WriteError",
     "Writer",
+    "after",
+    "backup",
     "collectors",
+    "destroy",
     "divert",
+    "effect",
+    "effect_key",
     "engines",
+    "export",
+    "gather",
     "last_report",
+    "now",
+    "once",
+    "promise",
     "read",
     "read_csv",
     "read_jsonl",
     "read_parquet",
     "read_text",
+    "send",
     "sinks",
     "sources",
+    "spawn",
     "stream",
+    "timeout",
+    "wait",
+    "when",
 ]
+
+# Imported at first use, so that a small batch job does not pay for them.
+_LAZY = {
+    "vats.cluster": "Cluster",
+    "vats.containers": "Dict List Matrix Set",
+    "vats.core.outcomes": "Undo",
+    "vats.references": "Promise Ref",
+    "vats.store.folders": "backup",
+    "vats.verbs": "after destroy effect effect_key export gather now once promise send spawn "
+    "timeout wait when",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for module, names in _LAZY.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
         return importlib.import_module(f"{__name__}.{name}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -3,6 +3,8 @@
 Each takes its message as the only positional argument, so that it survives pickling.
 """
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every error that anabranch raises."""
@@ -65,8 +67,64 @@ class WorkerLostError(EngineError):
     """A task's worker died on every attempt."""
 
 
+class StoreError(Error):
+    """The store cannot be opened, read or written."""
+
+
+class DamagedStoreError(StoreError):
+    """The store, or one vat's state in it, is not as it was written."""
+
+
+class StoreVersionError(StoreError):
+    """The store was written by a newer anabranch."""
+
+
+class StoreInUseError(StoreError):
+    """The store already has an owner."""
+
+
+class UnknownMethodError(Error, AttributeError):
+    """A call of a method that is private, or that the object does not have."""
+
+
+class NoSuchVatError(Error, LookupError):
+    """A call of a vat or an object that was destroyed, or whose constructor failed."""
+
+
+class MessageTooLargeError(Error, ValueError):
+    """Arguments or a result above the limit for one message."""
+
+
+class PoisonError(Error):
+    """A call or an effect that kept killing its host. It changed no state."""
+
+
+class StateError(Error):
+    """A call that left its vat in a state that cannot be saved. It changed nothing."""
+
+
+class AliasError(Error, AssertionError):
+    """The simulator found a value that a container's entry shares with other state."""
+
+
+class TimedOutError(Error, TimeoutError):
+    """A promise did not resolve in time. The call may have run, or may yet."""
+
+
+class StuckError(TimedOutError):
+    """A promise cannot resolve until something is mended. The call is not cancelled."""
+
+
 class MissingExtraError(Error, ImportError):
     """A feature needs a package that is not installed."""
+
+
+def require_seconds(name: str, value: object) -> float:
+    """Give a duration, which may be a `timedelta`, in seconds. Refuse anything else."""
+    seconds: Any = value.total_seconds() if hasattr(value, "total_seconds") else value
+    if isinstance(seconds, bool) or not hasattr(seconds, "__float__") or not seconds >= 0:
+        raise UsageError(f"{name} must be a number of seconds, zero or more, not {value!r}.")
+    return float(seconds)
 
 
 def require_count(name: str, value: object, minimum: int) -> None:

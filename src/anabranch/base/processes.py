@@ -5,6 +5,7 @@ arranged from outside it, since a child that is stuck in C code cannot watch its
 """
 
 import contextlib
+import importlib
 import os
 import pickle
 import select
@@ -13,8 +14,8 @@ import struct
 import subprocess
 import sys
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _LENGTH = struct.Struct("<Q")
@@ -27,6 +28,33 @@ def python_command(module: str, function: str, *arguments: str) -> list[str]:
         f"from {module} import {function}; {function}(*sys.argv[2:])"
     )
     return [sys.executable, "-P", "-c", script, _PACKAGE_PARENT, *arguments]
+
+
+class Surroundings(NamedTuple):
+    """What a child needs in order to import and behave as this process would."""
+
+    path: list[str]
+    argv: list[str]
+    folder: str | None
+    environment: dict[str, str]
+
+    @classmethod
+    def now(cls) -> "Surroundings":
+        folder = None
+        with contextlib.suppress(FileNotFoundError):
+            folder = os.getcwd()
+        return cls(list(sys.path), list(sys.argv), folder, dict(os.environ))
+
+    def adopt(self) -> None:
+        sys.path[:], sys.argv[:] = self.path, self.argv
+        importlib.invalidate_caches()
+        if self.folder:
+            os.chdir(self.folder)
+        if self.environment != os.environ:
+            os.environ.clear()
+            os.environ.update(self.environment)
+        if sys.stdout is not None:  # it may be killed with its output unflushed
+            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
 
 class Guardian:
@@ -120,25 +148,33 @@ class Channel:
 class Child:
     """A fresh Python process that answers one request at a time.
 
-    It calls `function(incoming, outgoing)` with the descriptors of its `Channel`. Whatever it
-    starts in turn dies with it, unless that leaves its process group.
+    It calls `function(incoming, outgoing)` with the descriptors of its `Channel`, followed by
+    those in `shared`. Whatever it starts in turn dies with it, unless that leaves its group.
     """
 
-    def __init__(self, module: str, function: str, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        module: str,
+        function: str,
+        env: Mapping[str, str] | None = None,
+        shared: Sequence[int] = (),
+    ) -> None:
         self._guardian = Guardian.of_group()
         (their_in, our_out), (our_in, their_out) = os.pipe(), os.pipe()
         self._channel = Channel(our_in, our_out)
+        descriptors = (their_in, their_out, *shared)
         try:
             self._process = subprocess.Popen(
-                python_command(module, function, str(their_in), str(their_out)),
+                python_command(module, function, *map(str, descriptors)),
                 stdin=subprocess.DEVNULL,
-                pass_fds=(their_in, their_out),
+                pass_fds=descriptors,
                 process_group=self._guardian.group,
                 env=env,
             )
         finally:
             os.close(their_in)
             os.close(their_out)
+        self.pid = self._process.pid
 
     def tell(self, message: object) -> None:
         self._channel.send(message)
@@ -146,14 +182,36 @@ class Child:
     def ask(self, request: object) -> Any:
         """Give the child's answer. Raises EOFError if it dies first."""
         self._channel.send(request)
-        while not self._channel.wait(0.5):
-            if not self.alive:  # a process that it forked may be holding the pipe open
-                raise EOFError
+        while not self.has_spoken(0.5):
+            pass
+        return self.hear()
+
+    def has_spoken(self, seconds: float) -> bool:
+        """Wait this long for something to `hear`. Raises EOFError if the child is dead."""
+        if self._channel.wait(seconds):
+            return True
+        if not self.alive:  # a process that it forked may be holding the pipe open
+            raise EOFError
+        return False
+
+    def hear(self) -> Any:
         return self._channel.receive()
+
+    @property
+    def suspended(self) -> bool:
+        """Has a signal such as SIGSTOP stopped it? False where the system cannot tell."""
+        with contextlib.suppress(AttributeError, ChildProcessError):
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        return False
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def await_exit(self, seconds: float) -> None:
+        """Give a child that has closed its pipes time to end, so that `close` can say how."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
 
     def kill(self) -> None:
         """Kill it and all that it started. Safe while another thread waits in `ask`."""

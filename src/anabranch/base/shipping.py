@@ -13,13 +13,14 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 
 from anabranch.base import mirroring
-from anabranch.base.bindings import CACHED_FUNCTION, globals_read, is_empty, originals
+from anabranch.base.bindings import CACHED_FUNCTION, originals
+from anabranch.base.culprit import find_culprit
 from anabranch.base.errors import ShippingError
 from anabranch.base.usercode import is_importable
 
@@ -44,7 +45,7 @@ class Codec:
         """Pickle functions with all that they capture. `parts` names what an error may blame."""
         try:
             try:
-                return self._pack(code, _Pickler, whole_job)
+                return self._pack(code, CodePickler, whole_job)
             except Exception:
                 return self._pack(code, _ImportingPickler, whole_job)
         except Exception as error:
@@ -77,7 +78,7 @@ class Codec:
         unpickler.codec = self
         return unpickler.load()
 
-    def _pack(self, code: object, kind: "type[_Pickler]", whole_job: bool) -> bytes:
+    def _pack(self, code: object, kind: "type[CodePickler]", whole_job: bool) -> bytes:
         file = io.BytesIO()
         pickler = kind(file)
         pickler.dump(code)
@@ -173,7 +174,7 @@ def _class_of_job(token: str, name: str, data: bytes) -> type:
     return Codec()._find_class(token, name, data)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         # cloudpickle's ChainMap would cost two failed look-ups in Python for each instance.
         self.dispatch_table = {}
@@ -206,17 +207,17 @@ def _same(thing: object) -> object:
     return thing
 
 
-class _ImportingPickler(_Pickler):
+class _ImportingPickler(CodePickler):
     """Lets the worker import a function whose module holds, say, a lock or a connection."""
 
     def reducer_override(self, thing: Any) -> Any:
         original = originals.get(thing) if isinstance(thing, types.FunctionType) else None
-        if is_importable(original) and _failure(thing, _Pickler):
+        if is_importable(original) and _failure(thing, CodePickler):
             return _same, (original,)
         return super().reducer_override(thing)
 
 
-class _RecordPickler(_Pickler):
+class _RecordPickler(CodePickler):
     def __init__(self, file: io.BytesIO, codec: Codec) -> None:
         super().__init__(file)
         self._codec = codec
@@ -238,7 +239,7 @@ class _RecordUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _failure(thing: object, kind: type[_Pickler] = _ImportingPickler) -> Exception | None:
+def _failure(thing: object, kind: type[CodePickler] = _ImportingPickler) -> Exception | None:
     try:
         kind(io.BytesIO()).dump(thing)
     except Exception as error:
@@ -247,16 +248,8 @@ def _failure(thing: object, kind: type[_Pickler] = _ImportingPickler) -> Excepti
 
 
 def _diagnose(parts: Parts, error: Exception) -> ShippingError:
-    """Follow what fails to pickle down to the innermost object that does."""
     owner, thing = next(((name, part) for name, part in parts if _failure(part)), ("The job", None))
-    path, seen = "", {id(thing)}
-    while len(seen) < 50:
-        inside = ((p, part) for p, part in _inside(path, thing) if id(part) not in seen)
-        found = next(((p, part) for p, part in inside if _fails_alone(part, seen)), None)
-        if found is None:
-            break
-        path, thing = found
-        seen.add(id(thing))
+    path, thing = find_culprit(thing, fails_alone)
     reason = _failure(thing) or error
     if owner == "records":
         return ShippingError(
@@ -272,37 +265,9 @@ def _diagnose(parts: Parts, error: Exception) -> ShippingError:
     )
 
 
-def _fails_alone(thing: object, ancestors: set[int]) -> bool:
-    """Does it fail for a reason other than a reference back to what holds it?"""
-
+def fails_alone(thing: object, ancestors: set[int]) -> bool:
     class Probe(_ImportingPickler):
         def persistent_id(self, part: object) -> int | None:
             return 0 if id(part) in ancestors else None
 
     return _failure(thing, Probe) is not None
-
-
-def _inside(path: str, thing: Any) -> Iterator[tuple[str, object]]:
-    if isinstance(thing, types.FunctionType):
-        yield from globals_read(thing).items()
-        code = thing.__code__
-        for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
-            if not is_empty(cell):
-                yield name, cell.cell_contents
-        parameters = reversed(code.co_varnames[: code.co_argcount])
-        yield from zip(parameters, reversed(thing.__defaults__ or ()), strict=False)
-        yield from (thing.__kwdefaults__ or {}).items()
-    elif isinstance(thing, types.MethodType | types.BuiltinMethodType):
-        yield path or type(thing.__self__).__name__, thing.__self__
-    elif isinstance(thing, functools.partial):
-        yield from ((path, thing.func), (f"{path}.args", thing.args), *thing.keywords.items())
-    elif isinstance(thing, dict):
-        yield from ((f"{path}[{key!r:.40}]", value) for key, value in thing.items())
-    elif isinstance(thing, list | tuple | set | frozenset):
-        yield from ((f"{path}[{index}]", value) for index, value in enumerate(thing))
-    else:
-        names = [*getattr(thing, "__dict__", ()), *getattr(type(thing), "__slots__", ())]
-        for name in names:
-            yield f"{path}.{name}", getattr(thing, name, None)
-        if not isinstance(thing, type):
-            yield type(thing).__name__, type(thing)

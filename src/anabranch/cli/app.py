@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import json
 import os
 import re
 import sys
@@ -12,9 +13,10 @@ from typing import Annotated, Any
 
 import typer
 
+import anabranch as ab
 from anabranch.base import scratch
 from anabranch.base.errors import Error
-from anabranch.examples import kmeans, pagerank, sample, wordcount
+from anabranch.examples import bank, kmeans, pagerank, ring, sample, spawn_gather, wordcount
 from anabranch.streams.registry import check_engine
 
 EngineOption = Annotated[
@@ -60,6 +62,8 @@ def _with_engine_option(example: Callable[..., None]) -> Callable[..., None]:
 
 for _example in (wordcount, sample, pagerank, kmeans):
     examples.command(_example.__name__.rpartition(".")[2])(_with_engine_option(_example.main))
+for _example in (bank, spawn_gather, ring):
+    examples.command(_example.__name__.rpartition(".")[2].replace("_", "-"))(_example.main)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -71,6 +75,28 @@ def run(
     """Run a Python script with a chosen default engine. Other arguments go to the script."""
     _choose(engine)
     os.execv(sys.executable, [sys.executable, "--", str(script), *context.args])
+
+
+@app.command()
+def status(
+    store: Annotated[str, typer.Argument(help="The store's folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Say what is waiting in a store and why, whether it is running or stopped."""
+    from anabranch.vats.status import status_of
+
+    found = status_of(store)
+    print(json.dumps(found.to_dict(), indent=2) if as_json else found)
+
+
+@app.command()
+def backup(
+    store: Annotated[str, typer.Argument(help="The store's folder.")],
+    destination: Annotated[str, typer.Argument(help="A new or empty folder.")],
+) -> None:
+    """Take a consistent copy of a store, even a running one. The copy is a store."""
+    ab.backup(store, destination)
+    print(f"copied to {destination}")
 
 
 @app.command()

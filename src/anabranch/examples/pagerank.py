@@ -9,7 +9,7 @@ from operator import itemgetter
 
 import anabranch as ab
 from anabranch import collectors as c
-from anabranch.examples import printable
+from anabranch.base.text import printable
 
 Received = float | tuple[float, str]
 """The rank that a page has been sent, with its links once those have come too. The links stay in

@@ -2,7 +2,7 @@
 
 import anabranch as ab
 from anabranch import collectors as c
-from anabranch.examples import printable
+from anabranch.base.text import printable
 
 
 def main(

@@ -1,17 +1,26 @@
-"""Conformance suites, for pytest. They need the `testing` extra.
+"""Tools for testing your own code: a fault simulator for vats, and a conformance suite for engines.
 
-from anabranch.testing import EngineSuite
-
-class TestMyEngine(EngineSuite):
-    def make_engine(self):
-        return MyEngine()
+The suite is for pytest, and needs the `testing` extra.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from anabranch.base.extras import import_extra
+from anabranch.testing.simulator.machine import Crash
+from anabranch.testing.simulator.simulator import Simulator
 
-import_extra("hypothesis", "testing")
-import_extra("pytest", "testing").register_assert_rewrite(f"{__name__}.engine")
+if TYPE_CHECKING:
+    from anabranch.testing.engine.suite import EngineSuite
 
-from anabranch.testing.engine.suite import EngineSuite  # noqa: E402
+__all__ = ["Crash", "EngineSuite", "Simulator"]
 
-__all__ = ["EngineSuite"]
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name != "EngineSuite":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import_extra("hypothesis", "testing")
+        import_extra("pytest", "testing").register_assert_rewrite(f"{__name__}.engine")
+        from anabranch.testing.engine.suite import EngineSuite
+
+        return EngineSuite

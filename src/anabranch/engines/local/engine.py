@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from anabranch.base.errors import EngineError, WorkerLostError, require_count
 from anabranch.base.locations import PathLike
-from anabranch.base.processes import Child
+from anabranch.base.processes import Child, Surroundings
 from anabranch.base.scratch import Scratch
 from anabranch.engines.local import pool
 from anabranch.engines.local.blocks import FileBlock
@@ -57,7 +57,7 @@ class Local(Engine):
 
     def open(self, program: Program) -> Session:
         pool.retire_if_stale()
-        return _LocalSession(self, Setting.now(program))
+        return _LocalSession(self, Setting(program, Surroundings.now()))
 
     def close(self) -> None:
         """Stop the idle workers."""

@@ -2,40 +2,16 @@
 
 import contextlib
 import gc
-import importlib
-import os
-import sys
 from typing import Any, NamedTuple
 
-from anabranch.base.processes import Channel
+from anabranch.base.processes import Channel, Surroundings
 from anabranch.engines.local.blocks import BlockWriter, FileBlock
 from anabranch.streams.program import Program
 
 
 class Setting(NamedTuple):
-    """The job, and what a fresh child of the client would have inherited when it started."""
-
     program: Program
-    path: list[str]
-    argv: list[str]
-    folder: str | None
-    environment: dict[str, str]
-
-    @classmethod
-    def now(cls, program: Program) -> "Setting":
-        folder = None
-        with contextlib.suppress(FileNotFoundError):
-            folder = os.getcwd()
-        return cls(program, list(sys.path), list(sys.argv), folder, dict(os.environ))
-
-    def adopt(self) -> None:
-        sys.path[:], sys.argv[:] = self.path, self.argv
-        importlib.invalidate_caches()
-        if self.folder:
-            os.chdir(self.folder)
-        if self.environment != os.environ:
-            os.environ.clear()
-            os.environ.update(self.environment)
+    surroundings: Surroundings
 
 
 class Request(NamedTuple):
@@ -50,8 +26,6 @@ class Request(NamedTuple):
 def serve(incoming: str, outgoing: str) -> None:
     """Answer each request with (report, offsets of each output), or with an OSError."""
     channel = Channel(int(incoming), int(outgoing))
-    if sys.stdout is not None:
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     gc.freeze()
     program = None
     with contextlib.suppress(EOFError):
@@ -61,7 +35,7 @@ def serve(incoming: str, outgoing: str) -> None:
                 program = None
                 continue
             if request.setting:
-                request.setting.adopt()
+                request.setting.surroundings.adopt()
                 program = request.setting.program
             assert program is not None
             channel.send(_run(program, request))

@@ -1,0 +1,72 @@
+"""Find a mutable value that a container's entry shares with another part of the state.
+
+The parts are saved separately, so after a restart there would be two values.
+"""
+
+import enum
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from anabranch.base.culprit import parts_of
+from anabranch.base.errors import AliasError
+from anabranch.base.usercode import is_users
+from anabranch.vats.containers import Dict, List
+from anabranch.vats.containers.tracking import Container, is_mutable
+from anabranch.vats.core.heap import ROOT
+from anabranch.vats.core.vat import Vat
+from anabranch.vats.references import Method
+
+_OPAQUE = (type, types.FunctionType, types.ModuleType, enum.Enum, Method)
+
+
+def check_aliases(vat: Vat) -> None:
+    objects = vat.heap.objects.items()
+    pending = [(0, "self" if n == ROOT else type(x).__name__, x) for n, x in reversed(objects)]
+    seen: dict[int, tuple[int, str]] = {}
+    owners = 0
+    while pending:
+        owner, path, thing = pending.pop()
+        if id(thing) in seen:
+            other, other_path = seen[id(thing)]
+            if other != owner and _can_change(thing):
+                raise AliasError(
+                    f"In {vat}, {other_path} and {path} are one {type(thing).__qualname__}, but an "
+                    "entry owns its value: after a restart they would be two.\nKeep the key "
+                    "instead, and look the value up in each turn, or store a copy."
+                )
+            if other == owner or not isinstance(thing, tuple):
+                continue
+        seen[id(thing)] = owner, path
+        if isinstance(thing, Container):
+            for label, value in _entries(thing):
+                owners += 1
+                if _is_worth_a_look(value, vat):
+                    pending.append((owners, f"{path}[{label!r:.40}]", value))
+        else:
+            pending += [(owner, *p) for p in parts_of(path, thing) if _is_worth_a_look(p[1], vat)]
+
+
+def _entries(container: Container) -> Iterator[tuple[Any, Any]]:
+    if isinstance(container, Dict):
+        yield from dict.items(container)
+    elif isinstance(container, List):
+        yield from enumerate(container._items)
+
+
+def _is_worth_a_look(thing: object, vat: Vat) -> bool:
+    """A numbered object is saved once, wherever it occurs."""
+    if not isinstance(thing, Container | tuple) and not is_mutable(thing):
+        return False
+    return not isinstance(thing, _OPAQUE) and vat.heap.number_of(thing) is None
+
+
+def _can_change(thing: object) -> bool:
+    """What hashes by value is taken to be immutable, and so is a library's hashable object."""
+    cls = type(thing)
+    if cls.__hash__ is None:
+        return not isinstance(thing, Container)
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    ours = cls.__module__ == "__main__" or (file is not None and is_users(file))
+    return cls.__hash__ is object.__hash__ and ours

@@ -1,0 +1,58 @@
+"""One run of a simulated cluster: its machines, and a network that does its worst."""
+
+import functools
+from collections.abc import Callable
+
+from anabranch.testing.simulator.machine import Machine
+from anabranch.testing.simulator.world import World
+from anabranch.vats.core.client import Client
+from anabranch.vats.core.host import Host
+from anabranch.vats.core.messages import Packet
+from anabranch.vats.core.records import OUTSIDE_DEATH, Limits, Notice
+from anabranch.vats.store.tables import Store
+
+
+class Network:
+    def __init__(
+        self,
+        world: World,
+        store: Store,
+        client: Client,
+        limits: Limits,
+        notify: Callable[[Notice], None],
+        inspect: Callable[[Host], None],
+    ) -> None:
+        self.world, self.store, self.client, self.limits = world, store, client, limits
+        self.notify, self.inspect = notify, inspect
+        self.machines = [Machine(n, self, OUTSIDE_DEATH) for n in range(client.placement.hosts)]
+        self.restarts = [0] * len(self.machines)
+        self._old: list[Machine] = []
+
+    def send(self, packet: Packet) -> None:
+        """Every packet takes its own time, so they overtake each other even without faults."""
+        world = self.world
+        if not world.strikes("lost"):
+            for _ in range(1 + world.strikes("repeated")):
+                typical = 0.05 if world.strikes("delayed") else 0.0005
+                world.soon(functools.partial(self._deliver, packet), typical)
+
+    def replace(self, machine: Machine, blame: int) -> None:
+        self._old = [old for old in (*self._old, machine) if old.alive]
+        self.machines[machine.number] = Machine(machine.number, self, blame)
+        self.restarts[machine.number] += 1
+
+    def announce(self, number: int) -> None:
+        """Tell the peers of a new host, unless that is lost too."""
+        if not self.world.strikes("lost"):
+            self.client.reconnected(number)
+            for machine in self.machines:
+                if machine.number != number:
+                    machine.post(lambda host: host.reconnected(number))
+
+    def _deliver(self, packet: Packet) -> None:
+        if packet.receiver < 0:
+            self.client.receive(packet)
+            return
+        for machine in (self.machines[packet.receiver], *self._old):
+            if machine.number == packet.receiver and machine.alive:
+                machine.receive(packet)

@@ -1,0 +1,195 @@
+"""Open a store, and run its vats."""
+
+import atexit
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from anabranch.base.errors import (
+    Error,
+    StoreError,
+    StuckError,
+    TimedOutError,
+    UsageError,
+    require_count,
+    require_seconds,
+)
+from anabranch.vats.core.client import Client
+from anabranch.vats.core.messages import Placement, host_name
+from anabranch.vats.core.records import Limits, Notice
+from anabranch.vats.hosts.fleet import Fleet
+from anabranch.vats.hosts.inside import Inside
+from anabranch.vats.hosts.processes import Processes
+from anabranch.vats.hosts.runner import CLOCK
+from anabranch.vats.hosts.session import Session
+from anabranch.vats.owner import Owner
+from anabranch.vats.references import clients
+from anabranch.vats.status import HostInfo, Status, read_status
+from anabranch.vats.store.folders import home_of
+from anabranch.vats.store.ownership import Ownership
+from anabranch.vats.store.sqlite import SQLite
+from anabranch.vats.store.tables import Store
+
+MAX_HOSTS = 64
+_LINGER = 10.0
+"""How long closing waits for the answers to calls that are already safe in the store."""
+
+
+class Cluster(Owner):
+    """The owner of a store, and of the hosts that run its vats. Any thread may use it.
+
+    `hosts` is the number of processes, by default one for each core up to 4; with 0, turns run in
+    this process. A host that is silent for `turn_timeout` seconds is replaced. `ab.once` keys are
+    kept for `keep_once` seconds.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str],
+        *,
+        hosts: int | None = None,
+        turn_timeout: float = 30,
+        keep_once: float = 24 * 3600,
+    ) -> None:
+        super().__init__()
+        if hosts is None:
+            hosts = min(os.cpu_count() or 1, 4)
+        require_count("hosts", hosts, 0)
+        if hosts > MAX_HOSTS:
+            raise UsageError(f"hosts can be at most {MAX_HOSTS}, not {hosts}.")
+        patience = require_seconds("turn_timeout", turn_timeout)
+        if patience < 1:
+            raise UsageError(f"turn_timeout must be at least 1 second, not {turn_timeout!r}.")
+        limits = Limits(once_seconds=require_seconds("keep_once", keep_once))
+        home, placement = home_of(store), Placement(int(hosts) or 1, lenient=not hosts)
+        self._pid = os.getpid()
+        self._word: list[Any] = []
+        self._resuming: Any = None
+        self._stopping = threading.Event()
+        with contextlib.ExitStack() as undo:
+            self._ownership = Ownership(home)
+            undo.callback(self._ownership.release)
+            SQLite.create(home)
+            database = undo.enter_context(contextlib.closing(SQLite(home)))
+            database.check()
+            self._store = Store(database)
+            epoch = self._store.begin_run(placement)
+            self._fleet: Fleet = (
+                Processes(home, limits, patience) if hosts else Inside(home, limits)
+            )
+            self._session = Session(self._fleet, self._raise_if_stuck, self._do_chores)
+            self._client = Client(home, epoch, placement, CLOCK, limits, self._session)
+            undo.callback(self._session.close)
+            self._session.start(self._client)
+            clients[home] = self._client
+            undo.callback(clients.pop, home, None)
+            atexit.register(self.close)
+            undo.callback(atexit.unregister, self.close)
+            self._do_chores()
+            self._undo = undo.pop_all()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            with contextlib.suppress(Error):
+                self.close(wait=isinstance(error, Exception | SystemExit))
+
+    def __repr__(self) -> str:
+        return f"<Cluster on {self._client.home}{', closed' * self._closed}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a cluster stays in its own process; a vat makes others with ab.spawn")
+
+    def hosts(self) -> list[HostInfo]:
+        self._open_client()
+        return self._fleet.hosts()
+
+    def status(self) -> Status:
+        """Say what is waiting, and why. Print it, or read its fields."""
+        word = {"pid": self._pid, "hosts": list(map(asdict, self.hosts()))}
+        with self._read() as store:
+            return read_status(store, self._client.home, word)
+
+    def run(self) -> None:
+        """Serve until SIGTERM or Ctrl-C, or until another thread closes the cluster. Then close."""
+        self._open_client()
+        with contextlib.ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    previous = signal.signal(number, lambda *_: self._stopping.set())
+                    restore.callback(signal.signal, number, previous)
+            while not self._stopping.is_set():
+                time.sleep(0.05)
+        self.close()
+
+    def close(self, *, wait: bool = True) -> None:
+        """Wait for this process's calls, and stop the hosts. What is left goes on at the next start.
+
+        Raises `StuckError` if calls had to be dropped because the store would not take them.
+        """
+        with self._naming:
+            if self._closed or os.getpid() != self._pid:
+                return
+            self._stopping.set()
+            try:
+                if wait:
+                    self._drain()
+            finally:
+                self._closed = True
+                self._undo.close()
+
+    def _drain(self) -> None:
+        client, block = self._client, self._session.block
+        deadline = time.monotonic() + _LINGER
+        quiet = 0
+        while quiet < 2:  # twice, since an answer may be on its way when the store falls quiet
+            try:
+                block(lambda: not client.uncommitted(), 0)
+            except StuckError as error:
+                lost = f"{client.uncommitted():,} calls did not reach the store, and are dropped."
+                raise StuckError(f"{lost} {error}") from None
+            with contextlib.suppress(TimedOutError):
+                block(lambda: not client.pending, 0, 0.05)
+            if not client.pending or time.monotonic() > deadline:
+                break
+            with self._read() as store:
+                moving = store.is_moving(time.time() + 1)
+            quiet = 0 if moving or client.uncommitted() or self._session.calling_back else quiet + 1
+        if client.unreleased:
+            text = f"{client.unreleased:,} calls on unresolved promises were never sent."
+            self._session.notify(Notice(logging.WARNING, text))
+
+    def _prepare(self, cls: type) -> None:
+        self._fleet.prepare(cls)
+
+    def _raise_if_stuck(self, vat: int) -> None:
+        client = self._client
+        for host in [client.placement.peer_of(vat)] if vat > 0 else client.busy_hosts():
+            if blocker := self._fleet.blocker(host):
+                raise StuckError(
+                    f"{host_name(host)} cannot go on: {blocker}\nIt keeps trying, and nothing that "
+                    "was acknowledged is lost. This call may yet run."
+                )
+        self._offer_code()
+        if self._resuming is None or self._resuming._result is not None:
+            self._raise_if_held(vat)
+
+    def _offer_code(self) -> None:
+        if self._fleet.has_new_code():
+            with self._read() as store:
+                if store.has_sleepers():
+                    self._resuming = self._client.resume_all()
+
+    def _do_chores(self) -> None:
+        with contextlib.suppress(StoreError, UsageError):
+            self._offer_code()
+        word = list(map(asdict, self._fleet.hosts()))
+        if word != self._word:
+            self._word = word
+            self._ownership.leave_word(word)

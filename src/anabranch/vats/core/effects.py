@@ -1,0 +1,127 @@
+"""Start effects once they are committed, retry them, and hand their results to their vats.
+
+The store is the queue. An effect is marked as running before it starts, so that one that kills
+its host is found out.
+"""
+
+import inspect
+import math
+import threading
+from typing import NamedTuple
+
+from anabranch.base.errors import PoisonError
+from anabranch.vats.core.messages import Outcome
+from anabranch.vats.core.names import MissingCode, unpack
+from anabranch.vats.core.outcomes import broken, summary
+from anabranch.vats.core.records import GUILTY, OWN_DEATH, Effect
+from anabranch.vats.core.site import Site
+from anabranch.vats.scope import Scope
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60.0
+_SUSPECT = GUILTY - OWN_DEATH
+"""With this much blame an effect runs apart from other suspects, so that only one is convicted."""
+
+performing = threading.local()
+
+
+class Finished(NamedTuple):
+    effect: Effect
+    outcome: Outcome | None
+    """None if its code is missing. It then waits, without using up a retry."""
+    error: str = ""
+    may_retry: bool = False
+
+
+def perform(effect: Effect, home: str, fatal: tuple[type[BaseException], ...] = ()) -> Finished:
+    """Run an effect's function. A driver calls this away from the turns."""
+    scope = Scope(home)
+    performing.key = effect.key
+    try:
+        function, args, kwargs = unpack(effect.call, scope)
+        result = function(*args, **kwargs)
+        if inspect.iscoroutine(result):
+            import asyncio
+
+            result = asyncio.run(result)
+    except MissingCode as error:
+        return Finished(effect, None, str(error), True)
+    except fatal:
+        raise
+    except BaseException as error:
+        note = f"In the effect {effect.name}, at attempt {effect.failures + 1}"
+        return Finished(effect, broken(error, scope, note), summary(error), True)
+    finally:
+        performing.key = None
+    try:
+        return Finished(
+            effect, (True, scope.pack(result, f"The result of {effect.name}", "result"))
+        )
+    except Exception as error:
+        return Finished(effect, broken(error, scope))
+
+
+class Effects:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.running: dict[tuple[int, int], Effect] = {}
+        self.finished: list[Finished] = []
+        self._due = 0.0
+
+    @property
+    def due(self) -> float:
+        """When one may next be started."""
+        return self._due if len(self.running) < self._site.limits.effects else math.inf
+
+    def collect(self, now: float) -> None:
+        """Put the results into the group."""
+        site = self._site
+        for effect, outcome, error, may_retry in self.finished:
+            failures = effect.failures + (outcome is not None)
+            if may_retry and failures <= effect.retries:
+                pause = min(_FIRST_PAUSE * 2 ** min(effect.failures, 20), _LONGEST_PAUSE)
+                site.group.effects[effect[:2]] = effect._replace(
+                    due=now + (pause if outcome else 1.0),
+                    failures=failures,
+                    running=False,
+                    blame=0,
+                    error=error,
+                )
+            elif outcome is not None:
+                self._end(effect, outcome)
+
+    def start(self, now: float) -> None:
+        """Mark in the group those that are due."""
+        site = self._site
+        suspects = any(effect.blame >= _SUSPECT for effect in self.running.values())
+        for effect in site.store.effects(site.life.host, site.limits.effects - len(self.running)):
+            if effect.due > now:
+                break
+            if effect.blame >= GUILTY:
+                error = PoisonError(f"The effect {effect.name} was given up: its host kept dying.")
+                self._end(effect, broken(error, site))
+            elif effect.blame >= _SUSPECT and suspects:
+                site.group.effects[effect[:2]] = effect._replace(due=now + _FIRST_PAUSE)
+            else:
+                suspects = suspects or effect.blame >= _SUSPECT
+                site.group.effects[effect[:2]] = effect._replace(running=True)
+
+    def committed(self) -> list[Effect]:
+        """Give the effects to launch."""
+        group = self._site.group
+        launched = []
+        for key, effect in group.effects.items():
+            self.running.pop(key, None)
+            if effect is not None and effect.running:
+                self.running[key] = effect
+                launched.append(effect)
+        self.finished = [done for done in self.finished if done.effect[:2] not in group.effects]
+        self.look_ahead()
+        return launched
+
+    def look_ahead(self) -> None:
+        waiting = self._site.store.effects(self._site.life.host, 1)
+        self._due = waiting[0].due if waiting else math.inf
+
+    def _end(self, effect: Effect, outcome: Outcome) -> None:
+        self._site.group.effects[effect[:2]] = None
+        self._site.answer(effect.vat, effect.promise, outcome)

@@ -1,0 +1,276 @@
+"""Pickle a vat's objects: plain ones whole and together, containers by their changes.
+
+Wherever a container, a promise or a numbered object occurs, it is pickled as its number, so it is
+one object again after a restart. Stores name the last four functions.
+"""
+
+import io
+import pickle
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from anabranch.base.errors import StateError
+from anabranch.vats.containers.tracking import Container
+from anabranch.vats.core.names import Finder, MissingCode, class_name
+from anabranch.vats.references import Promise
+from anabranch.vats.scope import thread
+
+ROOT = 0
+_METHODS = (types.MethodType, types.BuiltinMethodType)
+
+
+class Heap:
+    """Its methods run with the vat as the thread's scope."""
+
+    def __init__(self) -> None:
+        self.objects: dict[int, Any] = {}
+        """The root, what is exported, and what pending callbacks need."""
+        self.exported: set[int] = set()
+        self.versions: dict[str, int] = {}
+        """The `state_version` that each class had when it was saved, where that is not 0."""
+        self.containers: dict[int, weakref.ref[Container]] = {}
+        self.changed: set[int] = set()
+        self._unsaved: set[int] = set()
+        self._counter = 0
+        self._numbers: dict[int, int] = {}
+        self._pins: dict[int, int] = {}
+        self._cited: set[int] = set()
+        """Objects that a container's entry refers to. They stay for as long as it does."""
+        self._loose: dict[int, weakref.ref[Any]] = {}
+        self._loading: list[Container] = []
+
+    def take_numbers(self, count: int = 1) -> int:
+        """Give the first of some numbers that nothing in this vat has had."""
+        self._counter += count
+        return self._counter - count + 1
+
+    def set_root(self, root: object) -> None:
+        self.objects[ROOT], self._numbers[id(root)] = root, ROOT
+
+    def number_of(self, thing: object) -> int | None:
+        number = self._numbers.get(id(thing))
+        return number if number is not None and self.find(number) is thing else None
+
+    def find(self, number: int) -> Any:
+        return self._loose[number]() if number in self._loose else self.objects.get(number)
+
+    def pin(self, thing: object) -> int:
+        """Keep an object, under a number, until `unpin`."""
+        number = self.number_of(thing)
+        if number is None:
+            number = self._numbers[id(thing)] = self.take_numbers()
+        if number != ROOT:
+            self._loose.pop(number, None)
+            self.objects[number] = thing
+            self._pins[number] = self._pins.get(number, 0) + 1
+        return number
+
+    def unpin(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._pins[number] -= 1
+            if not self._pins[number]:
+                del self._pins[number]
+                self._let_go(number)
+
+    def pack_callback(self, callback: object) -> tuple[bytes, list[int]]:
+        """Copy a callback's data, but pin the objects whose methods it calls. Give the pins too."""
+        pickler = _CallbackPickler(self)
+        try:
+            pickler.dump(callback)
+        except BaseException:
+            self.unpin(pickler.pins)
+            raise
+        return pickler.file.getvalue(), pickler.pins
+
+    def dump_objects(self) -> bytes:
+        objects = self.objects
+        if self._loose:
+            objects = {**objects, **self._sweep_loose()}
+        pickler = _ObjectPickler(self)
+        pickler.dump(objects)
+        return pickler.file.getvalue()
+
+    def dump_changes(self) -> bytes:
+        """Give all that changed in containers as one blob. Pickling it may adopt more of them."""
+        pickler = EntryPickler(self)
+        while self.changed:
+            numbers = sorted(self.changed)
+            self.changed.clear()
+            pickler.dump([(c, self._take_change(c)) for c in self.live(numbers)])
+            pickler.clear_memo()
+        return pickler.file.getvalue()
+
+    def dump(self, objects: bytes) -> bytes:
+        parts = (
+            self._counter,
+            self.versions,
+            self._pins,
+            [*self.exported],
+            [*self._cited],
+            objects,
+        )
+        return pickle.dumps(parts, 5)
+
+    def load(self, state: bytes, changes: Iterable[bytes]) -> dict[str, type]:
+        """Give the classes that were met, by their stored names."""
+        self._counter, self.versions, self._pins, exported, cited, objects = pickle.loads(state)
+        self.exported, self._cited = set(exported), set(cited)
+        classes: dict[str, type] = {}
+        self.objects = Finder(io.BytesIO(objects), classes).load()
+        self._numbers = {id(thing): number for number, thing in self.objects.items()}
+        for blob in changes:
+            file = io.BytesIO(blob)
+            while file.tell() < len(blob):
+                for container, change in Finder(file, classes).load():
+                    container._apply(change)
+        for number in self.objects.keys() - self._pins.keys() - {ROOT}:
+            self._let_go(number)
+        self._loading.clear()
+        return classes
+
+    def live(self, numbers: Iterable[int] | None = None) -> list[Container]:
+        """Give those of the containers that still exist, and forget the others."""
+        found = []
+        for number in list(self.containers if numbers is None else numbers):
+            if number in self.containers and (container := self.containers[number]()) is not None:
+                found.append(container)
+            else:
+                self.containers.pop(number, None)
+        return found
+
+    def forget_saved(self) -> None:
+        """Have the next save write every container whole."""
+        for container in self.live():
+            container._changed = container._log = None
+        self.containers.clear()
+        self.changed.clear()
+        self.versions = {}
+
+    def _take_change(self, container: Container) -> Any:
+        log, container._log = container._log, None
+        if container._number not in self._unsaved:
+            return container._change(log)
+        self._unsaved.remove(container._number)
+        return container._as_change(container._snapshot())
+
+    def _adopt(self, container: Container, number: int) -> None:
+        container._changed, container._number = self.changed, number
+        self.containers[number] = weakref.ref(container)
+
+    def _let_go(self, number: int) -> None:
+        thing = self.objects[number]
+        if number not in self._cited:
+            del self.objects[number], self._numbers[id(thing)]
+        elif type(thing).__weakrefoffset__:
+            self._loose[number] = weakref.ref(self.objects.pop(number))
+
+    def _sweep_loose(self) -> dict[int, Any]:
+        alive = {n: thing for n, ref in self._loose.items() if (thing := ref()) is not None}
+        if dead := self._loose.keys() - alive.keys():
+            self._cited -= dead
+            self._loose = {number: self._loose[number] for number in alive}
+            self._numbers = {id(thing): n for n, thing in (self.objects | alive).items()}
+        return alive
+
+
+class _ObjectPickler(pickle.Pickler):
+    def __init__(self, heap: Heap) -> None:
+        self.file, self.heap = io.BytesIO(), heap
+        super().__init__(self.file, 5)
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, type):
+            version = getattr(thing, "state_version", 0)
+            if version and type(version) is int:
+                self.heap.versions[class_name(thing)] = version
+        elif isinstance(thing, Container):
+            if thing._changed is not self.heap.changed or getattr(thing, "__dict__", None):
+                self._adopt(thing)
+            return _container, (type(thing), thing._number)
+        elif isinstance(thing, Promise) and thing._keeper is thread.scope:
+            return _promise, (thing._id,)
+        return NotImplemented
+
+    def _adopt(self, container: Container) -> None:
+        kind = type(container).__name__
+        if getattr(container, "__dict__", None):
+            raise StateError(f"a {kind} has attributes, but a container saves only its entries")
+        if container._changed is not None:
+            raise StateError(f"a {kind} is shared with another vat, through a global or a class")
+        self.heap._adopt(container, self.heap.take_numbers())
+        self.heap._unsaved.add(container._number)
+        self.heap.changed.add(container._number)
+
+
+class EntryPickler(_ObjectPickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if id(thing) in self.heap._numbers and not isinstance(thing, Container | Promise):
+            number = self.heap.number_of(thing)
+            if number is not None:
+                self.heap._cited.add(number)
+                return _object, (number,)
+        return super().reducer_override(thing)
+
+
+class _CallbackPickler(pickle.Pickler):
+    def __init__(self, heap: Heap) -> None:
+        self.file, self._heap = io.BytesIO(), heap
+        self.pins: list[int] = []
+        super().__init__(self.file, 5)
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, _METHODS):
+            owner = thing.__self__
+            if owner is not None and not isinstance(owner, type | types.ModuleType):
+                return _method, (self._pin(owner), _name_of(thing))
+        elif isinstance(thing, Container | Promise) or self._heap.number_of(thing) is not None:
+            return _object, (self._pin(thing),)
+        return NotImplemented
+
+    def _pin(self, thing: object) -> int:
+        number = self._heap.pin(thing)
+        if number != ROOT:
+            self.pins.append(number)
+        return number
+
+
+def _name_of(method: Any) -> str:
+    """A mangled or decorated method is not found under its `__name__`."""
+    owner = method.__self__
+    if getattr(owner, method.__name__, None) == method:
+        return str(method.__name__)
+    for cls in type(owner).__mro__:
+        for name, function in vars(cls).items():
+            if function is method.__func__:
+                return name
+    raise pickle.PicklingError(f"{method.__name__} is not a method of {type(owner).__name__}")
+
+
+def _container(cls: type[Container], number: int) -> Container:
+    heap: Heap = thread.scope.heap
+    container = heap.containers[number]() if number in heap.containers else None
+    if container is None:
+        container = cls.__new__(cls)
+        heap._adopt(container, number)
+        heap._loading.append(container)
+    return container
+
+
+def _object(number: int) -> Any:
+    return thread.scope.heap.find(number)
+
+
+def _method(number: int, name: str) -> Any:
+    owner = _object(number)
+    if not hasattr(owner, name):
+        raise MissingCode(
+            f"A callback is waiting for {type(owner).__qualname__}.{name}, which no longer exists. "
+            f"Keep its old name too: `{name} = new_name` in the class."
+        )
+    return getattr(owner, name)
+
+
+def _promise(number: int) -> Any:
+    return thread.scope.promises.handle(number)

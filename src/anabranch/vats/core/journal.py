@@ -1,0 +1,129 @@
+"""Keep a vat's log of changes short, without stopping its turns.
+
+The log is a snapshot and the changes since. A new generation starts with a shallow copy of the
+containers, which is written a part with each commit, while the changes go on being logged behind
+it. Its last part makes it current, and the older rows go. A crash before that only wastes it.
+
+A mutable value may be newer in the snapshot than the copy is. Then it was read, so a later change
+replaces it.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.vats.containers.tracking import Container
+from anabranch.vats.core.heap import EntryPickler, Heap
+from anabranch.vats.core.records import Commit, Limits
+
+_FIRST_PART = -(1 << 31)
+"""Parts of a snapshot are numbered up from here, so that they sort before the changes."""
+_ROW_BYTES = 200
+"""What replaying a row costs, beyond its size."""
+_PART_ENTRIES = 16_384
+
+
+class Journal:
+    def __init__(self, vat: int, heap: Heap, limits: Limits) -> None:
+        self._vat, self._heap, self._limits = vat, heap, limits
+        self._generation = self._number = 0
+        self._snapshot_bytes = self._log_bytes = 0
+        self._most_entries = self._uncounted = 0
+        self._unwritten: deque[tuple[Container, tuple[Sequence[Any], ...]]] = deque()
+        self._position = self._part = self._stride = 0
+
+    @property
+    def compacting(self) -> bool:
+        return bool(self._unwritten)
+
+    @property
+    def size(self) -> int:
+        return self._snapshot_bytes + self._log_bytes
+
+    def replay(self, current: int, rows: list[tuple[int, int, bytes]]) -> list[bytes]:
+        """Give the blobs to apply, from the rows of generation `current` and later."""
+        blobs, self._generation = [], current
+        for generation, number, data in rows:
+            self._generation, self._number = generation, max(0, number + 1)
+            if generation == current and (number < 0 or not self.size):
+                self._snapshot_bytes += len(data)
+            else:
+                self._log_bytes += len(data) + _ROW_BYTES
+            if number >= 0 or generation == current:
+                blobs.append(data)
+        return blobs
+
+    def restart(self, group: Commit) -> None:
+        """Drop the whole log in this commit, which must then write every container."""
+        self._heap.forget_saved()
+        self._next_generation()
+        group.compacted.append((self._vat, self._generation))
+
+    def append(self, changes: bytes, group: Commit) -> None:
+        if changes:
+            group.changes.append((self._vat, self._generation, self._number, changes))
+            if self.size:
+                self._log_bytes += len(changes) + _ROW_BYTES
+            else:
+                self._snapshot_bytes = len(changes)
+            self._number += 1
+        if not self._unwritten and self.size and self._is_wasteful():
+            self._next_generation()
+            self._unwritten.extend((c, c._snapshot()) for c in self._heap.live() if len(c))
+            if not self._unwritten:
+                group.compacted.append((self._vat, self._generation))
+        # Parts outpace the changes, so that a snapshot ends under any load.
+        goal = self._snapshot_bytes + max(self._limits.snapshot_part_bytes, 2 * len(changes))
+        if self._unwritten:
+            self._write_part(goal, max(_PART_ENTRIES, len(changes) // 4), group)
+
+    def _is_wasteful(self) -> bool:
+        if self._log_bytes > 2 * self._snapshot_bytes + self._limits.log_bytes:
+            return True
+        # Emptying or dropping a container logs almost nothing, so entries are counted too.
+        self._uncounted += 16
+        if self._uncounted < len(self._heap.containers) or self.size < self._limits.log_bytes:
+            return False
+        self._uncounted, entries = 0, sum(map(len, self._heap.live()))
+        self._most_entries = max(self._most_entries, entries)
+        return entries < self._most_entries // 4
+
+    def _next_generation(self) -> None:
+        self._generation += 1
+        self._number = self._snapshot_bytes = self._log_bytes = self._most_entries = 0
+        self._position, self._part, self._stride = 0, _FIRST_PART, 1
+
+    def _write_part(self, goal: int, entries: int, group: Commit) -> None:
+        data = bytearray()
+        try:
+            while self._unwritten and self._snapshot_bytes + len(data) < goal and entries > 0:
+                pickler = EntryPickler(self._heap)
+                pickler.dump(self._take(self._stride))
+                data += pickler.file.getbuffer()
+                entries -= self._stride
+                # Entries may be of any size, so feel the way towards a quarter of a part.
+                fitting = (
+                    self._stride * self._limits.snapshot_part_bytes // 4 // pickler.file.tell()
+                )
+                self._stride = max(1, min(4 * self._stride, fitting, _PART_ENTRIES // 4))
+        except Exception:  # a value that was removed since the copy, and then spoiled
+            self._unwritten.clear()
+            return
+        group.changes.append((self._vat, self._generation, self._part, bytes(data)))
+        self._part += 1
+        self._snapshot_bytes += len(data)
+        if not self._unwritten:
+            group.compacted.append((self._vat, self._generation))
+
+    def _take(self, count: int) -> list[tuple[Container, Any]]:
+        changes = []
+        while count > 0 and self._unwritten:
+            container, columns = self._unwritten[0]
+            rows = tuple(column[self._position : self._position + count] for column in columns)
+            changes.append((container, container._as_change(rows)))
+            count -= len(rows[0])
+            self._position += len(rows[0])
+            if self._position == len(columns[0]):
+                self._unwritten.popleft()
+                self._position = 0
+        return changes

@@ -1,0 +1,101 @@
+"""What vats send each other, and how a vat's id says where it runs.
+
+A message is a plain tuple, `(kind, target, asker, promise, *details)`. Its answer settles that
+promise of `asker`, and an asker of 0 wants none. Users' values are in it as bytes, so it can be
+routed, kept and refused without their classes. These shapes are part of the store format.
+"""
+
+import pickle
+import re
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import UsageError
+
+Message = tuple[Any, ...]
+Outcome = tuple[bool, bytes]
+"""True and a pickled value, or False and a pickled `Failure`."""
+
+DONE: Outcome = (True, pickle.dumps(None, 5))
+
+CALL = 0  # object's number, method, arguments, once
+SETTLE = 1  # promise, outcome
+CALLBACK = 2  # callbacks and their data, pinned objects, the outcome to hand them or None
+EXPIRE = 3  # the time-out's promise, the promise that it watches, seconds
+CREATE = 4  # name, class name, the constructor's call
+WAKE = 5
+DESTROY = 6  # object's number
+RESUME = 7  # a target of 0 means every vat of the host
+_KINDS = ("", "an answer", "a callback", "a time-out", "spawn", "spawn", "destroy", "resume")
+
+SLOTS = 1 << 10
+_SERIALS = 1 << 30
+
+
+class Packet(NamedTuple):
+    """Hosts are numbered from 0, and a client is negative. `data` is a pickled list of messages."""
+
+    sender: int
+    receiver: int
+    acknowledged: int
+    first: int = 0
+    data: bytes = b""
+
+
+class Placement(NamedTuple):
+    """The low bits of a vat's id are its slot, so routing needs no directory."""
+
+    hosts: int
+    lenient: bool = False
+    """Accept the name of a host that does not exist, as `hosts=0` must."""
+
+    def peer_of(self, address: int) -> int:
+        return address if address < 0 else address % SLOTS % self.hosts
+
+    def slot_on(self, host: str) -> int:
+        found = re.fullmatch(r"host-(\d{1,3})", host) if isinstance(host, str) else None
+        if found is None or not (self.lenient or int(found[1]) < self.hosts):
+            names = ", ".join(map(host_name, range(self.hosts)))
+            raise UsageError(f"There is no host {host!r}. The hosts are: {names}.")
+        return int(found[1])
+
+
+def host_name(host: int) -> str:
+    return f"host-{host}"
+
+
+def describe_vat(vat: int, name: str | None = None, class_name: str | None = None) -> str:
+    label = f"vat {vat:x}" if name is None else f"vat {name!r}"
+    return f"{label} ({class_name.partition(':')[2]})" if class_name else label
+
+
+def describe(message: Message) -> str:
+    return f"{message[5]}()" if message[0] == CALL else _KINDS[message[0]]
+
+
+def not_async(method: str) -> str:
+    return (
+        f"{method} is `async def`, but a turn cannot wait. Make it a plain method, and use "
+        "ab.when(promise, callback) to go on later, or ab.effect for outside work."
+    )
+
+
+def timed_out(seconds: float) -> str:
+    return f"No answer came within {seconds:g} s. The call may have run, or may yet."
+
+
+class VatIds:
+    """Makes ids that are never used twice, since no two hosts or clients share an epoch."""
+
+    def __init__(self, epoch: int, placement: Placement) -> None:
+        self._epoch, self._placement = epoch, placement
+        self._serial = self._slot = 0
+
+    def new(self, host: str | None) -> int:
+        if host is None:
+            slot, self._slot = self._slot, (self._slot + 1) % SLOTS
+        else:
+            slot = self._placement.slot_on(host)
+        self._serial += 1
+        if self._serial >= _SERIALS:
+            raise UsageError("One process cannot spawn more vats than this. Restart the cluster.")
+        return (self._epoch * _SERIALS + self._serial) * SLOTS + slot

@@ -1,0 +1,51 @@
+"""Bring a vat's objects up to the `state_version` of the running code."""
+
+import io
+import pickle
+from typing import Any
+
+from anabranch.vats.containers.tracking import Container
+from anabranch.vats.core.heap import Heap
+from anabranch.vats.core.outcomes import Undo
+from anabranch.vats.references import Promise
+
+
+def outdated(heap: Heap, classes: dict[str, type]) -> dict[type, int]:
+    """Give the stored version of each class whose code has another."""
+    stored = {cls: heap.versions.get(name, 0) for name, cls in classes.items()}
+    return {cls: version for cls, version in stored.items() if version != _version(cls)}
+
+
+def migrate(heap: Heap, stored: dict[type, int]) -> None:
+    """Call `migrate` on each instance, those inside an object before it. Raises `Undo`."""
+    for thing in reversed(_instances(heap, stored)):
+        cls = type(thing)
+        versions = f"state_version {stored[cls]} in the store and {_version(cls)} in the code"
+        if stored[cls] > _version(cls):
+            raise Undo(f"{cls.__qualname__} has {versions}. Run the newer code.")
+        if not hasattr(cls, "migrate"):
+            raise Undo(f"{cls.__qualname__} has {versions}. Add migrate(self, from_version).")
+        try:
+            thing.migrate(stored[cls])
+        except Exception as error:
+            raise Undo(f"{cls.__qualname__}.migrate({stored[cls]}) failed") from error
+
+
+def _version(cls: type) -> int:
+    version = getattr(cls, "state_version", 0)
+    return version if type(version) is int else 0
+
+
+def _instances(heap: Heap, classes: dict[type, int]) -> list[Any]:
+    found = []
+
+    class Walker(pickle.Pickler):
+        def reducer_override(self, thing: Any) -> Any:
+            if type(thing) in classes:
+                found.append(thing)
+            if isinstance(thing, Container):
+                return list, (), None, iter(thing._snapshot())
+            return (int, ()) if isinstance(thing, Promise) else NotImplemented
+
+    Walker(io.BytesIO(), 5).dump(heap.objects)
+    return found

@@ -1,0 +1,56 @@
+"""Find code by the name that the store holds, and tell missing code from other trouble."""
+
+import io
+import pickle
+from typing import Any
+
+from anabranch.vats.scope import Scope
+
+
+class MissingCode(Exception):
+    """A class or a function that the running program does not have, or not yet."""
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def find(name: str) -> Any:
+    return Finder(io.BytesIO()).find_class(*name.split(":"))
+
+
+class Finder(pickle.Unpickler):
+    """Raises `MissingCode`, and notes each class that it finds under its stored name."""
+
+    def __init__(self, file: io.BytesIO, classes: dict[str, type] | None = None) -> None:
+        super().__init__(file)
+        self._classes = {} if classes is None else classes
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            found = super().find_class(module, name) if "." not in name else _nested(module, name)
+        except Exception as error:
+            raise MissingCode(
+                f"{module}.{name} cannot be found ({type(error).__name__}: {error}). If it was "
+                f"renamed or moved, keep its old name too: `{name} = NewName` in {module}."
+            ) from error
+        if isinstance(found, type):
+            self._classes[f"{module}:{name}"] = found
+        return found
+
+
+def _nested(module: str, name: str) -> Any:
+    outer, *inner = name.split(".")
+    found = pickle.Unpickler(io.BytesIO()).find_class(module, outer)
+    for part in inner:
+        found = getattr(found, part)
+    return found
+
+
+def unpack(data: bytes, scope: Scope) -> Any:
+    """Unpickle a value, raising `MissingCode` where that is what is wrong."""
+    try:
+        return scope.loads(data)
+    except Exception:
+        with scope:
+            return Finder(io.BytesIO(data)).load()

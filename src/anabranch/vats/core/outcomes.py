@@ -1,0 +1,93 @@
+"""Turn results and errors into outcomes, and back."""
+
+import logging
+import pickle
+import traceback
+from typing import Any
+
+from anabranch.base.errors import Error, UsageError
+from anabranch.base.failures import Failure
+from anabranch.base.usercode import is_ours
+from anabranch.vats.core.messages import Outcome
+from anabranch.vats.core.names import unpack
+from anabranch.vats.core.records import Notice
+from anabranch.vats.scope import Scope, thread
+
+
+class Undo(BaseException):
+    """Raise it in a turn to undo the turn and pause the vat, with the message kept.
+
+    The vat tries the message again at `cluster.resume`, or when its host next starts. Like
+    `KeyboardInterrupt`, it passes through `except Exception`.
+    """
+
+
+class Resolver:
+    """What the reference from `ab.promise()` leads to. The first call of either method counts."""
+
+    def __init__(self, keeper: Any, promise: int) -> None:
+        self._keeper, self._promise = keeper, promise
+
+    def resolve(self, value: object = None) -> None:
+        self._keeper.settle(self._promise, (True, self._keeper.dumps(value)))
+
+    def reject(self, error: object) -> None:
+        reason = error if isinstance(error, BaseException) else Error(str(error))
+        self._keeper.settle(self._promise, broken(reason, self._keeper))
+
+
+def not_a_reference(method: str, value: object) -> UsageError:
+    return UsageError(
+        f"{method}() was called on a promise whose value is a {type(value).__qualname__}, not a "
+        "reference. Return ab.export(obj) from the method, or wait for the value first."
+    )
+
+
+def broken(error: BaseException, scope: Scope, note: str | None = None) -> Outcome:
+    if not isinstance(error, Exception):  # raising it again would end the waiting program
+        error, error.__cause__ = Error(f"The code raised {error!r}."), error
+    failure = Failure.of(error, scope)
+    if note:
+        failure.notes.append(note)
+    return False, pickle.dumps(failure, 5)
+
+
+def error_of(outcome: Outcome, scope: Scope) -> BaseException:
+    failure: Failure = pickle.loads(outcome[1])
+    return failure.exception(scope)
+
+
+def value_of(outcome: Outcome, scope: Scope) -> Any:
+    """Give the value, or raise the error."""
+    if outcome[0]:
+        return unpack(outcome[1], scope)
+    raise error_of(outcome, scope)
+
+
+def summary(error: BaseException) -> str:
+    """Give the error on one line, with the last of the user's lines that it passed."""
+    text = traceback.format_exception_only(error)[0].strip().removeprefix(f"{Error.__module__}.")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_ours(f.filename)]
+    return f"{text} (at {frames[-1].filename}:{frames[-1].lineno})" if frames else text
+
+
+def unobserved(error: BaseException) -> Notice:
+    text = "".join(traceback.format_exception(error)).rstrip()
+    return Notice(logging.ERROR, f"A promise was broken, and nothing observes it:\n{text}")
+
+
+def joined(values: list[bytes]) -> Outcome:
+    """Give the outcome that is a list of these values, without needing their classes."""
+    return True, pickle.dumps(_Joined(values), 5)
+
+
+class _Joined:
+    def __init__(self, values: list[bytes]) -> None:
+        self._values = values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _each, (self._values,)
+
+
+def _each(values: list[bytes]) -> list[Any]:
+    return [unpack(value, thread.scope) for value in values]

@@ -1,0 +1,175 @@
+"""What the core reads from a store, and what it asks a driver to do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from anabranch.base.sizes import KB, MB
+from anabranch.vats.core.messages import Message, Outcome, Placement
+
+OWN_DEATH, OUTSIDE_DEATH, GUILTY = 3, 1, 9
+"""Blame. A host that exits, crashes or hangs points at what it was running. SIGKILL may be that
+too, for want of memory, but is as likely somebody else's doing."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The simulator varies these, so that small tests reach every path."""
+
+    group_seconds: float = 0.01
+    group_turns: int = 20_000
+    careful_seconds: float = 1.0
+    """For how long turns run singly after a failure."""
+    window_bytes: int = 4 * MB
+    """What may be unacknowledged on one lane. The rest waits in the store."""
+    resend_seconds: float = 1.0
+    page: int = 1000
+    """How many timers or held messages are read at once."""
+    resident_vats: int = 2000
+    idle_seconds: float = 60.0
+    log_bytes: int = 32 * KB
+    """Changes are not compacted before they take this much."""
+    snapshot_part_bytes: int = 256 * KB
+    effects: int = 32
+    once_seconds: float = 24 * 3600.0
+    client_calls: int = 20_000
+    """How many of a client's calls to one host may be uncommitted before it waits."""
+
+
+class Clock(NamedTuple):
+    now: Callable[[], float]
+    """Seconds since 1970, for what is stored."""
+    ticks: Callable[[], float]
+    """Seconds that never jump."""
+
+
+class Life(NamedTuple):
+    """One start of a host."""
+
+    home: str
+    host: int
+    placement: Placement
+    client: int
+    epoch: int
+    blame: int
+    """For the death of the previous life. 0 after a clean stop."""
+    attempts: str
+    salt: str
+    """Random, so that effects' keys differ between stores, restored copies too."""
+
+
+class Batch(NamedTuple):
+    first: int
+    last: int
+    data: bytes
+
+
+class VatRow(NamedTuple):
+    name: str | None
+    class_name: str
+    born: bool
+    state: bytes
+    """The constructor's call, until it is born."""
+    generation: int = 0
+
+
+class OnceRow(NamedTuple):
+    at: float
+    fingerprint: int
+    promise: int
+    outcome: Outcome | None
+
+
+class Effect(NamedTuple):
+    vat: int
+    promise: int
+    key: str
+    name: str
+    call: bytes
+    due: float
+    retries: int
+    failures: int = 0
+    running: bool = False
+    blame: int = 0
+    error: str = ""
+
+
+class Hold(NamedTuple):
+    """Why a vat takes no messages. They are kept."""
+
+    state: str
+    """"paused" by its own turn, or "asleep" because it cannot be loaded."""
+    reason: str
+    cause: bytes | None = None
+
+
+class Notice(NamedTuple):
+    """A line for the owner's log."""
+
+    level: int
+    text: str
+    once: bool = False
+
+
+@dataclass(slots=True)
+class Commit:
+    """One transaction. In a dict, None deletes the row."""
+
+    host: int
+    epoch: int
+    number: int
+    """Counts this life's commits, so that repeating one whose outcome is unknown does no harm."""
+    attempts: str = ""
+    last: bool = False
+    lanes: list[tuple[int, int, int]] = field(default_factory=list)
+    """(peer, sent, received)"""
+    batches: list[tuple[int, Batch]] = field(default_factory=list)
+    acknowledged: list[tuple[int, int]] = field(default_factory=list)
+    created: dict[int, VatRow] = field(default_factory=dict)
+    saved: list[tuple[int, str, bytes]] = field(default_factory=list)
+    """(vat, class name, state)"""
+    changes: list[tuple[int, int, int, bytes]] = field(default_factory=list)
+    """(vat, generation, number, data)"""
+    compacted: list[tuple[int, int]] = field(default_factory=list)
+    promises: list[tuple[int, int, bool, bytes | None]] = field(default_factory=list)
+    """(vat, number, whether it is pending, data)"""
+    timers: dict[tuple[int, int], tuple[float, Message] | None] = field(default_factory=dict)
+    effects: dict[tuple[int, int], Effect | None] = field(default_factory=dict)
+    once: dict[tuple[int, str], OnceRow] = field(default_factory=dict)
+    forget_once_before: float | None = None
+    holds: dict[int, Hold | None] = field(default_factory=dict)
+    held: list[Message] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)
+    destroyed: dict[int, None] = field(default_factory=dict)
+
+
+class Reader(Protocol):
+    """The committed contents of a store. Raises `StoreError` for what it cannot read."""
+
+    def lanes(self, host: int) -> list[tuple[int, int, int]]: ...
+
+    def batches(self, host: int, peer: int, after: int, size: int) -> list[Batch]:
+        """Give the batches that end after a sequence number, until they reach `size` bytes."""
+
+    def vat(self, vat: int) -> VatRow | None: ...
+
+    def describe(self, vat: int) -> str: ...
+
+    def changes(self, vat: int, generation: int) -> list[tuple[int, int, bytes]]:
+        """Give (generation, number, data) from a generation on, in order."""
+
+    def promises(self, vat: int) -> list[tuple[int, bytes]]: ...
+
+    def once(self, vat: int, key: str) -> OnceRow | None: ...
+
+    def has_once_before(self, time: float) -> bool: ...
+
+    def timers(self, host: int, until: float, count: int) -> list[tuple[int, Message]]:
+        """Give the number and the message of the earliest timers that are due."""
+
+    def next_timer(self, host: int) -> float: ...
+
+    def effects(self, host: int, count: int) -> list[Effect]:
+        """Give the earliest effects that are not running."""
+
+    def held(self, host: int, after: int, count: int) -> list[tuple[int, Message]]: ...

@@ -1,0 +1,103 @@
+"""Put what a vat's turns changed into the group, or say what cannot be saved."""
+
+import logging
+import pickle
+from typing import Any
+
+from anabranch.base.errors import StateError
+from anabranch.base.sizes import KB, MB, format_size
+from anabranch.vats.containers.tracking import Container
+from anabranch.vats.core.heap import ROOT
+from anabranch.vats.core.names import class_name
+from anabranch.vats.core.outcomes import error_of, unobserved
+from anabranch.vats.core.records import Notice
+from anabranch.vats.core.site import Site
+from anabranch.vats.core.vat import Vat
+from anabranch.vats.references import Promise
+from anabranch.vats.scope import blame
+
+LARGE = 128 * KB
+MAX_SAVE = 900 * MB
+"""SQLite and PostgreSQL both refuse a value of 1 GB."""
+_INSTEAD = {dict: "ab.Dict", list: "ab.List", set: "ab.Set"}
+
+
+def save(vat: Vat, site: Site) -> None:
+    """Raises `StateError`. The vat must be the thread's scope."""
+    heap, group = vat.heap, site.group
+    try:
+        objects = heap.dump_objects()
+        changes = heap.dump_changes() if heap.changed else b""
+    except Exception as error:
+        raise StateError(
+            f"The state of {vat} cannot be saved: {_why(vat, error)}.\n"
+            "The call was undone. Keep only what pickles: data, references, and classes and "
+            "functions that have a name."
+        ) from None
+    if max(len(objects), len(changes)) > MAX_SAVE:
+        raise StateError(
+            f"One commit of {vat} would be above {format_size(MAX_SAVE)}. The call was undone.\n"
+            "Keep large state in ab.Dict or ab.List, and fill it over several calls."
+        )
+    if heap.containers:
+        vat.journal.append(changes, group)
+    state = heap.dump(objects)
+    if state != vat.state:
+        if len(state) > LARGE >= len(vat.state):
+            site.notices.append(_too_large(vat))
+        vat.state, vat.class_name = state, class_name(type(heap.objects[ROOT]))
+        group.saved.append((vat.id, vat.class_name, state))
+    if vat.promises.unsaved:
+        site.notices += [unobserved(error_of(outcome, vat)) for outcome in vat.promises.sweep()]
+        group.promises += [(vat.id, *row) for row in vat.promises.take_rows()]
+
+
+def _why(vat: Vat, error: Exception) -> str:
+    if isinstance(error, StateError):
+        return str(error)
+    places = [("self" if n == ROOT else type(x).__name__, x) for n, x in vat.heap.objects.items()]
+    reasons = (
+        blame(thing, error, name, fine=(Promise,)) for name, thing in places if _fails(thing)
+    )
+    return next(reasons, str(error))
+
+
+def _fails(thing: object) -> bool:
+    return _size(thing, ignore=(Promise,)) is None
+
+
+def _size(thing: object, ignore: tuple[type, ...], root: object = None) -> int | None:
+    class Measure(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            return (int, ()) if isinstance(part, ignore) or part is root else NotImplemented
+
+    class Tally:
+        size = 0
+
+        def write(self, data: Any) -> None:
+            self.size += memoryview(data).nbytes
+
+    try:
+        Measure(tally := Tally(), 5).dump(thing)
+    except Exception:
+        return None
+    return tally.size
+
+
+def _too_large(vat: Vat) -> Notice:
+    """The text leaves out the vat and the size, so that a class is warned about once."""
+    root = vat.heap.objects[ROOT]
+    names = [*getattr(root, "__dict__", ()), *getattr(type(root), "__slots__", ())]
+    sizes = {n: _size(getattr(root, n, None), (Container, Promise), root) or 0 for n in names}
+    name = max(sizes, key=sizes.__getitem__, default="")
+    if sizes.get(name, 0) > LARGE // 4:
+        value, what = getattr(root, name), f"{type(root).__qualname__}.{name} is large, and is"
+        kinds = (instead for kind, instead in _INSTEAD.items() if isinstance(value, kind))
+        advice = f"Use {next(kinds, 'ab.Dict, ab.List, ab.Set or ab.Matrix')}"
+    else:
+        what = (
+            f"The attributes and exported objects of {type(root).__qualname__} are large, and are"
+        )
+        advice = "Keep their data in ab.Dict or ab.List"
+    text = f"{what} saved whole at every commit. {advice}, which saves only what changed."
+    return Notice(logging.WARNING, text, once=True)

@@ -1,0 +1,345 @@
+"""Run one vat's turns, and serve what its code asks for during them.
+
+Nothing here takes effect until the site's group commits. A turn that raises `Undo` or
+`MissingCode` may have changed anything, so the group is then dropped, with its vats.
+"""
+
+import bdb
+import difflib
+import pickle
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any
+
+from anabranch.base.errors import (
+    NoSuchVatError,
+    ShippingError,
+    TimedOutError,
+    UnknownMethodError,
+    UsageError,
+)
+from anabranch.vats.core import messages as m
+from anabranch.vats.core import promises as p
+from anabranch.vats.core.heap import ROOT, Heap
+from anabranch.vats.core.journal import Journal
+from anabranch.vats.core.messages import DONE, Message, Outcome
+from anabranch.vats.core.names import MissingCode, class_name, unpack
+from anabranch.vats.core.outcomes import Resolver, broken, error_of, joined, not_a_reference
+from anabranch.vats.core.records import Effect, OnceRow, VatRow
+from anabranch.vats.core.site import Site
+from anabranch.vats.references import Once, Promise, Ref, caller_for
+from anabranch.vats.scope import MAX_MESSAGE, Scope, blame, within_limit
+
+
+class Vat(Scope):
+    """Implements `Caller`. Its methods run with itself as the thread's scope."""
+
+    in_turn = True
+
+    def __init__(self, id: int, row: VatRow, site: Site) -> None:
+        super().__init__(site.home)
+        self.id, self.name, self.class_name = id, row.name, row.class_name
+        self.heap = Heap()
+        self.journal = Journal(id, self.heap, site.limits)
+        self.promises = p.Promises(self, site.store.promises(id) if row.born else ())
+        self.state = b""
+        """As it was last saved."""
+        self._site = site
+        self._calls: list[tuple[int, int, int, tuple[Any, ...], float | None]] = []
+        """(promise, kind, target, details, due), to send when the turn ends."""
+
+    def __str__(self) -> str:
+        return m.describe_vat(self.id, self.name, self.class_name)
+
+    # Turns
+
+    def construct(self, call: bytes) -> None:
+        """Make the root object. It exists before `__init__` runs, which may export it."""
+        cls, args, kwargs = unpack(call, self)
+        root = cls.__new__(cls, *args, **kwargs)
+        self.heap.set_root(root)
+        try:
+            root.__init__(*args, **kwargs)
+        finally:
+            self.end_turn()
+
+    def run(self, message: Message) -> None:
+        kind = message[0]
+        if kind == m.CALL:
+            self._on_call(*message[2:])
+        elif kind == m.SETTLE:
+            self.settle(*message[4:])
+        elif kind == m.CALLBACK:
+            self._on_callback(*message[2:])
+        elif kind == m.EXPIRE:
+            self._on_expire(*message[4:])
+        elif kind == m.DESTROY:
+            self._on_withdraw(*message[2:])
+        if self._calls:
+            self.end_turn()
+
+    def end_turn(self) -> None:
+        """Send the turn's calls. Only now is it known which of their promises were kept."""
+        for promise, kind, target, details, due in self._calls:
+            # A timer dies with its vat, which must then know whom to tell.
+            address = self.promises.address(promise, self.id, may_forward=due is None)
+            message = (kind, target, *address, *details)
+            if due is None:
+                self._site.send(message)
+            else:
+                self._site.group.timers[self.id, promise] = due, message
+        self._calls.clear()
+
+    def _on_call(
+        self, asker: int, promise: int, number: int, name: str, arguments: bytes, once: Once | None
+    ) -> None:
+        from_client = asker == self._site.life.client
+        if once is not None:
+            if self._repeats(once, asker, promise):
+                return
+            asker, promise = self.id, self._remember(once, asker, promise)
+        try:
+            method = self._find_method(number, name)
+            try:
+                args, kwargs = pickle.loads(arguments)
+            except Exception:
+                args, kwargs = unpack(arguments, self)
+        except Exception as error:
+            if isinstance(error, MissingCode):
+                if not from_client:  # the sender has committed, so the message must not be lost
+                    raise
+                error = ShippingError(f"The arguments of {name}() cannot be read: {error}")
+            self._site.answer(asker, promise, broken(error, self))
+        else:
+            self._invoke(method, args, kwargs, name, asker, promise)
+
+    def _find_method(self, number: int, name: str) -> Any:
+        if number == ROOT or number in self.heap.exported:
+            target = self.heap.objects[number]
+        elif number < 0:
+            target = Resolver(self, -number)
+        else:
+            raise NoSuchVatError(f"Object {number} of {self} was destroyed.")
+        method = None if name.startswith("_") else getattr(target, name, None)
+        if callable(method):
+            return method
+        public = [n for n in dir(type(target)) if not n.startswith("_")]
+        if name in public or name in getattr(target, "__dict__", ()):
+            hint = "Only methods can be called from outside: add one that returns it."
+        elif similar := difflib.get_close_matches(name, public, 1):
+            hint = f"Did you mean {similar[0]}()?"
+        else:
+            hint = f"It has: {', '.join(public) or 'none'}."
+        raise UnknownMethodError(f"{type(target).__qualname__} has no public method {name}. {hint}")
+
+    def _invoke(
+        self, function: Any, args: Any, kwargs: Any, name: str, asker: int, promise: int
+    ) -> None:
+        try:
+            result = function(*args, **kwargs)
+            if isinstance(result, Promise):
+                self._listen(result, (p.FORWARD, asker, promise))
+                return
+            outcome = DONE if result is None else self._fulfilled(result, name, bool(asker))
+        except (MissingCode, bdb.BdbQuit):
+            raise
+        except (Exception, SystemExit) as error:
+            outcome = broken(error, self, f"In {name}() of {self}")
+        self._site.answer(asker, promise, outcome)
+
+    def _fulfilled(self, result: object, name: str, wanted: bool) -> Outcome:
+        if type(result) is CoroutineType:
+            result.close()
+            raise UsageError(m.not_async(name))
+        if not wanted:
+            return DONE
+        try:
+            if len(data := pickle.dumps(result, 5)) <= MAX_MESSAGE:
+                return True, data
+        except Exception:
+            pass  # `pack` says why
+        return True, self.pack(result, f"The result of {name}()", "result")
+
+    def _repeats(self, once: Once, asker: int, promise: int) -> bool:
+        site, (key, fingerprint) = self._site, once
+        known = site.group.once.get((self.id, key)) or site.store.once(self.id, key)
+        if known is None or (known.outcome and known.at < self.now() - site.limits.once_seconds):
+            return False
+        if known.fingerprint != fingerprint:
+            error = UsageError(f"The once key {key} was used for another call of {self}.")
+            site.answer(asker, promise, broken(error, self))
+        elif known.outcome:
+            site.answer(asker, promise, known.outcome)
+        else:
+            self._listen(self.promises.handle(known.promise), (p.FORWARD, asker, promise))
+        return True
+
+    def _remember(self, once: Once, asker: int, promise: int) -> int:
+        number = self._new_promise()
+        self.promises.listen(number, (p.REMEMBER, *once))
+        self.promises.listen(number, (p.FORWARD, asker, promise))
+        self._site.group.once[self.id, once[0]] = OnceRow(self.now(), once[1], number, None)
+        return number
+
+    def _on_callback(
+        self, asker: int, promise: int, callbacks: bytes, pins: list[int], outcome: Outcome | None
+    ) -> None:
+        args: tuple[Any, ...] = ()
+        try:
+            on_value, on_error = unpack(callbacks, self)
+            if outcome is None:
+                callback = on_value
+            elif outcome[0]:
+                callback, args = on_value, (unpack(outcome[1], self),) if on_value else ()
+            else:
+                callback, args = on_error, (error_of(outcome, self),)
+        except MissingCode:
+            raise
+        except Exception as error:
+            callback, outcome = None, broken(error, self)
+        if callback is not None:
+            name = getattr(getattr(callback, "func", callback), "__name__", "a callback")
+            self._invoke(callback, args, {}, name, asker, promise)
+        elif outcome is not None:
+            self._site.answer(asker, promise, outcome)
+        self.heap.unpin(pins)
+
+    def _on_expire(self, promise: int, watched: int, seconds: float) -> None:
+        record = self.promises.edit(watched)
+        if record is not None and (p.RACE, promise) in record.listeners:
+            record.listeners.remove((p.RACE, promise))
+        self.settle(promise, broken(TimedOutError(m.timed_out(seconds)), self))
+
+    def _on_withdraw(self, asker: int, promise: int, number: int) -> None:
+        if number in self.heap.exported:
+            self.heap.exported.remove(number)
+            self.heap.unpin([number])
+        self._site.answer(asker, promise, DONE)
+
+    # Promises
+
+    def settle(self, promise: int, outcome: Outcome) -> None:
+        """The first outcome counts."""
+        record = self.promises.edit(promise)
+        if record is not None and record.outcome is None:
+            record.outcome, listeners, record.listeners = outcome, record.listeners, []
+            for listener in listeners:
+                self._tell(listener, outcome)
+
+    def _listen(self, promise: Promise[Any], listener: p.Listener) -> None:
+        caller_for(promise)
+        if outcome := self.promises.listen(promise._id, listener):
+            self._tell(listener, outcome)
+
+    def _tell(self, listener: p.Listener, outcome: Outcome) -> None:
+        site = self._site
+        match listener:
+            case p.FORWARD, asker, promise:
+                site.answer(asker, promise, outcome)
+            case p.OBSERVE, promise, callbacks, pins:
+                self._calls.append((promise, m.CALLBACK, self.id, (callbacks, pins, outcome), None))
+            case p.PIPE, promise, name, arguments, once:
+                target = unpack(outcome[1], self) if outcome[0] else None
+                if isinstance(target, Ref):
+                    details = (target._number, name, arguments, once)
+                    self._calls.append((promise, m.CALL, target._vat, details, None))
+                else:
+                    error = not_a_reference(name, target)
+                    site.answer(self.id, promise, broken(error, self) if outcome[0] else outcome)
+            case p.PART, promise, index:
+                if whole := self.promises.add_part(promise, index, outcome):
+                    site.answer(self.id, promise, whole)
+            case p.RACE, promise:
+                site.group.timers[self.id, promise] = None
+                site.answer(self.id, promise, outcome)
+            case p.REMEMBER, key, fingerprint:
+                site.group.once[self.id, key] = OnceRow(self.now(), fingerprint, 0, outcome)
+
+    def _new_promise(self, forgettable: bool = False) -> int:
+        self.promises.add(number := self.heap.take_numbers(), forgettable)
+        return number
+
+    def _ask(self, kind: int, target: int, *details: Any, due: float | None = None) -> Promise[Any]:
+        self._calls.append((promise := self._new_promise(), kind, target, details, due))
+        return self.promises.handle(promise)
+
+    # What the vat's code can ask for
+
+    def now(self) -> float:
+        return self._site.clock.now()
+
+    def call(
+        self, target: Ref[Any] | Promise[Any], method: str, arguments: bytes, once: Once | None
+    ) -> Promise[Any]:
+        if isinstance(target, Ref):
+            return self._ask(m.CALL, target._vat, target._number, method, arguments, once)
+        self._listen(target, (p.PIPE, promise := self._new_promise(), method, arguments, once))
+        return self.promises.handle(promise)
+
+    def destroy(self, ref: Ref[Any]) -> Promise[None]:
+        return self._ask(m.DESTROY, ref._vat, ref._number)
+
+    def promise(self) -> tuple[Promise[Any], Ref[Any]]:
+        number = self._new_promise(forgettable=True)
+        return self.promises.handle(number), Ref(self.home, self.id, -number)
+
+    def resolved(self, value: Any) -> Promise[Any]:
+        outcome = True, self.pack(value, "A value given to ab.gather", "value")
+        self.settle(number := self._new_promise(), outcome)
+        return self.promises.handle(number)
+
+    def when(self, promise: Promise[Any], on_value: Any, on_error: Any) -> Promise[Any]:
+        callbacks, pins = self._pack_callbacks(on_value, on_error)
+        self._listen(promise, (p.OBSERVE, number := self._new_promise(), callbacks, pins))
+        return self.promises.handle(number)
+
+    def gather(self, promises: list[Promise[Any]]) -> Promise[list[Any]]:
+        number = self.heap.take_numbers(1 + len(promises))
+        record = self.promises.add(number)
+        record.parts = record.missing = len(promises)
+        record.outcome = None if promises else joined([])
+        for index, promise in enumerate(promises):
+            self._listen(promise, (p.PART, number, index))
+        return self.promises.handle(number)
+
+    def timeout(self, promise: Promise[Any], seconds: float) -> Promise[Any]:
+        number = self._new_promise()
+        expiry = (m.EXPIRE, self.id, 0, 0, number, promise._id, seconds)
+        self._site.group.timers[self.id, number] = self.now() + seconds, expiry
+        self._listen(promise, (p.RACE, number))
+        return self.promises.handle(number)
+
+    def after(self, seconds: float, callback: Callable[[], Any]) -> Promise[Any]:
+        callbacks, pins = self._pack_callbacks(callback, None)
+        return self._ask(m.CALLBACK, self.id, callbacks, pins, None, due=self.now() + seconds)
+
+    def effect(self, name: str, call: bytes, retries: int) -> Promise[Any]:
+        number = self._new_promise()
+        key = f"{self._site.life.salt}-{self.id:x}-{number:x}"
+        effect = Effect(self.id, number, key, name, call, self.now(), retries)
+        self._site.group.effects[self.id, number] = effect
+        return self.promises.handle(number)
+
+    def export(self, thing: object) -> Ref[Any]:
+        number = self.heap.number_of(thing)
+        if number is None or (number != ROOT and number not in self.heap.exported):
+            self.heap.exported.add(number := self.heap.pin(thing))
+        return Ref(self.home, self.id, number)
+
+    def spawn(self, cls: type, call: bytes, host: str | None) -> Ref[Any]:
+        """Its row is in this commit, so it exists for whoever is given the reference."""
+        vat = self._site.ids.new(host)
+        self._site.group.created[vat] = VatRow(None, class_name(cls), False, call)
+        self._site.send((m.WAKE, vat, 0, 0))
+        return Ref(self.home, vat)
+
+    def _pack_callbacks(self, *callbacks: object) -> tuple[bytes, list[int]]:
+        try:
+            data, pins = self.heap.pack_callback(callbacks)
+        except Exception as error:
+            raise ShippingError(
+                f"A callback cannot be stored: {blame(callbacks, error, 'callbacks')}.\n"
+                "The store holds names, never code. Use a method or a named function, with "
+                "functools.partial for its data."
+            ) from None
+        return within_limit(data, "A callback's data"), pins

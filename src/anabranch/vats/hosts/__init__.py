@@ -1,0 +1,1 @@
+"""Drive the protocol for real: in this process, or in supervised processes on this machine."""

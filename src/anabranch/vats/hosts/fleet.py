@@ -1,0 +1,38 @@
+"""What a cluster needs from wherever its hosts run."""
+
+from typing import Protocol
+
+from anabranch.vats.core.client import Client
+from anabranch.vats.core.messages import Packet
+from anabranch.vats.status import HostInfo
+
+
+class Fleet(Protocol):
+    """The hosts, as the owner sees them. They hand their packets and notices to the client."""
+
+    def start(self, client: Client) -> None: ...
+
+    def send(self, packet: Packet) -> None:
+        """Pass a packet on, or lose it. Called under the client's lock, so it must not block."""
+
+    def doze(self, seconds: float) -> None:
+        """Wait until `step` may have something to do. Only the background thread calls this."""
+
+    def step(self, seconds: float) -> None:
+        """Wait that long at most for something to do, and do it. One thread at a time."""
+
+    def wake(self) -> None:
+        """End the waiting in `doze` and `step`."""
+
+    def prepare(self, cls: type) -> None:
+        """Make sure that the hosts will run this class as it now is."""
+
+    def has_new_code(self) -> bool:
+        """Has code that a host was missing been defined since this was last asked?"""
+
+    def hosts(self) -> list[HostInfo]: ...
+
+    def blocker(self, host: int) -> str | None:
+        """Say what stops a host until somebody mends it."""
+
+    def close(self) -> None: ...

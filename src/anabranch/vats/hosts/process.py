@@ -1,0 +1,105 @@
+"""The main loop of a host process. It answers its supervisor only between groups."""
+
+import gc
+import os
+import socket
+import struct
+import sys
+import time
+from typing import NamedTuple
+
+from anabranch.base.errors import StoreError
+from anabranch.base.processes import Channel, Surroundings
+from anabranch.vats.core.messages import Packet
+from anabranch.vats.core.records import Life, Limits, Notice
+from anabranch.vats.hosts import program
+from anabranch.vats.hosts.runner import Runner
+from anabranch.vats.hosts.wires import Wires
+from anabranch.vats.store.sqlite import SQLite
+from anabranch.vats.store.tables import Replaced, Store
+
+HEARTBEAT = 0.25
+PEER = struct.Struct("<q")
+"""Comes with the descriptor of each new wire."""
+STOP = "stop"
+
+
+class Start(NamedTuple):
+    life: Life
+    limits: Limits
+    surroundings: Surroundings
+
+
+class Beat(NamedTuple):
+    trouble: str | None
+
+
+def serve(incoming: str, outgoing: str, wiring: str) -> None:
+    channel = Channel(int(incoming), int(outgoing))
+    start: Start = channel.receive()
+    start.surroundings.adopt()
+
+    def ask(name: str) -> bytes | str:
+        channel.send(name)
+        answer: bytes | str = channel.receive()
+        return answer
+
+    program.borrow_from(ask)
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)  # state is large and long-lived, and messages make no cycles
+    code = 0
+    try:
+        _Process(start, socket.socket(fileno=int(wiring))).run()
+    except StoreError as error:
+        channel.send(error)
+        code = 1
+    except Replaced:
+        code = 1
+    sys.stdout.flush()
+    os._exit(code)  # without waiting for threads that users' code started
+
+
+class _Process:
+    def __init__(self, start: Start, wiring: socket.socket) -> None:
+        self._owner, self._wiring = start.life.client, wiring
+        wiring.set_inheritable(False)
+        self._wires = Wires(start.life.host)
+        self._wires.watch(wiring.fileno())
+        store = Store(SQLite(start.life.home))
+        self._runner = Runner(start.life, store, start.limits, self._emit, self._wires.wake)
+        self._deferred: set[int] = set()
+
+    def run(self) -> None:
+        runner, wires, host = self._runner, self._wires, self._runner.host
+        wait, wiring, beat_at = wires.poller().wait, self._wiring.fileno(), 0.0
+        while not runner.stopped:
+            ready = wait(min(runner.delay(), HEARTBEAT))
+            for arrival in wires.read(ready):
+                if type(arrival) is not Packet:
+                    runner.stop()
+                elif runner.trouble is None:  # otherwise it is lost, and will be sent again
+                    host.receive(arrival)
+            for descriptor, _ in ready:
+                if descriptor == wiring:
+                    self._rewire()
+            while self._deferred and runner.trouble is None:
+                host.reconnected(self._deferred.pop())
+            runner.step()
+            if time.monotonic() > beat_at:
+                beat_at = time.monotonic() + HEARTBEAT
+                wires.tell(self._owner, Beat(runner.trouble))
+        wires.finish(self._owner)
+
+    def _rewire(self) -> None:
+        data, descriptors, _, _ = socket.recv_fds(self._wiring, PEER.size, 1)
+        if not data:
+            raise Replaced
+        [peer] = PEER.unpack(data)
+        self._wires.attach(peer, socket.socket(fileno=descriptors[0]))
+        self._deferred.add(peer)
+
+    def _emit(self, output: Packet | Notice) -> None:
+        if isinstance(output, Notice):
+            self._wires.tell(self._owner, output)
+        else:
+            self._wires.send(output)

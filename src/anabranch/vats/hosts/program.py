@@ -1,0 +1,131 @@
+"""Give a host the classes and functions of the owner's `__main__`, which it cannot import.
+
+The host asks for a name when it first meets it, and the answer fills in the host's own `__main__`,
+with the globals that the code uses. From then on pickles find it by name, on both sides.
+"""
+
+import io
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from anabranch.base.culprit import find_culprit
+from anabranch.base.errors import ShippingError
+from anabranch.base.shipping import CodePickler, fails_alone
+from anabranch.vats.references import Ref
+
+_CODE = (type, types.FunctionType)
+
+
+class Lender:
+    """The owner's side, for one life of one host."""
+
+    def __init__(self) -> None:
+        self.lent: dict[str, object] = {}
+        self.wanted: set[str] = set()
+        """Names that the host asked for before they were defined."""
+
+    def lend(self, name: str) -> bytes | str:
+        """Give the code of that name, or the reason why not."""
+        program = _program()
+        if name not in program:
+            self.wanted.add(name)
+            return f"the running program does not define {name}"
+        try:
+            data, lent = _pack(name, program[name], self.lent)
+        except ShippingError as error:
+            return str(error)
+        self.lent |= lent
+        return data
+
+    def take_arrivals(self) -> bool:
+        """Has a name that was wanted been defined since?"""
+        arrived = {name for name in list(self.wanted) if name in _program()}
+        self.wanted -= arrived
+        return bool(arrived)
+
+    def is_stale(self) -> bool:
+        """Has something that the host holds been defined anew, as a notebook does?"""
+        program = _program()
+        return any(program.get(name, code) is not code for name, code in list(self.lent.items()))
+
+
+def check(cls: type) -> None:
+    """Raise now what would stop a class of `__main__` from reaching the hosts."""
+    _pack(cls.__qualname__, cls, {})
+
+
+def borrow_from(ask: Callable[[str], bytes | str]) -> None:
+    """In a host: have `__main__` ask the owner for the names that it lacks."""
+    program, lock = _program(), threading.RLock()
+
+    def fetch(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        with lock:
+            if name not in program:
+                answer = ask(name)
+                if isinstance(answer, str):
+                    raise LookupError(answer)
+                unpickler = pickle.Unpickler(io.BytesIO(answer))
+                program[name] = unpickler.load()
+                program.update(unpickler.load())
+                for cls, qualified in unpickler.load():  # cloudpickle drops a nested class's
+                    cls.__qualname__ = qualified
+        return program[name]
+
+    for name in [name for name in program if not name.startswith("__")]:
+        del program[name]
+    program["__getattr__"] = fetch
+
+
+def _program() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def _defined(name: str) -> Any:
+    return _program()[name]
+
+
+class _Globals:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _program, ()
+
+
+class _Pickler(CodePickler):
+    def __init__(self, file: io.BytesIO, lent: dict[str, object]) -> None:
+        super().__init__(file)
+        self.globals_ref[id(_program())] = _Globals()
+        self._lent = lent
+        self.new: dict[str, object] = {}
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, _CODE) and thing.__module__ == "__main__":
+            name = thing.__qualname__
+            if self._lent.get(name) is thing:
+                return _defined, (name,)
+            if _program().get(name) is thing and name not in self._lent:
+                self.new[name] = thing
+        elif isinstance(thing, Ref):
+            return Ref, (thing._home, thing._vat, thing._number)
+        return super().reducer_override(thing)
+
+
+def _pack(name: str, code: object, lent: dict[str, object]) -> tuple[bytes, dict[str, object]]:
+    pickler = _Pickler(file := io.BytesIO(), lent)
+    try:
+        pickler.dump(code)
+        pickler.dump(dict(pickler.new))
+        classes = [c for c in pickler.met if isinstance(c, type) and c.__module__ == "__main__"]
+        pickler.dump([(cls, cls.__qualname__) for cls in classes])
+    except Exception as error:
+        path, culprit = find_culprit(code, fails_alone)
+        raise ShippingError(
+            f"{name} cannot be sent to the hosts: {path.lstrip('.') or 'it'} is a "
+            f"{type(culprit).__qualname__} ({error}).\nCreate that object inside the function that "
+            "uses it, or move the code into a module, which hosts import for themselves."
+        ) from None
+    return file.getvalue(), pickler.new

@@ -1,0 +1,112 @@
+"""Drive one host against a real store and clock, with threads for its effects."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from anabranch.base.errors import StoreError
+from anabranch.vats.core.effects import Finished, perform
+from anabranch.vats.core.host import Host
+from anabranch.vats.core.messages import Packet, Placement, host_name
+from anabranch.vats.core.records import Clock, Commit, Effect, Life, Limits, Notice
+from anabranch.vats.store.tables import Store
+
+CLOCK = Clock(time.time, time.monotonic)
+EFFECTS_GRACE = 5.0
+"""How long a clean stop waits for effects that are running."""
+_RETRY_SECONDS = 0.2
+
+
+def claim(
+    store: Store, home: str, host: int, placement: Placement, client: int, blame: int
+) -> Life:
+    return Life(home, host, placement, client, *store.claim(host, blame), os.urandom(8).hex())
+
+
+class Runner:
+    """`emit` takes what the host lets out. `wake` is called from an effect's thread when it ends."""
+
+    def __init__(
+        self,
+        life: Life,
+        store: Store,
+        limits: Limits,
+        emit: Callable[[Packet | Notice], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self.host = Host(life, store, CLOCK, limits)
+        self.trouble: str | None = None
+        """Why the store refuses the commit that is waiting. Until it is made, input must wait."""
+        self.stopped = False
+        self._store, self._emit, self._wake = store, emit, wake
+        self._commit: Commit | None = None
+        self._retry_at = 0.0
+        self._stop_by: float | None = None
+        self._launches: queue.SimpleQueue[Effect | None] = queue.SimpleQueue()
+        self._threads = 0
+        self._finished: deque[Finished] = deque()
+
+    def delay(self) -> float:
+        if self._commit is not None:
+            return max(0.0, self._retry_at - time.monotonic())
+        if self._stop_by is not None:
+            return 0.01
+        return 0.0 if self._finished else self.host.delay()
+
+    def step(self) -> None:
+        """Run one group, commit it, and let its output go. Raises `Replaced`."""
+        host = self.host
+        if self._commit is None:
+            while self._finished:
+                host.finish(self._finished.popleft())
+            if self._stop_by is None:
+                self._commit = host.work()
+            elif len(host.effects.running) <= len(host.effects.finished) or self._is_late():
+                self._commit = host.stop()
+        if self._commit is not None and not (self.trouble and time.monotonic() < self._retry_at):
+            self._try_commit(self._commit)
+        for output in host.take_output():
+            if isinstance(output, Effect):
+                self._launch(output)
+            else:
+                self._emit(output)
+
+    def stop(self) -> None:
+        """Take no more turns. A later `step` makes the last commit, and sets `stopped`."""
+        self._stop_by = self._stop_by or time.monotonic() + EFFECTS_GRACE
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._launches.put(None)
+
+    def _is_late(self) -> bool:
+        return self._stop_by is not None and time.monotonic() > self._stop_by
+
+    def _try_commit(self, commit: Commit) -> None:
+        try:
+            self._store.commit(commit)
+        except StoreError as error:
+            if self.trouble is None:
+                text = f"{host_name(commit.host)} cannot commit, and keeps trying: {error}"
+                self._emit(Notice(logging.ERROR, text))
+            self.trouble, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+            self.stopped = self._stop_by is not None
+        else:
+            self._commit = self.trouble = None
+            self.stopped = commit.last
+            self.host.committed()
+
+    def _launch(self, effect: Effect) -> None:
+        self._launches.put(effect)
+        if self._threads < len(self.host.effects.running):
+            self._threads += 1
+            threading.Thread(target=self._perform, name="anabranch-effect", daemon=True).start()
+
+    def _perform(self) -> None:
+        while effect := self._launches.get():
+            self._finished.append(perform(effect, self.host.life.home))
+            self._wake()

@@ -1,0 +1,187 @@
+"""Drive the client with threads.
+
+A thread that waits for a promise does the fleet's I/O itself, which saves a hand-over between
+threads on every call. Others that wait follow it. A background thread stands in when none does.
+"""
+
+import contextlib
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from anabranch.base.errors import StuckError, TimedOutError, UsageError
+from anabranch.vats.core.client import Client, Pending
+from anabranch.vats.core.messages import timed_out
+from anabranch.vats.core.records import Notice
+from anabranch.vats.hosts.fleet import Fleet
+
+log = logging.getLogger("anabranch")
+_CHECK = 0.25
+"""How often a long wait asks whether it is in vain."""
+_STAND_BY = 0.005
+
+
+class Session:
+    """Implements `Driver`. `stuck(vat)` raises if waiting for that vat is in vain."""
+
+    client: Client
+
+    def __init__(
+        self, fleet: Fleet, stuck: Callable[[int], None], chores: Callable[[], None]
+    ) -> None:
+        self._fleet, self._stuck, self._chores = fleet, stuck, chores
+        self.send = fleet.send
+        self._lead = threading.Lock()
+        self._progress = threading.Condition(threading.Lock())
+        self._followers = 0
+        self._waited_at = 0.0
+        self._closed = self._in_callback = False
+        self._said: set[str] = set()
+        self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=target, name="anabranch-client", daemon=True)
+            for target in (self._stand_in, self._call_back)
+        ]
+
+    def start(self, client: Client) -> None:
+        self.client = client
+        self._fleet.start(client)
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._fleet.wake()
+        if self._threads[0].is_alive():
+            self._threads[0].join()
+        with self._lead:
+            try:
+                self._fleet.close()
+            finally:
+                self.client.close()
+                self._callbacks.put(None)
+        self._announce()
+
+    def notify(self, notice: Notice) -> None:
+        if notice.text not in self._said:
+            log.log(notice.level, "%s", notice.text)
+        if notice.once:
+            self._said.add(notice.text)
+
+    def defer(self, callback: Callable[[], None]) -> None:
+        self._callbacks.put(callback)
+
+    @property
+    def calling_back(self) -> bool:
+        return self._in_callback or not self._callbacks.empty()
+
+    def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
+        self.client.flush()
+        now = time.monotonic()
+        deadline, check_at = now + (math.inf if seconds is None else seconds), now + _CHECK
+        while not ready():
+            self._waited_at = now
+            self._take_part(ready, max(0.0, min(deadline, check_at) - now))
+            now = time.monotonic()
+            if (now >= check_at or now >= deadline) and not ready():
+                check_at = now + _CHECK
+                self._check(ready, vat)
+                if now >= deadline and not ready():
+                    raise TimedOutError(timed_out(seconds or 0))
+        self._waited_at = now
+
+    async def arrival(self, promise: Pending) -> None:
+        import asyncio
+
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+        def announce(result: Any) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrived.set)
+
+        self.client.listen(promise, announce)
+        while promise._result is None:
+            timer = loop.call_later(_CHECK, arrived.set)
+            try:
+                await arrived.wait()
+            finally:
+                timer.cancel()
+            arrived.clear()
+            if promise._result is None:
+                self._check(lambda: promise._result, promise._vat)
+
+    def _check(self, ready: Callable[[], object], vat: int) -> None:
+        try:
+            if self._closed:
+                raise UsageError("The cluster is closed.")
+            self._stuck(vat)
+        except (StuckError, UsageError):
+            if not ready():
+                raise
+
+    def _take_part(self, ready: Callable[[], object], seconds: float) -> None:
+        if not self._closed and self._lead.acquire(blocking=False):
+            try:
+                if not ready() and not self._closed:
+                    self._step(seconds)
+            finally:
+                self._lead.release()
+                if self._followers:
+                    self._announce()
+            return
+        with self._progress:
+            self._followers += 1
+            try:
+                if (self._closed or self._lead.locked()) and not ready():
+                    self._progress.wait(seconds)
+            finally:
+                self._followers -= 1
+
+    def _step(self, seconds: float) -> None:
+        client = self.client
+        remaining = client.deadline() - time.monotonic()
+        if remaining <= 0:
+            client.attend()
+            seconds = 0
+        self._fleet.step(min(seconds, max(0.0, remaining)))
+
+    def _announce(self) -> None:
+        with self._progress:
+            self._progress.notify_all()
+
+    def stir(self) -> None:
+        if not self._closed:
+            self._fleet.wake()
+
+    def _stand_in(self) -> None:
+        chores_at = 0.0
+        while not self._closed:
+            try:
+                if time.monotonic() > chores_at:
+                    chores_at = time.monotonic() + _CHECK
+                    self._chores()
+                if self._is_needed():
+                    self._fleet.doze(
+                        max(0.0, min(_CHECK, self.client.deadline() - time.monotonic()))
+                    )
+                if self._is_needed():
+                    self._take_part(lambda: False, 0)
+                else:
+                    time.sleep(_STAND_BY)
+            except BaseException:
+                log.exception("The cluster's background thread met an error, and goes on.")
+                time.sleep(1)
+
+    def _is_needed(self) -> bool:
+        return not self._lead.locked() and time.monotonic() > self._waited_at + _STAND_BY
+
+    def _call_back(self) -> None:
+        while callback := self._callbacks.get():
+            self._in_callback = True
+            callback()
+            self._in_callback = False
+            del callback

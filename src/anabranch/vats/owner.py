@@ -1,0 +1,166 @@
+"""What a real cluster and the simulator have in common: spawning, finding and explaining vats."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Iterator
+from typing import Any, Self, TypeVar
+
+from anabranch.base.errors import StuckError, UsageError
+from anabranch.vats.core import messages as m
+from anabranch.vats.core.client import Client
+from anabranch.vats.core.names import MissingCode, class_name, find
+from anabranch.vats.core.outcomes import error_of
+from anabranch.vats.references import Ref, clients
+from anabranch.vats.scope import thread
+from anabranch.vats.status import Status
+from anabranch.vats.store.tables import Store
+
+T = TypeVar("T")
+MAX_NAME = 1000
+
+
+class Owner:
+    _client: Client
+    _store: Store
+
+    def __init__(self) -> None:
+        self._reading = threading.RLock()
+        self._naming = threading.RLock()
+        self._unwritten: dict[str, tuple[int, str]] = {}
+        """Names whose vats are on their way to the store."""
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def spawn(
+        self,
+        cls: type[T],
+        /,
+        *args: Any,
+        name: str | None = None,
+        host: str | None = None,
+        **kwargs: Any,
+    ) -> Ref[T]:
+        """Make a vat that holds `cls(*args, **kwargs)`, or find the one that has this name.
+
+        It does not wait: if the constructor raises, calls of the reference break with that error.
+        """
+        client = self._open_client()
+        check_constructor(cls, args, kwargs)
+        self._prepare(cls)
+        with self._naming:
+            if name is not None and (found := self._named(name)):
+                _check_same_class(name, found[1], cls)
+                return Ref(client.home, found[0])
+            call = client.pack_call(cls.__qualname__, cls, args, kwargs)
+            vat = client.create(name, class_name(cls), call, host)
+            if name is not None and (creating := client.creating.get(vat)) is not None:
+                self._unwritten[name] = vat, class_name(cls)
+                client.listen(creating, lambda _: self._unwritten.pop(name, None))
+        return Ref(client.home, vat)
+
+    def find(self, name: str) -> Ref[Any] | None:
+        """Give the vat of this name, or None. Its class is not needed."""
+        client = self._open_client()
+        found = self._named(name)
+        return Ref(client.home, found[0]) if found else None
+
+    def resume(self, ref: Ref[Any] | None = None) -> None:
+        """Have a vat that is paused or asleep, or every such vat, try its kept messages again."""
+        client = self._open_client()
+        if ref is not None and not isinstance(ref, Ref):
+            raise UsageError(f"resume takes a reference, not {ref!r}. See cluster.find(name).")
+        promise: Any = client.resume_all() if ref is None else client.ask(m.RESUME, ref._vat, ())
+        promise._vat = 0
+        client.wait(promise, None)
+
+    def status(self) -> Status:
+        raise NotImplementedError
+
+    def _prepare(self, cls: type) -> None:
+        """Hear that a class is about to be spawned."""
+
+    def _open_client(self) -> Client:
+        if thread.scope is not None and thread.scope.in_turn:
+            raise UsageError("A vat cannot use the cluster object. To make a vat, use ab.spawn.")
+        if self._closed or clients.get(self._client.home) is not self._client:
+            raise UsageError("The cluster is closed.")
+        return self._client
+
+    @contextlib.contextmanager
+    def _read(self) -> Iterator[Store]:
+        with self._reading:
+            yield self._store
+
+    def _named(self, name: str) -> tuple[int, str] | None:
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or not _is_text(name):
+            raise UsageError(
+                f"A vat's name is a string of 1 to {MAX_NAME:,} characters, without NUL or lone "
+                f"surrogates, not {name!r:.80}."
+            )
+        for destroying in list(self._client.destroying.values()):
+            self._client.driver.block(functools.partial(getattr, destroying, "_result"), 0)
+        if found := self._unwritten.get(name):
+            return found
+        with self._read() as store:
+            return store.named(name)
+
+    def _raise_if_held(self, vat: int) -> None:
+        with self._read() as store:
+            hold = store.hold(vat) if vat > 0 else None
+            label = store.describe(vat) if hold else None
+        if hold is not None:
+            cause = error_of((False, hold.cause), self._client) if hold.cause else None
+            raise StuckError(
+                f"{label} is {hold.state}: {hold.reason}\nIts messages are kept. It tries them "
+                "again at cluster.resume(), and when the cluster next starts."
+            ) from cause
+
+
+def check_constructor(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Refuse at the caller's line what could only fail later, in the host."""
+    if not isinstance(cls, type):
+        raise UsageError(f"spawn takes a class and its arguments, not {cls!r:.80}.")
+    if signature := _signature_of(cls):
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"{cls.__qualname__}{signature} cannot be spawned with these arguments: {error}."
+            ) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _signature_of(cls: type) -> inspect.Signature | None:
+    if "<locals>" in cls.__qualname__:
+        raise UsageError(
+            f"{cls.__name__} is defined inside a function, so it could not be found again after "
+            "a restart. Define it at the top level of a module or a script."
+        )
+    for name in dir(cls):
+        method = inspect.getattr_static(cls, name, None)
+        if inspect.iscoroutinefunction(method) and not name.startswith("_"):
+            raise UsageError(m.not_async(f"{cls.__qualname__}.{name}"))
+    try:
+        return inspect.signature(cls)
+    except ValueError:
+        return None
+
+
+def _check_same_class(name: str, stored: str, cls: type) -> None:
+    with contextlib.suppress(MissingCode):
+        if stored == class_name(cls) or find(stored) is cls:
+            return
+    module, _, old = stored.partition(":")
+    raise UsageError(
+        f"The vat {name!r} holds a {module}.{old}, not a {cls.__module__}.{cls.__qualname__}. "
+        f"Nothing was changed.\nIf the class was renamed or moved, keep its old name too: "
+        f"`{old} = {cls.__name__}` in {module}. To start afresh: ab.destroy(cluster.find({name!r}))."
+    )
+
+
+def _is_text(name: str) -> bool:
+    return "\0" not in name and name.encode(errors="replace").decode() == name

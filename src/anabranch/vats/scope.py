@@ -1,0 +1,117 @@
+"""Know on whose behalf this thread runs, and copy values for sending.
+
+Values are pickled by the standard pickler, which holds classes and functions by name. That is what
+keeps code out of the store.
+"""
+
+import io
+import pickle
+import threading
+import types
+from typing import Any
+
+from anabranch.base.culprit import find_culprit
+from anabranch.base.errors import Error, MessageTooLargeError, ShippingError
+from anabranch.base.sizes import MB, format_size
+
+MAX_MESSAGE = 64 * MB
+
+
+class Scope:
+    """A place from which references are used. They are pickled without their `home`."""
+
+    in_turn = False
+
+    def __init__(self, home: str) -> None:
+        self.home = home
+        """Where the store is."""
+
+    def __enter__(self) -> None:
+        thread.outer.append(thread.scope)
+        thread.scope = self
+
+    def __exit__(self, *exception: object) -> None:
+        thread.scope = thread.outer.pop()
+
+    def releasing(self, vat: int) -> None:
+        """Hear that a reference to this vat is being copied."""
+
+    def dumps(self, value: object, /) -> bytes:
+        outer, thread.scope = thread.scope, self
+        try:
+            return pickle.dumps(value, 5)
+        finally:
+            thread.scope = outer
+
+    def loads(self, data: bytes, /) -> Any:
+        outer, thread.scope = thread.scope, self
+        try:
+            return pickle.loads(data)
+        finally:
+            thread.scope = outer
+
+    def pack(self, value: object, what: str, name: str) -> bytes:
+        """Pickle a message's value, or raise an error that names the part at fault."""
+        try:
+            data = self.dumps(value)
+        except Error:
+            raise
+        except Exception as error:
+            raise ShippingError(
+                f"{what} cannot be sent: {blame(value, error, name)}.\n"
+                "Send plain data, references, and classes and functions that have a name."
+            ) from None
+        return within_limit(data, what)
+
+    def pack_call(self, what: str, *call: Any) -> bytes:
+        """Pickle a tuple that ends with positional and keyword arguments."""
+        try:
+            if len(data := self.dumps(call)) <= MAX_MESSAGE:
+                return data
+        except Error:
+            raise
+        except Exception:
+            pass
+        *functions, args, kwargs = call
+        names = ["the function"] * len(functions) + [f"args[{n}]" for n in range(len(args))]
+        for name, value in (*zip(names, (*functions, *args), strict=True), *kwargs.items()):
+            self.pack(value, f"The call of {what}()", name)
+        return self.pack(call, f"The call of {what}()", "")
+
+
+def within_limit(data: bytes, what: str) -> bytes:
+    if len(data) > MAX_MESSAGE:
+        raise MessageTooLargeError(
+            f"{what} would take {format_size(len(data))}, and the limit for one message is "
+            f"{format_size(MAX_MESSAGE)}.\nSend it in pieces, or put it in a file and send the path."
+        )
+    return data
+
+
+def blame(value: object, error: Exception, name: str = "", fine: tuple[type, ...] = ()) -> str:
+    """Say which part of a value does not pickle. Instances of `fine` are not at fault."""
+
+    def fails(part: object, ancestors: set[int]) -> bool:
+        class Probe(pickle.Pickler):
+            def persistent_id(self, inner: object) -> int | None:
+                return 0 if id(inner) in ancestors or isinstance(inner, fine) else None
+
+        try:
+            Probe(io.BytesIO(), 5).dump(part)
+        except Exception:
+            return True
+        return False
+
+    if isinstance(error, RecursionError):
+        return f"{name or 'it'} is nested too deeply to pickle"
+    path, culprit = find_culprit(value, fails, leaves=(type, types.FunctionType, *fine))
+    return f"{name + path or 'it'} is a {type(culprit).__qualname__} ({error})"
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.scope: Any = None
+        self.outer: list[Scope | None] = []
+
+
+thread = _Thread()

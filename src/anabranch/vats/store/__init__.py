@@ -1,0 +1,1 @@
+"""The database. `docs/store.md` describes its layout."""

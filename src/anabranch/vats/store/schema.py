@@ -1,0 +1,58 @@
+"""The tables. A change here, or to anything pickled into them, needs a new `FORMAT`."""
+
+FORMAT = 1
+
+TABLES = """
+CREATE TABLE cluster (epoch INTEGER NOT NULL, hosts INTEGER NOT NULL);
+INSERT INTO cluster VALUES (0, 0);
+
+CREATE TABLE hosts (
+    host INTEGER PRIMARY KEY, epoch INTEGER NOT NULL, commits INTEGER NOT NULL,
+    running INTEGER NOT NULL, attempts TEXT NOT NULL);
+
+CREATE TABLE lanes (
+    host INTEGER, peer INTEGER, sent INTEGER NOT NULL, received INTEGER NOT NULL,
+    PRIMARY KEY (host, peer)) WITHOUT ROWID;
+
+CREATE TABLE batches (
+    host INTEGER, peer INTEGER, first INTEGER NOT NULL, last INTEGER, data BLOB NOT NULL,
+    PRIMARY KEY (host, peer, last));
+
+CREATE TABLE vats (
+    vat INTEGER PRIMARY KEY, name TEXT, class TEXT NOT NULL, born INTEGER NOT NULL,
+    generation INTEGER NOT NULL, state BLOB NOT NULL);
+CREATE UNIQUE INDEX vats_by_name ON vats (name) WHERE name IS NOT NULL;
+
+CREATE TABLE changes (
+    vat INTEGER, generation INTEGER, number INTEGER, data BLOB NOT NULL,
+    PRIMARY KEY (vat, generation, number));
+
+CREATE TABLE promises (
+    vat INTEGER, number INTEGER, pending INTEGER NOT NULL, data BLOB NOT NULL,
+    PRIMARY KEY (vat, number));
+
+CREATE TABLE timers (
+    vat INTEGER, number INTEGER, host INTEGER NOT NULL, due REAL NOT NULL, data BLOB NOT NULL,
+    PRIMARY KEY (vat, number));
+CREATE INDEX timers_by_due ON timers (host, due, vat, number);
+
+CREATE TABLE effects (
+    vat INTEGER, number INTEGER, host INTEGER NOT NULL, key TEXT NOT NULL, name TEXT NOT NULL,
+    due REAL NOT NULL, retries INTEGER NOT NULL, failures INTEGER NOT NULL,
+    running INTEGER NOT NULL, blame INTEGER NOT NULL, error TEXT NOT NULL, data BLOB NOT NULL,
+    PRIMARY KEY (vat, number));
+CREATE INDEX effects_by_due ON effects (host, running, due, vat, number);
+
+CREATE TABLE once (
+    vat INTEGER, key TEXT, answered REAL, data BLOB NOT NULL, PRIMARY KEY (vat, key));
+CREATE INDEX once_by_age ON once (answered);
+
+CREATE TABLE holds (
+    vat INTEGER PRIMARY KEY, host INTEGER NOT NULL, state TEXT NOT NULL, reason TEXT NOT NULL,
+    cause BLOB);
+
+CREATE TABLE held (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, vat INTEGER NOT NULL, host INTEGER NOT NULL,
+    data BLOB NOT NULL);
+CREATE INDEX held_by_host ON held (host, number);
+"""

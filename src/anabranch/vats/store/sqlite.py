@@ -1,0 +1,188 @@
+"""A store in a folder: one SQLite file in WAL mode, synced at every commit."""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from anabranch.base.errors import DamagedStoreError, StoreError, StoreVersionError
+from anabranch.base.sizes import MB
+from anabranch.vats.store.schema import FORMAT, TABLES
+
+FILE = "store.sqlite"
+_APPLICATION = int.from_bytes(b"anab")
+_CHECKED_UP_TO = 256 * MB
+"""Checking the structure reads the whole file. In a larger one, damage is found when it is met."""
+
+
+class SQLite:
+    """Implements `Database`, in a folder or, for the simulator, in memory."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = folder
+        self._writers: int | None = None
+        address = Path(folder, FILE).as_uri() + "?mode=rw" if folder else ":memory:"
+        if folder and not os.path.exists(os.path.join(folder, FILE)):
+            raise StoreError(f"There is no store in {folder}: it has no {FILE}.")
+        with self._explaining():
+            self._connection = sqlite3.connect(
+                address, uri=True, isolation_level=None, check_same_thread=False, timeout=30
+            )
+        try:
+            with self._explaining():
+                self._cursor = self._connection.cursor()
+                if folder is None:
+                    _lay_out(self._connection)
+                self._check_format()
+                self._connection.executescript(
+                    "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF; "
+                    f"PRAGMA journal_size_limit = {16 * MB}; PRAGMA cache_size = -16000"
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def create(cls, folder: str) -> None:
+        """Make the file if there is none. It appears whole, so an empty one is known to be damage."""
+        if os.path.exists(path := os.path.join(folder, FILE)):
+            return
+        if os.path.exists(path + "-wal"):
+            raise DamagedStoreError(f"{path} is missing, but its log is there. Restore a backup.")
+        with _new_file(folder) as connection:
+            _lay_out(connection)
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        try:
+            return self._connection.execute(sql, values).fetchall()
+        except sqlite3.Error as error:
+            raise _explain(error, self._folder) from error
+
+    def scan(self, sql: str, *values: Any) -> Iterator[Any]:
+        with self._explaining():
+            yield from self._connection.execute(sql, values)
+
+    def transaction(self) -> "SQLite":
+        return self
+
+    def __enter__(self) -> sqlite3.Cursor:
+        try:
+            if self._folder:
+                # SQLite's own lock polls with growing sleeps. This one wakes the next at once.
+                if self._writers is None:
+                    self._writers = os.open(self._folder, os.O_RDONLY)
+                fcntl.flock(self._writers, fcntl.LOCK_EX)
+            return self._cursor.execute("BEGIN IMMEDIATE")
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            if error is None:
+                self._cursor.execute("COMMIT")
+        except sqlite3.Error as failure:
+            error = failure
+        finally:
+            if self._connection.in_transaction:
+                with contextlib.suppress(sqlite3.Error):
+                    self._connection.rollback()
+            if self._writers is not None:
+                fcntl.flock(self._writers, fcntl.LOCK_UN)
+        if isinstance(error, sqlite3.Error | OSError):
+            raise _explain(error, self._folder) from error
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[None]:
+        self.query("BEGIN")
+        try:
+            yield
+        finally:
+            self._connection.rollback()
+
+    def check(self) -> None:
+        """Refuse a file whose structure is damaged, since writing to it would do more harm."""
+        [(pages,)], [(size,)] = self.query("PRAGMA page_count"), self.query("PRAGMA page_size")
+        if pages * size <= _CHECKED_UP_TO:
+            [(verdict,)] = self.query("PRAGMA quick_check(1)")
+            if verdict != "ok":
+                raise _damaged(self._folder, verdict.splitlines()[-1])
+
+    def copy_to(self, folder: str) -> None:
+        """Copy one moment of the store, while others go on writing."""
+        with _new_file(folder) as copy:
+            self._connection.backup(copy)
+
+    def close(self) -> None:
+        self._connection.close()
+        if self._writers is not None:
+            os.close(self._writers)
+            self._writers = None
+
+    def _check_format(self) -> None:
+        if self.query("PRAGMA application_id") != [(_APPLICATION,)]:
+            raise _damaged(self._folder, f"{FILE} is empty, or another program's database")
+        [(version,)] = self.query("PRAGMA user_version")
+        if version > FORMAT:
+            raise StoreVersionError(
+                f"The store in {self._folder} has format {version}, and this anabranch reads up "
+                f"to {FORMAT}. Nothing was changed. Upgrade anabranch."
+            )
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise _explain(error, self._folder) from error
+
+
+def _lay_out(connection: sqlite3.Connection) -> None:
+    connection.executescript(
+        f"BEGIN; PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {FORMAT}; "
+        f"{TABLES} COMMIT"
+    )
+
+
+@contextlib.contextmanager
+def _new_file(folder: str) -> Iterator[sqlite3.Connection]:
+    draft = Path(folder, FILE + ".new")
+    try:
+        for leftover in Path(folder).glob(draft.name + "*"):
+            leftover.unlink()
+        draft.touch(0o600)
+        with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+            connection.execute("PRAGMA synchronous = FULL")
+            yield connection
+            if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+                raise StoreError(f"{folder} cannot hold a store: use a local disk.")
+        draft.rename(Path(folder, FILE))
+        for parent in (folder, os.path.dirname(folder)):
+            with contextlib.suppress(PermissionError):
+                descriptor = os.open(parent, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+    except (sqlite3.Error, OSError) as error:
+        raise _explain(error, folder) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _explain(error: Exception, folder: str | None) -> StoreError:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or "no such " in str(error):
+        return _damaged(folder, str(error))
+    advice = " Check that the disk has room." * (
+        code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+    )
+    return StoreError(f"The store in {folder} cannot be used: {error}.{advice}")
+
+
+def _damaged(folder: str | None, why: str) -> DamagedStoreError:
+    return DamagedStoreError(f"The store in {folder} is damaged: {why}. Restore a backup.")

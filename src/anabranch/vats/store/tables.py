@@ -1,0 +1,305 @@
+"""Read and write the protocol's records, in SQL that any `Database` can run."""
+
+import math
+import pickle
+from typing import Any
+
+from anabranch.vats.core.messages import SLOTS, Message, Placement, describe_vat
+from anabranch.vats.core.records import Batch, Commit, Effect, Hold, OnceRow, VatRow
+from anabranch.vats.store.database import Cursor, Database, seal, unseal
+
+_ONCE_KEYS_AT_A_TIME = 50_000
+
+
+class Replaced(Exception):
+    """The host's epoch is over: another has taken its place, and it must end."""
+
+
+class Store:
+    """Implements `Reader`. A host touches only its own rows, and those of vats that it spawns."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._query = database.query
+
+    # The owner
+
+    def begin_run(self, placement: Placement) -> int:
+        """End every host's epoch, and forget earlier clients. Give the new client's epoch."""
+        with self.database.transaction() as sql:
+            sql.execute("UPDATE hosts SET epoch = 0")
+            sql.execute("DELETE FROM lanes WHERE peer < 0")
+            sql.execute("DELETE FROM batches WHERE peer < 0")
+            sql.execute("DELETE FROM holds")
+            if self._query("SELECT hosts FROM cluster") != [(placement.hosts,)]:
+                self._move_vats(sql, placement)
+            return self._next_epoch(sql)
+
+    def claim(self, host: int, blame: int) -> tuple[int, int, str]:
+        """Start a host's next life. Give its epoch, the blame if the last one died, its attempts."""
+        with self.database.transaction() as sql:
+            [(died, attempts)] = self._query(
+                "SELECT running, attempts FROM hosts WHERE host = ?", host
+            )
+            epoch, blame = self._next_epoch(sql), blame if died else 0
+            sql.execute(
+                "UPDATE hosts SET epoch = ?, commits = 0, running = 1 WHERE host = ?", (epoch, host)
+            )
+            sql.execute(
+                "UPDATE effects SET running = 0, blame = blame + ? WHERE host = ? AND running = 1",
+                (blame, host),
+            )
+            sql.execute("DELETE FROM holds WHERE host = ?", (host,))
+        return epoch, blame, attempts
+
+    def named(self, name: str) -> tuple[int, str] | None:
+        """Give the id and the class name of the vat of that name."""
+        return next(iter(self._query("SELECT vat, class FROM vats WHERE name = ?", name)), None)
+
+    def hold(self, vat: int) -> Hold | None:
+        row = _first(self._query("SELECT state, reason, cause FROM holds WHERE vat = ?", vat))
+        return row and Hold(row[0], row[1], row[2] and unseal(row[2], "the cause of a pause"))
+
+    def has_sleepers(self) -> bool:
+        return bool(self._query("SELECT 1 FROM holds WHERE state = 'asleep' LIMIT 1"))
+
+    def is_moving(self, now: float) -> bool:
+        """Is a message on its way to a vat, or an effect or a timer due?"""
+        [(moving,)] = self._query(
+            """SELECT EXISTS (SELECT 1 FROM lanes a WHERE peer >= 0 AND sent > COALESCE(
+                    (SELECT received FROM lanes b WHERE b.host = a.peer AND b.peer = a.host), 0))
+                OR EXISTS (SELECT 1 FROM held WHERE vat NOT IN (SELECT vat FROM holds))
+                OR EXISTS (SELECT 1 FROM timers WHERE due <= ?)
+                OR EXISTS (SELECT 1 FROM effects WHERE due <= ?)""",
+            now,
+            now,
+        )
+        return bool(moving)
+
+    def in_flight(self) -> list[Message]:
+        """Give the messages to vats that are committed but not yet received, each lane in order."""
+        rows = self.database.scan(
+            """SELECT a.first, COALESCE(b.received, 0), a.data FROM batches a
+                LEFT JOIN lanes b ON b.host = a.peer AND b.peer = a.host
+                WHERE a.peer >= 0 AND a.last > COALESCE(b.received, 0)
+                ORDER BY a.host, a.peer, a.last"""
+        )
+        return [
+            message
+            for first, received, data in rows
+            for message in _load(data, "a batch of messages")[max(0, received + 1 - first) :]
+        ]
+
+    def _next_epoch(self, sql: Cursor) -> int:
+        sql.execute("UPDATE cluster SET epoch = epoch + 1")
+        return int(self._query("SELECT epoch FROM cluster")[0][0])
+
+    def _move_vats(self, sql: Cursor, placement: Placement) -> None:
+        """Messages in flight become kept ones, which their new hosts run before any others."""
+        self._keep(sql, 0, self.in_flight())
+        for table in ("held", "timers", "effects"):
+            sql.execute(f"UPDATE {table} SET host = vat % ? % ?", (SLOTS, placement.hosts))
+        for table in ("batches", "lanes", "hosts"):
+            sql.execute(f"DELETE FROM {table}")
+        sql.executemany(
+            "INSERT INTO hosts VALUES (?, 0, 0, 0, '')", [(n,) for n in range(placement.hosts)]
+        )
+        sql.execute("UPDATE cluster SET hosts = ?", (placement.hosts,))
+
+    # A host's writes
+
+    def commit(self, commit: Commit) -> None:
+        """Raises `Replaced`, or a `StoreError` after which the same commit may be tried again."""
+        host = commit.host
+        with self.database.transaction() as sql:
+            if not self._admit(sql, commit):
+                return
+            for lane in commit.lanes:
+                sql.execute(
+                    "INSERT INTO lanes VALUES (?, ?, ?, ?) ON CONFLICT (host, peer) "
+                    "DO UPDATE SET sent = excluded.sent, received = excluded.received",
+                    (host, *lane),
+                )
+            for peer, last in commit.acknowledged:
+                sql.execute(
+                    "DELETE FROM batches WHERE host = ? AND peer = ? AND last <= ?",
+                    (host, peer, last),
+                )
+            for peer, (first, last, data) in commit.batches:
+                sql.execute(
+                    "INSERT INTO batches VALUES (?, ?, ?, ?, ?)",
+                    (host, peer, first, last, seal(data)),
+                )
+            self._write_state(sql, commit)
+            self._write_waiting(sql, commit)
+            if commit.destroyed:
+                for table in ("vats", "changes", "promises", "timers", "once"):
+                    sql.executemany(f"DELETE FROM {table} WHERE vat = ?", zip(commit.destroyed))
+
+    def _admit(self, sql: Cursor, commit: Commit) -> bool:
+        """Check the epoch. Gives False if the commit has already been made."""
+        mine = (commit.host, commit.epoch, commit.number)
+        sql.execute(
+            "UPDATE hosts SET commits = commits + 1, attempts = ?, running = ? "
+            "WHERE host = ? AND epoch = ? AND commits + 1 = ?",
+            (commit.attempts, int(not commit.last), *mine),
+        )
+        if sql.rowcount:
+            return True
+        if self._query("SELECT 1 FROM hosts WHERE host = ? AND epoch = ? AND commits = ?", *mine):
+            return False
+        raise Replaced
+
+    def _write_state(self, sql: Cursor, commit: Commit) -> None:
+        if commit.created:
+            sql.executemany(
+                "INSERT INTO vats VALUES (?, ?, ?, 0, 0, ?)",
+                [(vat, r.name, r.class_name, seal(r.state)) for vat, r in commit.created.items()],
+            )
+        for vat, class_name, state in commit.saved:
+            sql.execute(
+                "UPDATE vats SET class = ?, born = 1, state = ? WHERE vat = ?",
+                (class_name, seal(state), vat),
+            )
+        for vat, generation, number, data in commit.changes:
+            sql.execute(
+                "INSERT INTO changes VALUES (?, ?, ?, ?)", (vat, generation, number, seal(data))
+            )
+        for vat, generation in commit.compacted:
+            sql.execute("UPDATE vats SET generation = ? WHERE vat = ?", (generation, vat))
+            sql.execute("DELETE FROM changes WHERE vat = ? AND generation < ?", (vat, generation))
+
+    def _write_waiting(self, sql: Cursor, commit: Commit) -> None:
+        host = commit.host
+        for vat, number, pending, data in commit.promises:
+            _replace(sql, "promises", vat, number, data and (int(pending), seal(data)))
+        for (vat, number), timer in commit.timers.items():
+            _replace(sql, "timers", vat, number, timer and (host, timer[0], _dump(timer[1])))
+        for (vat, number), e in commit.effects.items():
+            progress = e and (e.due, e.retries, e.failures, int(e.running), e.blame, _text(e.error))
+            row = e and progress and (host, e.key, e.name, *progress, seal(e.call))
+            _replace(sql, "effects", vat, number, row)
+        if commit.forget_once_before is not None:
+            sql.execute(
+                "DELETE FROM once WHERE (vat, key) IN "
+                "(SELECT vat, key FROM once WHERE answered < ? LIMIT ?)",
+                (commit.forget_once_before, _ONCE_KEYS_AT_A_TIME),
+            )
+        for (vat, key), once in commit.once.items():
+            answered = once.at if once.outcome else None
+            _replace(sql, "once", vat, key, (answered, _dump(tuple(once))), "key")
+        for vat, hold in commit.holds.items():
+            sql.execute("DELETE FROM holds WHERE vat = ?", (vat,))
+            if hold is not None:
+                sql.execute(
+                    "INSERT INTO holds VALUES (?, ?, ?, ?, ?)",
+                    (vat, host, hold.state, _text(hold.reason), hold.cause and seal(hold.cause)),
+                )
+        if commit.held:
+            self._keep(sql, host, commit.held)
+        if commit.released:
+            sql.executemany("DELETE FROM held WHERE number = ?", zip(commit.released))
+
+    def _keep(self, sql: Cursor, host: int, messages: list[Message]) -> None:
+        rows = [(message[1], host, _dump(message)) for message in messages]
+        sql.executemany("INSERT INTO held (vat, host, data) VALUES (?, ?, ?)", rows)
+
+    # A host's reads
+
+    def lanes(self, host: int) -> list[tuple[int, int, int]]:
+        return self._query("SELECT peer, sent, received FROM lanes WHERE host = ?", host)
+
+    def batches(self, host: int, peer: int, after: int, size: int) -> list[Batch]:
+        found = []
+        for first, last, data in self.database.scan(
+            "SELECT first, last, data FROM batches WHERE host = ? AND peer = ? AND last > ? "
+            "ORDER BY last",
+            *(host, peer, after),
+        ):
+            found.append(Batch(first, last, unseal(data, "a batch of messages")))
+            if (size := size - len(data)) <= 0:
+                break
+        return found
+
+    def vat(self, vat: int) -> VatRow | None:
+        rows = self._query(
+            "SELECT name, class, born, state, generation FROM vats WHERE vat = ?", vat
+        )
+        for name, class_name, born, state, generation in rows:
+            return VatRow(name, class_name, bool(born), unseal(state, "its state"), generation)
+        return None
+
+    def describe(self, vat: int) -> str:
+        row = _first(self._query("SELECT name, class FROM vats WHERE vat = ?", vat))
+        return describe_vat(vat, *row or ())
+
+    def changes(self, vat: int, generation: int) -> list[tuple[int, int, bytes]]:
+        rows = self.database.scan(
+            "SELECT generation, number, data FROM changes WHERE vat = ? AND generation >= ? "
+            "ORDER BY generation, number",
+            *(vat, generation),
+        )
+        return [(generation, n, unseal(data, "its state")) for generation, n, data in rows]
+
+    def promises(self, vat: int) -> list[tuple[int, bytes]]:
+        rows = self._query("SELECT number, data FROM promises WHERE vat = ? ORDER BY number", vat)
+        return [(number, unseal(data, "a promise")) for number, data in rows]
+
+    def once(self, vat: int, key: str) -> OnceRow | None:
+        row = _first(self._query("SELECT data FROM once WHERE vat = ? AND key = ?", vat, key))
+        return row and OnceRow(*_load(row[0], "a once key"))
+
+    def has_once_before(self, time: float) -> bool:
+        return bool(self._query("SELECT 1 FROM once WHERE answered < ? LIMIT 1", time))
+
+    def timers(self, host: int, until: float, count: int) -> list[tuple[int, Message]]:
+        rows = self._query(
+            "SELECT number, data FROM timers WHERE host = ? AND due <= ? "
+            "ORDER BY due, vat, number LIMIT ?",
+            *(host, until, count),
+        )
+        return [(number, _load(data, "a timer")) for number, data in rows]
+
+    def next_timer(self, host: int) -> float:
+        [(due,)] = self._query("SELECT MIN(due) FROM timers WHERE host = ?", host)
+        return math.inf if due is None else float(due)
+
+    def effects(self, host: int, count: int) -> list[Effect]:
+        rows = self._query(
+            "SELECT vat, number, key, name, data, due, retries, failures, running, blame, error "
+            "FROM effects WHERE host = ? AND running = 0 ORDER BY due, vat, number LIMIT ?",
+            *(host, count),
+        )
+        return [Effect._make((*r[:4], unseal(r[4], "an effect"), *r[5:])) for r in rows]
+
+    def held(self, host: int, after: int, count: int) -> list[tuple[int, Message]]:
+        rows = self._query(
+            "SELECT number, data FROM held WHERE host = ? AND number > ? ORDER BY number LIMIT ?",
+            *(host, after, count),
+        )
+        return [(number, _load(data, "a kept message")) for number, data in rows]
+
+
+def _replace(
+    sql: Cursor, table: str, vat: int, key: Any, rest: Any, column: str = "number"
+) -> None:
+    sql.execute(f"DELETE FROM {table} WHERE vat = ? AND {column} = ?", (vat, key))
+    if rest:
+        sql.execute(f"INSERT INTO {table} VALUES (?, ?{', ?' * len(rest)})", (vat, key, *rest))
+
+
+def _first(rows: list[Any]) -> Any:
+    return rows[0] if rows else None
+
+
+def _dump(value: object) -> bytes:
+    return seal(pickle.dumps(value, 5))
+
+
+def _load(blob: bytes, what: str) -> Any:
+    return pickle.loads(unseal(blob, what))
+
+
+def _text(text: str) -> str:
+    """An error's text may hold what a database refuses: lone surrogates, or NUL."""
+    return text[:4000].encode(errors="backslashreplace").decode().replace("\0", "\\0")

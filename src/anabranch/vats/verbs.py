@@ -1,0 +1,261 @@
+"""The functions that work with references and promises, inside vats and outside."""
+
+import functools
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+
+from anabranch.base.errors import UnroutableKeyError, UsageError, require_count, require_seconds
+from anabranch.base.keys import stable_hash
+from anabranch.base.usercode import name_of
+from anabranch.vats.core.client import Pending
+from anabranch.vats.core.effects import performing
+from anabranch.vats.core.vat import Vat
+from anabranch.vats.owner import MAX_NAME, check_constructor
+from anabranch.vats.references import (
+    Caller,
+    Method,
+    Once,
+    Promise,
+    Ref,
+    caller_for,
+    clients,
+    require_public,
+)
+from anabranch.vats.scope import thread
+
+T = TypeVar("T")
+R = TypeVar("R")
+P = ParamSpec("P")
+_UNEXPORTABLE = (type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
+
+
+def wait(promise: Promise[T], timeout: float | None = None) -> T:
+    """Give a promise's value, or raise its error. After a timeout the outcome is unknown."""
+    if _turn() is not None:
+        raise UsageError(
+            "ab.wait cannot be used in a vat, because a turn never blocks.\n"
+            "Return the promise, or go on later: ab.when(promise, self.on_value)."
+        )
+    if not isinstance(promise, Pending):
+        caller_for(_require_promise("wait", promise))
+    seconds = None if timeout is None else require_seconds("timeout", timeout)
+    value: T = promise._keeper.wait(promise, seconds)
+    return value
+
+
+def when(
+    promise: Promise[T],
+    on_value: Callable[[T], Any] | None,
+    on_error: Callable[[Exception], Any] | None = None,
+) -> Promise[Any]:
+    """Call one of the callbacks later, once the promise is settled. Give a promise of its result.
+
+    Where that callback is None, the value or the error passes through.
+    """
+    for callback in (on_value, on_error):
+        if callback is not None:
+            _require_callable("when", callback)
+    return caller_for(_require_promise("when", promise)).when(promise, on_value, on_error)
+
+
+def gather(promises: Iterable[Promise[T] | T]) -> Promise[list[T]]:
+    """Give a promise of all the values, in order. The first error to arrive breaks it."""
+    if isinstance(promises, Promise | Mapping) or not isinstance(promises, Iterable):
+        raise UsageError("ab.gather takes a list of promises: ab.gather([first, second]).")
+    parts = list(promises)
+    keepers = {id(p._keeper): caller_for(p) for p in parts if isinstance(p, Promise)}
+    if len(keepers) > 1:
+        raise UsageError("ab.gather cannot join promises of different clusters.")
+    caller = next(iter(keepers.values()), None) or _caller("gather")
+    return caller.gather([p if isinstance(p, Promise) else caller.resolved(p) for p in parts])
+
+
+def timeout(promise: Promise[T], seconds: float) -> Promise[T]:
+    """Give a promise that breaks with `TimedOutError` if this one takes longer. Nothing is cancelled."""
+    caller = caller_for(_require_promise("timeout", promise))
+    return caller.timeout(promise, require_seconds("seconds", seconds))
+
+
+def promise() -> tuple[Promise[Any], Ref[Any]]:
+    """Give a promise, and a reference that settles it: `resolve(value)` or `reject(error)`."""
+    return _caller("promise").promise()
+
+
+def after(seconds: float, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> Promise[R]:
+    """In a vat: call a method or a named function in a later turn. Give a promise of its result."""
+    vat, seconds = _vat("after"), require_seconds("seconds", seconds)
+    _require_callable("after", method)
+    return vat.after(seconds, functools.partial(method, *args, **kwargs))
+
+
+def effect(
+    function: Callable[..., R], /, *args: Any, retries: int = 3, **kwargs: Any
+) -> Promise[R]:
+    """In a vat: run a named function in a thread, after the commit, at least once.
+
+    If it raises, it is tried `retries` more times, with growing pauses.
+    """
+    vat, name = _vat("effect"), name_of(getattr(function, "func", function))
+    _require_callable("effect", function)
+    require_count("retries", retries, 0)
+    owner = getattr(getattr(function, "func", function), "__self__", None)
+    if isinstance(function, Method) or (
+        owner is not None and vat.heap.number_of(owner) is not None
+    ):
+        raise UsageError(
+            "An effect runs outside the vat, so it cannot be a vat's method.\nUse a function, pass "
+            "it the data that it needs, and take its result with ab.when."
+        )
+    return vat.effect(name, vat.pack_call(name, function, args, kwargs), min(retries, 1 << 62))
+
+
+def effect_key() -> str:
+    """In an effect: give a key that is the same at every attempt, and at no other effect."""
+    key: str | None = getattr(performing, "key", None)
+    if key is None:
+        raise UsageError("ab.effect_key works only in a function that ab.effect is running.")
+    return key
+
+
+def export(thing: T) -> Ref[T]:
+    """In a vat: give a reference to one of its objects, `self` included. The vat keeps the object."""
+    vat = _vat("export")
+    if type(thing) in _UNEXPORTABLE or isinstance(thing, type | Promise | Method):
+        raise UsageError(
+            f"ab.export takes an object of your own class, not a {type(thing).__name__}."
+        )
+    return thing if isinstance(thing, Ref) else vat.export(thing)
+
+
+def spawn(cls: type[T], /, *args: Any, host: str | None = None, **kwargs: Any) -> Ref[T]:
+    """In a vat: make another vat. Outside, use `cluster.spawn`."""
+    vat = _vat("spawn")
+    check_constructor(cls, args, kwargs)
+    return vat.spawn(cls, vat.pack_call(cls.__qualname__, cls, args, kwargs), host)
+
+
+def destroy(ref: Ref[Any]) -> Promise[None]:
+    """Delete a vat, after the sender's earlier calls. For an exported object, end just that export."""
+    if not isinstance(ref, Ref) or ref._number < 0:
+        raise UsageError(f"ab.destroy takes a reference to a vat or an object, not {ref!r:.80}.")
+    return caller_for(ref).destroy(ref)
+
+
+@overload
+def send(
+    ref: Ref[T] | Promise[Ref[T]],
+    method: Callable[Concatenate[T, P], Promise[R]],
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> Promise[R]: ...
+@overload
+def send(
+    ref: Ref[T] | Promise[Ref[T]],
+    method: Callable[Concatenate[T, P], R],
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> Promise[R]: ...
+def send(ref: Any, method: Any, /, *args: Any, **kwargs: Any) -> Promise[Any]:
+    """`ref.method(...)`, spelled so that a type checker verifies the arguments."""
+    if not isinstance(ref, Ref | Promise | _Once) or not hasattr(method, "__name__"):
+        raise UsageError(
+            "ab.send takes a reference and a method: ab.send(ann, Account.deposit, 10)."
+        )
+    answer: Promise[Any] = getattr(ref, method.__name__)(*args, **kwargs)
+    return answer
+
+
+def once(key: object, ref: Ref[T] | Promise[Ref[T]]) -> Any:
+    """Give a stand-in for the reference. Repeating a call on it gives the first call's answer."""
+    if not isinstance(ref, Ref | Promise):
+        raise UsageError(f"ab.once takes a key and a reference, not {ref!r:.80}.")
+    if len(text := _key_text(key)) > MAX_NAME:
+        raise UsageError(f"A once key can have at most {MAX_NAME:,} characters.")
+    return _Once(text, ref)
+
+
+def now() -> float:
+    """Give the time as `time.time()` does, or the simulator's."""
+    caller = _turn() or next(reversed(clients.values()), None)
+    return caller.now() if caller else time.time()
+
+
+class _Once:
+    def __init__(self, key: str, ref: Ref[Any] | Promise[Any]) -> None:
+        self._key, self._ref = key, ref
+
+    def __getattr__(self, name: str) -> Method:
+        require_public(name)
+        return Method(self._ref, name, functools.partial(_mark, self._key))
+
+
+def _mark(key: str, method: str, args: Any, kwargs: Any) -> Once:
+    return key, _fingerprint((method, args, kwargs))
+
+
+def _fingerprint(value: Any) -> int:
+    """Equal calls must agree, which their pickles need not. What is not plain data is left out."""
+    if isinstance(value, dict):
+        return stable_hash(frozenset(map(_fingerprint, value.items())))
+    if isinstance(value, list | tuple):
+        return stable_hash(tuple(map(_fingerprint, value)))
+    if isinstance(value, Ref):
+        return stable_hash((value._vat, value._number))
+    try:
+        return stable_hash(value)
+    except UnroutableKeyError:
+        return 0
+
+
+def _key_text(key: object) -> str:
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_key_text, key))})"
+    if isinstance(key, str | uuid.UUID):
+        return ascii(str.__str__(key) if isinstance(key, str) else str(key))
+    if isinstance(key, bytes) or hasattr(key, "__index__"):
+        return repr(key if isinstance(key, bytes) else key.__index__())
+    raise UsageError(
+        f"A once key is a string, bytes, an integer, a UUID or a tuple, not {key!r:.80}."
+    )
+
+
+def _turn() -> Vat | None:
+    scope = thread.scope
+    return scope if scope is not None and scope.in_turn else None
+
+
+def _vat(verb: str) -> Vat:
+    if (vat := _turn()) is None:
+        other = " Outside, use cluster.spawn." * (verb == "spawn")
+        raise UsageError(f"ab.{verb} works only in a vat's turn, on the turn's own thread.{other}")
+    return vat
+
+
+def _caller(verb: str) -> Caller:
+    if caller := _turn() or next(reversed(clients.values()), None):
+        return caller
+    raise UsageError(f"ab.{verb} needs an open cluster.")
+
+
+def _require_promise(verb: str, thing: Promise[T]) -> Promise[T]:
+    if isinstance(thing, Promise):
+        return thing
+    hint = ""
+    if isinstance(thing, Method):
+        hint = f" Call it: ref.{thing._name}(). Attributes cannot be read from outside."
+    elif isinstance(thing, list | tuple):
+        hint = f" For several: ab.{verb}(ab.gather(promises))."
+    elif isinstance(thing, Ref):
+        hint = " A reference can be used at once."
+    raise UsageError(f"ab.{verb} takes a promise, not {thing!r:.80}.{hint}")
+
+
+def _require_callable(verb: str, thing: object) -> None:
+    if not callable(thing):
+        raise UsageError(
+            f"ab.{verb} takes a method or a function, not {thing!r:.80}. Pass it without calling it."
+        )
