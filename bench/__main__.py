@@ -4,9 +4,9 @@ import os
 import platform
 import sys
 
-from bench import federated, one_machine
+from bench import federated, one_machine, vats
 
-BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS
+BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS
 
 
 def main(names):

@@ -9,17 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from servers import eventually
+from servers import eventually, is_alive
 
 import anabranch as ab
 from anabranch import engines
-
-
-def running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def worker_pids(engine, folder):
@@ -113,7 +106,7 @@ def test_nothing_outlives_the_client(scripts, how):
     assert list(scripts.tmp.iterdir())
     client.send_signal(how)
     client.wait(5)
-    eventually(lambda: not any(map(running, family)))
+    eventually(lambda: not any(map(is_alive, family)))
     assert list(scripts.tmp.iterdir()) == list((scripts.folder / "results").iterdir()) == []
     if how == signal.SIGINT:
         assert client.stderr.read().count("Traceback") == 1

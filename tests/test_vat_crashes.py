@@ -8,18 +8,12 @@ import time
 
 import psutil
 import pytest
-from servers import ROOT, eventually
+from servers import ROOT, eventually, is_alive
 from vat_classes import Account, Counter, Fragile, Table, check_books, die_at_first
 
 import anabranch as ab
 
 TESTS = {"PYTHONPATH": str(ROOT / "tests")}
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def strike(cluster, host, number):

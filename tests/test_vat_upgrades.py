@@ -63,7 +63,8 @@ def test_state_is_found_after_the_project_moves(scripts, tmp_path_factory):
     )
     source = PRELUDE + (
         "from shop import *\n"
-        'with ab.Cluster("state", hosts=1) as c: print(ab.wait(c.spawn(Stock, name="s").add(Size.BIG)))'
+        'with ab.Cluster("state", hosts=1) as c:\n'
+        '    print(ab.wait(c.spawn(Stock, name="s").add(Size.BIG)))'
     )
     assert scripts.run(source) == "1\n"
     scripts.folder = shutil.copytree(scripts.folder, tmp_path_factory.mktemp("moved") / "project")
@@ -115,7 +116,8 @@ SHOP = """
         def __init__(self):
             self.items, self.best = ab.Dict((n, Item(n)) for n in range(1, 4)), Item(9)
         def show(self):
-            return [vars(item) for item in (*self.items.values(), self.best)], getattr(self, "total", None)
+            items = [*self.items.values(), self.best]
+            return list(map(vars, items)), getattr(self, "total", None)
 """
 SHOW = """
     try:
@@ -162,7 +164,8 @@ def test_a_renamed_class_is_reported_and_destroys_nothing(program):
         "1"
     ]
     body = """
-        for attempt in (lambda: cluster.spawn(New, name="c"), lambda: ab.wait(cluster.find("c").add())):
+        old = cluster.find("c")
+        for attempt in (lambda: cluster.spawn(New, name="c"), lambda: ab.wait(old.add())):
             try:
                 attempt()
             except ab.Error as error:

@@ -70,7 +70,7 @@ class Cluster(Owner):
         self._pid = os.getpid()
         self._word: list[Any] = []
         self._resuming: Any = None
-        self._stopping = threading.Event()
+        self._stopping, self._closing = threading.Event(), threading.RLock()
         with contextlib.ExitStack() as undo:
             self._ownership = Ownership(home)
             undo.callback(self._ownership.release)
@@ -129,11 +129,11 @@ class Cluster(Owner):
         self.close()
 
     def close(self, *, wait: bool = True) -> None:
-        """Wait for this process's calls, and stop the hosts. What is left goes on at the next start.
+        """Wait for this process's calls, and stop the hosts. The rest goes on at the next start.
 
         Raises `StuckError` if calls had to be dropped because the store would not take them.
         """
-        with self._naming:
+        with self._closing:
             if self._closed or os.getpid() != self._pid:
                 return
             self._stopping.set()

@@ -158,7 +158,8 @@ def _check_same_class(name: str, stored: str, cls: type) -> None:
     raise UsageError(
         f"The vat {name!r} holds a {module}.{old}, not a {cls.__module__}.{cls.__qualname__}. "
         f"Nothing was changed.\nIf the class was renamed or moved, keep its old name too: "
-        f"`{old} = {cls.__name__}` in {module}. To start afresh: ab.destroy(cluster.find({name!r}))."
+        f"`{old} = {cls.__name__}` in {module}. "
+        f"To start afresh: ab.destroy(cluster.find({name!r}))."
     )
 
 

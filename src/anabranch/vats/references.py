@@ -3,6 +3,7 @@
 Pickles in stores name `_ref` and `Method`, so those names are part of the store format.
 """
 
+import os
 from collections.abc import Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
@@ -35,6 +36,7 @@ class Caller(Protocol):
 
 clients: dict[str, Caller] = {}
 """The open clusters of this process, by home, the newest last."""
+os.register_at_fork(after_in_child=clients.clear)
 
 
 def caller_for(target: "Ref[Any] | Promise[Any]") -> Caller:

@@ -83,7 +83,7 @@ def within_limit(data: bytes, what: str) -> bytes:
     if len(data) > MAX_MESSAGE:
         raise MessageTooLargeError(
             f"{what} would take {format_size(len(data))}, and the limit for one message is "
-            f"{format_size(MAX_MESSAGE)}.\nSend it in pieces, or put it in a file and send the path."
+            f"{format_size(MAX_MESSAGE)}.\nSend it in pieces, or send the path of a file."
         )
     return data
 

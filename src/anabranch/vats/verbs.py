@@ -9,8 +9,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 from anabranch.base.errors import UnroutableKeyError, UsageError, require_count, require_seconds
 from anabranch.base.keys import stable_hash
 from anabranch.base.usercode import name_of
-from anabranch.vats.core.client import Pending
 from anabranch.vats.core.effects import performing
+from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.owner import MAX_NAME, check_constructor
 from anabranch.vats.references import (
@@ -73,7 +73,7 @@ def gather(promises: Iterable[Promise[T] | T]) -> Promise[list[T]]:
 
 
 def timeout(promise: Promise[T], seconds: float) -> Promise[T]:
-    """Give a promise that breaks with `TimedOutError` if this one takes longer. Nothing is cancelled."""
+    """Give a promise that breaks with `TimedOutError` if this one is slow. It cancels nothing."""
     caller = caller_for(_require_promise("timeout", promise))
     return caller.timeout(promise, require_seconds("seconds", seconds))
 
@@ -120,7 +120,7 @@ def effect_key() -> str:
 
 
 def export(thing: T) -> Ref[T]:
-    """In a vat: give a reference to one of its objects, `self` included. The vat keeps the object."""
+    """In a vat: give a reference to one of its objects, `self` included. The vat keeps it."""
     vat = _vat("export")
     if type(thing) in _UNEXPORTABLE or isinstance(thing, type | Promise | Method):
         raise UsageError(
@@ -137,7 +137,7 @@ def spawn(cls: type[T], /, *args: Any, host: str | None = None, **kwargs: Any) -
 
 
 def destroy(ref: Ref[Any]) -> Promise[None]:
-    """Delete a vat, after the sender's earlier calls. For an exported object, end just that export."""
+    """Delete a vat, after the sender's earlier calls. For an exported object, end the export."""
     if not isinstance(ref, Ref) or ref._number < 0:
         raise UsageError(f"ab.destroy takes a reference to a vat or an object, not {ref!r:.80}.")
     return caller_for(ref).destroy(ref)
@@ -257,5 +257,5 @@ def _require_promise(verb: str, thing: Promise[T]) -> Promise[T]:
 def _require_callable(verb: str, thing: object) -> None:
     if not callable(thing):
         raise UsageError(
-            f"ab.{verb} takes a method or a function, not {thing!r:.80}. Pass it without calling it."
+            f"ab.{verb} takes a method or a function, not {thing!r:.80}. Do not call it."
         )

@@ -1,4 +1,4 @@
-"""A simulated host process. It is the real `Host`, and it can die or freeze between any two acts."""
+"""A simulated host process. It is the real `Host`, and can die or freeze between any two acts."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ _SLACK = 1e-6
 
 
 class Crash(BaseException):
-    """Raise it in a turn or an effect to kill the simulated host, as `os._exit` would a real one."""
+    """Raise it in a turn or an effect to kill the simulated host, as `os._exit` would."""
 
 
 class Machine:

@@ -17,9 +17,10 @@ from anabranch.base.errors import (
 from anabranch.testing.simulator.aliases import check_aliases
 from anabranch.testing.simulator.network import Network
 from anabranch.testing.simulator.world import World
-from anabranch.vats.core.client import Client, Pending
+from anabranch.vats.core.client import Client
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Packet, Placement, host_name, timed_out
+from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.session import log
 from anabranch.vats.owner import Owner

@@ -9,22 +9,22 @@ import math
 import pickle
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from anabranch.base.errors import TimedOutError, UnknownMethodError, UsageError
 from anabranch.base.sizes import KB, MB
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.lanes import Outlet, news
-from anabranch.vats.core.messages import Message, Outcome, Packet, Placement, VatIds
+from anabranch.vats.core.messages import Message, Packet, Placement, VatIds
 from anabranch.vats.core.names import MissingCode, unpack
 from anabranch.vats.core.outcomes import (
     Resolver,
     broken,
     not_a_reference,
-    unobserved,
     value_of,
 )
+from anabranch.vats.core.pending import Pending, Raise, Result, has_failed
 from anabranch.vats.core.records import Batch, Clock, Limits, Notice
 from anabranch.vats.references import Once, Promise, Ref
 from anabranch.vats.scope import Scope
@@ -32,8 +32,6 @@ from anabranch.vats.scope import Scope
 _BATCH_CALLS, _BATCH_BYTES = 500, 256 * KB
 _UNCOMMITTED_BYTES = 64 * MB
 _ACKNOWLEDGE_AFTER = 0.05
-Result = Outcome | Callable[[], Any]
-"""An outcome from a vat, or what gives or raises one that was made here."""
 
 
 class Driver(Protocol):
@@ -50,55 +48,8 @@ class Driver(Protocol):
     def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
         """Return once `ready()`. Raise if time runs out, or if it is held up at that vat."""
 
-    async def arrival(self, promise: "Pending") -> None:
+    async def arrival(self, promise: Pending) -> None:
         """`block`, for asyncio."""
-
-
-class Pending(Promise[Any]):
-    """A promise outside vats."""
-
-    __slots__ = ("_listeners", "_observed", "_result", "_vat")
-
-    def __init__(self, keeper: "Client", id: int, vat: int = 0) -> None:
-        self._keeper = keeper
-        self._id = id
-        self._vat = vat
-        """The vat that it waits for, if that is known."""
-        self._result: Result | None = None
-        self._listeners: list[Callable[[Result], object]] | None = None
-        self._observed = False
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        if self._result is None:
-            yield from self._keeper.driver.arrival(self).__await__()
-        return self._value()
-
-    def __del__(self) -> None:
-        if not self._observed and _has_failed(self._result):
-            try:
-                self._value()
-            except Exception as error:
-                self._keeper.driver.notify(unobserved(error))
-
-    def __repr__(self) -> str:
-        state = "broken" if _has_failed(self._result) else "resolved"
-        return f"<Promise {self._id}, {state if self._result else 'pending'}>"
-
-    def _value(self) -> Any:
-        self._observed = True
-        return self._keeper.open(self._result)
-
-
-class _Raise:
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __call__(self) -> Any:
-        raise self._error
-
-
-def _has_failed(result: Result | None) -> bool:
-    return not result[0] if isinstance(result, tuple) else isinstance(result, _Raise)
 
 
 class _Lane:
@@ -200,7 +151,7 @@ class Client(Scope):
                 self._acknowledge_at = math.inf
             while self._expiries and self._expiries[0][0] <= ticks:
                 _, number, seconds = heapq.heappop(self._expiries)
-                self._settle(number, _Raise(TimedOutError(m.timed_out(seconds))))
+                self._settle(number, Raise(TimedOutError(m.timed_out(seconds))))
 
     def uncommitted(self) -> int:
         return sum(lane.calls for lane in self._lanes)
@@ -221,7 +172,7 @@ class Client(Scope):
             self._closed = True
             for number, promise in list(self.pending.items()):
                 promise._observed = True
-                self._settle(number, _Raise(error))
+                self._settle(number, Raise(error))
 
     # Caller
 
@@ -262,7 +213,7 @@ class Client(Scope):
                 if not isinstance(ref, Ref):
                     raise not_a_reference(method, ref)
             except Exception as error:
-                self._settle(promise._id, _Raise(error))
+                self._settle(promise._id, Raise(error))
             else:
                 head = (m.CALL, ref._vat, self.address, promise._id)
                 self._enqueue((*head, ref._number, method, arguments, once), len(arguments))
@@ -329,7 +280,7 @@ class Client(Scope):
                     callback, argument = on_error, error
                 value = argument if callback is None else callback(argument)
             except Exception as error:
-                self.settle(after._id, _Raise(error))
+                self.settle(after._id, Raise(error))
             else:
                 source = value if isinstance(value, Pending) else self.resolved(value)
                 self.listen(source, lambda result: self.settle(after._id, result))
@@ -344,7 +295,7 @@ class Client(Scope):
         parts: list[Any] = list(promises)
 
         def hear(result: Result) -> None:
-            if _has_failed(result):
+            if has_failed(result):
                 self._settle(whole._id, result)
             elif next(arrived) == len(parts):
                 self._settle(whole._id, lambda: [part._value() for part in parts])

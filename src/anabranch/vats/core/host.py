@@ -229,7 +229,7 @@ class Host:
                 for message in lane.queue[lane.taken : lane.taken + 32]:
                     (lane.consume if deliver(message) else lane.set_aside)(group)
                     turns -= 1
-                    if not turns or residents.resuming or ticks() > deadline:
+                    if not turns or residents.full or ticks() > deadline:
                         self._rota.append(self._rota.pop(0))
                         return
             # What the group sent to this host follows what earlier groups did.
@@ -238,7 +238,7 @@ class Host:
                     if not deliver(message := local.popleft()):
                         group.held.append(message)
                     turns -= 1
-                    if not turns or residents.resuming or ticks() > deadline:
+                    if not turns or residents.full or ticks() > deadline:
                         return
 
     def _lanes(self) -> list[Inlet | Backlog]:

@@ -2,7 +2,8 @@
 
 The log is a snapshot and the changes since. A new generation starts with a shallow copy of the
 containers, which is written a part with each commit, while the changes go on being logged behind
-it. Its last part makes it current, and the older rows go. A crash before that only wastes it.
+it. Its last part makes it current, and the older rows then go, a stretch with each commit. A
+crash before that only wastes it.
 
 A mutable value may be newer in the snapshot than the copy is. Then it was read, so a later change
 replaces it.
@@ -12,6 +13,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from anabranch.base.sizes import KB
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.heap import EntryPickler, Heap
 from anabranch.vats.core.records import Commit, Limits
@@ -21,6 +23,7 @@ _FIRST_PART = -(1 << 31)
 _ROW_BYTES = 200
 """What replaying a row costs, beyond its size."""
 _PART_ENTRIES = 16_384
+_STRETCH = 256 * KB
 
 
 class Journal:
@@ -31,10 +34,14 @@ class Journal:
         self._most_entries = self._uncounted = 0
         self._unwritten: deque[tuple[Container, tuple[Sequence[Any], ...]]] = deque()
         self._position = self._part = self._stride = 0
+        self._marks: list[tuple[int, int]] = []
+        """Rows that lie a stretch apart."""
+        self._unmarked = 0
+        self._obsolete: deque[tuple[int, int]] = deque()
 
     @property
     def compacting(self) -> bool:
-        return bool(self._unwritten)
+        return bool(self._unwritten or self._obsolete)
 
     @property
     def size(self) -> int:
@@ -45,6 +52,7 @@ class Journal:
         blobs, self._generation = [], current
         for generation, number, data in rows:
             self._generation, self._number = generation, max(0, number + 1)
+            self._mark(generation, number, len(data))
             if generation == current and (number < 0 or not self.size):
                 self._snapshot_bytes += len(data)
             else:
@@ -57,25 +65,42 @@ class Journal:
         """Drop the whole log in this commit, which must then write every container."""
         self._heap.forget_saved()
         self._next_generation()
-        group.compacted.append((self._vat, self._generation))
+        self._finish(group)
 
     def append(self, changes: bytes, group: Commit) -> None:
         if changes:
             group.changes.append((self._vat, self._generation, self._number, changes))
+            self._mark(self._generation, self._number, len(changes))
             if self.size:
                 self._log_bytes += len(changes) + _ROW_BYTES
             else:
                 self._snapshot_bytes = len(changes)
             self._number += 1
-        if not self._unwritten and self.size and self._is_wasteful():
+        if not self.compacting and self.size and self._is_wasteful():
             self._next_generation()
             self._unwritten.extend((c, c._snapshot()) for c in self._heap.live() if len(c))
             if not self._unwritten:
-                group.compacted.append((self._vat, self._generation))
+                self._finish(group)
         # Parts outpace the changes, so that a snapshot ends under any load.
         goal = self._snapshot_bytes + max(self._limits.snapshot_part_bytes, 2 * len(changes))
         if self._unwritten:
             self._write_part(goal, max(_PART_ENTRIES, len(changes) // 4), group)
+        if self._obsolete:
+            for _ in range(min(len(self._obsolete), 2 + 2 * len(changes) // _STRETCH)):
+                mark = self._obsolete.popleft()
+            group.pruned.append((self._vat, *mark))
+
+    def _mark(self, generation: int, number: int, size: int) -> None:
+        self._unmarked += size + _ROW_BYTES
+        if number < 0 or self._unmarked > _STRETCH:
+            self._marks.append((generation, number))
+            self._unmarked = 0
+
+    def _finish(self, group: Commit) -> None:
+        group.compacted.append((self._vat, self._generation))
+        start = self._generation, _FIRST_PART
+        self._obsolete = deque([*sorted(mark for mark in self._marks if mark < start), start])
+        self._marks = [mark for mark in self._marks if mark >= start]
 
     def _is_wasteful(self) -> bool:
         if self._log_bytes > 2 * self._snapshot_bytes + self._limits.log_bytes:
@@ -110,10 +135,11 @@ class Journal:
             self._unwritten.clear()
             return
         group.changes.append((self._vat, self._generation, self._part, bytes(data)))
+        self._mark(self._generation, self._part, len(data))
         self._part += 1
         self._snapshot_bytes += len(data)
         if not self._unwritten:
-            group.compacted.append((self._vat, self._generation))
+            self._finish(group)
 
     def _take(self, count: int) -> list[tuple[Container, Any]]:
         changes = []

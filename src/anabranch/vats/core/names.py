@@ -30,9 +30,12 @@ class Finder(pickle.Unpickler):
         try:
             found = super().find_class(module, name) if "." not in name else _nested(module, name)
         except Exception as error:
+            why = f" ({type(error).__name__}: {error})"
+            if str(error).startswith("Can't get attribute"):
+                why = " in the running program"
             raise MissingCode(
-                f"{module}.{name} cannot be found ({type(error).__name__}: {error}). If it was "
-                f"renamed or moved, keep its old name too: `{name} = NewName` in {module}."
+                f"{module}.{name} cannot be found{why}. If it was renamed or moved, keep its old "
+                f"name too: `{name} = NewName` in {module}."
             ) from error
         if isinstance(found, type):
             self._classes[f"{module}:{name}"] = found

@@ -131,6 +131,9 @@ class Commit:
     changes: list[tuple[int, int, int, bytes]] = field(default_factory=list)
     """(vat, generation, number, data)"""
     compacted: list[tuple[int, int]] = field(default_factory=list)
+    """(vat, the generation whose snapshot is now whole)"""
+    pruned: list[tuple[int, int, int]] = field(default_factory=list)
+    """(vat, generation, number): the changes before this one go."""
     promises: list[tuple[int, int, bool, bytes | None]] = field(default_factory=list)
     """(vat, number, whether it is pending, data)"""
     timers: dict[tuple[int, int], tuple[float, Message] | None] = field(default_factory=dict)

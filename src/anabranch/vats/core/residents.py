@@ -36,7 +36,9 @@ class Residents:
         self.touched: dict[int, Vat] = {}
         self.compacting: dict[int, Vat] = {}
         self.resuming = False
-        """Whether the group lifts a hold. It must then end, so that kept messages go first."""
+        """Whether the group lifts a hold. Kept messages must then go before any others."""
+        self.full = False
+        """Whether the group must end: it lifts a hold, or has run as many vats as memory takes."""
         self._used: dict[int, float] = {}
         self._holds: set[int] = set()
         self._stillborn: dict[int, m.Outcome] = {}
@@ -45,6 +47,7 @@ class Residents:
         """Run a message's turn. Gives False if its vat is on hold."""
         vat = self.touched.get(message[1])
         if vat is None or message[0] >= m.CREATE:
+            self.full = len(self.touched) >= self._site.limits.resident_vats
             if self._is_for_host(message):
                 self._serve(message)
                 return True
@@ -128,7 +131,7 @@ class Residents:
             else:
                 self.compacting.pop(id, None)
         self.touched.clear()
-        self.resuming = False
+        self.resuming = self.full = False
         if len(self.vats) > self._site.limits.resident_vats:
             self.evict(ticks)
 
@@ -136,7 +139,7 @@ class Residents:
         """Forget the vats that ran. They come back from the store, as after a crash."""
         for id in list(self.touched):
             self._forget(id)
-        self.resuming = False
+        self.resuming = self.full = False
 
     def evict(self, ticks: float) -> None:
         limits, leaving = self._site.limits, list[int]()
@@ -165,6 +168,7 @@ class Residents:
             held = sorted({*self._holds, *group.holds}) if id == 0 else [id] * self.is_held(id)
             group.holds.update(dict.fromkeys(held))
             self.resuming = bool(held)
+            self.full |= self.resuming
         self._site.answer(asker, promise, DONE)
 
     def _row(self, id: int) -> VatRow | None:
@@ -241,5 +245,7 @@ class Residents:
             self._site.answer(message[2], message[3], outcome)
 
     def _forget(self, id: int) -> None:
+        if vat := self.vats.get(id):
+            del vat.heap, vat.journal, vat.promises  # they point back at it, and would wait for gc
         for table in (self.vats, self.touched, self.compacting, self._used):
             table.pop(id, None)

@@ -39,7 +39,7 @@ def save(vat: Vat, site: Site) -> None:
             f"One commit of {vat} would be above {format_size(MAX_SAVE)}. The call was undone.\n"
             "Keep large state in ab.Dict or ab.List, and fill it over several calls."
         )
-    if heap.containers:
+    if heap.containers or vat.journal.size or vat.journal.compacting:
         vat.journal.append(changes, group)
     state = heap.dump(objects)
     if state != vat.state:

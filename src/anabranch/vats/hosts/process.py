@@ -14,7 +14,7 @@ from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import Life, Limits, Notice
 from anabranch.vats.hosts import program
 from anabranch.vats.hosts.runner import Runner
-from anabranch.vats.hosts.wires import Wires
+from anabranch.vats.hosts.wires import Poller, Wires
 from anabranch.vats.store.sqlite import SQLite
 from anabranch.vats.store.tables import Replaced, Store
 
@@ -22,6 +22,7 @@ HEARTBEAT = 0.25
 PEER = struct.Struct("<q")
 """Comes with the descriptor of each new wire."""
 STOP = "stop"
+_SPIN = 0.0003
 
 
 class Start(NamedTuple):
@@ -39,9 +40,9 @@ def serve(incoming: str, outgoing: str, wiring: str) -> None:
     start: Start = channel.receive()
     start.surroundings.adopt()
 
-    def ask(name: str) -> bytes | str:
+    def ask(name: str) -> bytes | str | None:
         channel.send(name)
-        answer: bytes | str = channel.receive()
+        answer: bytes | str | None = channel.receive()
         return answer
 
     program.borrow_from(ask)
@@ -71,7 +72,7 @@ class _Process:
 
     def run(self) -> None:
         runner, wires, host = self._runner, self._wires, self._runner.host
-        wait, wiring, beat_at = wires.poller().wait, self._wiring.fileno(), 0.0
+        wait, wiring, beat_at = Poller(wires, _SPIN).wait, self._wiring.fileno(), 0.0
         while not runner.stopped:
             ready = wait(min(runner.delay(), HEARTBEAT))
             for arrival in wires.read(ready):

@@ -13,10 +13,12 @@ from anabranch.vats.hosts import program
 from anabranch.vats.hosts.process import PEER, STOP, Beat
 from anabranch.vats.hosts.runner import EFFECTS_GRACE, claim
 from anabranch.vats.hosts.supervisor import Supervisor
-from anabranch.vats.hosts.wires import Wires
+from anabranch.vats.hosts.wires import Poller, Wires
 from anabranch.vats.status import HostInfo
 from anabranch.vats.store.sqlite import SQLite
 from anabranch.vats.store.tables import Store
+
+_SPIN = 0.001
 
 
 class Processes:
@@ -32,7 +34,7 @@ class Processes:
     def start(self, client: Client) -> None:
         self._client, self.notify = client, client.driver.notify
         self._wires = Wires(client.address)
-        self._dozing, self._wait = self._wires.poller(), self._wires.poller().wait
+        self._dozing, self._wait = Poller(self._wires), Poller(self._wires, _SPIN).wait
         for host in range(client.placement.hosts):
             claim = functools.partial(self._claim, host)
             self._supervisors.append(Supervisor(host, self, claim, self._limits, self._patience))

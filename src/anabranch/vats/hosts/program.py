@@ -28,12 +28,12 @@ class Lender:
         self.wanted: set[str] = set()
         """Names that the host asked for before they were defined."""
 
-    def lend(self, name: str) -> bytes | str:
-        """Give the code of that name, or the reason why not."""
+    def lend(self, name: str) -> bytes | str | None:
+        """Give the code of that name, or why it cannot be sent, or None if there is none."""
         program = _program()
         if name not in program:
             self.wanted.add(name)
-            return f"the running program does not define {name}"
+            return None
         try:
             data, lent = _pack(name, program[name], self.lent)
         except ShippingError as error:
@@ -58,7 +58,7 @@ def check(cls: type) -> None:
     _pack(cls.__qualname__, cls, {})
 
 
-def borrow_from(ask: Callable[[str], bytes | str]) -> None:
+def borrow_from(ask: Callable[[str], bytes | str | None]) -> None:
     """In a host: have `__main__` ask the owner for the names that it lacks."""
     program, lock = _program(), threading.RLock()
 
@@ -68,6 +68,8 @@ def borrow_from(ask: Callable[[str], bytes | str]) -> None:
         with lock:
             if name not in program:
                 answer = ask(name)
+                if answer is None:
+                    raise AttributeError(name)
                 if isinstance(answer, str):
                     raise LookupError(answer)
                 unpickler = pickle.Unpickler(io.BytesIO(answer))

@@ -28,7 +28,7 @@ def claim(
 
 
 class Runner:
-    """`emit` takes what the host lets out. `wake` is called from an effect's thread when it ends."""
+    """`emit` takes what the host lets out. `wake` is called by each effect as it ends."""
 
     def __init__(
         self,

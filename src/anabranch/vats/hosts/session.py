@@ -14,8 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 from anabranch.base.errors import StuckError, TimedOutError, UsageError
-from anabranch.vats.core.client import Client, Pending
+from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import timed_out
+from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.fleet import Fleet
 

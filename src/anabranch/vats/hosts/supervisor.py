@@ -47,7 +47,7 @@ class Supervisor:
         self._child: Child | None = None
         self._lives = 0
         self._silent = 0.0
-        """Counted in ticks, so that time for which the owner itself was suspended does not count."""
+        """Counted in ticks, so that time in which the owner was suspended is left out."""
         self._heard = False
         self._stop_asked = self._ending = False
         self._ended = threading.Event()
@@ -74,13 +74,16 @@ class Supervisor:
             child.kill()
 
     def _run(self) -> None:
-        blame, pause = OUTSIDE_DEATH, 0.0
+        blame, pause, false_starts = OUTSIDE_DEATH, 0.0, 0
         while not self._ended.wait(pause):
             self._heard = self._stop_asked = False
             try:
                 how, blame = self._live(self._claim(blame))
             except (StoreError, OSError) as error:
                 how, self.blocker = f"cannot start: {error}", str(error)
+            false_starts = 0 if self._heard or blame != OWN_DEATH else false_starts + 1
+            if false_starts > 5:
+                self.blocker = f"each time it is started, it {how}"
             self.started.set()
             if how and not self._ended.is_set() and pause < _LONGEST_PAUSE:
                 self._fleet.notify(Notice(logging.WARNING, f"{self.name} {how}. Starting another."))

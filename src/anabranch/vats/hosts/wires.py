@@ -10,6 +10,7 @@ import pickle
 import select
 import socket
 import struct
+import time
 from collections import deque
 from typing import Any
 
@@ -58,9 +59,6 @@ class Wires:
     def tell(self, peer: int, word: object) -> None:
         """Send something that is not part of the protocol."""
         self._send(peer, 0, _CONTROL, pickle.dumps(word))
-
-    def poller(self) -> "Poller":
-        return Poller(self)
 
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -120,10 +118,14 @@ class Wires:
 
 
 class Poller:
-    """Waits on the wires. Each thread that does so needs its own."""
+    """Waits on the wires. Each thread that does so needs its own.
 
-    def __init__(self, wires: Wires) -> None:
-        self._wires = wires
+    Waking a core that has gone to sleep takes about as long as a commit. So if the last wait ended
+    within `spin` seconds, the next one polls for that long before it sleeps.
+    """
+
+    def __init__(self, wires: Wires, spin: float = 0.0) -> None:
+        self._wires, self._spin, self._brisk = wires, spin, False
         self._interest: dict[int, int] | None = None
 
     def wait(self, seconds: float) -> list[tuple[int, int]]:
@@ -131,7 +133,14 @@ class Poller:
             self._interest, self._poll = self._wires._interest, select.poll()
             for descriptor, events in self._interest.items():
                 self._poll.register(descriptor, events)
-        return self._poll.poll(seconds * 1000)
+        start = time.monotonic()
+        while self._brisk and time.monotonic() < start + min(self._spin, seconds):
+            if ready := self._poll.poll(0):
+                return ready
+            os.sched_yield()
+        ready = self._poll.poll(seconds * 1000)
+        self._brisk = time.monotonic() < start + self._spin
+        return ready
 
 
 class _Wire:

@@ -23,7 +23,7 @@ def home_of(store: str | os.PathLike[str]) -> str:
 
 
 def backup(store: str | os.PathLike[str], destination: str | os.PathLike[str]) -> None:
-    """Copy one moment of a store, running or not, into a new or empty folder. The copy is a store."""
+    """Copy one moment of a store, running or not, into a new or empty folder."""
     target = home_of(destination)
     with contextlib.closing(SQLite(home_of(store))) as database:
         try:

@@ -47,7 +47,7 @@ class SQLite:
 
     @classmethod
     def create(cls, folder: str) -> None:
-        """Make the file if there is none. It appears whole, so an empty one is known to be damage."""
+        """Make the file if there is none. It appears whole, so an empty one is damaged."""
         if os.path.exists(path := os.path.join(folder, FILE)):
             return
         if os.path.exists(path + "-wal"):

@@ -36,7 +36,7 @@ class Store:
             return self._next_epoch(sql)
 
     def claim(self, host: int, blame: int) -> tuple[int, int, str]:
-        """Start a host's next life. Give its epoch, the blame if the last one died, its attempts."""
+        """Start a host's next life. Give its epoch, the blame for a death, and its attempts."""
         with self.database.transaction() as sql:
             [(died, attempts)] = self._query(
                 "SELECT running, attempts FROM hosts WHERE host = ?", host
@@ -167,7 +167,8 @@ class Store:
             )
         for vat, generation in commit.compacted:
             sql.execute("UPDATE vats SET generation = ? WHERE vat = ?", (generation, vat))
-            sql.execute("DELETE FROM changes WHERE vat = ? AND generation < ?", (vat, generation))
+        for row in commit.pruned:
+            sql.execute("DELETE FROM changes WHERE vat = ? AND (generation, number) < (?, ?)", row)
 
     def _write_waiting(self, sql: Cursor, commit: Commit) -> None:
         host = commit.host
