@@ -1,5 +1,6 @@
 """The protocol under the simulator's faults, and the simulator's power to catch a broken one."""
 
+import pickle
 import random
 from collections import Counter as Tally
 
@@ -8,7 +9,7 @@ from vat_classes import Account, Counter, Script, check_books
 
 import anabranch as ab
 from anabranch.testing import Crash, Simulator
-from anabranch.vats.core import host, lanes
+from anabranch.vats.core import host
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.store.tables import Store
 
@@ -64,10 +65,15 @@ def send_before_commit(monkeypatch):
 
 
 def no_dedup(monkeypatch):
-    news = lanes.news
-    monkeypatch.setattr(
-        lanes, "news", lambda known, first, data: news(min(known, first - 1), first, data)
-    )
+    receive = host.Host.receive
+
+    def gullible(self, packet):
+        inlet = self._inlets[packet.sender]
+        if packet.sender >= 0 and 0 < packet.first <= inlet.received + len(inlet.queue):
+            self._site.local.extend(pickle.loads(packet.data))
+        receive(self, packet)
+
+    monkeypatch.setattr(host.Host, "receive", gullible)
 
 
 def no_epoch_check(monkeypatch):
