@@ -243,6 +243,15 @@ def test_all_nans_are_one_key_across_restarts():
     assert len(ab.Set([math.nan, float("nan")])) == 1
 
 
+@pytest.mark.parametrize(("kind", "method"), [(list, "extend"), (dict, "update"), (set, "update")])
+def test_what_came_before_an_iterable_failed_stays(kind, method):
+    containers = kind(), OURS[kind]()
+    for container in containers:
+        with pytest.raises(ZeroDivisionError):
+            getattr(container, method)((n, 1 / n) for n in (2, 1, 0))
+    assert containers[0] == containers[1] != kind()
+
+
 def test_what_a_restart_would_lose_is_refused():
     with pytest.raises(ab.UnroutableKeyError, match="A Counter cannot be a key"):
         ab.Dict()[1, Counter()] = 1

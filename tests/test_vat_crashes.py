@@ -182,7 +182,9 @@ def test_a_signal_is_a_clean_stop(scripts, number):
         process = scripts.start(SERVE, env=TESTS)
         assert process.stdout.readline() == f"{count}\n"
         time.sleep(0.2)
-        process.send_signal(number)
+        family = psutil.Process(process.pid).children() if count == 2 else []
+        for member in [process, *(child for child in family if child.name() != "sh")]:
+            member.send_signal(number)
         assert process.communicate(timeout=30) == ("stopped\n", "")
         assert process.returncode == 0
 

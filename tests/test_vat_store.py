@@ -106,6 +106,16 @@ def test_a_flipped_bit_stops_only_its_own_vat(store, hosts):
         assert ab.wait(cluster.find("table").get("kept")) == 1
 
 
+@pytest.mark.parametrize("lost", [0, 2, 3])
+def test_a_lost_row_of_changes_is_noticed(store, lost):
+    with ab.Cluster(store, hosts=0) as cluster:
+        for n in range(3):
+            ab.wait(cluster.find("table").put(n, "new"))
+    sql(store, "DELETE FROM changes WHERE number = ?", lost)
+    with ab.Cluster(store, hosts=0) as cluster, pytest.raises(ab.StuckError, match="3 rows, not 4"):
+        ab.wait(cluster.find("table").get(1))
+
+
 def test_what_is_not_a_folder_is_refused(store):
     for place, text in [
         (store / "store.sqlite", "Give its folder"),

@@ -197,6 +197,42 @@ def test_a_class_defined_anew_takes_effect_as_in_a_notebook(program):
     assert program("", first + call + first.replace("+= 1", "+= 10") + call) == ["1", "11"]
 
 
+def test_a_function_defined_anew_or_late_takes_effect_on_every_host(program):
+    code = """
+        def rate(): return 1
+        class Tax:
+            def get(self): return rate()
+            def late(self): return helper()
+    """
+    body = """
+        first = cluster.spawn(Tax, host="host-0")
+        print(ab.wait(first.get()))
+        def rate(): return 2
+        print(ab.wait(ab.gather([cluster.spawn(Tax, host="host-1").get(), first.get()])))
+        def helper(): return 3
+        print(ab.wait(cluster.spawn(Tax, host="host-0").late()))
+    """
+    assert program(code, body) == ["1", "[2, 2]", "3"]
+
+
+def test_a_scripts_functions_share_their_globals_on_a_host(program):
+    code = """
+        POOL, CACHE = None, {}
+        def connect():
+            global POOL
+            POOL = CACHE["a"] = "connected"
+        def query(): return POOL, CACHE
+        class Runner:
+            def run(self, function): return ab.effect(function)
+    """
+    body = """
+        runner = cluster.spawn(Runner)
+        ab.wait(runner.run(connect))
+        print(*ab.wait(runner.run(query)))
+    """
+    assert program(code, body) == ["connected {'a': 'connected'}"]
+
+
 def test_what_cannot_reach_the_hosts_is_named_before_any_work(scripts):
     source = """
         import threading, types, anabranch as ab

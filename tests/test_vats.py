@@ -146,6 +146,23 @@ def a_lock_as_result(self, other):
     return {"a": [threading.Lock()]}
 
 
+def an_entry_as_callback(self, other):
+    self.carts = ab.Dict(ann=[])
+    ab.when(other.get(), self.carts["ann"].append)
+
+
+def call_from_outside(other):
+    other.get()
+
+
+def a_call_in_an_effect(self, other):
+    return ab.effect(call_from_outside, other, retries=0)
+
+
+def cancelled(self, other):
+    raise asyncio.CancelledError
+
+
 async def a_coroutine(self, other):
     return 1
 
@@ -159,6 +176,9 @@ async def a_coroutine(self, other):
         (a_lambda_as_callback, ab.ShippingError, "names, never code"),
         (a_method_as_effect, ab.UsageError, "cannot be a vat's method"),
         (a_lock_as_result, ab.ShippingError, r"result\['a'\]\[0\] is a lock"),
+        (an_entry_as_callback, ab.UsageError, "only for an attribute"),
+        (a_call_in_an_effect, ab.UsageError, "An effect cannot call vats"),
+        (cancelled, ab.Error, "raised CancelledError"),
         (a_coroutine, ab.UsageError, "async def"),
     ],
 )
@@ -394,6 +414,25 @@ def test_a_vat_can_settle_a_promise_of_the_client(cluster):
     run(cluster, reject, resolver)
     with pytest.raises(LookupError, match="gone"):
         ab.wait(promise)
+
+
+class Declined(OSError):
+    def __init__(self, card, amount):
+        super().__init__(13, f"{card} declined")
+        self.amount = amount
+
+
+def keep_the_error(self):
+    promise, resolver = ab.promise()
+    resolver.reject(Declined("visa", 5))
+    return ab.when(promise, None, self.note)
+
+
+def test_an_exception_with_its_own_constructor_can_be_sent_and_kept(cluster):
+    ab.wait((vat := cluster.spawn(Script)).run(keep_the_error))
+    settle(cluster)
+    [error] = ab.wait(vat.get())
+    assert (type(error), error.amount, str(error)) == (Declined, 5, "[Errno 13] visa declined")
 
 
 def gather_with_a_failure(self, counter):

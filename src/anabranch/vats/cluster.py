@@ -82,7 +82,9 @@ class Cluster(Owner):
             self._fleet: Fleet = (
                 Processes(home, limits, patience) if hosts else Inside(home, limits)
             )
-            self._session = Session(self._fleet, self._raise_if_stuck, self._do_chores)
+            self._session = Session(
+                self._fleet, self._raise_if_stuck, self._timed_out, self._do_chores
+            )
             self._client = Client(home, epoch, placement, CLOCK, limits, self._session)
             undo.callback(self._session.close)
             self._session.start(self._client)
@@ -183,7 +185,7 @@ class Cluster(Owner):
     def _offer_code(self) -> None:
         if self._fleet.has_new_code():
             with self._read() as store:
-                if store.has_sleepers():
+                if any(state == "asleep" for _, state in store.holds()):
                     self._resuming = self._client.resume_all()
 
     def _do_chores(self) -> None:

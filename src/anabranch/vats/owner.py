@@ -5,9 +5,9 @@ import functools
 import inspect
 import threading
 from collections.abc import Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast, get_origin
 
-from anabranch.base.errors import StuckError, UsageError
+from anabranch.base.errors import StuckError, TimedOutError, UsageError
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.names import MissingCode, class_name, find
@@ -49,7 +49,7 @@ class Owner:
         It does not wait: if the constructor raises, calls of the reference break with that error.
         """
         client = self._open_client()
-        check_constructor(cls, args, kwargs)
+        cls = check_constructor(cls, args, kwargs)
         self._prepare(cls)
         with self._naming:
             if name is not None and (found := self._named(name)):
@@ -108,6 +108,12 @@ class Owner:
         with self._read() as store:
             return store.named(name)
 
+    def _timed_out(self, seconds: float) -> TimedOutError:
+        with self._read() as store:
+            held = [store.describe(vat) for vat, _ in store.holds()[:3]]
+        hint = f"\nIt may be waiting for {', '.join(held)}, on hold: see cluster.status()."
+        return TimedOutError(m.timed_out(seconds) + hint * bool(held))
+
     def _raise_if_held(self, vat: int) -> None:
         with self._read() as store:
             hold = store.hold(vat) if vat > 0 else None
@@ -120,17 +126,21 @@ class Owner:
             ) from cause
 
 
-def check_constructor(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_constructor(cls: type[T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> type[T]:
     """Refuse at the caller's line what could only fail later, in the host."""
+    cls = get_origin(cls) or cls
     if not isinstance(cls, type):
         raise UsageError(f"spawn takes a class and its arguments, not {cls!r:.80}.")
-    if signature := _signature_of(cls):
+    if signature := _signature_of(cast(type, cls)):
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
+            taken = {"name", "host"} & signature.parameters.keys()
             raise UsageError(
                 f"{cls.__qualname__}{signature} cannot be spawned with these arguments: {error}."
+                + "\nname= and host= are spawn's own: pass the class's by position." * bool(taken)
             ) from None
+    return cls
 
 
 @functools.lru_cache(maxsize=256)

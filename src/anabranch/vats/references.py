@@ -42,7 +42,9 @@ os.register_at_fork(after_in_child=clients.clear)
 def caller_for(target: "Ref[Any] | Promise[Any]") -> Caller:
     """Give the caller through which this thread may use a reference or a promise."""
     scope = thread.scope
-    vat: Caller | None = scope if scope is not None and scope.in_turn else None
+    if scope is not None and not scope.in_turn:
+        raise UsageError("An effect cannot call vats. Return a value from it, and use ab.when.")
+    vat: Caller | None = scope
     if isinstance(target, Promise):
         keeper: Caller = target._keeper
         if keeper is vat or (vat is None and not keeper.in_turn):
@@ -57,8 +59,7 @@ def caller_for(target: "Ref[Any] | Promise[Any]") -> Caller:
     except KeyError:
         raise UsageError(
             f"{target!r} cannot be called: no cluster is open on {target._home} in this process.\n"
-            "Call it inside the `with ab.Cluster(...)` block, or in a vat's turn. An effect cannot "
-            "call vats: return a value from it, and use ab.when."
+            "Call it inside the `with ab.Cluster(...)` block, or in a vat's turn."
         ) from None
 
 

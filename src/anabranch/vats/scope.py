@@ -17,6 +17,31 @@ from anabranch.base.sizes import MB, format_size
 MAX_MESSAGE = 64 * MB
 
 
+class Pickler(pickle.Pickler):
+    """The standard one, except that an exception's constructor may differ from its `args`."""
+
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, 5)
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, BaseException) and isinstance(thing.__init__, types.MethodType):  # type: ignore[misc]
+            reduced: Any = thing.__reduce_ex__(5)
+            own = any(
+                isinstance(f, types.MethodType) for f in (thing.__reduce__, thing.__reduce_ex__)
+            )
+            return reduced if own else (_exception, reduced[:2], *reduced[2:])
+        return NotImplemented
+
+
+def _exception(cls: Any, args: tuple[Any, ...]) -> Any:
+    """Stores name this function."""
+    error = cls.__new__(cls, *args)
+    built_in: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    built_in.__init__(error, *args)
+    return error
+
+
 class Scope:
     """A place from which references are used. They are pickled without their `home`."""
 
@@ -39,7 +64,8 @@ class Scope:
     def dumps(self, value: object, /) -> bytes:
         outer, thread.scope = thread.scope, self
         try:
-            return pickle.dumps(value, 5)
+            (pickler := Pickler()).dump(value)
+            return pickler.file.getvalue()
         finally:
             thread.scope = outer
 

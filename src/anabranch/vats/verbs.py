@@ -132,7 +132,7 @@ def export(thing: T) -> Ref[T]:
 def spawn(cls: type[T], /, *args: Any, host: str | None = None, **kwargs: Any) -> Ref[T]:
     """In a vat: make another vat. Outside, use `cluster.spawn`."""
     vat = _vat("spawn")
-    check_constructor(cls, args, kwargs)
+    cls = check_constructor(cls, args, kwargs)
     return vat.spawn(cls, vat.pack_call(cls.__qualname__, cls, args, kwargs), host)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from anabranch.vats.core.effects import perform
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Packet
+from anabranch.vats.core.outcomes import Fatal
 from anabranch.vats.core.records import GUILTY, OUTSIDE_DEATH, OWN_DEATH, Effect, Life, Notice
 from anabranch.vats.store.tables import Replaced
 
@@ -19,7 +20,7 @@ _SLACK = 1e-6
 """More than the rounding of a time since 1970, so that a host never wakes just too early."""
 
 
-class Crash(BaseException):
+class Crash(Fatal):
     """Raise it in a turn or an effect to kill the simulated host, as `os._exit` would."""
 
 
@@ -117,7 +118,7 @@ class Machine:
     def _perform(self, effect: Effect) -> None:
         if self.alive:
             try:
-                finished = perform(effect, self._network.client.home, (Crash,))
+                finished = perform(effect, self._network.client.home)
             except Crash:
                 self.kill(OWN_DEATH)
             else:

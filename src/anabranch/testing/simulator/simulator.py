@@ -10,7 +10,6 @@ from dataclasses import asdict
 
 from anabranch.base.errors import (
     StuckError,
-    TimedOutError,
     require_count,
     require_seconds,
 )
@@ -19,7 +18,7 @@ from anabranch.testing.simulator.network import Network
 from anabranch.testing.simulator.world import World
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.host import Host
-from anabranch.vats.core.messages import Packet, Placement, host_name, timed_out
+from anabranch.vats.core.messages import Packet, Placement, host_name
 from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.session import log
@@ -232,7 +231,7 @@ class _Driver:
             ready, simulator._world.ticks + (math.inf if seconds is None else seconds), in_vain
         )
         if not ready():
-            raise TimedOutError(timed_out(seconds or 0))
+            raise simulator._timed_out(seconds or 0)
 
     async def arrival(self, promise: Pending) -> None:
         self.block(lambda: promise._result, promise._vat)

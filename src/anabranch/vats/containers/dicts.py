@@ -98,7 +98,13 @@ class Dict(Container, dict[K, V]):
         (self._log or self._open_log()).clear()
 
     def update(self, /, *args: Any, **kwargs: V) -> None:
-        given = dict(*args, **kwargs)
+        given: dict[Any, V] = {}
+        try:
+            given.update(*args, **kwargs)
+        finally:
+            self._take(given)
+
+    def _take(self, given: dict[Any, V]) -> None:
         keys = restored(given)
         dict.update(self, given if keys is given else zip(keys, given.values(), strict=True))
         if self._changed is not None:

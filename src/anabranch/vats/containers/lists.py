@@ -99,8 +99,12 @@ class List(Container, MutableSequence[T]):
         self._note(_END, _END, [value])
 
     def extend(self, values: Iterable[T]) -> None:
-        self._items += (added := list(values))
-        self._note(_END, _END, added)
+        added: list[T] = []
+        try:
+            added.extend(values)
+        finally:
+            self._items += added
+            self._note(_END, _END, added)
 
     def insert(self, index: SupportsIndex, value: T) -> None:
         self[operator.index(index) : index] = [value]

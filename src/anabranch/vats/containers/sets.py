@@ -57,8 +57,11 @@ class Set(Container, set[T]):
         return copied
 
     def update(self, *others: Iterable[T]) -> None:
-        for other in others:
-            new = set(restored(list(other))).difference(self)
+        given: set[T] = set()
+        try:
+            given.update(*others)
+        finally:
+            new = set(restored(given)).difference(self)
             set.update(self, new)
             if new and self._changed is not None:
                 (self._log or self._open_log()).touched.update(dict.fromkeys(new))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from anabranch.base.errors import PoisonError
 from anabranch.vats.core.messages import Outcome
 from anabranch.vats.core.names import MissingCode, unpack
-from anabranch.vats.core.outcomes import broken, summary
+from anabranch.vats.core.outcomes import Fatal, broken, summary
 from anabranch.vats.core.records import GUILTY, OWN_DEATH, Effect
 from anabranch.vats.core.site import Site
 from anabranch.vats.scope import Scope
@@ -32,20 +32,21 @@ class Finished(NamedTuple):
     may_retry: bool = False
 
 
-def perform(effect: Effect, home: str, fatal: tuple[type[BaseException], ...] = ()) -> Finished:
+def perform(effect: Effect, home: str) -> Finished:
     """Run an effect's function. A driver calls this away from the turns."""
     scope = Scope(home)
     performing.key = effect.key
     try:
-        function, args, kwargs = unpack(effect.call, scope)
-        result = function(*args, **kwargs)
-        if inspect.iscoroutine(result):
-            import asyncio
+        with scope:
+            function, args, kwargs = unpack(effect.call, scope)
+            result = function(*args, **kwargs)
+            if inspect.iscoroutine(result):
+                import asyncio
 
-            result = asyncio.run(result)
+                result = asyncio.run(result)
     except MissingCode as error:
         return Finished(effect, None, str(error), True)
-    except fatal:
+    except Fatal:
         raise
     except BaseException as error:
         note = f"In the effect {effect.name}, at attempt {effect.failures + 1}"

@@ -11,11 +11,11 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from anabranch.base.errors import StateError
+from anabranch.base.errors import StateError, UsageError
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.names import Finder, MissingCode, class_name
 from anabranch.vats.references import Promise
-from anabranch.vats.scope import thread
+from anabranch.vats.scope import Pickler, thread
 
 ROOT = 0
 _METHODS = (types.MethodType, types.BuiltinMethodType)
@@ -102,20 +102,13 @@ class Heap:
             pickler.clear_memo()
         return pickler.file.getvalue()
 
-    def dump(self, objects: bytes) -> bytes:
-        parts = (
-            self._counter,
-            self.versions,
-            self._pins,
-            [*self.exported],
-            [*self._cited],
-            objects,
-        )
-        return pickle.dumps(parts, 5)
+    def dump(self, objects: bytes) -> tuple[Any, ...]:
+        numbers = self._counter, self._pins, [*self.exported], [*self._cited]
+        return *numbers, self.versions, objects
 
-    def load(self, state: bytes, changes: Iterable[bytes]) -> dict[str, type]:
+    def load(self, state: tuple[Any, ...], changes: Iterable[bytes]) -> dict[str, type]:
         """Give the classes that were met, by their stored names."""
-        self._counter, self.versions, self._pins, exported, cited, objects = pickle.loads(state)
+        self._counter, self._pins, exported, cited, self.versions, objects = state
         self.exported, self._cited = set(exported), set(cited)
         classes: dict[str, type] = {}
         self.objects = Finder(io.BytesIO(objects), classes).load()
@@ -175,10 +168,10 @@ class Heap:
         return alive
 
 
-class _ObjectPickler(pickle.Pickler):
+class _ObjectPickler(Pickler):
     def __init__(self, heap: Heap) -> None:
-        self.file, self.heap = io.BytesIO(), heap
-        super().__init__(self.file, 5)
+        super().__init__()
+        self.heap = heap
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, type):
@@ -191,6 +184,8 @@ class _ObjectPickler(pickle.Pickler):
             return _container, (type(thing), thing._number)
         elif isinstance(thing, Promise) and thing._keeper is thread.scope:
             return _promise, (thing._id,)
+        elif isinstance(thing, BaseException):
+            return super().reducer_override(thing)
         return NotImplemented
 
     def _adopt(self, container: Container) -> None:
@@ -214,20 +209,31 @@ class EntryPickler(_ObjectPickler):
         return super().reducer_override(thing)
 
 
-class _CallbackPickler(pickle.Pickler):
+class _CallbackPickler(Pickler):
     def __init__(self, heap: Heap) -> None:
-        self.file, self._heap = io.BytesIO(), heap
+        super().__init__()
+        self._heap = heap
         self.pins: list[int] = []
-        super().__init__(self.file, 5)
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, _METHODS):
             owner = thing.__self__
             if owner is not None and not isinstance(owner, type | types.ModuleType):
+                self._check_owner(owner, thing.__name__)
                 return _method, (self._pin(owner), _name_of(thing))
         elif isinstance(thing, Container | Promise) or self._heap.number_of(thing) is not None:
             return _object, (self._pin(thing),)
-        return NotImplemented
+        return super().reducer_override(thing)
+
+    def _check_owner(self, owner: object, method: str) -> None:
+        """Pickle never asks about these types, so an entry could not refer to one by number."""
+        if type(owner) in (list, dict, set, bytearray):
+            attributes = (getattr(thing, "__dict__", {}) for thing in self._heap.objects.values())
+            if not any(value is owner for held in attributes for value in held.values()):
+                raise UsageError(
+                    f"{type(owner).__name__}.{method} can be a callback only for an attribute, "
+                    f"as in self.items.{method}.\nUse a method of your class that looks it up."
+                )
 
     def _pin(self, thing: object) -> int:
         number = self._heap.pin(thing)

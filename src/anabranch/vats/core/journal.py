@@ -9,10 +9,11 @@ A mutable value may be newer in the snapshot than the copy is. Then it was read,
 replaces it.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
+from anabranch.base.errors import DamagedStoreError
 from anabranch.base.sizes import KB
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.heap import EntryPickler, Heap
@@ -37,6 +38,7 @@ class Journal:
         self._marks: list[tuple[int, int]] = []
         """Rows that lie a stretch apart."""
         self._unmarked = 0
+        self._rows: Counter[int] = Counter()
         self._obsolete: deque[tuple[int, int]] = deque()
 
     @property
@@ -47,8 +49,18 @@ class Journal:
     def size(self) -> int:
         return self._snapshot_bytes + self._log_bytes
 
-    def replay(self, current: int, rows: list[tuple[int, int, bytes]]) -> list[bytes]:
+    @property
+    def rows(self) -> int:
+        """How many rows the log has, so that a lost one is noticed."""
+        return self._rows.total()
+
+    def replay(self, current: int, rows: list[tuple[int, int, bytes]], count: int) -> list[bytes]:
         """Give the blobs to apply, from the rows of generation `current` and later."""
+        if len(rows) != count:
+            raise DamagedStoreError(
+                f"The store is damaged: its state has {len(rows)} rows, not {count}. "
+                "Restore a backup."
+            )
         blobs, self._generation = [], current
         for generation, number, data in rows:
             self._generation, self._number = generation, max(0, number + 1)
@@ -91,6 +103,7 @@ class Journal:
             group.pruned.append((self._vat, *mark))
 
     def _mark(self, generation: int, number: int, size: int) -> None:
+        self._rows[generation] += 1
         self._unmarked += size + _ROW_BYTES
         if number < 0 or self._unmarked > _STRETCH:
             self._marks.append((generation, number))
@@ -98,6 +111,7 @@ class Journal:
 
     def _finish(self, group: Commit) -> None:
         group.compacted.append((self._vat, self._generation))
+        self._rows = Counter({self._generation: self._rows[self._generation]})
         start = self._generation, _FIRST_PART
         self._obsolete = deque([*sorted(mark for mark in self._marks if mark < start), start])
         self._marks = [mark for mark in self._marks if mark >= start]

@@ -1,5 +1,6 @@
 """Turn results and errors into outcomes, and back."""
 
+import bdb
 import logging
 import pickle
 import traceback
@@ -9,7 +10,7 @@ from anabranch.base.errors import Error, UsageError
 from anabranch.base.failures import Failure
 from anabranch.base.usercode import is_ours
 from anabranch.vats.core.messages import Outcome
-from anabranch.vats.core.names import unpack
+from anabranch.vats.core.names import MissingCode, unpack
 from anabranch.vats.core.records import Notice
 from anabranch.vats.scope import Scope, thread
 
@@ -20,6 +21,14 @@ class Undo(BaseException):
     The vat tries the message again at `cluster.resume`, or when its host next starts. Like
     `KeyboardInterrupt`, it passes through `except Exception`.
     """
+
+
+class Fatal(BaseException):
+    """Ends the host, wherever it is raised. The simulator's stand-in for a crash."""
+
+
+PASS_THROUGH = (Undo, MissingCode, Fatal, KeyboardInterrupt, bdb.BdbQuit)
+"""What a turn may raise without its changes staying."""
 
 
 class Resolver:

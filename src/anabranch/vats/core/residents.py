@@ -3,17 +3,17 @@
 A vat that cannot run is put on hold, with its messages kept, and the others go on.
 """
 
-import bdb
 import logging
+import pickle
 from collections import OrderedDict
 
-from anabranch.base.errors import DamagedStoreError, NoSuchVatError, StateError, StoreError
+from anabranch.base.errors import DamagedStoreError, Error, NoSuchVatError, StoreError
 from anabranch.base.sizes import KB
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.messages import DONE, Message
 from anabranch.vats.core.migration import migrate, outdated
 from anabranch.vats.core.names import MissingCode
-from anabranch.vats.core.outcomes import Undo, broken, summary
+from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, broken, summary
 from anabranch.vats.core.promises import Promises
 from anabranch.vats.core.records import Hold, Notice, VatRow
 from anabranch.vats.core.saving import save
@@ -84,8 +84,8 @@ class Residents:
     def hold(self, id: int, state: str, error: BaseException) -> None:
         site = self._site
         cause = error.__cause__ if isinstance(error, Undo) else None
-        known = isinstance(error, Undo | MissingCode | StoreError | StateError)
-        reason = str(error) if known else summary(error)
+        known = isinstance(error, Undo | MissingCode | Error)
+        reason = str(error) if known else f"its state cannot be unpickled: {summary(error)}"
         if cause is not None:
             reason = f"{reason}: {summary(cause)}".removeprefix(": ")
         reason = reason or "its turn raised ab.Undo"
@@ -185,9 +185,9 @@ class Residents:
         thread.scope = vat = self.vats[id] = self.touched[id] = Vat(id, row, self._site)
         try:
             vat.construct(row.state)
-        except (MissingCode, bdb.BdbQuit):
+        except PASS_THROUGH:
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             self._miscarry(id, error)
             return None
         return vat
@@ -196,8 +196,11 @@ class Residents:
         site = self._site
         try:
             thread.scope = vat = Vat(id, row, site)
-            changes = vat.journal.replay(row.generation, site.store.changes(id, row.generation))
-            stale = outdated(vat.heap, vat.heap.load(row.state, changes))
+            count, state = pickle.loads(row.state)
+            changes = site.store.changes(id, row.generation)
+            stale = outdated(
+                vat.heap, vat.heap.load(state, vat.journal.replay(row.generation, changes, count))
+            )
         except Exception as error:
             if (
                 type(error) is StoreError

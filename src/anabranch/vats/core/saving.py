@@ -41,7 +41,7 @@ def save(vat: Vat, site: Site) -> None:
         )
     if heap.containers or vat.journal.size or vat.journal.compacting:
         vat.journal.append(changes, group)
-    state = heap.dump(objects)
+    state = pickle.dumps((vat.journal.rows, heap.dump(objects)), 5)
     if state != vat.state:
         if len(state) > LARGE >= len(vat.state):
             site.notices.append(_too_large(vat))
@@ -95,9 +95,7 @@ def _too_large(vat: Vat) -> Notice:
         kinds = (instead for kind, instead in _INSTEAD.items() if isinstance(value, kind))
         advice = f"Use {next(kinds, 'ab.Dict, ab.List, ab.Set or ab.Matrix')}"
     else:
-        what = (
-            f"The attributes and exported objects of {type(root).__qualname__} are large, and are"
-        )
-        advice = "Keep their data in ab.Dict or ab.List"
+        what = f"What {type(root).__qualname__} exports, or has callbacks on, is large, and is"
+        advice = "Export few objects, give callbacks a key, and keep the data in ab.Dict"
     text = f"{what} saved whole at every commit. {advice}, which saves only what changed."
     return Notice(logging.WARNING, text, once=True)

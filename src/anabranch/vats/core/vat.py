@@ -4,7 +4,6 @@ Nothing here takes effect until the site's group commits. A turn that raises `Un
 `MissingCode` may have changed anything, so the group is then dropped, with its vats.
 """
 
-import bdb
 import difflib
 import pickle
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from types import CoroutineType
 from typing import Any
 
 from anabranch.base.errors import (
+    Error,
     NoSuchVatError,
     ShippingError,
     TimedOutError,
@@ -24,11 +24,18 @@ from anabranch.vats.core.heap import ROOT, Heap
 from anabranch.vats.core.journal import Journal
 from anabranch.vats.core.messages import DONE, Message, Outcome
 from anabranch.vats.core.names import MissingCode, class_name, unpack
-from anabranch.vats.core.outcomes import Resolver, broken, error_of, joined, not_a_reference
+from anabranch.vats.core.outcomes import (
+    PASS_THROUGH,
+    Resolver,
+    broken,
+    error_of,
+    joined,
+    not_a_reference,
+)
 from anabranch.vats.core.records import Effect, OnceRow, VatRow
 from anabranch.vats.core.site import Site
 from anabranch.vats.references import Once, Promise, Ref, caller_for
-from anabranch.vats.scope import MAX_MESSAGE, Scope, blame, within_limit
+from anabranch.vats.scope import Scope, blame, within_limit
 
 
 class Vat(Scope):
@@ -105,10 +112,10 @@ class Vat(Scope):
             except Exception:
                 args, kwargs = unpack(arguments, self)
         except Exception as error:
-            if isinstance(error, MissingCode):
-                if not from_client:  # the sender has committed, so the message must not be lost
-                    raise
-                error = ShippingError(f"The arguments of {name}() cannot be read: {error}")
+            if isinstance(error, MissingCode) and not from_client:
+                raise  # the sender has committed, so the message must not be lost
+            if not isinstance(error, Error):
+                error = ShippingError(f"The arguments of {name}() cannot be unpickled: {error}")
             self._site.answer(asker, promise, broken(error, self))
         else:
             self._invoke(method, args, kwargs, name, asker, promise)
@@ -123,8 +130,9 @@ class Vat(Scope):
         method = None if name.startswith("_") else getattr(target, name, None)
         if callable(method):
             return method
-        public = [n for n in dir(type(target)) if not n.startswith("_")]
-        if name in public or name in getattr(target, "__dict__", ()):
+        cls = type(target)
+        public = [n for n in dir(cls) if not n.startswith("_") and callable(getattr(cls, n, None))]
+        if name in dir(target):
             hint = "Only methods can be called from outside: add one that returns it."
         elif similar := difflib.get_close_matches(name, public, 1):
             hint = f"Did you mean {similar[0]}()?"
@@ -141,9 +149,9 @@ class Vat(Scope):
                 self._listen(result, (p.FORWARD, asker, promise))
                 return
             outcome = DONE if result is None else self._fulfilled(result, name, bool(asker))
-        except (MissingCode, bdb.BdbQuit):
+        except PASS_THROUGH:
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             outcome = broken(error, self, f"In {name}() of {self}")
         self._site.answer(asker, promise, outcome)
 
@@ -151,14 +159,7 @@ class Vat(Scope):
         if type(result) is CoroutineType:
             result.close()
             raise UsageError(m.not_async(name))
-        if not wanted:
-            return DONE
-        try:
-            if len(data := pickle.dumps(result, 5)) <= MAX_MESSAGE:
-                return True, data
-        except Exception:
-            pass  # `pack` says why
-        return True, self.pack(result, f"The result of {name}()", "result")
+        return (True, self.pack(result, f"The result of {name}()", "result")) if wanted else DONE
 
     def _repeats(self, once: Once, asker: int, promise: int) -> bool:
         site, (key, fingerprint) = self._site, once
@@ -336,6 +337,8 @@ class Vat(Scope):
     def _pack_callbacks(self, *callbacks: object) -> tuple[bytes, list[int]]:
         try:
             data, pins = self.heap.pack_callback(callbacks)
+        except UsageError:
+            raise
         except Exception as error:
             raise ShippingError(
                 f"A callback cannot be stored: {blame(callbacks, error, 'callbacks')}.\n"

@@ -2,13 +2,14 @@
 
 import gc
 import os
+import signal
 import socket
 import struct
 import sys
 import time
 from typing import NamedTuple
 
-from anabranch.base.errors import StoreError
+from anabranch.base.errors import StoreError, UsageError
 from anabranch.base.processes import Channel, Surroundings
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import Life, Limits, Notice
@@ -48,16 +49,20 @@ def serve(incoming: str, outgoing: str, wiring: str) -> None:
     program.borrow_from(ask)
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)  # state is large and long-lived, and messages make no cycles
-    code = 0
+    sys.breakpointhook = _refuse_breakpoint
     try:
         _Process(start, socket.socket(fileno=int(wiring))).run()
+        sys.stdout.flush()
+        channel.send(None)
     except StoreError as error:
         channel.send(error)
-        code = 1
     except Replaced:
-        code = 1
-    sys.stdout.flush()
-    os._exit(code)  # without waiting for threads that users' code started
+        pass
+    os._exit(1)  # without waiting for threads that users' code started
+
+
+def _refuse_breakpoint(*args: object, **kwargs: object) -> None:
+    raise UsageError("A host process has no terminal. For pdb, use ab.Cluster(store, hosts=0).")
 
 
 class _Process:
@@ -69,6 +74,8 @@ class _Process:
         store = Store(SQLite(start.life.home))
         self._runner = Runner(start.life, store, start.limits, self._emit, self._wires.wake)
         self._deferred: set[int] = set()
+        for number in (signal.SIGTERM, signal.SIGINT):  # systemd signals every process
+            signal.signal(number, lambda *_: self._runner.stop())
 
     def run(self) -> None:
         runner, wires, host = self._runner, self._wires, self._runner.host

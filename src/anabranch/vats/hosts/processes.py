@@ -77,18 +77,21 @@ class Processes:
             self.notify(notice)
 
     def prepare(self, cls: type) -> None:
-        if cls.__module__ != "__main__" or cls in self._checked:
-            return
-        program.check(cls)
-        self._checked.add(cls)
-        for supervisor in self._supervisors:
-            lender = supervisor.lender
-            if lender.is_stale():
-                supervisor.stop(for_good=False)
-                while supervisor.lender is lender and supervisor.blocker is None:
-                    time.sleep(0.01)
+        if cls.__module__ == "__main__" and cls not in self._checked:
+            program.check(cls)
+            self._checked.add(cls)
+        for supervisor, lender in self._retire_stale():
+            while supervisor.lender is lender and supervisor.blocker is None:
+                time.sleep(0.01)
+
+    def _retire_stale(self) -> list[tuple[Supervisor, program.Lender]]:
+        stale = [(s, lender) for s in self._supervisors if (lender := s.lender).is_stale()]
+        for _, lender in stale:
+            lender.retired = True
+        return stale
 
     def has_new_code(self) -> bool:
+        self._retire_stale()
         return any([supervisor.lender.take_arrivals() for supervisor in self._supervisors])  # noqa: C419
 
     def hosts(self) -> list[HostInfo]:
@@ -100,7 +103,7 @@ class Processes:
     def close(self) -> None:
         try:
             for supervisor in self._supervisors:
-                supervisor.stop(for_good=True)
+                supervisor.stop()
                 self.tell(supervisor.host, STOP)
             deadline = time.monotonic() + EFFECTS_GRACE + 2
             while time.monotonic() < deadline and any(

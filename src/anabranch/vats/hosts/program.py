@@ -12,12 +12,14 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from anabranch.base.bindings import names_in
 from anabranch.base.culprit import find_culprit
 from anabranch.base.errors import ShippingError
 from anabranch.base.shipping import CodePickler, fails_alone
 from anabranch.vats.references import Ref
 
 _CODE = (type, types.FunctionType)
+_DATA, _UNDEFINED = object(), object()
 
 
 class Lender:
@@ -25,6 +27,9 @@ class Lender:
 
     def __init__(self) -> None:
         self.lent: dict[str, object] = {}
+        """What the host has under each name that its code reads."""
+        self.retired = False
+        """Set it to have the host stop cleanly, and another start with fresh code."""
         self.wanted: set[str] = set()
         """Names that the host asked for before they were defined."""
 
@@ -50,7 +55,8 @@ class Lender:
     def is_stale(self) -> bool:
         """Has something that the host holds been defined anew, as a notebook does?"""
         program = _program()
-        return any(program.get(name, code) is not code for name, code in list(self.lent.items()))
+        codes = [item for item in list(self.lent.items()) if item[1] is not _DATA]
+        return any(program.get(name, code) is not code for name, code in codes)
 
 
 def check(cls: type) -> None:
@@ -103,17 +109,33 @@ class _Pickler(CodePickler):
         self.globals_ref[id(_program())] = _Globals()
         self._lent = lent
         self.new: dict[str, object] = {}
+        self.read: dict[str, object] = {}
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, _CODE) and thing.__module__ == "__main__":
             name = thing.__qualname__
             if self._lent.get(name) is thing:
                 return _defined, (name,)
-            if _program().get(name) is thing and name not in self._lent:
+            if _program().get(name) is thing and self._lent.get(name, _UNDEFINED) is _UNDEFINED:
                 self.new[name] = thing
         elif isinstance(thing, Ref):
             return Ref, (thing._home, thing._vat, thing._number)
-        return super().reducer_override(thing)
+        reduced = super().reducer_override(thing)
+        if type(thing) is types.FunctionType and thing.__globals__ is _program():
+            self._share_globals(thing, reduced[2][1]["__globals__"])
+        return reduced
+
+    def _share_globals(self, function: types.FunctionType, copied: dict[str, Any]) -> None:
+        """Leave out the globals that the host has, which its code may have changed since."""
+        names = names_in(function.__code__)
+        for name in names.globals_read | names.globals_assigned:
+            if self._lent.get(name) is _DATA:
+                copied.pop(name, None)
+            elif name not in self._lent:
+                value = _program().get(name, _UNDEFINED)
+                self.read[name] = (
+                    value if value is _UNDEFINED or isinstance(value, _CODE) else _DATA
+                )
 
 
 def _pack(name: str, code: object, lent: dict[str, object]) -> tuple[bytes, dict[str, object]]:
@@ -130,4 +152,4 @@ def _pack(name: str, code: object, lent: dict[str, object]) -> tuple[bytes, dict
             f"{type(culprit).__qualname__} ({error}).\nCreate that object inside the function that "
             "uses it, or move the code into a module, which hosts import for themselves."
         ) from None
-    return file.getvalue(), pickler.new
+    return file.getvalue(), pickler.read | pickler.new

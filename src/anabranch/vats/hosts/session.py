@@ -13,9 +13,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from anabranch.base.errors import StuckError, TimedOutError, UsageError
+from anabranch.base.errors import StuckError, UsageError
 from anabranch.vats.core.client import Client
-from anabranch.vats.core.messages import timed_out
 from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.fleet import Fleet
@@ -32,9 +31,13 @@ class Session:
     client: Client
 
     def __init__(
-        self, fleet: Fleet, stuck: Callable[[int], None], chores: Callable[[], None]
+        self,
+        fleet: Fleet,
+        stuck: Callable[[int], None],
+        timed_out: Callable[[float], Exception],
+        chores: Callable[[], None],
     ) -> None:
-        self._fleet, self._stuck, self._chores = fleet, stuck, chores
+        self._fleet, self._stuck, self._timed_out, self._chores = fleet, stuck, timed_out, chores
         self.send = fleet.send
         self._lead = threading.Lock()
         self._progress = threading.Condition(threading.Lock())
@@ -92,7 +95,7 @@ class Session:
                 check_at = now + _CHECK
                 self._check(ready, vat)
                 if now >= deadline and not ready():
-                    raise TimedOutError(timed_out(seconds or 0))
+                    raise self._timed_out(seconds or 0)
         self._waited_at = now
 
     async def arrival(self, promise: Pending) -> None:

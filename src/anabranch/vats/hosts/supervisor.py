@@ -49,7 +49,6 @@ class Supervisor:
         self._silent = 0.0
         """Counted in ticks, so that time in which the owner was suspended is left out."""
         self._heard = False
-        self._stop_asked = self._ending = False
         self._ended = threading.Event()
 
     def hear(self, beat: process.Beat) -> None:
@@ -62,11 +61,9 @@ class Supervisor:
         pid = child.pid if child else None
         return HostInfo(self.name, pid, platform.node(), {}, max(0, self._lives - 1), trouble)
 
-    def stop(self, *, for_good: bool) -> None:
-        """Have the host make its last commit and exit. Unless `for_good`, another follows."""
-        self._stop_asked = True
-        if for_good:
-            self._ended.set()
+    def stop(self) -> None:
+        """Have the host make its last commit and exit."""
+        self._ended.set()
 
     def kill(self) -> None:
         self._ended.set()
@@ -76,7 +73,7 @@ class Supervisor:
     def _run(self) -> None:
         blame, pause, false_starts = OUTSIDE_DEATH, 0.0, 0
         while not self._ended.wait(pause):
-            self._heard = self._stop_asked = False
+            self._heard = False
             try:
                 how, blame = self._live(self._claim(blame))
             except (StoreError, OSError) as error:
@@ -111,18 +108,19 @@ class Supervisor:
                 if verdict is None:
                     child.await_exit(1)
                 ending = child.close()
-        if verdict or (ending == "exit code 0" and self._stop_asked):
-            return verdict or (None, OUTSIDE_DEATH)
+        if verdict:
+            return verdict
         return f"died with {ending}", OUTSIDE_DEATH if "SIGKILL" in ending else OWN_DEATH
 
-    def _watch(self, child: Child) -> tuple[str, int]:
+    def _watch(self, child: Child) -> tuple[str | None, int]:
         suspended = 0.0
         while True:
-            if self._stop_asked or self._ended.is_set():
-                self._stop_asked = True
+            if self.lender.retired or self._ended.is_set():
                 self._fleet.tell(self.host, process.STOP)
             if child.has_spoken(_TICK):
                 request = child.hear()
+                if request is None:  # it has stopped cleanly
+                    return None, OUTSIDE_DEATH
                 if isinstance(request, StoreError):
                     self.blocker = str(request)
                     return f"cannot go on: {request}", 0

@@ -107,7 +107,7 @@ class SQLite:
         """Refuse a file whose structure is damaged, since writing to it would do more harm."""
         [(pages,)], [(size,)] = self.query("PRAGMA page_count"), self.query("PRAGMA page_size")
         if pages * size <= _CHECKED_UP_TO:
-            [(verdict,)] = self.query("PRAGMA quick_check(1)")
+            [(verdict,)] = self.query("PRAGMA integrity_check(1)")
             if verdict != "ok":
                 raise _damaged(self._folder, verdict.splitlines()[-1])
 

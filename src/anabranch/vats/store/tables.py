@@ -60,8 +60,9 @@ class Store:
         row = _first(self._query("SELECT state, reason, cause FROM holds WHERE vat = ?", vat))
         return row and Hold(row[0], row[1], row[2] and unseal(row[2], "the cause of a pause"))
 
-    def has_sleepers(self) -> bool:
-        return bool(self._query("SELECT 1 FROM holds WHERE state = 'asleep' LIMIT 1"))
+    def holds(self) -> list[tuple[int, str]]:
+        """Give each vat on hold, and its state."""
+        return self._query("SELECT vat, state FROM holds")
 
     def is_moving(self, now: float) -> bool:
         """Is a message on its way to a vat, or an effect or a timer due?"""
