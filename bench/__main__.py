@@ -4,9 +4,9 @@ import os
 import platform
 import sys
 
-from bench import federated, one_machine, vats
+from bench import federated, one_machine, vats, workflows
 
-BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS
+BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | workflows.BENCHMARKS
 
 
 def main(names):

@@ -36,7 +36,7 @@ from anabranch.base.errors import (
     WorkerLostError,
     WriteError,
 )
-from anabranch.connectors.sink import Sink, Writer
+from anabranch.connectors.sink import Appender, Sink, Writer
 from anabranch.connectors.source import Source
 from anabranch.streams.collection import Collection
 from anabranch.streams.collector import ByKeyCollector, Collector
@@ -53,7 +53,11 @@ from anabranch.streams.report import last_report
 from anabranch.streams.stream import Stream
 
 if TYPE_CHECKING:
-    from anabranch import collectors, engines, sinks, sources
+    from anabranch import collectors, engines, operations, sinks, sources, strategies
+    from anabranch.flows.job import Job
+    from anabranch.flows.operation import DROP, Operation
+    from anabranch.flows.strategy import Strategy, deal, scatter
+    from anabranch.flows.workflow import Workflow
     from anabranch.vats.cluster import Cluster
     from anabranch.vats.containers import Dict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
@@ -79,7 +83,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DROP",
     "AliasError",
+    "Appender",
     "ByKeyCollector",
     "Cluster",
     "Collection",
@@ -91,11 +97,13 @@ __all__ = [
     "EmptyError",
     "EngineError",
     "Error",
+    "Job",
     "List",
     "Matrix",
     "MessageTooLargeError",
     "MissingExtraError",
     "NoSuchVatError",
+    "Operation",
     "OutputExistsError",
     "PoisonError",
     "Promise",
@@ -109,6 +117,7 @@ __all__ = [
     "StoreError",
     "StoreInUseError",
     "StoreVersionError",
+    "Strategy",
     "Stream",
     "StuckError",
     "TimedOutError",
@@ -117,11 +126,13 @@ __all__ = [
     "UnroutableKeyError",
     "UsageError",
     "WorkerLostError",
+    "Workflow",
     "WriteError",
     "Writer",
     "after",
     "backup",
     "collectors",
+    "deal",
     "destroy",
     "divert",
     "effect",
@@ -132,16 +143,19 @@ __all__ = [
     "last_report",
     "now",
     "once",
+    "operations",
     "promise",
     "read",
     "read_csv",
     "read_jsonl",
     "read_parquet",
     "read_text",
+    "scatter",
     "send",
     "sinks",
     "sources",
     "spawn",
+    "strategies",
     "stream",
     "timeout",
     "wait",
@@ -150,6 +164,10 @@ __all__ = [
 
 # Imported at first use, so that a small batch job does not pay for them.
 _LAZY = {
+    "flows.job": "Job",
+    "flows.operation": "DROP Operation",
+    "flows.strategy": "Strategy deal scatter",
+    "flows.workflow": "Workflow",
     "vats.cluster": "Cluster",
     "vats.containers": "Dict List Matrix Set",
     "vats.core.outcomes": "Undo",

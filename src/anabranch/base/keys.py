@@ -48,6 +48,19 @@ def stable_hashes(keys: list[Any]) -> list[int]:
     return list(map(stable_hash, keys))
 
 
+def fingerprint(value: Any) -> int:
+    """Hash any value so that equal ones agree, as their pickles need not. What cannot be a key is
+    left out, unless it has a method `_fingerprint`."""
+    if isinstance(value, dict):
+        return stable_hash(frozenset(map(fingerprint, value.items())))
+    if isinstance(value, list | tuple):
+        return stable_hash(tuple(map(fingerprint, value)))
+    try:
+        return stable_hash(value._fingerprint() if hasattr(type(value), "_fingerprint") else value)
+    except UnroutableKeyError:
+        return 0
+
+
 def canonical(key: Any) -> Any:
     """Give the key with each NaN in it replaced by `math.nan`, so that a dict finds it again.
 

@@ -47,7 +47,7 @@ class Codec:
             try:
                 return self._pack(code, CodePickler, whole_job)
             except Exception:
-                return self._pack(code, _ImportingPickler, whole_job)
+                return self._pack(code, ImportingPickler, whole_job)
         except Exception as error:
             raise _diagnose(parts, error) from error
 
@@ -207,7 +207,7 @@ def _same(thing: object) -> object:
     return thing
 
 
-class _ImportingPickler(CodePickler):
+class ImportingPickler(CodePickler):
     """Lets the worker import a function whose module holds, say, a lock or a connection."""
 
     def reducer_override(self, thing: Any) -> Any:
@@ -239,7 +239,7 @@ class _RecordUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _failure(thing: object, kind: type[CodePickler] = _ImportingPickler) -> Exception | None:
+def _failure(thing: object, kind: type[CodePickler] = ImportingPickler) -> Exception | None:
     try:
         kind(io.BytesIO()).dump(thing)
     except Exception as error:
@@ -266,7 +266,7 @@ def _diagnose(parts: Parts, error: Exception) -> ShippingError:
 
 
 def fails_alone(thing: object, ancestors: set[int]) -> bool:
-    class Probe(_ImportingPickler):
+    class Probe(ImportingPickler):
         def persistent_id(self, part: object) -> int | None:
             return 0 if id(part) in ancestors else None
 

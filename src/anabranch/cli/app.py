@@ -16,7 +16,18 @@ import typer
 import anabranch as ab
 from anabranch.base import scratch
 from anabranch.base.errors import Error
-from anabranch.examples import bank, kmeans, pagerank, ring, sample, spawn_gather, wordcount
+from anabranch.examples import (
+    ads,
+    bank,
+    groupings,
+    kmeans,
+    pagerank,
+    ring,
+    sample,
+    spawn_gather,
+    tpch,
+    wordcount,
+)
 from anabranch.streams.registry import check_engine
 
 EngineOption = Annotated[
@@ -62,7 +73,7 @@ def _with_engine_option(example: Callable[..., None]) -> Callable[..., None]:
 
 for _example in (wordcount, sample, pagerank, kmeans):
     examples.command(_example.__name__.rpartition(".")[2])(_with_engine_option(_example.main))
-for _example in (bank, spawn_gather, ring):
+for _example in (bank, spawn_gather, ring, ads, groupings, tpch):
     examples.command(_example.__name__.rpartition(".")[2].replace("_", "-"))(_example.main)
 
 

@@ -1,15 +1,17 @@
 """Find the files that paths, globs, folders and URLs name, and cut them into byte ranges."""
 
+import copy
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.locations import Location, PathLike, Scope
 from anabranch.base.sizes import KB, MB, parse_size
-from anabranch.connectors.source import PARTITIONS, BatchSource
+from anabranch.connectors.source import PARTITIONS, BatchSource, Track
 
 T = TypeVar("T")
 Paths = PathLike | Iterable[PathLike]
@@ -18,6 +20,8 @@ INCOMPLETE = "_INCOMPLETE"
 """Marks a folder that a sink is filling, where the storage cannot rename a folder at once."""
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4 * KB, 32 * MB
+_TRACK_BLOCK = 4 * MB
+"""Stored positions count in these, so changing it would misplace them."""
 
 
 class File(NamedTuple):
@@ -54,6 +58,21 @@ class FileSource(BatchSource[T]):
 
     def files(self) -> list[File]:
         return [file for location in self._locations for file in _expand(location)]
+
+    def tracks(self, readers: int) -> dict[Hashable, Track]:
+        """A track is a file, named so that moving the whole input does not rename it."""
+        tracks: dict[Hashable, Track] = {}
+        for index, location in enumerate(self._locations):
+            one = copy.copy(self)
+            one._locations, one._block_size = [location], _TRACK_BLOCK
+            files, partitions = one.files(), defaultdict(list)
+            for partition in one.partitions():
+                partitions[partition.location].append(partition)
+            for file in files:
+                name = "/".join([*file.folders, file.location.name])
+                own = partitions[file.location]
+                tracks[(name, index) if name in tracks else name] = Track(own, file.size)
+        return tracks
 
     def block_size(self, files: list[File]) -> int:
         share = -(-sum(file.size for file in files) // PARTITIONS)

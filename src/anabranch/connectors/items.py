@@ -1,6 +1,6 @@
 """A source over a Python iterable in the caller's process."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from anabranch.connectors.source import (
     Batch,
     BatchSource,
     Place,
+    Track,
     chunked,
     cut_evenly,
 )
@@ -57,10 +58,25 @@ class Items(BatchSource[T]):
         sample = list(records[:: len(records) // 4 + 1])
         return weigh(sample) * len(records) // max(1, len(sample))
 
-    def batches(self, partition: _Part) -> Iterator[Batch]:
-        first, records = partition
+    def batches(self, partition: Any) -> Iterator[Batch]:
+        first, records, *stride = partition
+        step = stride[0] if stride else 1
         for start in range(0, len(records), BATCH):
-            yield Batch(list(records[start : start + BATCH]), partial(_place, first + start))
+            yield Batch(
+                list(records[start : start + BATCH]), partial(_place, first + start * step, step)
+            )
+
+    def tracks(self, readers: int) -> dict[Hashable, Track]:
+        """Each reader takes every so many items, so that a longer list continues a shorter one."""
+        items: Any = self._iterable
+        if isinstance(items, Iterator | set | frozenset) or not hasattr(items, "__len__"):
+            raise UsageError(
+                f"A workflow cannot read a {type(items).__name__}: after a restart it must find "
+                "the same items in the same order.\nPass a list."
+            )
+        items = items if isinstance(items, list | tuple | range | str) else list(items)
+        strides = [items[reader::readers] for reader in range(readers)]
+        return {n: Track([(n, stride, readers)], len(stride)) for n, stride in enumerate(strides)}
 
     def _cut(self, items: Sequence[T]) -> list[_Part]:
         count = self._count or max(1, min(len(items), PARTITIONS))
@@ -95,5 +111,5 @@ class Items(BatchSource[T]):
         yield first, part
 
 
-def _place(first: int, index: int) -> Place:
-    return Place("the iterable", first + index, "index")
+def _place(first: int, step: int, index: int) -> Place:
+    return Place("the iterable", first + index * step, "index")

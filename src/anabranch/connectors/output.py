@@ -6,6 +6,7 @@ arranges the parts that have a receipt, and renames the result into place.
 
 import contextlib
 import importlib
+import io
 import os
 import re
 from abc import ABC, abstractmethod
@@ -17,7 +18,7 @@ from anabranch.base.locations import Location, PathLike, Scope
 from anabranch.base.sizes import MB
 from anabranch.connectors.files import INCOMPLETE
 from anabranch.connectors.opening import suffix_compression
-from anabranch.connectors.sink import Sink, Writer
+from anabranch.connectors.sink import Appender, Sink, Writer
 
 T = TypeVar("T")
 
@@ -48,6 +49,8 @@ class FileSink(Sink[T]):
     """A path that ends in a slash, has no extension or is a folder gets a folder of parts."""
 
     suffix: str
+    appendable = True
+    """Whether bytes added to a file's end can add records to it."""
 
     def __init__(
         self,
@@ -75,6 +78,16 @@ class FileSink(Sink[T]):
         for part in parts:
             with part.location.open() as source:
                 copy_bytes(source, file)
+
+    def encode_more(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
+        """Give the bytes that add records to a file, and the next `memo`, at first None."""
+        self.part_writer(file := io.BytesIO()).write(records)
+        return file.getvalue(), memo
+
+    def appender(self) -> Appender[T]:
+        from anabranch.connectors.appending import appender_for
+
+        return appender_for(self)
 
     def __str__(self) -> str:
         return str(self._target)

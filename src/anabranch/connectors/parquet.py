@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.extras import import_extra
-from anabranch.base.locations import PathLike
+from anabranch.base.locations import Location, PathLike
 from anabranch.base.sizes import MB
 from anabranch.connectors.arrow import blaming, conformed, table_of, unified
 from anabranch.connectors.files import File, FileSource, Paths
@@ -30,6 +30,10 @@ class RowGroups(NamedTuple):
     groups: list[int]
     rows_before: int
     size: int
+
+    @property
+    def location(self) -> Location:
+        return self.file.location
 
 
 class ParquetSource(FileSource[dict[str, Any]]):
@@ -118,6 +122,7 @@ class ParquetSink(FileSink[object]):
     """
 
     suffix = ".parquet"
+    appendable = False
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
+from anabranch.base.errors import UsageError
 from anabranch.base.locations import Scope
 
 T_contra = TypeVar("T_contra", contravariant=True)
@@ -22,6 +23,34 @@ class Writer(ABC, Generic[T_contra]):
 
     def abandon(self) -> None:
         """Free what is held, after an error. It is not called if the worker dies."""
+
+
+class Appender(ABC, Generic[T_contra]):
+    """How a workflow writes. A subclass needs `encode` and `append`.
+
+    Each worker that has records for it is a writer of its own. A writer's batches are numbered from
+    0, and each is appended after it is committed, and after the one before it.
+    """
+
+    single = False
+    """Whether there may be only one writer."""
+    destination: Hashable = None
+    """What two appenders have in common if they write to the same place."""
+
+    def start(self, first: bool) -> None:
+        """Check or prepare the destination, at each deployment, in the caller's process."""
+
+    @abstractmethod
+    def encode(self, records: Sequence[T_contra], memo: Any) -> tuple[bytes, Any]:
+        """In the turn: give the records as bytes, and the writer's next memo, at first None."""
+
+    @abstractmethod
+    def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> Any:
+        """Write a batch durably, and give the writer's next position, at first None.
+
+        After a crash it is called again with the same arguments, and must not write twice. If the
+        destination is further on than that, the store is behind it, and this should raise.
+        """
 
 
 class Sink(ABC, Generic[T_contra]):
@@ -45,6 +74,10 @@ class Sink(ABC, Generic[T_contra]):
 
     def end(self, ticket: Any) -> None:
         """Remove what is left of the attempts. Runs last, after success or failure."""
+
+    def appender(self) -> Appender[T_contra]:
+        """Give the way in which a workflow writes here."""
+        raise UsageError(f"A workflow cannot write to {self}, which has no appender().")
 
     @property
     def scope(self) -> Scope:

@@ -1,11 +1,11 @@
 """The contract of a source: it lists partitions, and reads each on whichever worker asks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from anabranch.base.errors import ReadError
+from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.locations import Scope
 
 T = TypeVar("T")
@@ -42,6 +42,14 @@ class Batch(NamedTuple):
     locate: Callable[[int], Place | None] = _nowhere
 
 
+class Track(NamedTuple):
+    """Partitions that a workflow reads one after another, and keeps one position in."""
+
+    partitions: list[Any]
+    extent: int | None = None
+    """Changes when it grows. None if that is not known."""
+
+
 class Source(ABC, Generic[T_co]):
     """Records in a fixed order, cut into partitions. A subclass needs `partitions` and `read`.
 
@@ -72,6 +80,16 @@ class Source(ABC, Generic[T_co]):
     def batches(self, partition: Any) -> Iterator[Batch | ReadError]:
         """Give the records in batches, and in place of each unreadable one a `ReadError`."""
         return map(Batch, chunked(self.read(partition), BATCH))
+
+    def tracks(self, readers: int) -> dict[Hashable, Track]:
+        """For a workflow: name the tracks, in order. A name means the same at every deployment.
+
+        Between deployments, tracks may be added, and may grow at their end.
+        """
+        partitions = self.partitions()
+        if not isinstance(partitions, Sequence):
+            raise UsageError(f"In a workflow, {self}.partitions() must give a list.")
+        return {index: Track([partition]) for index, partition in enumerate(partitions)}
 
     def __str__(self) -> str:
         return type(self).__name__

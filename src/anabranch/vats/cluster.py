@@ -27,13 +27,14 @@ from anabranch.vats.hosts.inside import Inside
 from anabranch.vats.hosts.processes import Processes
 from anabranch.vats.hosts.runner import CLOCK
 from anabranch.vats.hosts.session import Session
-from anabranch.vats.owner import Owner
+from anabranch.vats.owner import Labels, Owner
 from anabranch.vats.references import clients
 from anabranch.vats.status import HostInfo, Status, read_status
 from anabranch.vats.store.folders import home_of
 from anabranch.vats.store.ownership import Ownership
 from anabranch.vats.store.sqlite import SQLite
 from anabranch.vats.store.tables import Store
+from anabranch.vats.supplies import Supplies, by_home
 
 MAX_HOSTS = 64
 _LINGER = 10.0
@@ -45,7 +46,7 @@ class Cluster(Owner):
 
     `hosts` is the number of processes, by default one for each core up to 4; with 0, turns run in
     this process. A host that is silent for `turn_timeout` seconds is replaced. `ab.once` keys are
-    kept for `keep_once` seconds.
+    kept for `keep_once` seconds. `labels` gives hosts, by name, labels for workflows to ask for.
     """
 
     def __init__(
@@ -55,8 +56,9 @@ class Cluster(Owner):
         hosts: int | None = None,
         turn_timeout: float = 30,
         keep_once: float = 24 * 3600,
+        labels: Labels | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(labels)
         if hosts is None:
             hosts = min(os.cpu_count() or 1, 4)
         require_count("hosts", hosts, 0)
@@ -74,13 +76,15 @@ class Cluster(Owner):
         with contextlib.ExitStack() as undo:
             self._ownership = Ownership(home)
             undo.callback(self._ownership.release)
+            by_home[home] = Supplies()
+            undo.callback(by_home.pop, home)
             SQLite.create(home)
             database = undo.enter_context(contextlib.closing(SQLite(home)))
             database.check()
             self._store = Store(database)
             epoch = self._store.begin_run(placement)
             self._fleet: Fleet = (
-                Processes(home, limits, patience) if hosts else Inside(home, limits)
+                Processes(home, limits, patience, by_home[home]) if hosts else Inside(home, limits)
             )
             self._session = Session(
                 self._fleet, self._raise_if_stuck, self._timed_out, self._do_chores
@@ -110,7 +114,7 @@ class Cluster(Owner):
 
     def hosts(self) -> list[HostInfo]:
         self._open_client()
-        return self._fleet.hosts()
+        return self._labelled(self._fleet.hosts())
 
     def status(self) -> Status:
         """Say what is waiting, and why. Print it, or read its fields."""
@@ -157,8 +161,8 @@ class Cluster(Owner):
                 lost = f"{client.uncommitted():,} calls did not reach the store, and are dropped."
                 raise StuckError(f"{lost} {error}") from None
             with contextlib.suppress(TimedOutError):
-                block(lambda: not client.pending, 0, 0.05)
-            if not client.pending or time.monotonic() > deadline:
+                block(lambda: not client.has_awaited(), 0, 0.05)
+            if not client.has_awaited() or time.monotonic() > deadline:
                 break
             with self._read() as store:
                 moving = store.is_moving(time.time() + 1)
@@ -167,12 +171,16 @@ class Cluster(Owner):
             text = f"{client.unreleased:,} calls on unresolved promises were never sent."
             self._session.notify(Notice(logging.WARNING, text))
 
-    def _prepare(self, cls: type) -> None:
-        self._fleet.prepare(cls)
+    def _check_code(self, name: str, code: object) -> None:
+        self._fleet.check(name, code)
+
+    def _refresh_code(self) -> None:
+        self._fleet.refresh()
 
     def _raise_if_stuck(self, vat: int) -> None:
         client = self._client
-        for host in [client.placement.peer_of(vat)] if vat > 0 else client.busy_hosts():
+        vats = (vat, *self._dependents.get(vat, ()))
+        for host in set(map(client.placement.peer_of, vats)) if vat > 0 else client.busy_hosts():
             if blocker := self._fleet.blocker(host):
                 raise StuckError(
                     f"{host_name(host)} cannot go on: {blocker}\nIt keeps trying, and nothing that "
@@ -191,7 +199,7 @@ class Cluster(Owner):
     def _do_chores(self) -> None:
         with contextlib.suppress(StoreError, UsageError):
             self._offer_code()
-        word = list(map(asdict, self._fleet.hosts()))
+        word = list(map(asdict, self._labelled(self._fleet.hosts())))
         if word != self._word:
             self._word = word
             self._ownership.leave_word(word)

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Self, TypeVar, cast, get_origin
 
 from anabranch.base.errors import StuckError, TimedOutError, UsageError
@@ -14,18 +16,24 @@ from anabranch.vats.core.names import MissingCode, class_name, find
 from anabranch.vats.core.outcomes import error_of
 from anabranch.vats.references import Ref, clients
 from anabranch.vats.scope import thread
-from anabranch.vats.status import Status
+from anabranch.vats.status import HostInfo, Status
 from anabranch.vats.store.tables import Store
+from anabranch.vats.supplies import Name, by_home
 
 T = TypeVar("T")
 MAX_NAME = 1000
+Labels = Mapping[str, Mapping[str, str]]
 
 
 class Owner:
     _client: Client
     _store: Store
 
-    def __init__(self) -> None:
+    def __init__(self, labels: Labels | None) -> None:
+        self._labels = _check_labels(labels or {})
+        self._dependents: dict[int, list[int]] = {}
+        """For a vat, those that its answers wait for, so that a wait can say if one is stuck."""
+        self._checked: weakref.WeakSet[type] = weakref.WeakSet()
         self._reading = threading.RLock()
         self._naming = threading.RLock()
         self._unwritten: dict[str, tuple[int, str]] = {}
@@ -50,7 +58,10 @@ class Owner:
         """
         client = self._open_client()
         cls = check_constructor(cls, args, kwargs)
-        self._prepare(cls)
+        if cls.__module__ == "__main__" and cls not in self._checked:
+            self._check_code(cls.__qualname__, cls)
+            self._checked.add(cls)
+        self._refresh_code()
         with self._naming:
             if name is not None and (found := self._named(name)):
                 _check_same_class(name, found[1], cls)
@@ -80,8 +91,25 @@ class Owner:
     def status(self) -> Status:
         raise NotImplementedError
 
-    def _prepare(self, cls: type) -> None:
-        """Hear that a class is about to be spawned."""
+    def hosts(self) -> list[HostInfo]:
+        raise NotImplementedError
+
+    def _check_code(self, name: str, code: object) -> None:
+        """Raise `ShippingError` if the code cannot reach the hosts."""
+
+    def _refresh_code(self) -> None:
+        """Return once no host runs code that has since been defined or supplied anew."""
+
+    def _supply(self, codes: dict[Name, Any], vats: Iterable[Ref[Any]]) -> None:
+        """Give code to the hosts, and wake those of the vats that are on hold."""
+        client = self._open_client()
+        by_home[client.home].update(codes)
+        self._refresh_code()
+        woken = client.gather([client.ask(m.RESUME, ref._vat, ()) for ref in vats])
+        client.driver.block(functools.partial(getattr, woken, "_result"), 0)
+
+    def _labelled(self, hosts: list[HostInfo]) -> list[HostInfo]:
+        return [replace(host, labels=self._labels.get(host.name, {})) for host in hosts]
 
     def _open_client(self) -> Client:
         if thread.scope is not None and thread.scope.in_turn:
@@ -116,6 +144,9 @@ class Owner:
 
     def _raise_if_held(self, vat: int) -> None:
         with self._read() as store:
+            if vat in self._dependents:
+                held = {held for held, _ in store.holds()}
+                vat = next((other for other in self._dependents[vat] if other in held), vat)
             hold = store.hold(vat) if vat > 0 else None
             label = store.describe(vat) if hold else None
         if hold is not None:
@@ -171,6 +202,14 @@ def _check_same_class(name: str, stored: str, cls: type) -> None:
         f"`{old} = {cls.__name__}` in {module}. "
         f"To start afresh: ab.destroy(cluster.find({name!r}))."
     )
+
+
+def _check_labels(labels: Any) -> dict[str, dict[str, str]]:
+    if isinstance(labels, Mapping) and all(isinstance(x, Mapping) for x in labels.values()):
+        for host in labels:
+            m.Placement(1, lenient=True).slot_on(host)
+        return {host: {str(k): str(v) for k, v in own.items()} for host, own in labels.items()}
+    raise UsageError(f'labels must be like {{"host-1": {{"disk": "ssd"}}}}, not {labels!r:.80}.')
 
 
 def _is_text(name: str) -> bool:

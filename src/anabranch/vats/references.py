@@ -104,6 +104,9 @@ class Ref(_Target, Generic[T]):
     def __hash__(self) -> int:
         return hash((self._vat, self._number))
 
+    def _fingerprint(self) -> tuple[int, int]:
+        return self._vat, self._number
+
     def __repr__(self) -> str:
         part = "resolver in " if self._number < 0 else f"object {self._number} in "
         return f"<Ref to {part if self._number else ''}vat {self._vat:x}>"

@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
-from anabranch.base.errors import UnroutableKeyError, UsageError, require_count, require_seconds
-from anabranch.base.keys import stable_hash
+from anabranch.base.errors import UsageError, require_count, require_seconds
+from anabranch.base.keys import fingerprint
 from anabranch.base.usercode import name_of
 from anabranch.vats.core.effects import performing
 from anabranch.vats.core.pending import Pending
@@ -129,7 +129,7 @@ def export(thing: T) -> Ref[T]:
     return thing if isinstance(thing, Ref) else vat.export(thing)
 
 
-def spawn(cls: type[T], /, *args: Any, host: str | None = None, **kwargs: Any) -> Ref[T]:
+def spawn(cls: type[T], /, *args: Any, host: str | int | None = None, **kwargs: Any) -> Ref[T]:
     """In a vat: make another vat. Outside, use `cluster.spawn`."""
     vat = _vat("spawn")
     cls = check_constructor(cls, args, kwargs)
@@ -194,21 +194,7 @@ class _Once:
 
 
 def _mark(key: str, method: str, args: Any, kwargs: Any) -> Once:
-    return key, _fingerprint((method, args, kwargs))
-
-
-def _fingerprint(value: Any) -> int:
-    """Equal calls must agree, which their pickles need not. What is not plain data is left out."""
-    if isinstance(value, dict):
-        return stable_hash(frozenset(map(_fingerprint, value.items())))
-    if isinstance(value, list | tuple):
-        return stable_hash(tuple(map(_fingerprint, value)))
-    if isinstance(value, Ref):
-        return stable_hash((value._vat, value._number))
-    try:
-        return stable_hash(value)
-    except UnroutableKeyError:
-        return 0
+    return key, fingerprint((method, args, kwargs))
 
 
 def _key_text(key: object) -> str:

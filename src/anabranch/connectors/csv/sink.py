@@ -67,6 +67,19 @@ class CsvSink(FileSink[object]):
                 else:
                     self._rearrange(source, part.shape.columns, shape, file)
 
+    def encode_more(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
+        """A header cannot grow once it is written, so the first record fixes the columns."""
+        rows = [named_row(record, self.columns) for record in records]
+        columns = memo or self.columns or list(rows[0])
+        for name in dict.fromkeys(chain.from_iterable(rows)):
+            if name not in columns:
+                raise WriteError(
+                    f"A record has the field {name!r}, but the header of {self} is {columns}.\n"
+                    "Drop the field in a map, or write to a new sink, with columns=[...]."
+                )
+        header = [] if memo else [columns]
+        return self.encode([*header, *(list(map(row.get, columns)) for row in rows)]), columns
+
     def encode(self, rows: Iterable[Sequence[Any]]) -> bytes:
         if self._escape_formulas:
             rows = ([_as_text(cell) for cell in row] for row in rows)

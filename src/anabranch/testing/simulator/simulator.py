@@ -22,11 +22,12 @@ from anabranch.vats.core.messages import Packet, Placement, host_name
 from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.session import log
-from anabranch.vats.owner import Owner
+from anabranch.vats.owner import Labels, Owner
 from anabranch.vats.references import clients
 from anabranch.vats.status import HostInfo, Status, read_status
 from anabranch.vats.store.sqlite import SQLite
 from anabranch.vats.store.tables import Store
+from anabranch.vats.supplies import Supplies, by_home
 
 _numbers = itertools.count(1)
 _LULL = 0.5
@@ -50,8 +51,9 @@ class Simulator(Owner):
         check_aliases: bool = True,
         keep_once: float = 24 * 3600,
         max_steps: int = 1_000_000,
+        labels: Labels | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(labels)
         if seed is None:
             seed = int(os.environ.get("ANABRANCH_SEED") or random.SystemRandom().randrange(1 << 32))
         require_count("seed", seed, 0)
@@ -125,9 +127,9 @@ class Simulator(Owner):
 
     def hosts(self) -> list[HostInfo]:
         restarts = enumerate(self._network.restarts)
-        return [
-            HostInfo(host_name(n), os.getpid(), "simulated", {}, count) for n, count in restarts
-        ]
+        return self._labelled(
+            [HostInfo(host_name(n), os.getpid(), "simulated", {}, r) for n, r in restarts]
+        )
 
     def status(self) -> Status:
         word = {"pid": os.getpid(), "hosts": list(map(asdict, self.hosts()))}
@@ -136,7 +138,7 @@ class Simulator(Owner):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            del clients[self._home]
+            del clients[self._home], by_home[self._home]
             self._client.close()
             self._world.forget_events()
             self._store.database.close()
@@ -151,7 +153,7 @@ class Simulator(Owner):
             world, self._store, self._client, self._limits, driver.notify, self._inspect
         )
         self._unwritten.clear()
-        clients[self._home] = self._client
+        clients[self._home], by_home[self._home] = self._client, Supplies()
 
     def _inspect(self, host: Host) -> None:
         for vat in host.residents.touched.values() if self._check_aliases else ():

@@ -1,6 +1,8 @@
 """A dict that saves only the entries that changed."""
 
-from collections.abc import ItemsView, Iterator, Sequence, ValuesView
+import operator
+from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
+from itertools import repeat
 from typing import Any, Self, TypeVar
 
 from anabranch.base.keys import PLAIN
@@ -110,6 +112,17 @@ class Dict(Container, dict[K, V]):
         if self._changed is not None:
             (self._log or self._open_log()).touched.update(dict.fromkeys(keys))
 
+    def edit(self, keys: list[K]) -> tuple[list[K], Callable[..., Any], Callable[[K, V], None]]:
+        """For a hot loop: mark these entries at once, and give their keys, a `get` and a `put`.
+
+        Those two are the built-in's own. Use them only in this turn, on the keys given back, and
+        not on one that has since been removed.
+        """
+        keys = restored(keys)
+        if self._changed is not None:
+            (self._log or self._open_log()).touched.update(dict.fromkeys(keys))
+        return keys, super().get, super().__setitem__
+
     def copy(self) -> Self:
         copied = type(self).__new__(type(self))
         copied.update(self)
@@ -125,7 +138,11 @@ class Dict(Container, dict[K, V]):
 
     def _change(self, log: KeyLog) -> Any:
         keys = list(log.touched)
-        return log.cleared, list(log.removed), keys, list(map(super().__getitem__, keys))
+        values = list(map(super().get, keys, repeat(_ABSENT)))
+        if any(map(operator.is_, values, repeat(_ABSENT))):  # marked by `edit`, and never put
+            keys = list(filter(super().__contains__, keys))
+            values = list(map(super().get, keys))
+        return log.cleared, list(log.removed), keys, values
 
     def _apply(self, change: Any) -> None:
         cleared, removed, keys, values = change

@@ -5,6 +5,7 @@ import decimal
 import enum
 import types
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 from anabranch.base.errors import UnroutableKeyError
@@ -135,5 +136,8 @@ def as_key(key: Any) -> Any:
 
 
 def restored(keys: Any) -> Any:
-    """`as_key` of keys that were just unpickled."""
-    return keys if PLAIN.issuperset(map(type, keys)) else list(map(as_key, keys))
+    """`as_key` of each key. Where none needs it, the collection itself."""
+    kinds = set(map(type, keys))
+    if kinds == {tuple}:
+        kinds = set(map(type, chain.from_iterable(keys)))
+    return keys if kinds <= PLAIN else list(map(as_key, keys))

@@ -90,6 +90,8 @@ class Client(Scope):
         self.pending: dict[int, Pending] = {}
         self.creating: dict[int, Pending] = {}
         self.destroying: dict[int, Pending] = {}
+        self.endless: set[int] = set()
+        """Promises that may never resolve, such as the end of a job."""
         self.unreleased = 0
         """Calls that wait here for their promise to become a reference."""
         self._clock, self._limits = clock, limits
@@ -155,6 +157,11 @@ class Client(Scope):
 
     def uncommitted(self) -> int:
         return sum(lane.calls for lane in self._lanes)
+
+    def has_awaited(self) -> bool:
+        """Is a promise pending that closing should wait for?"""
+        with self.lock:
+            return any(number not in self.endless for number in self.pending)
 
     def received(self) -> list[int]:
         return [lane.received for lane in self._lanes]

@@ -106,6 +106,15 @@ class Effects:
                 suspects = suspects or effect.blame >= _SUSPECT
                 site.group.effects[effect[:2]] = effect._replace(running=True)
 
+    def start_new(self, now: float) -> None:
+        """Mark those that this group made, if none is waiting before them, to save a commit."""
+        effects, room = self._site.group.effects, self._site.limits.effects - len(self.running)
+        room -= sum(bool(effect and effect.running) for effect in effects.values())
+        for key, effect in effects.items() if self._due > now else ():
+            if room > 0 and effect and effect.due <= now and not effect.running:
+                effects[key] = effect._replace(running=True)
+                room -= 1
+
     def committed(self) -> list[Effect]:
         """Give the effects to launch."""
         group = self._site.group

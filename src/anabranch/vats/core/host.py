@@ -294,6 +294,8 @@ class Host:
     def _seal(self) -> Commit:
         site = self._site
         group, outboxes = site.group, site.outboxes
+        if group.effects and not group.last and self._effects_from <= self._clock.ticks():
+            self.effects.start_new(self._clock.now())
         if site.local:
             outboxes[self.life.host] = list(site.local)
         for peer, inlet in self._inlets.items():

@@ -51,7 +51,7 @@ class Placement(NamedTuple):
     def peer_of(self, address: int) -> int:
         return address if address < 0 else address % SLOTS % self.hosts
 
-    def slot_on(self, host: str) -> int:
+    def slot_on(self, host: object) -> int:
         found = re.fullmatch(r"host-(\d{1,3})", host) if isinstance(host, str) else None
         if found is None or not (self.lenient or int(found[1]) < self.hosts):
             names = ", ".join(map(host_name, range(self.hosts)))
@@ -90,9 +90,12 @@ class VatIds:
         self._epoch, self._placement = epoch, placement
         self._serial = self._slot = 0
 
-    def new(self, host: str | None) -> int:
+    def new(self, host: str | int | None) -> int:
+        """`host` is a host's name, or a slot."""
         if host is None:
             slot, self._slot = self._slot, (self._slot + 1) % SLOTS
+        elif type(host) is int:
+            slot = host % SLOTS
         else:
             slot = self._placement.slot_on(host)
         self._serial += 1

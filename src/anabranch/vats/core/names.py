@@ -11,6 +11,10 @@ class MissingCode(Exception):
     """A class or a function that the running program does not have, or not yet."""
 
 
+class NotSupplied(MissingCode):
+    """Code that the program supplies as it goes, so its absence is no cause for a warning."""
+
+
 def class_name(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 

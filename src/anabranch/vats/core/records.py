@@ -126,8 +126,8 @@ class Commit:
     batches: list[tuple[int, Batch]] = field(default_factory=list)
     acknowledged: list[tuple[int, int]] = field(default_factory=list)
     created: dict[int, VatRow] = field(default_factory=dict)
-    saved: list[tuple[int, str, bytes]] = field(default_factory=list)
-    """(vat, class name, state)"""
+    saved: list[tuple[int, str, bytes | None, bytes]] = field(default_factory=list)
+    """(vat, class name, summary, state)"""
     changes: list[tuple[int, int, int, bytes]] = field(default_factory=list)
     """(vat, generation, number, data)"""
     compacted: list[tuple[int, int]] = field(default_factory=list)

@@ -12,7 +12,7 @@ from anabranch.base.sizes import KB
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.messages import DONE, Message
 from anabranch.vats.core.migration import migrate, outdated
-from anabranch.vats.core.names import MissingCode
+from anabranch.vats.core.names import MissingCode, NotSupplied, find
 from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, broken, summary
 from anabranch.vats.core.promises import Promises
 from anabranch.vats.core.records import Hold, Notice, VatRow
@@ -91,13 +91,18 @@ class Residents:
         reason = reason or "its turn raised ab.Undo"
         site.group.holds[id] = Hold(state, reason, broken(cause, site)[1] if cause else None)
         text = f"{self.describe(id)} is {state}, and its messages are kept: {reason}"
-        site.notices.append(Notice(logging.WARNING, text))
+        level = logging.INFO if isinstance(error, NotSupplied) else logging.WARNING
+        site.notices.append(Notice(level, text))
 
     def give_up(self, message: Message, error: Exception, *, loading: bool) -> bool:
         """Deal with a step that cannot be committed. Gives True if that used up the message."""
         row = self._row(message[1])
         if loading and row is not None and not row.born:
             self._miscarry(message[1], error)
+        elif row is not None and _never_gives_up(row):
+            undo = Undo()
+            undo.__cause__ = error
+            self.hold(message[1], "paused", undo)
         elif not loading and message[0] in (m.CALL, m.CALLBACK):
             self._site.answer(message[2], message[3], broken(error, self._site))
             return True
@@ -252,3 +257,11 @@ class Residents:
             del vat.heap, vat.journal, vat.promises  # they point back at it, and would wait for gc
         for table in (self.vats, self.touched, self.compacting, self._used):
             table.pop(id, None)
+
+
+def _never_gives_up(row: VatRow) -> bool:
+    """A class that sets `_never_gives_up` is paused instead, with the message kept."""
+    try:
+        return bool(getattr(find(row.class_name), "_never_gives_up", False))
+    except MissingCode:
+        return True

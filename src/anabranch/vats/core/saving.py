@@ -1,4 +1,8 @@
-"""Put what a vat's turns changed into the group, or say what cannot be saved."""
+"""Put what a vat's turns changed into the group, or say what cannot be saved.
+
+A class with a method `_summarise` has its result saved too: built-in data that can be read from the
+store without the vat or its code.
+"""
 
 import logging
 import pickle
@@ -46,7 +50,9 @@ def save(vat: Vat, site: Site) -> None:
         if len(state) > LARGE >= len(vat.state):
             site.notices.append(_too_large(vat))
         vat.state, vat.class_name = state, class_name(type(heap.objects[ROOT]))
-        group.saved.append((vat.id, vat.class_name, state))
+        summarise = getattr(type(heap.objects[ROOT]), "_summarise", None)
+        summary = summarise and pickle.dumps(summarise(heap.objects[ROOT]), 5)
+        group.saved.append((vat.id, vat.class_name, summary, state))
     if vat.promises.unsaved:
         site.notices += [unobserved(error_of(outcome, vat)) for outcome in vat.promises.sweep()]
         group.promises += [(vat.id, *row) for row in vat.promises.take_rows()]

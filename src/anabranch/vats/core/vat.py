@@ -327,7 +327,7 @@ class Vat(Scope):
             self.heap.exported.add(number := self.heap.pin(thing))
         return Ref(self.home, self.id, number)
 
-    def spawn(self, cls: type, call: bytes, host: str | None) -> Ref[Any]:
+    def spawn(self, cls: type, call: bytes, host: str | int | None) -> Ref[Any]:
         """Its row is in this commit, so it exists for whoever is given the reference."""
         vat = self._site.ids.new(host)
         self._site.group.created[vat] = VatRow(None, class_name(cls), False, call)

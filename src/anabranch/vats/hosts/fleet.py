@@ -24,8 +24,11 @@ class Fleet(Protocol):
     def wake(self) -> None:
         """End the waiting in `doze` and `step`."""
 
-    def prepare(self, cls: type) -> None:
-        """Make sure that the hosts will run this class as it now is."""
+    def check(self, name: str, code: object) -> None:
+        """Raise `ShippingError` if the code cannot reach the hosts."""
+
+    def refresh(self) -> None:
+        """Return once no host runs code that has since been defined or supplied anew."""
 
     def has_new_code(self) -> bool:
         """Has code that a host was missing been defined since this was last asked?"""

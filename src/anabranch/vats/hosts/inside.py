@@ -61,8 +61,11 @@ class Inside:
     def wake(self) -> None:
         self._stirred.set()
 
-    def prepare(self, cls: type) -> None:
-        """The host shares the program's classes."""
+    def check(self, name: str, code: object) -> None:
+        """Nothing travels."""
+
+    def refresh(self) -> None:
+        """The host shares the program's code."""
 
     def has_new_code(self) -> bool:
         size, self._program_size = self._program_size, self._measure_program()

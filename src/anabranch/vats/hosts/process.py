@@ -18,6 +18,7 @@ from anabranch.vats.hosts.runner import Runner
 from anabranch.vats.hosts.wires import Poller, Wires
 from anabranch.vats.store.sqlite import SQLite
 from anabranch.vats.store.tables import Replaced, Store
+from anabranch.vats.supplies import Name, Supplies, by_home
 
 HEARTBEAT = 0.25
 PEER = struct.Struct("<q")
@@ -41,12 +42,12 @@ def serve(incoming: str, outgoing: str, wiring: str) -> None:
     start: Start = channel.receive()
     start.surroundings.adopt()
 
-    def ask(name: str) -> bytes | str | None:
+    def ask(name: str | Name) -> bytes | str | None:
         channel.send(name)
         answer: bytes | str | None = channel.receive()
         return answer
 
-    program.borrow_from(ask)
+    program.borrow_from(ask, by_home.setdefault(start.life.home, Supplies()))
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)  # state is large and long-lived, and messages make no cycles
     sys.breakpointhook = _refuse_breakpoint

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import socket
 import time
-import weakref
 
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Packet
@@ -17,6 +16,7 @@ from anabranch.vats.hosts.wires import Poller, Wires
 from anabranch.vats.status import HostInfo
 from anabranch.vats.store.sqlite import SQLite
 from anabranch.vats.store.tables import Store
+from anabranch.vats.supplies import Supplies
 
 _SPIN = 0.001
 
@@ -24,10 +24,10 @@ _SPIN = 0.001
 class Processes:
     """Implements `Fleet`. The client's lock guards the wires."""
 
-    def __init__(self, home: str, limits: Limits, patience: float) -> None:
+    def __init__(self, home: str, limits: Limits, patience: float, supplies: Supplies) -> None:
+        self.supplies = supplies
         self._home, self._limits, self._patience = home, limits, patience
         self._supervisors: list[Supervisor] = []
-        self._checked: weakref.WeakSet[type] = weakref.WeakSet()
         self._busy = False
         """Left set if Ctrl-C strikes while the wires are in use, and may have torn a packet."""
 
@@ -76,10 +76,10 @@ class Processes:
         for notice in notices:
             self.notify(notice)
 
-    def prepare(self, cls: type) -> None:
-        if cls.__module__ == "__main__" and cls not in self._checked:
-            program.check(cls)
-            self._checked.add(cls)
+    def check(self, name: str, code: object) -> None:
+        program.check(name, code)
+
+    def refresh(self) -> None:
         for supervisor, lender in self._retire_stale():
             while supervisor.lender is lender and supervisor.blocker is None:
                 time.sleep(0.01)

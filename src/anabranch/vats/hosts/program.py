@@ -15,8 +15,9 @@ from typing import Any
 from anabranch.base.bindings import names_in
 from anabranch.base.culprit import find_culprit
 from anabranch.base.errors import ShippingError
-from anabranch.base.shipping import CodePickler, fails_alone
+from anabranch.base.shipping import ImportingPickler, fails_alone
 from anabranch.vats.references import Ref
+from anabranch.vats.supplies import Name, Supplies
 
 _CODE = (type, types.FunctionType)
 _DATA, _UNDEFINED = object(), object()
@@ -25,7 +26,9 @@ _DATA, _UNDEFINED = object(), object()
 class Lender:
     """The owner's side, for one life of one host."""
 
-    def __init__(self) -> None:
+    def __init__(self, supplies: Supplies) -> None:
+        self._supplies = supplies
+        self._supplied: dict[Name, object] = {}
         self.lent: dict[str, object] = {}
         """What the host has under each name that its code reads."""
         self.retired = False
@@ -33,14 +36,17 @@ class Lender:
         self.wanted: set[str] = set()
         """Names that the host asked for before they were defined."""
 
-    def lend(self, name: str) -> bytes | str | None:
+    def lend(self, name: str | Name) -> bytes | str | None:
         """Give the code of that name, or why it cannot be sent, or None if there is none."""
-        program = _program()
-        if name not in program:
+        if isinstance(name, tuple):
+            if (code := self._supplies.get(name)) is None:
+                return None
+            self._supplied[name], name = code, name[0]
+        elif (code := _program().get(name, _UNDEFINED)) is _UNDEFINED:
             self.wanted.add(name)
             return None
         try:
-            data, lent = _pack(name, program[name], self.lent)
+            data, lent = _pack(name, code, self.lent)
         except ShippingError as error:
             return str(error)
         self.lent |= lent
@@ -55,36 +61,41 @@ class Lender:
     def is_stale(self) -> bool:
         """Has something that the host holds been defined anew, as a notebook does?"""
         program = _program()
+        if any(self._supplies.get(name) is not code for name, code in list(self._supplied.items())):
+            return True
         codes = [item for item in list(self.lent.items()) if item[1] is not _DATA]
         return any(program.get(name, code) is not code for name, code in codes)
 
 
-def check(cls: type) -> None:
-    """Raise now what would stop a class of `__main__` from reaching the hosts."""
-    _pack(cls.__qualname__, cls, {})
+def check(name: str, code: object) -> None:
+    """Raise now what would stop code from reaching the hosts."""
+    _pack(name, code, {})
 
 
-def borrow_from(ask: Callable[[str], bytes | str | None]) -> None:
-    """In a host: have `__main__` ask the owner for the names that it lacks."""
+def borrow_from(ask: Callable[[str | Name], bytes | str | None], supplies: Supplies) -> None:
+    """In a host: have `__main__` and the supplies ask the owner for the names that they lack."""
     program, lock = _program(), threading.RLock()
 
-    def fetch(name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
+    def borrow(name: str | Name) -> Any:
         with lock:
-            if name not in program:
-                answer = ask(name)
-                if answer is None:
-                    raise AttributeError(name)
-                if isinstance(answer, str):
-                    raise LookupError(answer)
-                unpickler = pickle.Unpickler(io.BytesIO(answer))
-                program[name] = unpickler.load()
-                program.update(unpickler.load())
-                for cls, qualified in unpickler.load():  # cloudpickle drops a nested class's
-                    cls.__qualname__ = qualified
-        return program[name]
+            answer = ask(name)
+            if isinstance(answer, str):
+                raise LookupError(answer)
+            if answer is None:
+                return None
+            unpickler = pickle.Unpickler(io.BytesIO(answer))
+            code = unpickler.load()
+            program.update(unpickler.load())
+            for cls, qualified in unpickler.load():  # cloudpickle drops a nested class's
+                cls.__qualname__ = qualified
+            return code
 
+    def fetch(name: str) -> Any:
+        if name.startswith("__") or (code := borrow(name)) is None:
+            raise AttributeError(name)
+        return program.setdefault(name, code)
+
+    supplies.fetch = borrow
     for name in [name for name in program if not name.startswith("__")]:
         del program[name]
     program["__getattr__"] = fetch
@@ -103,7 +114,7 @@ class _Globals:
         return _program, ()
 
 
-class _Pickler(CodePickler):
+class _Pickler(ImportingPickler):
     def __init__(self, file: io.BytesIO, lent: dict[str, object]) -> None:
         super().__init__(file)
         self.globals_ref[id(_program())] = _Globals()

@@ -38,7 +38,7 @@ class Supervisor:
         patience: float,
     ) -> None:
         self.host, self.name = host, host_name(host)
-        self.lender = Lender()
+        self.lender = Lender(fleet.supplies)
         self.wiring: socket.socket | None = None
         self.blocker: str | None = None
         self.started = threading.Event()
@@ -93,7 +93,7 @@ class Supervisor:
         with ours:
             with theirs:
                 child = Child(process.__name__, "serve", shared=[theirs.fileno()])
-            self._child, self.lender, self._silent = child, Lender(), 0.0
+            self._child, self.lender, self._silent = child, Lender(self._fleet.supplies), 0.0
             self._lives += 1
             verdict = None
             try:

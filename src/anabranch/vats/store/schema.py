@@ -20,7 +20,7 @@ CREATE TABLE batches (
 
 CREATE TABLE vats (
     vat INTEGER PRIMARY KEY, name TEXT, class TEXT NOT NULL, born INTEGER NOT NULL,
-    generation INTEGER NOT NULL, state BLOB NOT NULL);
+    generation INTEGER NOT NULL, summary BLOB, state BLOB NOT NULL);
 CREATE UNIQUE INDEX vats_by_name ON vats (name) WHERE name IS NOT NULL;
 
 CREATE TABLE changes (

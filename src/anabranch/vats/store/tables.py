@@ -60,6 +60,10 @@ class Store:
         row = _first(self._query("SELECT state, reason, cause FROM holds WHERE vat = ?", vat))
         return row and Hold(row[0], row[1], row[2] and unseal(row[2], "the cause of a pause"))
 
+    def summary(self, vat: int) -> Any:
+        row = _first(self._query("SELECT summary FROM vats WHERE vat = ?", vat))
+        return row and row[0] and _load(row[0], "a vat's summary")
+
     def holds(self) -> list[tuple[int, str]]:
         """Give each vat on hold, and its state."""
         return self._query("SELECT vat, state FROM holds")
@@ -154,13 +158,13 @@ class Store:
     def _write_state(self, sql: Cursor, commit: Commit) -> None:
         if commit.created:
             sql.executemany(
-                "INSERT INTO vats VALUES (?, ?, ?, 0, 0, ?)",
+                "INSERT INTO vats VALUES (?, ?, ?, 0, 0, NULL, ?)",
                 [(vat, r.name, r.class_name, seal(r.state)) for vat, r in commit.created.items()],
             )
-        for vat, class_name, state in commit.saved:
+        for vat, class_name, summary, state in commit.saved:
             sql.execute(
-                "UPDATE vats SET class = ?, born = 1, state = ? WHERE vat = ?",
-                (class_name, seal(state), vat),
+                "UPDATE vats SET class = ?, born = 1, summary = ?, state = ? WHERE vat = ?",
+                (class_name, summary and seal(summary), seal(state), vat),
             )
         for vat, generation, number, data in commit.changes:
             sql.execute(

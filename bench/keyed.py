@@ -1,0 +1,187 @@
+"""The keyed job, (count, sum) for each key, as a workflow, directly on vats, and on Bytewax.
+
+`python -m bench.keyed KEYS EVENTS FOLDER PROCESS PORT...` runs one process of Bytewax.
+"""
+
+import datetime
+import socket
+import subprocess
+import sys
+import time
+from operator import itemgetter
+
+import anabranch as ab
+from anabranch import sinks
+from anabranch import strategies as s
+from anabranch.connectors.source import Batch
+
+BATCH = 1000
+
+
+def events(start, keys):
+    return [(str(i * 7919 % keys), i % 100) for i in range(start, start + BATCH)]
+
+
+def step(state, value):
+    return state[0] + 1, state[1] + value
+
+
+def expected(keys, count):
+    states = {}
+    for start in range(0, count, BATCH):
+        for key, value in events(start, keys):
+            states[key] = step(states.get(key, (0, 0)), value)
+    return states
+
+
+class Events(ab.Source):
+    def __init__(self, keys, count):
+        self.keys, self.count = keys, count
+
+    def partitions(self):
+        return [0]
+
+    def read(self, partition):
+        return (event for batch in self.batches(partition) for event in batch.records)
+
+    def batches(self, partition):
+        return (Batch(events(start, self.keys)) for start in range(0, self.count, BATCH))
+
+
+class CountAndSum(ab.Operation):
+    strategy, key = s.Keyed(), itemgetter(0)
+
+    def initial(self):
+        return 0, 0
+
+    def react(self, state, record, ctx):
+        state = step(state, record[1])
+        ctx.emit((record[0], state))
+        return state
+
+
+def workflow(name, keys, count, sink=None):
+    flow = ab.Workflow(name)
+    totals = flow.source(Events(keys, count)) >> flow.node(CountAndSum(), name="totals")
+    totals >> flow.sink(sink or sinks.discard())
+    return flow
+
+
+class Keeper:
+    def __init__(self):
+        self.states = ab.Dict()
+
+    def take(self, batch):
+        keys, get, put = self.states.edit(list(map(itemgetter(0), batch)))
+        outputs = []
+        for key, record in zip(keys, batch, strict=True):
+            put(key, state := step(get(key, (0, 0)), record[1]))
+            outputs.append((key, state))
+        return len(outputs)
+
+
+class Feeder:
+    """By hand: a fixed window of batches in flight, and the position in its state."""
+
+    def run(self, keepers, keys, count):
+        self.keepers, self.keys, self.count = keepers, keys, count
+        self.position = self.outputs = 0
+        done, self.resolver = ab.promise()
+        for _ in range(128):
+            ab.export(self).feed()
+        return done
+
+    def feed(self, counts=()):
+        self.outputs += sum(counts)
+        if self.position < self.count:
+            parts = ab.scatter(events(self.position, self.keys), itemgetter(0), self.keepers)
+            self.position += BATCH
+            ab.when(ab.gather(keeper.take(part) for keeper, part in parts), self.feed)
+        elif self.outputs == self.count:
+            self.resolver.resolve(self.outputs)
+
+
+def on_vats(cluster, keys, count):
+    keepers = [cluster.spawn(Keeper, host=host.name) for host in cluster.hosts()]
+    return ab.wait(cluster.spawn(Feeder).run(keepers, keys, count))
+
+
+def on_bytewax(keys, count, folder, processes):
+    """Give the seconds from its first batch to its end, and its count of outputs."""
+    if folder:
+        from bytewax.recovery import init_db_dir
+
+        init_db_dir(folder, processes)
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(processes)]
+    ports = [str(listener.getsockname()[1]) for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    command = [sys.executable, "-m", __name__, str(keys), str(count), str(folder or "")]
+    children = [
+        subprocess.Popen([*command, str(n), *ports], stdout=subprocess.PIPE, text=True)
+        for n in range(processes)
+    ]
+    reports = [list(map(float, child.communicate()[0].split()[-3:])) for child in children]
+    starts, ends, outputs = zip(*reports, strict=True)
+    return max(ends) - min(starts), sum(outputs)
+
+
+def _bytewax_process(keys, count, folder, process, ports):
+    from bytewax import operators
+    from bytewax.dataflow import Dataflow
+    from bytewax.inputs import FixedPartitionedSource, StatefulSourcePartition
+    from bytewax.outputs import DynamicSink, StatelessSinkPartition
+    from bytewax.recovery import RecoveryConfig
+    from bytewax.testing import cluster_main, run_main
+
+    seen = {"start": float("inf"), "outputs": 0}
+
+    class Partition(StatefulSourcePartition):
+        def __init__(self, position):
+            self.position = position or 0
+
+        def next_batch(self):
+            seen["start"] = min(seen["start"], time.time())
+            if self.position >= count:
+                raise StopIteration
+            self.position += BATCH
+            return events(self.position - BATCH, keys)
+
+        def snapshot(self):
+            return self.position
+
+    class Source(FixedPartitionedSource):
+        def list_parts(self):
+            return ["events"]
+
+        def build_part(self, step_id, for_part, resume_state):
+            return Partition(resume_state)
+
+    class Discard(DynamicSink, StatelessSinkPartition):
+        def build(self, step_id, worker_index, worker_count):
+            return self
+
+        def write_batch(self, items):
+            seen["outputs"] += len(items)
+
+    def mapper(state, value):
+        state = step(state or (0, 0), value)
+        return state, state
+
+    flow = Dataflow("keyed")
+    totals = operators.stateful_map("totals", operators.input("events", flow, Source()), mapper)
+    operators.output("discard", totals, Discard())
+    options = {
+        "epoch_interval": datetime.timedelta(seconds=1),
+        "recovery_config": RecoveryConfig(folder) if folder else None,
+    }
+    if len(ports) == 1:
+        run_main(flow, **options)
+    else:
+        cluster_main(flow, [f"127.0.0.1:{port}" for port in ports], process, **options)
+    print(seen["start"], time.time(), seen["outputs"])
+
+
+if __name__ == "__main__":
+    keys, count, folder, process, *ports = sys.argv[1:]
+    _bytewax_process(int(keys), int(count), folder, int(process), ports)

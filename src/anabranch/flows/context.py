@@ -1,0 +1,218 @@
+"""Run hooks in a worker's turn, and carry what they emit to the next nodes."""
+
+import pickle
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from anabranch.base.errors import MessageTooLargeError, UsageError, require_seconds
+from anabranch.base.usercode import is_ours
+from anabranch.flows.program import Deployed, Program
+from anabranch.flows.strategy import Batch, Worker
+from anabranch.vats import verbs
+from anabranch.vats.containers.tracking import is_mutable
+from anabranch.vats.references import Promise
+from anabranch.vats.scope import thread
+
+if TYPE_CHECKING:
+    from anabranch.flows.worker import WorkerVat
+
+_LARGEST_BATCH = 5000
+_NO_KEY: Any = object()
+
+
+class Context:
+    """The `ctx` of callbacks, and of every hook but `deploy`. It lasts for one hook."""
+
+    __slots__ = ("_emitted", "_node", "_only", "_turn", "deployment", "key", "operation", "port")
+    key: Any
+    """The key whose state a callback was given. It is unset unless the strategy sets it."""
+
+    def __init__(self, turn: "Turn", node: Deployed, port: str | None) -> None:
+        step = node.step
+        self.port = port
+        """The port of the batch."""
+        self.operation: Any = step.operation.on(port) if port in step.inputs else step.operation
+        self.deployment: Any = node.deployment
+        self._turn, self._node = turn, node
+        self._emitted: dict[str, list[Any]] = {port: [] for port in step.operation.outputs}
+        self._only: Any = next(iter(self._emitted.values())) if len(self._emitted) == 1 else None
+
+    # For operations
+
+    def emit(self, record: Any, port: str | None = None) -> None:
+        """Output a record. It is passed on after the batch, so do not change it meanwhile."""
+        if port is None and self._only is not None:
+            self._only.append(record)
+        else:
+            self._output(port).append(record)
+
+    def emit_all(self, records: Iterable[Any], port: str | None = None) -> None:
+        self._output(port).extend(records)
+
+    def set_timer(self, seconds: float, key: Any = _NO_KEY) -> None:
+        """Have `on_timer` called for the current key, or another. It replaces the key's last."""
+        due = verbs.now() + require_seconds("seconds", seconds)
+        self._own().alarms.set(self._timer_key(key), due)
+
+    def cancel_timer(self, key: Any = _NO_KEY) -> None:
+        self._own().alarms.due.pop(self._timer_key(key), None)
+
+    # For strategies
+
+    @property
+    def workers(self) -> int:
+        return self._node.count
+
+    @property
+    def worker(self) -> Worker:
+        """The worker whose turn this is. In `deliver` it is the sender, of any node."""
+        return self._turn.worker.identity
+
+    @property
+    def local(self) -> dict[Any, Any]:
+        """This sender's own routing state for the node. It is saved whole, so keep it small."""
+        generation, local = self._turn.worker.local.get(self._node.step.name, (None, {}))
+        if generation != self._node.generation:
+            local = {}
+            self._turn.worker.local[self._node.step.name] = self._node.generation, local
+        return local
+
+    @property
+    def timers(self) -> Mapping[Any, float]:
+        """When each of this worker's timers is due, by `ab.now()`."""
+        return self._own().alarms.due
+
+    def send(self, worker: Worker, records: Sequence[Any], port: str | None = None) -> None:
+        """Copy records to one of the node's workers. Their port stays, or takes any name."""
+        if not isinstance(worker, Worker) or worker.number not in self._node.workers:
+            raise UsageError(f"ctx.send takes a worker of ctx.deployment, not {worker!r:.60}.")
+        if not isinstance(records, list | tuple):
+            raise UsageError(f"ctx.send takes a list of records, not {records!r:.60}.")
+        if records:
+            self._turn.send(self._node, worker, port or self.port, list(records))
+
+    def forward(self, records: Sequence[Any], port: str | None = None) -> None:
+        """Pass records out of the node, past the `output` hook. The port is one of its outputs."""
+        port = port or (self.port if self.port in self._emitted else None)
+        self._output(port)
+        if records:
+            self._turn.forward(self._node, port or next(iter(self._emitted)), list(records))
+
+    def discard_output(self) -> None:
+        """Drop what the operation has emitted in this hook."""
+        for records in self._emitted.values():
+            records.clear()
+
+    def _output(self, port: str | None) -> list[Any]:
+        records = self._only if port is None else self._emitted.get(port)
+        if records is None:
+            given = "port= is missing" if port is None else f"There is no output {port!r}"
+            raise UsageError(f"{given}. The outputs are: {', '.join(self._emitted) or 'none'}.")
+        return records
+
+    def _own(self) -> "WorkerVat":
+        if self._turn.worker.node != self._node.step.name or not self._node.workers:
+            raise UsageError("Timers need a strategy with workers, such as Keyed().")
+        return self._turn.worker
+
+    def _timer_key(self, key: Any) -> Any:
+        if key is _NO_KEY and (key := getattr(self, "key", _NO_KEY)) is _NO_KEY:
+            raise UsageError("The strategy has not set ctx.key, so the timer needs key=.")
+        return key
+
+
+class Turn:
+    """Collects a promise for each thing that it sends. When all resolve, its work is done, through
+    to the sinks: that is what throttles sources, and what drains a node."""
+
+    def __init__(self, worker: "WorkerVat", program: Program) -> None:
+        self.worker, self.program = worker, program
+        self.promises: list[Promise[Any]] = []
+        self.culprit: list[Any] | None = None
+        """After an error: the record at fault, if one was found."""
+
+    def run(self, node: Deployed, port: str | None, hook: Callable[..., Any], *args: Any) -> Any:
+        """Call a hook, and then pass on what it emitted."""
+        try:
+            result = hook(ctx := Context(self, node, port), *args)
+            for output, records in ctx._emitted.items():
+                for start in range(0, len(records), _LARGEST_BATCH):
+                    batch = Batch(records[start : start + _LARGEST_BATCH], output)
+                    self.run(node, output, node.step.strategy.output, batch)
+        except Exception as error:
+            if self.culprit is None:
+                self.culprit = _record_in(error)
+                lines = [f"  record: {_show(record)}" for record in self.culprit]
+                error.add_note("\n".join([f"In the {node.step}", *lines]))
+            raise
+        return result
+
+    def deliver(self, node: Deployed, port: str, records: list[Any]) -> None:
+        self.worker.tally.enter(node.step, port, records)
+        self.run(node, port, node.step.strategy.deliver, Batch(records, port))
+
+    def forward(self, node: Deployed, port: str, records: list[Any]) -> None:
+        step = node.step
+        if step.appender is not None:
+            self.promises += self.worker.outbox(step.name).add(step.appender, records)
+            return
+        self.worker.tally.add(step.name, "out", len(records))
+        links = step.links.get(port, ())
+        # Copies come first, since a branch that runs in this turn may change its records.
+        frozen = (
+            thread.scope.dumps(records)
+            if len(links) > 1 and any(map(is_mutable, records))
+            else None
+        )
+        for index, (target, input) in enumerate(links):
+            own = pickle.loads(frozen) if frozen and index else records
+            self.deliver(self.program.nodes[target], input, own)
+
+    def send(self, node: Deployed, worker: Worker, port: str | None, records: list[Any]) -> None:
+        if len(records) <= _LARGEST_BATCH:
+            try:
+                self.promises.append(node.workers[worker.number].process(port, records))
+                self.worker.tally.add(node.step.name, "sent", len(records))
+                return
+            except MessageTooLargeError:
+                if len(records) == 1:
+                    raise
+        half = len(records) // 2
+        self.send(node, worker, port, records[:half])
+        self.send(node, worker, port, records[half:])
+
+    def done(self) -> Promise[Any] | None:
+        return (
+            verbs.gather(self.promises)
+            if len(self.promises) > 1
+            else next(iter(self.promises), None)
+        )
+
+
+def _record_in(error: BaseException) -> list[Any]:
+    """Find the record in the traceback, so that naming it costs nothing until it is needed."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    for frame in frames:
+        if "record" in frame.f_locals:
+            return [frame.f_locals["record"]]
+    for frame in frames:
+        if not is_ours(frame.f_code.co_filename) and "ctx" in frame.f_locals:
+            key = getattr(frame.f_locals["ctx"], "key", _NO_KEY)
+            return [] if key is _NO_KEY else [_Key(key)]
+    return []
+
+
+class _Key:
+    def __init__(self, key: Any) -> None:
+        self._key = key
+
+    def __repr__(self) -> str:
+        return f"none; the key is {self._key!r}"
+
+
+def _show(record: object) -> str:
+    try:
+        return f"{record!r:.300}"
+    except Exception:
+        return f"a {type(record).__name__}"

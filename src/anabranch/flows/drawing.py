@@ -1,0 +1,94 @@
+"""Draw a workflow: as Graphviz source, and as SVG for notebooks, which may not have Graphviz."""
+
+import graphlib
+from collections import Counter
+from html import escape
+
+from anabranch.base.text import printable
+from anabranch.flows.workflow import Link, Step
+
+_WIDTH, _HEIGHT, _GAP_X, _GAP_Y, _LETTERS = 170, 58, 70, 36, 24
+
+
+def to_dot(name: str, steps: dict[str, Step], links: list[Link]) -> str:
+    lines = [f"digraph {_quoted(name)} {{", "  rankdir=LR; node [shape=box];"]
+    for step in steps.values():
+        style = "" if step.inputs and step.outputs else ", style=rounded"
+        lines.append(f"  {_quoted(step.name)} [label={_quoted(*_caption(step))}{style}];")
+    for link in links:
+        ends = f"{_quoted(link.source)} -> {_quoted(link.target)}"
+        lines.append(f"  {ends} [label={_quoted(_ports(link, steps))}];")
+    return "\n".join([*lines, "}"])
+
+
+def to_svg(steps: dict[str, Step], links: list[Link]) -> str:
+    """Each node stands in the column after the last that leads to it."""
+    before = {name: [x.source for x in links if x.target == name] for name in steps}
+    column: dict[str, int] = {}
+    for name in graphlib.TopologicalSorter(before).static_order():
+        column[name] = max((column[other] + 1 for other in before[name]), default=0)
+    rows, corner, shapes = Counter[int](), {}, []
+    for name in steps:
+        corner[name] = (
+            10 + column[name] * (_WIDTH + _GAP_X),
+            10 + rows[column[name]] * (_HEIGHT + _GAP_Y),
+        )
+        rows[column[name]] += 1
+    for link in links:
+        (x1, y1), (x2, y2) = corner[link.source], corner[link.target]
+        x1, y1 = x1 + _WIDTH, y1 + _height(steps[link.source].outputs, link.output)
+        y2 += _height(steps[link.target].inputs, link.input)
+        # A link that skips columns runs in the gap below its source's row.
+        gap = corner[link.source][1] + _HEIGHT + _GAP_Y // 2
+        way = [(x1 + _GAP_X, gap), (x2 - _GAP_X, gap)] if x2 - x1 > _GAP_X else []
+        path, (x, y) = f"M{x1} {y1}", (x1, y1)
+        for nx, ny in [*way, (x2, y2)]:
+            path, x, y = f"{path} C{(x + nx) // 2} {y} {(x + nx) // 2} {ny} {nx} {ny}", nx, ny
+        shapes.append(f'<path d="{path}" fill="none" stroke="#666" marker-end="url(#tip)"/>')
+        for ports, port, at, anchor in (
+            (steps[link.source].outputs, link.output, (x1 + 4, y1 - 4), "start"),
+            (steps[link.target].inputs, link.input, (x2 - 9, y2 - 4), "end"),
+        ):
+            if len(ports) > 1:
+                shapes.append(_text(*at, port, f'font-size="10" text-anchor="{anchor}"'))
+    for name, (x, y) in corner.items():
+        fill = "#eef3fb" if steps[name].inputs and steps[name].outputs else "#eef7ee"
+        box = f'x="{x}" y="{y}" width="{_WIDTH}" height="{_HEIGHT}"'
+        shapes.append(f'<rect {box} rx="6" fill="{fill}" stroke="#666"/>')
+        for n, line in enumerate(_caption(steps[name])):
+            style = 'font-weight="bold"' if n == 0 else 'font-size="11"'
+            shapes.append(
+                _text(x + _WIDTH // 2, y + 18 + 16 * n, line, f'{style} text-anchor="middle"')
+            )
+    width = 20 + max(0, len(rows) * (_WIDTH + _GAP_X) - _GAP_X)
+    height = 10 + max(rows.values(), default=0) * (_HEIGHT + _GAP_Y)
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13">'
+        '<marker id="tip" markerWidth="8" markerHeight="8" refX="8" refY="4" orient="auto">'
+        '<path d="M0 0L8 4L0 8z" fill="#666"/></marker>'
+        f'<rect width="100%" height="100%" fill="white"/>{"".join(shapes)}</svg>'
+    )
+
+
+def _caption(step: Step) -> list[str]:
+    return [printable(line) for line in (step.name, step.label, repr(step.strategy))]
+
+
+def _ports(link: Link, steps: dict[str, Step]) -> str:
+    ends = ((steps[link.source].outputs, link.output), (steps[link.target].inputs, link.input))
+    return " → ".join(port for ports, port in ends if len(ports) > 1)
+
+
+def _quoted(*lines: str) -> str:
+    escaped = (line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def _height(ports: tuple[str, ...], port: str) -> int:
+    return _HEIGHT * (ports.index(port) + 1) // (len(ports) + 1)
+
+
+def _text(x: int, y: int, text: str, style: str) -> str:
+    short = text if len(text) <= _LETTERS else "…" + text[1 - _LETTERS :]
+    return f'<text x="{x}" y="{y}" {style}>{escape(printable(short))}</text>'

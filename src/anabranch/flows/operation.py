@@ -1,0 +1,70 @@
+"""What to compute. An operation knows nothing of workers."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from anabranch.flows.context import Context
+    from anabranch.flows.strategy import Strategy
+
+
+class _Drop:
+    def __repr__(self) -> str:
+        return "ab.DROP"
+
+    def __reduce__(self) -> str:
+        return "DROP"
+
+
+DROP: Any = _Drop()
+"""Return it instead of a key's next state to forget the key."""
+
+
+class Operation:
+    """Ports, and callbacks for its strategy to call. It keeps no state in `self`.
+
+    These are the callbacks of the built-in strategies. One that is None counts as missing.
+
+        react(state, record, ctx)   give the next state. With no `key`, there is none
+        initial()                   give a key's first state. By default, None
+        key(record)
+        merge(a, b)                 add up two partial states, for strategies that split keys
+        report(state, ctx)          emit after a merge. By default, (key, state)
+        on_timer(state, ctx)        give the next state, after `ctx.set_timer`
+        finish(state, ctx)          emit for each key at the end of input
+    """
+
+    inputs: ClassVar[tuple[str, ...]] = ("in",)
+    outputs: ClassVar[tuple[str, ...]] = ("out",)
+    strategy: "Strategy | None" = None
+    """Its default. Without one it must be stateless, and runs where its records are."""
+
+    def on(self, port: str) -> Any:
+        """Give what `ctx.operation` is for the records of an input, such as a join's one side."""
+        return self
+
+    def apply(self, batch: list[Any], ctx: "Context") -> None:
+        """Take a batch without state. Override it where a whole batch is faster."""
+        react = self.react  # type: ignore[attr-defined]
+        for record in batch:
+            react(None, record, ctx)
+
+    def report(self, state: Any, ctx: "Context") -> None:
+        ctx.emit((ctx.key, state))
+
+
+class Identity(Operation):
+    """The operation of a source, a sink, and a nested workflow's port."""
+
+    def react(self, state: None, record: Any, ctx: "Context") -> None:
+        ctx.emit(record)
+
+    def apply(self, batch: list[Any], ctx: "Context") -> None:
+        ctx.emit_all(batch)
+
+
+def has(operation: object, callback: str) -> bool:
+    return callable(getattr(operation, callback, None))
+
+
+def is_stateful(operation: object) -> bool:
+    return has(operation, "key") or has(operation, "initial")

@@ -1,0 +1,42 @@
+"""What a deployment supplies to its workers: the code of each node, and where its workers are."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anabranch.connectors.source import Source, Track
+from anabranch.flows.workflow import Step
+from anabranch.vats.references import Ref
+from anabranch.vats.supplies import Name
+
+
+@dataclass
+class Deployed:
+    step: Step
+    deployment: Any
+    count: int
+    workers: dict[int, Ref[Any]]
+    generation: int
+    """Changes when the node gets new workers, so that senders forget how they routed to it."""
+
+
+class Program(NamedTuple):
+    nodes: dict[str, Deployed]
+    number: int
+    """Counts the job's deployments."""
+    next_worker: int
+
+
+class Reading(NamedTuple):
+    """A reader's share. It is supplied apart, since it may hold the records themselves."""
+
+    source: Source[Any]
+    tracks: list[tuple[Hashable, Track]]
+
+
+def program_name(job: str) -> Name:
+    return (f"The workflow {job!r}",)
+
+
+def reading_name(job: str, reader: int) -> Name:
+    return (*program_name(job), str(reader))

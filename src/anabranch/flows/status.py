@@ -1,0 +1,131 @@
+"""Add up what a job's workers have committed. It reads the store, so a paused job answers too."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from anabranch.base.errors import UsageError
+from anabranch.base.text import printable
+from anabranch.flows.controller import Stored
+from anabranch.flows.plan import Plan
+from anabranch.flows.workflow import Step
+from anabranch.vats.core.messages import Placement, host_name
+from anabranch.vats.core.outcomes import error_of
+from anabranch.vats.references import Ref
+from anabranch.vats.scope import Scope
+from anabranch.vats.store.tables import Store
+
+_ENOUGH = 1000
+"""With fewer records, a skew may be chance."""
+_BOTTLENECK = 1.4
+"""Times its fair share."""
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    role: str
+    host: str
+    load: int
+    """The records that it has processed."""
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    name: str
+    strategy: str
+    records_in: int
+    records_out: int
+    backlog: int
+    """Records on their way to its workers, or to its sink's destination."""
+    workers: list[WorkerStatus]
+    imbalance: float
+    """Among the workers of its first role: the busiest one's share, less the fair share."""
+    hottest_keys: list[tuple[str, float]]
+    """The repr of each, and its share of recent records, estimated from a sample."""
+    advice: str | None
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    name: str
+    state: str
+    """running, paused, stopped or finished."""
+    error: str | None
+    nodes: dict[str, NodeStatus]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        lines = [f"{self.name}: {self.state}", *(f"  {x}" for x in (self.error or "").splitlines())]
+        for node in self.nodes.values():
+            counts = f"{node.records_in:,} in, {node.records_out:,} out, {node.backlog:,} waiting"
+            lines.append(f"  {node.name}, {node.strategy}: {counts}")
+            if len(node.workers) > 1:
+                loads = " ".join(f"{worker.load:,}" for worker in node.workers)
+                lines.append(f"    loads: {loads}; imbalance {node.imbalance:.3f}")
+            if node.hottest_keys:
+                keys = ", ".join(f"{key} {share:.0%}" for key, share in node.hottest_keys)
+                lines.append(f"    hottest keys: {keys}")
+            if node.advice:
+                lines.append(f"    {node.advice}")
+        return "\n".join(map(printable, lines))
+
+
+def read_job_status(
+    store: Store, placement: Placement, name: str, controller: Ref[Any], plan: Plan, stored: Stored
+) -> JobStatus:
+    if (summary := store.summary(controller._vat)) is None:
+        raise UsageError(f"The job {name!r} was deleted.")
+    state, retired = summary
+    summaries: dict[int, Any] = {
+        n: store.summary(ref._vat) or ({}, {}) for n, ref in stored.refs.items()
+    }
+    total: Counter[tuple[str, str]] = Counter(retired)
+    for counts, _ in summaries.values():
+        total.update(counts)
+    nodes = {}
+    for node, step in plan.items():
+        workers = [
+            WorkerStatus(
+                worker.role,
+                host_name(placement.peer_of(stored.refs[worker.number]._vat)),
+                summaries[worker.number][0].get((node, "load"), 0),
+            )
+            for worker in stored.layouts[node].workers
+        ]
+        keys: Counter[str] = Counter()
+        for counts, hot in summaries.values():
+            keys.update({k: share * counts[node, "in"] for k, share in hot.get(node, {}).items()})
+        seen = sum(counts.get((node, "in"), 0) for counts, _ in summaries.values())
+        hottest = [(key, n / seen) for key, n in keys.most_common(5) if n / seen >= 0.02]
+        imbalance, advice = _judge(step, workers, hottest)
+        flow = (
+            total[node, "in"],
+            total[node, "out"],
+            total[node, "sent"] - total[node, "processed"],
+        )
+        nodes[node] = NodeStatus(
+            node, repr(step.strategy), *flow, workers, imbalance, hottest, advice
+        )
+    holds = (store.hold(ref._vat) for ref in (controller, *stored.refs.values()))
+    if hold := next(filter(None, holds), None):
+        cause = error_of((False, hold.cause), Scope(controller._home)) if hold.cause else None
+        return JobStatus(
+            name, "paused", "\n".join([hold.reason, *getattr(cause, "__notes__", ())]), nodes
+        )
+    return JobStatus(name, state, None, nodes)
+
+
+def _judge(
+    step: Step, workers: list[WorkerStatus], hottest: list[tuple[str, float]]
+) -> tuple[float, str | None]:
+    loads = [worker.load for worker in workers if worker.role == workers[0].role]
+    if not sum(loads):
+        return 0.0, None
+    share, fair = max(loads) / sum(loads), 1 / len(loads)
+    if sum(loads) < _ENOUGH or share < _BOTTLENECK * fair:
+        return share - fair, None
+    better = step.strategy.advise(step.operation, hottest[0][1] if hottest else 0.0, len(loads))
+    return share - fair, f"One worker has {share:.0%} of the load. {better or ''}".rstrip()

@@ -1,0 +1,40 @@
+"""What one worker has counted, for a job's status."""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+from anabranch.flows.hotkeys import HotKeys
+from anabranch.flows.operation import has
+from anabranch.flows.workflow import Step
+
+Counts = dict[tuple[str, str], int]
+"""By (node, what): in, out, sent to its workers, or processed by them."""
+_SAMPLE = 8
+_PRIME = 7919
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.counts: Counts = {}
+        self._keys: dict[str, HotKeys] = {}
+
+    def add(self, node: str, what: str, count: int) -> None:
+        self.counts[node, what] = self.counts.get((node, what), 0) + count
+
+    def enter(self, step: Step, port: str, records: list[Any]) -> None:
+        """Count records that come to a node, and look at the keys of a few."""
+        self.add(step.name, "in", len(records))
+        if has(operation := step.operation.on(port), "key"):
+            start, size = self.counts[step.name, "in"] * _PRIME // 1009, len(records)
+            sample = records
+            if size > _SAMPLE:
+                sample = [records[(start + n * _PRIME) % size] for n in range(_SAMPLE)]
+            with contextlib.suppress(Exception):  # the strategy will meet the error too
+                keys = Counter(f"{operation.key(record)!r:.80}" for record in sample)
+                weighted = {key: n * size / len(sample) for key, n in keys.items()}
+                self._keys.setdefault(step.name, HotKeys(24)).add(weighted)
+
+    def hot_keys(self) -> dict[str, dict[str, float]]:
+        """Give each node's commonest keys, with their shares of what this worker sent there."""
+        return {node: keys.above(0.01) for node, keys in self._keys.items()}

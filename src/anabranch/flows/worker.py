@@ -1,0 +1,119 @@
+"""The vat behind each worker of a strategy. It holds names and state; the code is supplied."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from anabranch.flows.alarms import Alarms
+from anabranch.flows.context import Turn
+from anabranch.flows.outbox import Outbox
+from anabranch.flows.program import Deployed, Program, program_name
+from anabranch.flows.strategy import Batch, Worker
+from anabranch.flows.tally import Counts, Tally
+from anabranch.vats import verbs
+from anabranch.vats.core.names import NotSupplied
+from anabranch.vats.core.outcomes import PASS_THROUGH, Undo
+from anabranch.vats.references import Promise
+from anabranch.vats.supplies import supplied
+
+_TIMERS_AT_ONCE = 1000
+
+
+class WorkerVat:
+    """Each method that runs a hook answers once all that it caused is done."""
+
+    _never_gives_up = True
+
+    def __init__(self, job: str, node: str, identity: Worker, state: Any) -> None:
+        self.job, self.node, self.identity, self.state = job, node, identity, state
+        self.local: dict[str, tuple[int, dict[Any, Any]]] = {}
+        self.tally, self.alarms = Tally(), Alarms()
+        self._outboxes: dict[str, Outbox] = {}
+        self._ticking = False
+        self._armed = math.inf
+        self._ringing: Promise[Any] | None = None
+        """Resolves when what its timers have caused is done."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._program()  # without the code, sleep now rather than fail in a turn
+
+    def process(self, port: str, records: list[Any]) -> Promise[Any] | None:
+        self.tally.add(self.node, "processed", len(records))
+        self.tally.add(self.node, "load", len(records))
+        return self._hook("process", port, Batch(records, port))
+
+    def start(self) -> None:
+        self._ticking = True
+        self._arm()
+
+    def freeze(self) -> Promise[Any] | None:
+        """Let no more timers fire."""
+        self._ticking = False
+        return self._ringing
+
+    def finish(self) -> Promise[Any]:
+        """At the end of input, each timer that is set fires once, without waiting."""
+        keys = self.alarms.take(math.inf, len(self.alarms.due))
+        rung = self._hook("on_timer", None, keys) if keys else None
+        finished = self._hook("finish", None)
+        self.alarms.due.clear()
+        return verbs.gather([rung, finished])
+
+    def retire(self, rescale: bool) -> Promise[list[Counts | Any]]:
+        """Hand the state to the node's new workers. Give the counts, which outlive this one."""
+        moved = self._hook("rescale", None, keep=False) if rescale else None
+        return verbs.gather([self.tally.counts, moved])
+
+    def outbox(self, sink: str) -> Outbox:
+        if sink not in self._outboxes:
+            self._outboxes[sink] = Outbox(self.job, sink, self.identity.number, self.tally)
+        return self._outboxes[sink]
+
+    def _program(self) -> Program:
+        program: Program = supplied(program_name(self.job))
+        if self.identity.number >= program.next_worker:  # this host has yet to hear of it
+            raise NotSupplied(f"The workflow {self.job!r} is being deployed.")
+        return program
+
+    def _hook(
+        self, name: str, port: str | None, *args: Any, keep: bool = True
+    ) -> Promise[Any] | None:
+        def call(turn: Turn, node: Deployed) -> None:
+            hook = getattr(node.step.strategy, name)
+            state = turn.run(node, port, hook, *args, self.state, self.identity.role)
+            if state is not None and keep:
+                self.state = state
+
+        done = self._take_turn(call)
+        self._arm()
+        return done
+
+    def _take_turn(self, work: Callable[[Turn, Deployed], None]) -> Promise[Any] | None:
+        turn = Turn(self, self._program())
+        if self.node in turn.program.nodes:  # otherwise it was dropped, and so are its records
+            try:
+                work(turn, turn.program.nodes[self.node])
+            except PASS_THROUGH:
+                raise
+            except BaseException as error:
+                raise Undo(f"the job {self.job!r} met an error") from error
+        return turn.done()
+
+    def _arm(self) -> None:
+        if self._ticking and self.alarms.due:
+            due = self.alarms.earliest()
+            if due is not None and due < self._armed:
+                self._armed = due
+                verbs.after(max(0.0, due - verbs.now()), self._ring, due)
+
+    def _ring(self, due: float) -> None:
+        if due == self._armed:
+            self._armed = math.inf
+            keys = self.alarms.take(max(due, verbs.now()), _TIMERS_AT_ONCE) if self._ticking else []
+            if keys and (done := self._hook("on_timer", None, keys)) is not None:
+                self._ringing = verbs.when(verbs.gather([self._ringing, done]), len)
+            self._arm()
+
+    def _summarise(self) -> Any:
+        return self.tally.counts, self.tally.hot_keys()

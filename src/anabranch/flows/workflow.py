@@ -1,0 +1,306 @@
+"""Build a graph of nodes. Nothing runs until it is deployed."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from anabranch.base.errors import UsageError, require_count
+from anabranch.base.usercode import calling_line
+from anabranch.connectors.sink import Appender, Sink
+from anabranch.connectors.source import Source
+from anabranch.flows.operation import Identity, Operation
+from anabranch.flows.strategy import MAX_WORKERS, Local, Single, Strategy
+
+if TYPE_CHECKING:
+    from anabranch.flows.job import Job
+    from anabranch.vats.owner import Owner
+
+MAX_NAME = 200
+
+
+@dataclass
+class Step:
+    """A node, as the runtime sees it."""
+
+    name: str
+    kind: str
+    """What an unnamed node is named after."""
+    named: bool
+    line: str
+    operation: Any
+    strategy: Strategy
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    label: str
+    source: Source[Any] | None = None
+    readers: int = 0
+    batch_size: int = 0
+    appender: Appender[Any] | None = None
+    links: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    """For each output, the (node, input) that it leads to."""
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.line})"
+
+
+class Link(NamedTuple):
+    source: str
+    output: str
+    target: str
+    input: str
+
+
+class Node:
+    """`a >> b` links two nodes, and `node["left"]` picks a port. Either side may be a list."""
+
+    def __init__(
+        self,
+        flow: "Workflow",
+        name: str,
+        inputs: dict[str, tuple[str, str]],
+        outputs: dict[str, tuple[str, str]],
+        whole: "Node | None" = None,
+    ) -> None:
+        self.name = name
+        self._flow, self._ports, self._whole = flow, {"input": inputs, "output": outputs}, whole
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name!r}>"
+
+    def __getitem__(self, port: str) -> "Node":
+        inputs, outputs = ({port: p[port]} if port in p else {} for p in self._ports.values())
+        if not inputs and not outputs:
+            known = "; ".join(f"{s}s: {', '.join(p) or 'none'}" for s, p in self._ports.items())
+            raise UsageError(
+                f"{calling_line()}: node {self.name!r} has no port {port!r} ({known})."
+            )
+        return Node(self._flow, self.name, inputs, outputs, self)
+
+    def __rshift__(self, other: Any) -> Any:
+        if isinstance(other, list | tuple):
+            return [self >> node for node in other]
+        if not isinstance(other, Node):
+            raise UsageError(
+                f"{calling_line()}: node {self.name!r} can be linked only to a node, not to "
+                f"{other!r:.60}.\nMake one with flow.node(operation) or flow.sink(sink)."
+            )
+        if other._flow is not self._flow:
+            raise UsageError(
+                f"{calling_line()}: nodes {self.name!r} and {other.name!r} are in different "
+                "workflows.\nTo use one workflow in another: outer.node(inner)."
+            )
+        self._flow._link(Link(*self._port("output"), *other._port("input")))
+        return other._whole or other
+
+    def __rrshift__(self, others: Sequence["Node"]) -> "Node":
+        if not isinstance(others, list | tuple) or not all(isinstance(n, Node) for n in others):
+            return NotImplemented
+        for other in others:
+            _ = other >> self
+        return self._whole or self
+
+    def _port(self, side: str) -> tuple[str, str]:
+        ports = self._ports[side]
+        if len(ports) == 1:
+            return next(iter(ports.values()))
+        choices = " or ".join(f"node[{port!r}]" for port in ports)
+        why = f"has several {side}s. Pick one: {choices}" if ports else f"has no {side} here"
+        raise UsageError(f"{calling_line()}: node {self.name!r} {why}.")
+
+
+class Workflow:
+    """A graph without cycles. Its name identifies its job in a store."""
+
+    def __init__(self, name: str) -> None:
+        self.name = _check_name(name, "A workflow")
+        self._steps: dict[str, Step] = {}
+        self._links: list[Link] = []
+        self._ports: dict[str, dict[str, str]] = {"input": {}, "output": {}}
+        self._taken: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.name!r} of {len(self._steps)} nodes>"
+
+    def node(
+        self,
+        operation: "Operation | Workflow",
+        *,
+        strategy: Strategy | None = None,
+        name: str | None = None,
+    ) -> Node:
+        """Add an operation, or a copy of another workflow, whose ports become the node's."""
+        if isinstance(operation, Workflow):
+            if strategy is not None:
+                raise UsageError(f"{calling_line()}: a workflow's nodes have their own strategies.")
+            return self._nest(operation, name)
+        if not isinstance(operation, Operation):
+            raise UsageError(
+                f"{calling_line()}: a node takes an instance of ab.Operation, such as "
+                f"ops.Map(function) or Rate(), not {operation!r:.60}."
+            )
+        kind = type(operation).__name__
+        ins, outs = (_check_ports(kind, side, operation) for side in ("inputs", "outputs"))
+        strategy = strategy or operation.strategy
+        return self._add(name, kind.lower(), copy.copy(operation), strategy, ins, outs, kind)
+
+    def source(
+        self,
+        source: Source[Any],
+        *,
+        name: str | None = None,
+        strategy: Strategy | None = None,
+        readers: int = 1,
+        batch_size: int = 1000,
+    ) -> Node:
+        """Add a source. Its `readers` share its files, and its strategy routes what they read."""
+        if not isinstance(source, Source):
+            raise UsageError(
+                f"{calling_line()}: a source is one of anabranch.sources, such as "
+                f"sources.items(list) or sources.jsonl(path), not {source!r:.60}."
+            )
+        require_count("readers", readers, 1)
+        require_count("batch_size", batch_size, 1)
+        if readers > MAX_WORKERS:
+            raise UsageError(f"readers can be at most {MAX_WORKERS:,}, not {readers:,}.")
+        extras = {"source": source, "readers": readers, "batch_size": batch_size}
+        return self._add(name, "source", Identity(), strategy, (), ("out",), str(source), **extras)
+
+    def sink(
+        self,
+        sink: Sink[Any] | Appender[Any],
+        *,
+        name: str | None = None,
+        strategy: Strategy | None = None,
+    ) -> Node:
+        """Add a sink. Each worker that its strategy sends records to writes on its own."""
+        if not isinstance(sink, Sink | Appender):
+            raise UsageError(
+                f"{calling_line()}: a sink is one of anabranch.sinks, such as sinks.jsonl(path), "
+                f"not {sink!r:.60}."
+            )
+        appender = sink if isinstance(sink, Appender) else sink.appender()
+        label = str(sink) if isinstance(sink, Sink) else type(sink).__name__
+        strategy = strategy or (Single() if appender.single else None)
+        return self._add(name, "sink", Identity(), strategy, ("in",), (), label, appender=appender)
+
+    def input(self, port: str = "in") -> Node:
+        """For a workflow that is used as a node: give the node that is one of its inputs."""
+        return self._port("input", port)
+
+    def output(self, port: str = "out") -> Node:
+        """For a workflow that is used as a node: give the node that is one of its outputs."""
+        return self._port("output", port)
+
+    def deploy(self, cluster: "Owner", *, drop: Iterable[str] = ()) -> "Job":
+        """Start the job, or go on with the one of this name, matching its nodes by name.
+
+        `drop` names the stored nodes that are gone for good, with their state.
+        """
+        from anabranch.flows.deployment import deploy
+
+        return deploy(self, cluster, {drop} if isinstance(drop, str) else set(drop))
+
+    def to_dot(self) -> str:
+        """Give the graph in Graphviz's language."""
+        from anabranch.flows.drawing import to_dot
+
+        return to_dot(self.name, self._steps, self._links)
+
+    def _repr_svg_(self) -> str:
+        from anabranch.flows.drawing import to_svg
+
+        return to_svg(self._steps, self._links)
+
+    def _add(
+        self,
+        name: str | None,
+        kind: str,
+        operation: Operation,
+        strategy: Strategy | None,
+        inputs: tuple[str, ...],
+        outputs: tuple[str, ...],
+        label: str,
+        **extras: Any,
+    ) -> Node:
+        if not isinstance(strategy := strategy or Local(), Strategy):
+            raise UsageError(
+                f"{calling_line()}: strategy must be an instance, such as strategies.Keyed(), "
+                f"not {strategy!r:.60}."
+            )
+        chosen = self._take_name(name, kind)
+        own = (operation, strategy, inputs, outputs, label)
+        self._steps[chosen] = Step(chosen, kind, name is not None, calling_line(), *own, **extras)
+        ins, outs = ({port: (chosen, port) for port in ports} for ports in (inputs, outputs))
+        return Node(self, chosen, ins, outs)
+
+    def _take_name(self, name: str | None, kind: str) -> str:
+        if name is None:
+            names = (kind if n == 1 else f"{kind}-{n}" for n in range(1, len(self._taken) + 2))
+            name = next(name for name in names if name not in self._taken)
+        elif _check_name(name, "A node") in self._taken:
+            raise UsageError(f"{calling_line()}: there is already a node named {name!r}.")
+        self._taken.add(name)
+        return name
+
+    def _port(self, side: str, port: str) -> Node:
+        if port not in self._ports[side]:
+            node = self._add(f"{side} {port}", side, Identity(), None, ("in",), ("out",), side)
+            self._ports[side][port] = node.name
+        name = self._ports[side][port]
+        if side == "input":
+            return Node(self, name, {}, {"out": (name, "out")})
+        return Node(self, name, {"in": (name, "in")}, {})
+
+    def _nest(self, inner: "Workflow", name: str | None) -> Node:
+        chosen = self._take_name(name, inner.name)
+        renamed = {old: self._take_name(f"{chosen}/{old}", "") for old in list(inner._steps)}
+        for old, new in renamed.items():
+            step = inner._steps[old]
+            prefix = inner.name if name is None else chosen
+            kind = f"{prefix}/{old if step.named else step.kind}"
+            self._steps[new] = replace(step, name=new, kind=kind, named=step.named and bool(name))
+        for link in list(inner._links):
+            self._links.append(
+                link._replace(source=renamed[link.source], target=renamed[link.target])
+            )
+        ins, outs = (
+            {port: (renamed[node], own) for port, node in inner._ports[side].items()}
+            for side, own in (("input", "in"), ("output", "out"))
+        )
+        return Node(self, chosen, ins, outs)
+
+    def _link(self, link: Link) -> None:
+        pair = f"{link.source!r} >> {link.target!r}"
+        if link in self._links:
+            raise UsageError(
+                f"{calling_line()}: {pair} is linked twice, which would repeat records."
+            )
+        reached = [link.target]
+        for node in reached:
+            reached += {x.target for x in self._links if x.source == node}.difference(reached)
+        if link.source in reached:
+            raise UsageError(
+                f"{calling_line()}: {pair} would close a cycle, and a workflow has none.\n"
+                "The workers of one node may talk in cycles: write a strategy, or use vats."
+            )
+        self._links.append(link)
+
+
+def _check_name(name: Any, what: str) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or not name.isprintable():
+        raise UsageError(
+            f"{what}'s name is 1 to {MAX_NAME} printable characters, not {name!r:.60}."
+        )
+    return name
+
+
+def _check_ports(kind: str, side: str, operation: Operation) -> tuple[str, ...]:
+    ports = getattr(operation, side)
+    names = isinstance(ports, tuple | list) and all(isinstance(port, str) for port in ports)
+    if not names or len(set(ports)) < len(ports) or not (ports or side == "outputs"):
+        raise UsageError(
+            f'{calling_line()}: {kind}.{side} must be a tuple of names, such as ("one",), '
+            f"not {ports!r:.60}."
+        )
+    return tuple(ports)

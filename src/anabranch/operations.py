@@ -1,0 +1,166 @@
+"""The built-in operations. Their functions keep the bindings that they had when they were given."""
+
+import copy
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+from anabranch.base.bindings import freeze
+from anabranch.base.errors import UsageError
+from anabranch.flows.context import Context
+from anabranch.flows.operation import Operation
+from anabranch.flows.strategy import keys_of
+from anabranch.strategies import JoinMatrix, Keyed
+from anabranch.strategies.joins import appended
+from anabranch.vats.containers.tracking import is_mutable
+from anabranch.vats.scope import thread
+
+__all__ = ["Filter", "FlatMap", "Join", "KeyedReduce", "Map", "Print"]
+
+
+class _OfFunction(Operation):
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = freeze(function)
+
+    def react(self, state: None, record: Any, ctx: Context) -> None:
+        self.apply([record], ctx)
+
+
+class Map(_OfFunction):
+    """Emits `function(record)`."""
+
+    def apply(self, batch: list[Any], ctx: Context) -> None:
+        ctx.emit_all(keys_of(batch, self.function))
+
+
+class FlatMap(_OfFunction):
+    """Emits each item of `function(record)`."""
+
+    def apply(self, batch: list[Any], ctx: Context) -> None:
+        function, items = self.function, list[Any]()
+        for record in batch:
+            items += function(record)
+        ctx.emit_all(items)
+
+
+class Filter(_OfFunction):
+    """Emits the records for which `function(record)` is true."""
+
+    def apply(self, batch: list[Any], ctx: Context) -> None:
+        function, emit = self.function, ctx.emit
+        for record in batch:
+            if function(record):
+                emit(record)
+
+
+class Print(Operation):
+    """Prints each record and passes it on. A turn that is undone has printed all the same."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
+
+    def react(self, state: None, record: Any, ctx: Context) -> None:
+        print(f"{self.prefix}{record}\n", end="")
+        ctx.emit(record)
+
+
+class KeyedReduce(Operation):
+    """Folds each key's records with `reduce(state, record)`, from `initial()`.
+
+    It emits `(key, state)` at each change, or with `running=False` once, at the end of input.
+    `merge(a, b)` adds up two states, for strategies that split keys.
+    """
+
+    strategy = Keyed()
+
+    def __init__(
+        self,
+        key: Callable[[Any], Any],
+        reduce: Callable[[Any, Any], Any],
+        initial: Callable[[], Any],
+        *,
+        merge: Callable[[Any, Any], Any] | None = None,
+        running: bool = True,
+    ) -> None:
+        self.key, self.reduce = freeze(key, "key"), freeze(reduce, "reduce")
+        self.initial = freeze(initial, "initial, a function such as int or list,")
+        self.merge = merge and freeze(merge, "merge")
+        self.running = running
+        if running:
+            self.finish = None  # type: ignore[method-assign,assignment]
+
+    def react(self, state: Any, record: Any, ctx: Context) -> Any:
+        state = self.reduce(state, record)
+        if self.running:
+            try:
+                key = ctx.key
+            except AttributeError:  # a strategy need not set it
+                key = self.key(record)
+            ctx.emit((key, state if type(state) is int else _snapshot(state)))
+        return state
+
+    def report(self, state: Any, ctx: Context) -> None:
+        if self.running:
+            ctx.emit((ctx.key, _snapshot(state)))
+
+    def finish(self, state: Any, ctx: Context) -> None:
+        ctx.emit((ctx.key, _snapshot(state)))
+
+
+def _snapshot(state: Any) -> Any:
+    """`reduce` may go on changing a state that was emitted, and so may a later node."""
+    return pickle.loads(thread.scope.dumps(state)) if is_mutable(state) else state
+
+
+class Join(Operation):
+    """Emits `(left, right)` for each pair with equal keys for which `predicate(left, right)` holds.
+
+    Give both keys, a predicate, or all three. It keeps every record.
+    """
+
+    inputs = ("left", "right")
+    why_no: ClassVar = {"key": "A join with only a predicate needs JoinMatrix or JoinBiclique."}
+
+    def __init__(
+        self,
+        left_key: Callable[[Any], Any] | None = None,
+        right_key: Callable[[Any], Any] | None = None,
+        *,
+        predicate: Callable[[Any, Any], object] | None = None,
+    ) -> None:
+        if (left_key is None) != (right_key is None) or not (left_key or predicate):
+            raise UsageError("A join needs both left_key and right_key, or a predicate.")
+        self.left_key = left_key and freeze(left_key, "left_key")
+        self.right_key = right_key and freeze(right_key, "right_key")
+        self.predicate = predicate and freeze(predicate, "predicate")
+        self.strategy = Keyed() if left_key else JoinMatrix()
+        self.key, self._is_left = self.left_key, True
+
+    def on(self, port: str) -> "Join":
+        side = copy.copy(self)
+        side.key, side._is_left = (
+            (self.left_key, True) if port == "left" else (self.right_key, False)
+        )
+        return side
+
+    def initial(self) -> list[Any]:
+        return [[], []]
+
+    def react(self, sides: list[Any], record: Any, ctx: Context) -> list[Any]:
+        own = not self._is_left
+        sides[own] = appended(sides[own], [self.keep(record)])
+        if len(sides[not own]):
+            self.meet([record], sides[not own], ctx)
+        return sides
+
+    def keep(self, record: Any) -> bytes:
+        """As bytes, so that reading it is no change, and later nodes cannot change it."""
+        return bytes(thread.scope.dumps(record))
+
+    def meet(self, records: list[Any], kept: Iterable[bytes], ctx: Context) -> None:
+        others, predicate = list(map(pickle.loads, kept)), self.predicate
+        for record in records if others else ():
+            pairs = (
+                [(record, x) for x in others] if self._is_left else [(x, record) for x in others]
+            )
+            ctx.emit_all(pairs if predicate is None else [p for p in pairs if predicate(*p)])

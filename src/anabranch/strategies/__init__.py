@@ -1,0 +1,23 @@
+"""The built-in distribution strategies. They use only what a user's own could."""
+
+from anabranch.flows.strategy import Local, Single
+from anabranch.strategies.choices import DChoices, PartialKey, WChoices
+from anabranch.strategies.joins import ContRand, JoinBiclique, JoinMatrix
+from anabranch.strategies.keyed import Keyed
+from anabranch.strategies.splitting import Shuffle, Splitting
+from anabranch.strategies.stateless import RepartitionedOutput
+
+__all__ = [
+    "ContRand",
+    "DChoices",
+    "JoinBiclique",
+    "JoinMatrix",
+    "Keyed",
+    "Local",
+    "PartialKey",
+    "RepartitionedOutput",
+    "Shuffle",
+    "Single",
+    "Splitting",
+    "WChoices",
+]

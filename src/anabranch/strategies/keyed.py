@@ -1,0 +1,82 @@
+"""Key grouping: each key's state lives in one worker."""
+
+from operator import itemgetter
+from typing import Any
+
+from anabranch.flows.context import Context
+from anabranch.flows.layout import Deploying
+from anabranch.flows.operation import DROP, has
+from anabranch.flows.strategy import Batch, Strategy, Worker, keys_of, scatter
+from anabranch.vats.containers import Dict
+from anabranch.vats.verbs import now
+
+States = Dict[Any, Any]
+MOVED = "moved states"
+
+
+class Keyed(Strategy):
+    """Routes by the key's stable hash. Each key sees one sender's records in order."""
+
+    requires: tuple[str, ...] = ("key", "react")
+    roles: tuple[str, ...] = ("keeper",)
+
+    def deploy(self, ctx: Deploying) -> Any:
+        return [ctx.spawn(Dict(), role="keeper") for _ in range(ctx.workers)]
+
+    def keepers(self, ctx: Context) -> list[Worker]:
+        return list(ctx.deployment)
+
+    def deliver(self, ctx: Context, batch: Batch) -> None:
+        for worker, part in scatter(batch, ctx.operation.key, ctx.deployment):
+            ctx.send(worker, part)
+
+    def process(self, ctx: Context, batch: Batch, states: States, role: str) -> None:
+        if batch.port == MOVED:
+            return self._take_over(ctx, batch, states)
+        react, initial, dropped = ctx.operation.react, _initial(ctx), []
+        keys, get, put = states.edit(keys_of(batch, ctx.operation.key))
+        for key, record in zip(keys, batch, strict=True):
+            ctx.key, state = key, get(key, DROP)
+            put(key, state := react(initial() if state is DROP else state, record, ctx))
+            if state is DROP:
+                dropped.append(key)
+        for key in dropped:
+            if get(key) is DROP:
+                del states[key]
+        return None
+
+    def on_timer(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
+        for ctx.key in keys:
+            state = states[ctx.key] if ctx.key in states else _initial(ctx)()
+            states[ctx.key] = state = ctx.operation.on_timer(state, ctx)
+            if state is DROP:
+                del states[ctx.key]
+
+    def finish(self, ctx: Context, states: States, role: str) -> None:
+        if has(ctx.operation, "finish"):
+            for ctx.key, state in states.items():
+                ctx.operation.finish(state, ctx)
+
+    def rescale(self, ctx: Context, states: States, role: str) -> None:
+        keys = [*states, *(key for key in ctx.timers if key not in states)]
+        entries = [(key, states.get(key, DROP), ctx.timers.get(key)) for key in keys]
+        for worker, part in scatter(entries, itemgetter(0), self.keepers(ctx)):
+            ctx.send(worker, part, MOVED)
+
+    def _take_over(self, ctx: Context, entries: Batch, states: States) -> None:
+        for key, state, due in entries:
+            if state is not DROP:
+                states[key] = state
+            if due is not None:
+                ctx.set_timer(max(0, due - now()), key)
+
+    def advise(self, operation: Any, hottest: float, workers: int) -> str | None:
+        if has(operation, "meet"):
+            return "JoinBiclique spreads a key over workers, and ContRand over a few."
+        better = "PartialKey" if hottest < 2 / workers else "WChoices"
+        needs = "" if has(operation, "merge") else ", once the operation has a merge callback"
+        return f"{better} would split the hot keys{needs}."
+
+
+def _initial(ctx: Context) -> Any:
+    return getattr(ctx.operation, "initial", None) or type(None)

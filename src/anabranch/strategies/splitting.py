@@ -1,0 +1,126 @@
+"""Strategies that split a key's state over workers, and the key merging that adds it up again."""
+
+from collections.abc import Iterable
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import UsageError, require_seconds
+from anabranch.flows.context import Context
+from anabranch.flows.layout import Deploying
+from anabranch.flows.operation import has, is_stateful
+from anabranch.flows.strategy import Batch, Worker, deal, scatter
+from anabranch.strategies.keyed import MOVED, Keyed, States
+from anabranch.vats.containers import Dict
+
+PARTIAL, FLUSH = "partial states", "flush"
+
+
+class Roles(NamedTuple):
+    splitters: list[Worker]
+    keepers: list[Worker]
+
+
+class Splitting(Keyed):
+    """A subclass says only how to `route`.
+
+    Splitters react to the records. Every `merge_every` seconds, and at the end, they send their
+    states to keepers, which merge them and `report`; only keepers emit. With `merge=False` there
+    are no keepers, and each splitter emits from its partial state.
+    """
+
+    roles = ("splitter", "keeper")
+
+    def __init__(
+        self, workers: int | None = None, *, merge: bool = True, merge_every: float = 1
+    ) -> None:
+        super().__init__(workers)
+        self.merge, self.merge_every = merge, require_seconds("merge_every", merge_every)
+        if not merge:
+            self.rescale = None  # type: ignore[method-assign,assignment]
+
+    def route(
+        self, ctx: Context, batch: Batch, workers: list[Worker]
+    ) -> Iterable[tuple[Worker, list[Any]]]:
+        raise NotImplementedError
+
+    def check(self, operation: Any) -> None:
+        if self.merge and not has(operation, "merge"):
+            raise UsageError(
+                f"{self} splits a key's state, and needs merge(a, b) to add it up. Add that, or "
+                "ask for partial results with merge=False."
+            )
+        if self.merge and has(operation, "on_timer"):
+            raise UsageError(f"{self} splits a key's state, so the key cannot have a timer.")
+
+    def deploy(self, ctx: Deploying) -> Roles:
+        splitters = [ctx.spawn(Dict(), role="splitter") for _ in range(ctx.workers)]
+        return Roles(splitters, super().deploy(ctx) if self.merge else [])
+
+    def keepers(self, ctx: Context) -> list[Worker]:
+        return list(ctx.deployment.keepers)
+
+    def deliver(self, ctx: Context, batch: Batch) -> None:
+        for worker, part in self.route(ctx, batch, ctx.deployment.splitters):
+            ctx.send(worker, part)
+
+    def process(self, ctx: Context, batch: Batch, states: States, role: str) -> None:
+        if batch.port == PARTIAL:
+            for ctx.key, state in batch:
+                if ctx.key in states:
+                    state = ctx.operation.merge(states[ctx.key], state)
+                states[ctx.key] = state
+                ctx.operation.report(state, ctx)
+            return
+        super().process(ctx, batch, states, role)
+        if self.merge and batch.port != MOVED:
+            ctx.discard_output()
+            if FLUSH not in ctx.timers:
+                ctx.set_timer(self.merge_every, FLUSH)
+
+    def on_timer(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
+        if not self.merge:
+            return super().on_timer(ctx, keys, states, role)
+        for worker, part in scatter(list(states.items()), itemgetter(0), self.keepers(ctx)):
+            ctx.send(worker, part, PARTIAL)
+        return states.clear()
+
+    def rescale(self, ctx: Context, states: States, role: str) -> None:
+        if role == "splitter":
+            self.on_timer(ctx, [], states, role)
+        else:
+            super().rescale(ctx, states, role)
+
+    def advise(self, operation: Any, hottest: float, workers: int) -> str | None:
+        return None
+
+
+class Shuffle(Splitting):
+    """Round robin for each sender. It also runs stateless operations, which need no merging."""
+
+    requires = ("react",)
+
+    def route(self, ctx: Context, batch: Batch, workers: list[Worker]) -> Any:
+        return deal(batch, workers, ctx)
+
+    def check(self, operation: Any) -> None:
+        if is_stateful(operation):
+            if not has(operation, "key"):
+                raise UsageError(f"{self} needs the callback key, for an operation with state.")
+            super().check(operation)
+
+    def keeps_state(self, operation: Any) -> bool:
+        return is_stateful(operation)
+
+    def deploy(self, ctx: Deploying) -> Roles:
+        if is_stateful(ctx.operation):
+            return super().deploy(ctx)
+        return Roles([ctx.spawn() for _ in range(ctx.workers)], [])
+
+    def process(self, ctx: Context, batch: Batch, states: Any, role: str) -> None:
+        if states is None:
+            return ctx.operation.apply(batch, ctx)  # type: ignore[no-any-return]
+        return super().process(ctx, batch, states, role)
+
+    def finish(self, ctx: Context, states: Any, role: str) -> None:
+        if states is not None:
+            super().finish(ctx, states, role)

@@ -1,0 +1,32 @@
+"""Code that has no importable name, such as a workflow with its lambdas.
+
+The running program supplies it under a name, and the store holds only that name. A vat that needs
+it sleeps until it is supplied.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from anabranch.vats.core.names import NotSupplied
+from anabranch.vats.scope import thread
+
+Name = tuple[str, ...]
+"""Its first part says what it is, for a message: "the workflow 'ads'"."""
+
+
+class Supplies(dict[Name, Any]):
+    fetch: Callable[[Name], Any] | None = None
+    """In a host process: asks the owner, and gives None if it has nothing."""
+
+    def __missing__(self, name: Name) -> Any:
+        if self.fetch is None or (code := self.fetch(name)) is None:
+            raise NotSupplied(f"{name[0]} has not been deployed since the cluster started.")
+        return self.setdefault(name, code)
+
+
+by_home: dict[str, Supplies] = {}
+
+
+def supplied(name: Name) -> Any:
+    """In a turn or an effect: give the code of that name."""
+    return by_home[thread.scope.home][name]
