@@ -1,5 +1,7 @@
 """The keyed job, (count, sum) for each key, as a workflow, directly on vats, and on Bytewax.
 
+Each calls one Python function of the user's for each event, and reads the same two partitions.
+
 `python -m bench.keyed KEYS EVENTS FOLDER PROCESS PORT...` runs one process of Bytewax.
 """
 
@@ -15,7 +17,11 @@ from anabranch import sinks
 from anabranch import strategies as s
 from anabranch.connectors.source import Batch
 
-BATCH = 1000
+BATCH, PARTITIONS = 1000, 2
+
+
+def starts(partition, count):
+    return range(partition * BATCH, count, PARTITIONS * BATCH)
 
 
 def events(start, keys):
@@ -39,13 +45,13 @@ class Events(ab.Source):
         self.keys, self.count = keys, count
 
     def partitions(self):
-        return [0]
+        return list(range(PARTITIONS))
 
     def read(self, partition):
         return (event for batch in self.batches(partition) for event in batch.records)
 
     def batches(self, partition):
-        return (Batch(events(start, self.keys)) for start in range(0, self.count, BATCH))
+        return (Batch(events(start, self.keys)) for start in starts(partition, self.count))
 
 
 class CountAndSum(ab.Operation):
@@ -55,14 +61,16 @@ class CountAndSum(ab.Operation):
         return 0, 0
 
     def react(self, state, record, ctx):
-        state = step(state, record[1])
+        state = state[0] + 1, state[1] + record[1]
         ctx.emit((record[0], state))
         return state
 
 
 def workflow(name, keys, count, sink=None):
     flow = ab.Workflow(name)
-    totals = flow.source(Events(keys, count)) >> flow.node(CountAndSum(), name="totals")
+    totals = flow.source(Events(keys, count), readers=PARTITIONS) >> flow.node(
+        CountAndSum(), name="totals"
+    )
     totals >> flow.sink(sink or sinks.discard())
     return flow
 
@@ -83,8 +91,8 @@ class Keeper:
 class Feeder:
     """By hand: a fixed window of batches in flight, and the position in its state."""
 
-    def run(self, keepers, keys, count):
-        self.keepers, self.keys, self.count = keepers, keys, count
+    def run(self, keepers, keys, starts):
+        self.keepers, self.keys, self.starts = keepers, keys, starts
         self.position = self.outputs = 0
         done, self.resolver = ab.promise()
         for _ in range(128):
@@ -93,17 +101,20 @@ class Feeder:
 
     def feed(self, counts=()):
         self.outputs += sum(counts)
-        if self.position < self.count:
-            parts = ab.scatter(events(self.position, self.keys), itemgetter(0), self.keepers)
-            self.position += BATCH
+        if self.position < len(self.starts):
+            batch = events(self.starts[self.position], self.keys)
+            self.position += 1
+            parts = ab.scatter(batch, itemgetter(0), self.keepers)
             ab.when(ab.gather(keeper.take(part) for keeper, part in parts), self.feed)
-        elif self.outputs == self.count:
+        elif self.outputs == len(self.starts) * BATCH:
             self.resolver.resolve(self.outputs)
 
 
 def on_vats(cluster, keys, count):
     keepers = [cluster.spawn(Keeper, host=host.name) for host in cluster.hosts()]
-    return ab.wait(cluster.spawn(Feeder).run(keepers, keys, count))
+    feeders = [cluster.spawn(Feeder, host=f"host-{n}") for n in range(PARTITIONS)]
+    runs = (feeder.run(keepers, keys, starts(n, count)) for n, feeder in enumerate(feeders))
+    return sum(ab.wait(ab.gather(runs)))
 
 
 def on_bytewax(keys, count, folder, processes):
@@ -137,25 +148,25 @@ def _bytewax_process(keys, count, folder, process, ports):
     seen = {"start": float("inf"), "outputs": 0}
 
     class Partition(StatefulSourcePartition):
-        def __init__(self, position):
-            self.position = position or 0
+        def __init__(self, partition, position):
+            self.starts, self.position = starts(partition, count), position or 0
 
         def next_batch(self):
             seen["start"] = min(seen["start"], time.time())
-            if self.position >= count:
+            if self.position == len(self.starts):
                 raise StopIteration
-            self.position += BATCH
-            return events(self.position - BATCH, keys)
+            self.position += 1
+            return events(self.starts[self.position - 1], keys)
 
         def snapshot(self):
             return self.position
 
     class Source(FixedPartitionedSource):
         def list_parts(self):
-            return ["events"]
+            return list(map(str, range(PARTITIONS)))
 
         def build_part(self, step_id, for_part, resume_state):
-            return Partition(resume_state)
+            return Partition(int(for_part), resume_state)
 
     class Discard(DynamicSink, StatelessSinkPartition):
         def build(self, step_id, worker_index, worker_count):
@@ -165,7 +176,7 @@ def _bytewax_process(keys, count, folder, process, ports):
             seen["outputs"] += len(items)
 
     def mapper(state, value):
-        state = step(state or (0, 0), value)
+        state = (state[0] + 1, state[1] + value) if state else (1, value)
         return state, state
 
     flow = Dataflow("keyed")

@@ -35,6 +35,15 @@ def poke(found):
             value.append(9)
 
 
+def edit(container, changes):
+    keys = [key for key, _ in changes]
+    plain = keys, container.get, container.__setitem__
+    keys, get, put = container.edit(keys) if isinstance(container, ab.Dict) else plain
+    for key, (_, value) in zip(keys, changes, strict=True):
+        if get(key) is not None:
+            put(key, value)
+
+
 SPECIAL = {
     "poke item": lambda c, k: poke([c[k]]),
     "poke get": lambda c, k: poke([c.get(k)]),
@@ -46,6 +55,7 @@ SPECIAL = {
     "poke unpacked": lambda c: poke({**c}.values()),
     "poke union": lambda c: poke((c | {}).values()),
     "poke copy": lambda c: poke(c.copy().values() if isinstance(c, dict) else c.copy()),
+    "edit": edit,
     "poke all": poke,
     "poke backwards": lambda c: poke(reversed(c)),
     "poke slice": lambda c, s: poke(c[s]),
@@ -59,7 +69,7 @@ OPERATIONS = {
         *[(f"poke {how}", keys) for how in ("item", "get", "default")],
         *[(f"poke {how}",) for how in ("values", "items", "reversed values", "dict", "unpacked")],
         *[("poke union",), ("poke copy",), ("popitem",), ("clear",), ("__len__",)],
-        *[("update", pairs), ("__ior__", pairs), ("__or__", pairs.map(dict))],
+        *[("edit", pairs), ("update", pairs), ("__ior__", pairs), ("__or__", pairs.map(dict))],
     ),
     list: calls(
         *[(name, values) for name in ("append", "remove", "index", "count", "__contains__")],

@@ -79,6 +79,8 @@ class Cursor:
 
 
 def _slice(batch: Batch, start: int, count: int) -> Batch:
+    if not start and count >= len(batch.records):
+        return batch
     return Batch(batch.records[start : start + count], partial(_shifted, batch.locate, start))
 
 

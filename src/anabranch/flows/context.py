@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.base.errors import MessageTooLargeError, UsageError, require_seconds
 from anabranch.base.usercode import is_ours
 from anabranch.flows.program import Deployed, Program
-from anabranch.flows.strategy import Batch, Worker
+from anabranch.flows.strategy import Batch, Strategy, Worker
 from anabranch.vats import verbs
 from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.references import Promise
@@ -90,7 +90,12 @@ class Context:
         if not isinstance(records, list | tuple):
             raise UsageError(f"ctx.send takes a list of records, not {records!r:.60}.")
         if records:
-            self._turn.send(self._node, worker, port or self.port, list(records))
+            self._turn.send(
+                self._node,
+                worker,
+                port or self.port,
+                records if type(records) is list else list(records),
+            )
 
     def forward(self, records: Sequence[Any], port: str | None = None) -> None:
         """Pass records out of the node, past the `output` hook. The port is one of its outputs."""
@@ -134,12 +139,20 @@ class Turn:
 
     def run(self, node: Deployed, port: str | None, hook: Callable[..., Any], *args: Any) -> Any:
         """Call a hook, and then pass on what it emitted."""
+        strategy = node.step.strategy
         try:
             result = hook(ctx := Context(self, node, port), *args)
             for output, records in ctx._emitted.items():
                 for start in range(0, len(records), _LARGEST_BATCH):
-                    batch = Batch(records[start : start + _LARGEST_BATCH], output)
-                    self.run(node, output, node.step.strategy.output, batch)
+                    piece = (
+                        records[start : start + _LARGEST_BATCH]
+                        if len(records) > _LARGEST_BATCH
+                        else records
+                    )
+                    if type(strategy).output is Strategy.output:
+                        self.forward(node, output, piece)
+                    else:
+                        self.run(node, output, strategy.output, Batch(piece, output))
         except Exception as error:
             if self.culprit is None:
                 self.culprit = _record_in(error)

@@ -78,12 +78,13 @@ class ReaderVat(WorkerVat):
             self._resolver = None
 
     def _landed(self, count: int, start: float, result: object = None) -> None:
-        """Grow the window by what landed quickly, and shrink it by half of what did not."""
+        """Grow the window by what landed quickly, and shrink it by what did not."""
         self._flying -= count
         took = verbs.now() - start
         self._quickest = min(self._quickest, took) if count else self._quickest
         quick = took < max(_QUEUEING, 3 * self._quickest)
-        self._window = max(_LEAST, self._window + (count if quick else -count / 2))
+        growth = 3 if took < _QUEUEING / 8 else 1 if quick else -0.5
+        self._window = max(_LEAST, self._window + growth * count)
         self._go_on()
 
     def _read_batch(self, turn: Turn, node: Deployed) -> None:

@@ -1,6 +1,7 @@
 """What one worker has counted, for a job's status."""
 
 import contextlib
+import random
 from collections import Counter
 from typing import Any
 
@@ -10,13 +11,13 @@ from anabranch.flows.workflow import Step
 
 Counts = dict[tuple[str, str], int]
 """By (node, what): in, out, sent to its workers, or processed by them."""
-_SAMPLE = 8
-_PRIME = 7919
+_SAMPLE, _LONGEST_GAP = 16, 10_000
 
 
 class Tally:
     def __init__(self) -> None:
         self.counts: Counts = {}
+        self._sampled_at: dict[str, int] = {}
         self._keys: dict[str, HotKeys] = {}
 
     def add(self, node: str, what: str, count: int) -> None:
@@ -24,15 +25,17 @@ class Tally:
 
     def enter(self, step: Step, port: str, records: list[Any]) -> None:
         """Count records that come to a node, and look at the keys of a few."""
-        self.add(step.name, "in", len(records))
-        if has(operation := step.operation.on(port), "key"):
-            start, size = self.counts[step.name, "in"] * _PRIME // 1009, len(records)
-            sample = records
-            if size > _SAMPLE:
-                sample = [records[(start + n * _PRIME) % size] for n in range(_SAMPLE)]
+        self.add(step.name, "in", size := len(records))
+        total = self.counts[step.name, "in"]
+        weight = total - self._sampled_at.get(step.name, 0)
+        if weight >= min(total // 64, _LONGEST_GAP) and has(
+            operation := step.operation.on(port), "key"
+        ):
+            self._sampled_at[step.name] = total
+            sample = records if size <= _SAMPLE else random.Random(total).sample(records, _SAMPLE)
             with contextlib.suppress(Exception):  # the strategy will meet the error too
                 keys = Counter(f"{operation.key(record)!r:.80}" for record in sample)
-                weighted = {key: n * size / len(sample) for key, n in keys.items()}
+                weighted = {key: n * weight / len(sample) for key, n in keys.items()}
                 self._keys.setdefault(step.name, HotKeys(24)).add(weighted)
 
     def hot_keys(self) -> dict[str, dict[str, float]]:

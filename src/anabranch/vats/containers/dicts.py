@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, Self, TypeVar
 
 from anabranch.base.keys import PLAIN
@@ -115,12 +115,11 @@ class Dict(Container, dict[K, V]):
     def edit(self, keys: list[K]) -> tuple[list[K], Callable[..., Any], Callable[[K, V], None]]:
         """For a hot loop: mark these entries at once, and give their keys, a `get` and a `put`.
 
-        Those two are the built-in's own. Use them only in this turn, on the keys given back, and
-        not on one that has since been removed.
+        Those two are the built-in's own. Use them only in this turn, on the keys given back. Keys
+        that they add may change places with other new ones at a restart.
         """
         keys = restored(keys)
-        if self._changed is not None:
-            (self._log or self._open_log()).touched.update(dict.fromkeys(keys))
+        (self._log or self._open_log()).edited.append(keys)
         return keys, super().get, super().__setitem__
 
     def copy(self) -> Self:
@@ -137,9 +136,11 @@ class Dict(Container, dict[K, V]):
     _new_log = staticmethod(KeyLog)
 
     def _change(self, log: KeyLog) -> Any:
-        keys = list(log.touched)
+        if len(log.touched) + sum(map(len, log.edited)) > len(self):
+            return True, [], *self._snapshot()  # all of it, in order, is quicker than look-ups
+        keys = list(dict.fromkeys(chain(log.touched, *log.edited)) if log.edited else log.touched)
         values = list(map(super().get, keys, repeat(_ABSENT)))
-        if any(map(operator.is_, values, repeat(_ABSENT))):  # marked by `edit`, and never put
+        if any(map(operator.is_, values, repeat(_ABSENT))):  # marked by `edit`, and not there
             keys = list(filter(super().__contains__, keys))
             values = list(map(super().get, keys))
         return log.cleared, list(log.removed), keys, values

@@ -91,12 +91,14 @@ def _empty(cls: type[Container]) -> Container:
 class KeyLog:
     """Applying it means: clear if asked, remove `removed`, then set `touched` in order."""
 
-    __slots__ = ("cleared", "removed", "touched")
+    __slots__ = ("cleared", "edited", "removed", "touched")
 
     def __init__(self) -> None:
         self.cleared = False
         self.removed: set[Any] = set()
         self.touched: dict[Any, None] = {}
+        self.edited: list[list[Any]] = []
+        """More touched keys, with repeats."""
 
     def remove(self, key: object) -> None:
         self.touched.pop(key, None)

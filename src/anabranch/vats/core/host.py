@@ -43,7 +43,7 @@ from anabranch.vats.scope import thread
 Output = Packet | Effect | Notice
 _FAILURES = (Undo, MissingCode, StateError, DamagedStoreError)
 _TIDY_SECONDS = 1.0
-_LONGEST_GROUP = 0.1
+_LONG_GROUP, _LONGEST_GROUP = 0.04, 0.1
 
 
 class Host:
@@ -143,8 +143,9 @@ class Host:
         site, ticks = self._site, self._clock.ticks()
         group = site.group
         # Where saving is slow, longer groups spread its cost.
-        saving = 2 * (ticks - self._saving_since)
-        self._budget = max(self._limits.group_seconds, min(saving, _LONGEST_GROUP))
+        saving = ticks - self._saving_since
+        spread = max(min(10 * saving, _LONG_GROUP), min(2 * saving, _LONGEST_GROUP))
+        self._budget = max(self._limits.group_seconds, spread)
         self._deletable.clear()
         self._active_at, self._next_tidy = ticks, min(self._next_tidy, ticks + _TIDY_SECONDS)
         answered = [inlet for inlet in self._rota if inlet.taken]

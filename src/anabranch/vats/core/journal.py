@@ -117,7 +117,9 @@ class Journal:
         self._marks = [mark for mark in self._marks if mark >= start]
 
     def _is_wasteful(self) -> bool:
-        if self._log_bytes > 2 * self._snapshot_bytes + self._limits.log_bytes:
+        # Small state can afford a longer log, since replaying it is quick all the same.
+        longer = min(8 * self._snapshot_bytes, 64 * self._limits.log_bytes)
+        if self._log_bytes > max(2 * self._snapshot_bytes, longer) + self._limits.log_bytes:
             return True
         # Emptying or dropping a container logs almost nothing, so entries are counted too.
         self._uncounted += 16

@@ -49,7 +49,7 @@ def serve(incoming: str, outgoing: str, wiring: str) -> None:
 
     program.borrow_from(ask, by_home.setdefault(start.life.home, Supplies()))
     gc.freeze()
-    gc.set_threshold(20_000, 20, 20)  # state is large and long-lived, and messages make no cycles
+    gc.set_threshold(100_000, 20, 20)  # state is large and long-lived, and messages make no cycles
     sys.breakpointhook = _refuse_breakpoint
     try:
         _Process(start, socket.socket(fileno=int(wiring))).run()
