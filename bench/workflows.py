@@ -38,9 +38,11 @@ def timed(run):
 
 @contextlib.contextmanager
 def warm_cluster(hosts=2):
-    """Its hosts have started, and have imported this module."""
+    """Its hosts have started, and have imported what a job needs."""
     with folder() as path, ab.Cluster(f"{path}/store", hosts=hosts) as cluster:
         ab.wait(ab.gather(cluster.spawn(Slow, host=h.name).start(True) for h in cluster.hosts()))
+        (job := keyed.workflow("warm-up", 100, 2000).deploy(cluster)).wait()
+        job.delete()
         yield cluster, path
 
 

@@ -83,7 +83,7 @@ class ReaderVat(WorkerVat):
         took = verbs.now() - start
         self._quickest = min(self._quickest, took) if count else self._quickest
         quick = took < max(_QUEUEING, 3 * self._quickest)
-        growth = 3 if took < _QUEUEING / 8 else 1 if quick else -0.5
+        growth = min(max(_QUEUEING / 2 / (took or 1e-9), 1), 30) if quick else -0.5
         self._window = max(_LEAST, self._window + growth * count)
         self._go_on()
 
