@@ -22,7 +22,7 @@ from anabranch import sinks, sources
 from anabranch import strategies as s
 from anabranch.examples import tpch
 from anabranch.strategies import choices
-from anabranch.testing import Collected, Simulator
+from anabranch.testing import Collected
 from bench import inputs, keyed
 from bench.measure import ratio
 from bench.vats import folder
@@ -237,7 +237,7 @@ def no_skew():
 
 
 def imbalance():
-    """10,000 keys, 5 senders, 300,000 records, in the simulator: imbalance / (key, worker) pairs"""
+    """10,000 keys, 5 senders, 300,000 records: imbalance / (key, worker) pairs"""
     worst = 0
     for z, n in ((0, 20), (1.0, 50), (1.4, 20), (1.4, 100), (2.0, 50)):
         records, cells = zipf(z, 300_000), []
@@ -246,8 +246,8 @@ def imbalance():
                 grouping(n) if grouping is s.Keyed else grouping(n, merge=False),
                 Collected(),
             )
-            with Simulator(1, faults=False, check_aliases=False) as sim:
-                job, _ = run_job(sim, counting("count", records, strategy, out, readers=5))
+            with folder() as path, ab.Cluster(path, hosts=0) as cluster:
+                job, _ = run_job(cluster, counting("count", records, strategy, out, readers=5))
                 found = job.status().nodes["count"].imbalance
             check_counts(out.records, records)
             cells.append(f"{grouping.__name__} {found:.0e} / {len(out.records):,}")

@@ -119,7 +119,6 @@ class Session(ab.Operation):
 
     def react(self, count, record, ctx):
         if record.isupper():
-            ctx.cancel_timer()
             return ab.DROP
         ctx.set_timer(60)
         return count + 1
@@ -148,7 +147,7 @@ class Gate(ab.Strategy):
 def sessions(records, out, workers=2, endless=True):
     flow = ab.Workflow("sessions")
     session = flow.node(Session(), strategy=s.Keyed(workers))
-    flow.source(sources.items(records), name="events") >> session >> flow.sink(out)
+    flow.source(sources.items(records), name="events", batch_size=10) >> session >> flow.sink(out)
     if endless:
         (
             flow.source(sources.items([1]), name="gate")
@@ -331,6 +330,11 @@ def joined(join, strategy, ports=("left", "right")):
     return flow
 
 
+class Yielding(ab.Operation):
+    def react(self, state, record, ctx):
+        yield record
+
+
 def culprit(operation, strategy):
     return chain("ab", (operation, {"strategy": strategy, "name": "culprit"}))
 
@@ -345,6 +349,7 @@ def culprit(operation, strategy):
         (culprit(ops.Map(str), s.Keyed()), "needs the callback key"),
         (culprit(ops.Map(str), s.JoinMatrix()), "needs the callback keep"),
         (culprit(ops.Map(str), ab.Strategy()), "no deliver hook"),
+        (culprit(Yielding(), None), "react cannot yield"),
         (culprit(counter(running=False)[0], Textbook()), "would never call finish"),
         (culprit(counter()[0], s.Local()), "keeps no state"),
         *[
@@ -483,6 +488,13 @@ def test_a_deployment_that_would_misplace_state_is_refused(calm, first, second, 
     assert sorted(out.records) == [("a", 1), ("a", 2), ("b", 1), ("b", 2)]
 
 
+def test_a_join_whose_records_would_lie_elsewhere_is_refused(calm):
+    joined(ops.Join(int, int), s.JoinMatrix(4)).deploy(calm).wait()
+    for join, rows in ((ops.Join(predicate=operator.eq), None), (ops.Join(int, int), 1)):
+        with pytest.raises(ab.UsageError, match=r"4 workers of JoinMatrix\(workers=4\)"):
+            joined(join, s.JoinMatrix(4, rows=rows)).deploy(calm)
+
+
 def test_unnamed_nodes_are_matched_only_without_doubt(calm):
     def flow(*keys):
         flow = ab.Workflow("twins")
@@ -490,7 +502,10 @@ def test_unnamed_nodes_are_matched_only_without_doubt(calm):
         source >> [flow.node(ops.KeyedReduce(key, max, str)) for key in keys]
         return flow
 
-    lower, upper = (lambda x: x.lower()), (lambda x: x.upper())
+    def by(name):
+        return lambda x: getattr(x, name)()
+
+    lower, upper = by("lower"), by("upper")
     flow(lower, upper).deploy(calm).wait()
     for doubtful in (flow(upper, lower), flow(len, lower, upper), flow(len, ord)):
         with pytest.raises(ab.UsageError, match="(?s)has no name.*'keyedreduce', 'keyedreduce-2'"):
@@ -538,7 +553,10 @@ def test_files_are_read_once_as_they_grow_arrive_and_move(sim, tmp_path, monkeyp
     assert sorted(row["text"] for row in out.records) == sorted(written)
 
 
-@pytest.mark.parametrize(("other", "text"), [("xbc", "begins differently"), ("ab", "is shorter")])
+@pytest.mark.parametrize(
+    ("other", "text"),
+    [("xbc", "begins differently"), ("ab", "is shorter"), ("axbc", "other record")],
+)
 def test_another_input_under_the_same_name_is_refused(calm, other, text):
     chain("abc", out := Collected()).deploy(calm).wait()
     with pytest.raises(ab.ReadError, match=text):

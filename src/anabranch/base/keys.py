@@ -51,10 +51,17 @@ def stable_hashes(keys: list[Any]) -> list[int]:
 def fingerprint(value: Any) -> int:
     """Hash any value so that equal ones agree, as their pickles need not. What cannot be a key is
     left out, unless it has a method `_fingerprint`."""
+    try:
+        return _fingerprint(value)
+    except RecursionError:
+        return 0
+
+
+def _fingerprint(value: Any) -> int:
     if isinstance(value, dict):
-        return stable_hash(frozenset(map(fingerprint, value.items())))
+        return stable_hash(frozenset(map(_fingerprint, value.items())))
     if isinstance(value, list | tuple):
-        return stable_hash(tuple(map(fingerprint, value)))
+        return stable_hash(tuple(map(_fingerprint, value)))
     try:
         return stable_hash(value._fingerprint() if hasattr(type(value), "_fingerprint") else value)
     except UnroutableKeyError:

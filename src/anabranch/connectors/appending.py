@@ -50,7 +50,8 @@ class _Files(Appender[Any]):
     def _mismatch(self, file: Location, how: str) -> WriteError:
         return WriteError(
             f"{file} holds {how} than this job has written to it. Nothing was changed.\nIt was "
-            "edited, or the store is another or an older one. Put back the file that belongs with "
+            "edited, or the sink had another path, or the store is an older one. "
+            "Put back the file that belongs with "
             "the store, or give the sink a new name and a new path."
         )
 

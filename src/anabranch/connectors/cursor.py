@@ -14,7 +14,8 @@ class Position(NamedTuple):
     records: int = 0
     """Counted from that partition's start. If the track has grown, they may reach into the next."""
     first: int | None = None
-    """The fingerprint of the track's first record, to tell another input from a longer one."""
+    last: int | None = None
+    """Fingerprints of the first and the last record read, to tell a changed input from a longer."""
     ended_at: int | None = None
     """The track's extent when its end was reached."""
 
@@ -39,11 +40,11 @@ class Cursor:
             self._before += len(records)
             first = self.position.first
             first = fingerprint(records[0]) if first is None else first
-            self.position = Position(self._partition, self._before, first)
+            self.position = Position(self._partition, self._before, first, fingerprint(records[-1]))
         return taken
 
     def _resume(self) -> Iterator[Batch]:
-        start, skip, first, ended_at = self.position
+        start, skip, first, last, ended_at = self.position
         self._ended = False
         if first is not None and first != self._first_fingerprint():
             raise self._changed("begins differently from")
@@ -54,6 +55,8 @@ class Cursor:
                 passed = min(skip, len(batch.records))
                 skip -= passed
                 self._before += passed
+                if passed and not skip and fingerprint(batch.records[passed - 1]) != last:
+                    raise self._changed("has a changed, longer or other record at the end of")
                 yield _slice(batch, passed, len(batch.records)) if passed else batch
         if skip and not unchanged:
             raise self._changed("is shorter than")
@@ -73,8 +76,8 @@ class Cursor:
         part = f"{self._name} of " if isinstance(self._name, str) else ""
         return ReadError(
             f"{part}{self._source} {how} what this job has read of it, so its position means "
-            "nothing.\nAn input may only grow. To read another from its start, give the source a "
-            "new name."
+            "nothing.\nAn input may only grow, by whole records. Put it back as it was, or give "
+            "the source a new name to read it from its start."
         )
 
 

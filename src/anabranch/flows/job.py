@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from anabranch.base.errors import StuckError
+from anabranch.base.errors import NoSuchVatError, StuckError, TimedOutError, UsageError
 from anabranch.flows.controller import Stored
 from anabranch.flows.plan import Plan
 from anabranch.flows.status import JobStatus, read_job_status
@@ -31,7 +31,12 @@ class Job:
         if self._outcome is None:
             self._outcome = self._controller.outcome()
             self._cluster._open_client().endless.add(self._outcome._id)
-        wait_for(self._outcome, timeout)
+        try:
+            wait_for(self._outcome, timeout)
+        except TimedOutError as error:
+            if type(error) is TimedOutError and self._outcome._result is None:
+                raise TimedOutError(f"The job is still running, after {timeout} s.") from None
+            raise
 
     def stop(self, timeout: float | None = None) -> None:
         """Stop reading, and wait for what is in flight. This is not the end of input: nothing is
@@ -42,7 +47,7 @@ class Job:
         """Remove the job and all its state from the store. What it has written stays."""
         with contextlib.suppress(Exception):  # a paused job cannot drain, but it is quiet
             self.stop()
-        verbs.wait(self._controller.destroy_workers())
+        wait_for(self._controller.destroy_workers(), None)
         verbs.wait(verbs.destroy(self._controller))
 
     def status(self) -> JobStatus:
@@ -62,6 +67,8 @@ def wait_for(promise: Promise[Any], timeout: float | None) -> None:
     try:
         verbs.wait(promise, timeout)
         return
+    except NoSuchVatError:
+        raise UsageError("The job was deleted.") from None
     except StuckError as stuck:
         if not isinstance(error := stuck.__cause__, Exception):
             raise

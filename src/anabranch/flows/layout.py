@@ -8,8 +8,10 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from anabranch.base.bindings import is_empty
 from anabranch.base.errors import UsageError
 from anabranch.base.keys import fingerprint
+from anabranch.flows.operation import has
 from anabranch.flows.plan import Plan, upstream
 from anabranch.flows.strategy import MAX_WORKERS, Strategy, Worker
 from anabranch.flows.workflow import Step
@@ -26,6 +28,9 @@ class Layout:
     strategy: str
     pickled_strategy: bytes | None
     """To drain the node with, when it is replaced by another."""
+    options: int
+    """A fingerprint of what else decides where state lies."""
+    shown: str
     count: int
     workers: list[Worker]
     readers: list[Worker]
@@ -148,6 +153,8 @@ def lay_out(plan: Plan, step: Step, count: int, sites: Sites) -> tuple[Layout, l
     layout = Layout(
         strategy=type(strategy).__qualname__,
         pickled_strategy=pickled,
+        options=fingerprint([vars(strategy) | {"workers": None}, has(step.operation, "key")]),
+        shown=repr(strategy),
         count=count,
         workers=[birth.worker for birth in ctx.births],
         readers=[birth.worker for birth in readers],
@@ -169,7 +176,9 @@ def _code_of(operation: object) -> Iterator[Any]:
     for value in getattr(operation, "__dict__", {}).values():
         code = getattr(value, "__code__", None)
         if isinstance(code, types.CodeType):
+            cells = [cell.cell_contents for cell in value.__closure__ or () if not is_empty(cell)]
             yield code.co_name, code.co_code, code.co_names, code.co_consts
+            yield cells, value.__defaults__, value.__kwdefaults__
         elif callable(value):
             yield getattr(value, "__qualname__", repr(value).partition(" at 0x")[0])
         else:
@@ -216,7 +225,9 @@ def must_be_replaced(step: Step, new: Layout, old: Layout) -> bool:
             "positions, so that cannot change."
         )
     roles, were = ([worker.role for worker in x.workers] for x in (new, old))
-    now, before = ((x.strategy, x.count, x.stateless, len(x.readers)) for x in (new, old))
+    now, before = (
+        (x.strategy, x.options, x.count, x.stateless, len(x.readers)) for x in (new, old)
+    )
     if (now, roles) == (before, were):
         return False
     if old.stateless or (
@@ -224,7 +235,8 @@ def must_be_replaced(step: Step, new: Layout, old: Layout) -> bool:
     ):
         return True
     raise UsageError(
-        f"The {step} has its state in {len(were)} workers of {old.strategy}(workers={old.count}), "
-        f"and {step.strategy} has no rescale hook that could take it over.\nDeploy it as it was, "
+        f"The {step} has its state in {len(were)} workers of {old.shown}. It now has "
+        f"{step.strategy}, or has gained or lost its key, and no rescale hook can move that state."
+        "\nDeploy it as it was, "
         f"or start it afresh under a new name, with deploy(cluster, drop=[{step.name!r}])."
     )

@@ -1,6 +1,7 @@
 """Check a workflow as a whole, and put its nodes in order."""
 
 import graphlib
+import inspect
 from dataclasses import replace
 
 from anabranch.base.errors import UsageError
@@ -56,10 +57,14 @@ def check_strategy(step: Step) -> None:
             if not all(has(view, callback) for view in views):
                 why = getattr(operation, "why_no", {}).get(callback, "")
                 raise UsageError(f"{strategy} needs the callback {callback}, which it lacks. {why}")
+        for view in views:
+            strategy.check(view)
+        for name in ("react", "apply", "report", "finish", "on_timer"):
+            method = getattr(operation, name, None)
+            if inspect.isgeneratorfunction(method) or inspect.iscoroutinefunction(method):
+                raise UsageError(f"{name} cannot yield or be async. Call ctx.emit(record).")
         for hook in ("finish", "on_timer"):
             if has(operation, hook) and getattr(type(strategy), hook) is getattr(Strategy, hook):
                 raise UsageError(f"{strategy} has no {hook} hook, so it would never call {hook}.")
-        for view in views:
-            strategy.check(view)
     except UsageError as error:
         raise UsageError(f"The {step} cannot run {step.label}: {str(error).strip()}") from None

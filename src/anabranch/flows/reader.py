@@ -58,7 +58,7 @@ class ReaderVat(WorkerVat):
     def pull(self) -> None:
         self._asked, before, start = False, self._total, verbs.now()
         if not self._halted:
-            done = self._take_turn(self._read_batch)
+            done = self._take_turn(self._read_batches)
             self._flying += (count := self._total - before)
             if done is None:
                 self._landed(count, start)
@@ -87,18 +87,23 @@ class ReaderVat(WorkerVat):
         self._window = max(_LEAST, self._window + growth * count)
         self._go_on()
 
-    def _read_batch(self, turn: Turn, node: Deployed) -> None:
+    def _read_batches(self, turn: Turn, node: Deployed) -> None:
+        """With a wide window, several share the cost of a turn and of its promise."""
+        until = verbs.now() + _READING_SECONDS
+        for _ in range(max(1, int(self._window) // node.step.batch_size // 16)):
+            self._read_batch(turn, node, until)
+            if self._ended or verbs.now() > until:
+                return
+
+    def _read_batch(self, turn: Turn, node: Deployed, until: float) -> None:
         size = node.step.batch_size
         self._window = min(self._window, max(_LEAST, _MOST_BATCHES * size))
         size = min(size, max(1, int(self._window) // 4))
         records: list[Any] = []
         starts: list[int] = []
         locators: list[Callable[[int], Place | None]] = []
-        reading, until = (
-            supplied(reading_name(self.job, self.identity.number)),
-            verbs.now() + _READING_SECONDS,
-        )
-        while len(records) < size and verbs.now() <= until:
+        reading = supplied(reading_name(self.job, self.identity.number))
+        while len(records) < size and (not starts or verbs.now() <= until):
             if self._track >= len(reading.tracks):
                 self._ended = True
                 break

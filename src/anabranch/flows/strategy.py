@@ -1,5 +1,6 @@
 """How an operation is spread over workers: the hooks of a strategy, and its tools."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -57,7 +58,11 @@ class Strategy:
         self.workers = workers
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({f'workers={self.workers}' if self.workers else ''})"
+        """With the arguments that differ from their defaults."""
+        parameters = inspect.signature(type(self)).parameters.values()
+        values = ((p, getattr(self, p.name, p.default)) for p in parameters)
+        given = (f"{p.name}={value!r:.40}" for p, value in values if repr(value) != repr(p.default))
+        return f"{type(self).__name__}({', '.join(given)})"
 
     def check(self, operation: Any) -> None:
         """Raise `UsageError` if it cannot run this operation, which has what it `requires`."""
@@ -148,7 +153,7 @@ class Local(Strategy):
 
     def check(self, operation: Any) -> None:
         if is_stateful(operation):
-            raise UsageError(f"{self} keeps no state. Use Keyed().")
+            raise UsageError(f"{self} keeps no state. Pass strategy=strategies.Keyed().")
 
     def keeps_state(self, operation: Any) -> bool:
         return False

@@ -40,6 +40,7 @@ class Keyed(Strategy):
             put(key, state := react(initial() if state is DROP else state, record, ctx))
             if state is DROP:
                 dropped.append(key)
+                ctx.cancel_timer()
         for key in dropped:
             if get(key) is DROP:
                 del states[key]
@@ -51,6 +52,7 @@ class Keyed(Strategy):
             states[ctx.key] = state = ctx.operation.on_timer(state, ctx)
             if state is DROP:
                 del states[ctx.key]
+                ctx.cancel_timer()
 
     def finish(self, ctx: Context, states: States, role: str) -> None:
         if has(ctx.operation, "finish"):

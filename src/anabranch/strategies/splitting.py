@@ -34,7 +34,8 @@ class Splitting(Keyed):
         self, workers: int | None = None, *, merge: bool = True, merge_every: float = 1
     ) -> None:
         super().__init__(workers)
-        self.merge, self.merge_every = merge, require_seconds("merge_every", merge_every)
+        self.merge, self.merge_every = merge, merge_every
+        require_seconds("merge_every", merge_every)
         if not merge:
             self.rescale = None  # type: ignore[method-assign,assignment]
 
