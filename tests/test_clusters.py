@@ -6,8 +6,16 @@ import sys
 
 import psutil
 import pytest
-from servers import NO_ROUTE_OUT, ROOT, eventually, need_java, need_namespaces, other_python, weed
-from test_local_engine import running
+from servers import (
+    NO_ROUTE_OUT,
+    ROOT,
+    eventually,
+    is_alive,
+    need_java,
+    need_namespaces,
+    other_python,
+    weed,
+)
 
 import anabranch as ab
 from anabranch import engines
@@ -53,7 +61,7 @@ def test_a_private_cluster_goes_with_its_client(scripts, system, how):
     family = psutil.Process(client.pid).children(recursive=True)
     client.send_signal(how)
     assert client.wait(20) != 0
-    eventually(lambda: not any(map(running, family)), 20)
+    eventually(lambda: not any(map(is_alive, family)), 20)
     assert client.stdout.read() == "no guard is needed\n"
     eventually(lambda: not list(scripts.tmp.iterdir()))
 
