@@ -21,6 +21,13 @@ class TestLocalWithThreeWorkers(EngineSuite):
         return engines.Local(workers=3, memory="1MB")
 
 
+class TestLive(EngineSuite):
+    random_pipelines = 50
+
+    def make_engine(self):
+        return engines.Live(hosts=2)
+
+
 class TestDask(EngineSuite):
     random_pipelines = 30
 

@@ -30,6 +30,7 @@ from anabranch.base.errors import (
     StoreVersionError,
     StuckError,
     TimedOutError,
+    UnavailableError,
     UnknownMethodError,
     UnroutableKeyError,
     UsageError,
@@ -45,15 +46,21 @@ from anabranch.streams.reading import (
     read,
     read_csv,
     read_jsonl,
+    read_kafka,
     read_parquet,
+    read_postgres,
     read_text,
     stream,
 )
 from anabranch.streams.report import last_report
 from anabranch.streams.stream import Stream
+from anabranch.streams.windowed import WindowedStream
+from anabranch.streams.windows import Window, session, sliding, tumbling
 
 if TYPE_CHECKING:
     from anabranch import collectors, engines, operations, sinks, sources, strategies
+    from anabranch.connectors.following import PolledSource
+    from anabranch.connectors.kafka.formats import KafkaMessage
     from anabranch.flows.job import Job
     from anabranch.flows.operation import DROP, Operation
     from anabranch.flows.strategy import Strategy, deal, scatter
@@ -98,6 +105,7 @@ __all__ = [
     "EngineError",
     "Error",
     "Job",
+    "KafkaMessage",
     "List",
     "Matrix",
     "MessageTooLargeError",
@@ -106,6 +114,7 @@ __all__ = [
     "Operation",
     "OutputExistsError",
     "PoisonError",
+    "PolledSource",
     "Promise",
     "ReadError",
     "Ref",
@@ -121,10 +130,13 @@ __all__ = [
     "Stream",
     "StuckError",
     "TimedOutError",
+    "UnavailableError",
     "Undo",
     "UnknownMethodError",
     "UnroutableKeyError",
     "UsageError",
+    "Window",
+    "WindowedStream",
     "WorkerLostError",
     "Workflow",
     "WriteError",
@@ -148,22 +160,29 @@ __all__ = [
     "read",
     "read_csv",
     "read_jsonl",
+    "read_kafka",
     "read_parquet",
+    "read_postgres",
     "read_text",
     "scatter",
     "send",
+    "session",
     "sinks",
+    "sliding",
     "sources",
     "spawn",
     "strategies",
     "stream",
     "timeout",
+    "tumbling",
     "wait",
     "when",
 ]
 
 # Imported at first use, so that a small batch job does not pay for them.
 _LAZY = {
+    "connectors.following": "PolledSource",
+    "connectors.kafka.formats": "KafkaMessage",
     "flows.job": "Job",
     "flows.operation": "DROP Operation",
     "flows.strategy": "Strategy deal scatter",

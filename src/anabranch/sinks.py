@@ -2,8 +2,11 @@
 
 from anabranch.connectors.csv.sink import CsvSink as csv
 from anabranch.connectors.discard import DiscardSink as discard
+from anabranch.connectors.function import FunctionSink as function
 from anabranch.connectors.jsonl import JsonlSink as jsonl
+from anabranch.connectors.kafka.sink import KafkaSink as kafka
 from anabranch.connectors.parquet import ParquetSink as parquet
+from anabranch.connectors.postgres.sink import PostgresSink as postgres
 from anabranch.connectors.text import TextSink as text
 
-__all__ = ["csv", "discard", "jsonl", "parquet", "text"]
+__all__ = ["csv", "discard", "function", "jsonl", "kafka", "parquet", "postgres", "text"]

@@ -3,7 +3,9 @@
 from anabranch.connectors.csv.source import CsvSource as csv
 from anabranch.connectors.items import Items as items
 from anabranch.connectors.jsonl import JsonlSource as jsonl
+from anabranch.connectors.kafka.source import KafkaSource as kafka
 from anabranch.connectors.parquet import ParquetSource as parquet
+from anabranch.connectors.postgres.source import PostgresSource as postgres
 from anabranch.connectors.text import TextSource as text
 
-__all__ = ["csv", "items", "jsonl", "parquet", "text"]
+__all__ = ["csv", "items", "jsonl", "kafka", "parquet", "postgres", "text"]

@@ -51,6 +51,10 @@ class OutputExistsError(WriteError, FileExistsError):
     """The output is already there, and `overwrite=True` was not given."""
 
 
+class UnavailableError(Error, ConnectionError):
+    """A source or a sink cannot be reached now. A live job waits, and tries again."""
+
+
 class DivertLimitError(Error):
     """More records were diverted than `ab.divert(limit=)` allows."""
 

@@ -1,12 +1,12 @@
 """Read a track from a stored position."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
 from anabranch.base.keys import fingerprint
-from anabranch.connectors.source import Batch, Place, Source, Track
+from anabranch.connectors.following import News, Piece, Positions
+from anabranch.connectors.source import Batch, Source, Track, sliced
 
 
 class Position(NamedTuple):
@@ -20,6 +20,16 @@ class Position(NamedTuple):
     """The track's extent when its end was reached."""
 
 
+class _Unreadable:
+    """Counts as a record, so that a position can lie beyond it."""
+
+    def __init__(self, error: ReadError) -> None:
+        self.error = error
+
+    def _fingerprint(self) -> str | None:
+        return self.error.text
+
+
 class Cursor:
     def __init__(self, source: Source[Any], name: object, track: Track, position: Position) -> None:
         self._source, self._name, self._track = source, name, track
@@ -27,21 +37,21 @@ class Cursor:
         self._batches = self._resume()
         self._batch, self._taken = Batch([]), 0
 
-    def read(self, count: int) -> Batch | None:
+    def read(self, count: int) -> Batch | ReadError | None:
         """Give up to `count` records, or None at the end. While it catches up, it gives none."""
         if self._taken == len(self._batch.records):
             self._batch, self._taken = next(self._batches, None) or Batch([]), 0
             if self._ended:
                 self.position = self.position._replace(ended_at=self._track.extent)
                 return None
-        taken = _slice(self._batch, self._taken, count)
+        taken = sliced(self._batch, self._taken, count)
         if records := taken.records:
             self._taken += len(records)
             self._before += len(records)
             first = self.position.first
             first = fingerprint(records[0]) if first is None else first
             self.position = Position(self._partition, self._before, first, fingerprint(records[-1]))
-        return taken
+        return records[0].error if records and type(records[0]) is _Unreadable else taken
 
     def _resume(self) -> Iterator[Batch]:
         start, skip, first, last, ended_at = self.position
@@ -57,16 +67,14 @@ class Cursor:
                 self._before += passed
                 if passed and not skip and fingerprint(batch.records[passed - 1]) != last:
                     raise self._changed("has a changed, longer or other record at the end of")
-                yield _slice(batch, passed, len(batch.records)) if passed else batch
+                yield sliced(batch, passed, len(batch.records)) if passed else batch
         if skip and not unchanged:
             raise self._changed("is shorter than")
         self._ended = True
 
     def _read(self, index: int) -> Iterator[Batch]:
         for batch in self._source.batches(self._track.partitions[index]):
-            if isinstance(batch, ReadError):
-                raise batch
-            yield batch
+            yield Batch([_Unreadable(batch)]) if isinstance(batch, ReadError) else batch
 
     def _first_fingerprint(self) -> int | None:
         batches = (b for index in range(len(self._track.partitions)) for b in self._read(index))
@@ -81,11 +89,30 @@ class Cursor:
         )
 
 
-def _slice(batch: Batch, start: int, count: int) -> Batch:
-    if not start and count >= len(batch.records):
-        return batch
-    return Batch(batch.records[start : start + count], partial(_shifted, batch.locate, start))
+class Scan:
+    """Reads tracks one after another. It never waits for more."""
 
+    def __init__(
+        self, source: Source[Any], tracks: list[tuple[Hashable, Track]], positions: Positions
+    ) -> None:
+        self._source, self._left, self._positions = source, tracks[::-1], positions
+        self._cursor: Cursor | None = None
 
-def _shifted(locate: Callable[[int], Place | None], start: int, index: int) -> Place | None:
-    return locate(start + index)
+    def read(self, count: int, is_late: Callable[[], bool]) -> News:
+        """Give up to `count` records of one track."""
+        if not self._left:
+            return News([], ended=True)
+        name, track = self._left[-1]
+        if self._cursor is None:
+            position = Position(*self._positions.get(name, ()))
+            self._cursor = Cursor(self._source, name, track, position)
+        cursor, batches = self._cursor, list[Batch | ReadError]()
+        while count and not (batches and is_late()):
+            if (batch := cursor.read(count)) is None:
+                self._cursor = None
+                self._left.pop()
+                break
+            batches.append(batch)
+            count -= 1 if isinstance(batch, ReadError) else len(batch.records)
+        piece = Piece(name, tuple(cursor.position), batches, self._cursor is None)
+        return News([piece], [name for name, _ in self._left[-2:]], not self._left)

@@ -59,6 +59,15 @@ class FileSource(BatchSource[T]):
     def files(self) -> list[File]:
         return [file for location in self._locations for file in _expand(location)]
 
+    def listing(self) -> dict[str, str]:
+        """Give the path of each local file that is there now, by the name of its track."""
+        paths: dict[str, str] = {}
+        for index, location in enumerate(self._locations):
+            for file in _local(location, passing=True):
+                name = "/".join([*file.folders, file.location.name])
+                paths[str((name, index)) if name in paths else name] = file.location.path
+        return paths
+
     def tracks(self, readers: int) -> dict[Hashable, Track]:
         """A track is a file, named so that moving the whole input does not rename it."""
         tracks: dict[Hashable, Track] = {}
@@ -102,9 +111,10 @@ def _is_data(name: str) -> bool:
     return not name.startswith((".", "_"))
 
 
-def _local(location: Location) -> Iterator[File]:
+def _local(location: Location, passing: bool = False) -> Iterator[File]:
+    """With `passing`, files may come and go meanwhile."""
     if location.exists() or not _is_glob(location.path):
-        yield from _walk(location.path, ())
+        yield from _walk(location.path, (), passing)
         return
     import glob
 
@@ -117,18 +127,22 @@ def _local(location: Location) -> Iterator[File]:
     found = (
         file
         for match in matches
-        for file in _walk(os.path.join(root.path, match), tuple(filter(None, match.split(os.sep))))
+        for file in _walk(
+            os.path.join(root.path, match), tuple(filter(None, match.split(os.sep))), passing
+        )
     )
     yield from {file.location: file for file in found}.values()  # ** meets a file at each level
 
 
-def _walk(path: str, trail: tuple[str, ...]) -> Iterator[File]:
+def _walk(path: str, trail: tuple[str, ...], passing: bool) -> Iterator[File]:
+    if passing and not os.path.exists(path):
+        return
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         for name in filter(_is_data, sorted(os.listdir(path))):
-            if not os.path.exists(child := os.path.join(path, name)):
+            if not os.path.exists(child := os.path.join(path, name)) and not passing:
                 raise ReadError("It is a link to nothing.", file=child)
-            yield from _walk(child, (*trail, name))
+            yield from _walk(child, (*trail, name), passing)
     elif stat.S_ISREG(status.st_mode):
         yield File(Location(path), status.st_size, trail[:-1])
     else:

@@ -42,6 +42,19 @@ class Items(BatchSource[T]):
         head = items[:100] if isinstance(items, list | tuple) else ()
         return Items, (list(filter(is_importable, set(map(type, head)))),)
 
+    @property
+    def comes_one_by_one(self) -> bool:
+        return isinstance(self._iterable, Iterator) or not hasattr(self._iterable, "__len__")
+
+    def iterator(self) -> Iterator[T]:
+        if self._used:
+            raise UsageError(
+                f"This stream reads a {type(self._iterable).__name__}, which an earlier run has "
+                "used up.\nPass list(...) of it, or call .persist() to keep the records."
+            )
+        self._used = isinstance(self._iterable, Iterator)
+        return iter(self._iterable)
+
     def __str__(self) -> str:
         return f"stream({type(self._iterable).__name__})"
 
@@ -49,9 +62,7 @@ class Items(BatchSource[T]):
         items = self._iterable
         if isinstance(items, list | tuple | range | str):
             return self._cut(items)
-        if hasattr(items, "__len__") and not isinstance(items, Iterator):
-            return self._cut(list(items))
-        return self._as_they_come()
+        return self._as_they_come() if self.comes_one_by_one else self._cut(list(items))
 
     def size(self, partition: _Part) -> int:
         records = partition[1]
@@ -67,14 +78,19 @@ class Items(BatchSource[T]):
             )
 
     def tracks(self, readers: int) -> dict[Hashable, Track]:
-        """Each reader takes every so many items, so that a longer list continues a shorter one."""
+        """Each reader takes every so many items, so that a longer list continues a shorter one.
+
+        With `partitions`, those are the tracks.
+        """
         items: Any = self._iterable
-        if isinstance(items, Iterator | set | frozenset) or not hasattr(items, "__len__"):
+        if self.comes_one_by_one or isinstance(items, set | frozenset):
             raise UsageError(
                 f"A workflow cannot read a {type(items).__name__}: after a restart it must find "
                 "the same items in the same order.\nPass a list."
             )
         items = items if isinstance(items, list | tuple | range | str) else list(items)
+        if self._count:
+            return {n: Track([part], len(part[1])) for n, part in enumerate(self._cut(items))}
         strides = [items[reader::readers] for reader in range(readers)]
         return {n: Track([(n, stride, readers)], len(stride)) for n, stride in enumerate(strides)}
 
@@ -83,13 +99,7 @@ class Items(BatchSource[T]):
         return [(run.start, items[run.start : run.stop]) for run in cut_evenly(len(items), count)]
 
     def _as_they_come(self) -> Iterator[_Part]:
-        if self._used:
-            raise UsageError(
-                f"This stream reads a {type(self._iterable).__name__}, which an earlier run has "
-                "used up.\nPass list(...) of it, or call .persist() to keep the records."
-            )
-        self._used = isinstance(self._iterable, Iterator)
-        items = iter(self._iterable)
+        items = self.iterator()
         if self._count:
             head = list(islice(items, _LARGEST_PART))
             if len(head) < _LARGEST_PART:

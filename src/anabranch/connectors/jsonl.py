@@ -15,7 +15,19 @@ from anabranch.connectors.lines import ByteRange, LineSource
 from anabranch.connectors.output import FileSink, PartWriter
 from anabranch.connectors.source import Batch, Place
 
-_decode = json.JSONDecoder().decode
+_decoder: Any = json.JSONDecoder()
+_scan = _decoder.scan_once
+
+
+def from_json(text: str) -> Any:
+    """`json.loads`, without its look for white space where there is none."""
+    try:
+        value, end = _scan(text, 0)
+        if end == len(text):
+            return value
+    except StopIteration:
+        pass
+    return _decoder.decode(text)
 
 
 class JsonlSource(LineSource[Any]):
@@ -29,7 +41,7 @@ class JsonlSource(LineSource[Any]):
                 yield batch
                 continue
             try:
-                values = list(map(_decode, batch.records))
+                values = list(map(from_json, batch.records))
             except (ValueError, RecursionError):
                 yield from _line_by_line(batch)
             else:
@@ -45,7 +57,7 @@ def _line_by_line(batch: Batch) -> Iterator[Batch | ReadError]:
     for index, line in enumerate(batch.records):
         try:
             if line.strip():
-                values.append(_decode(line.removeprefix("\ufeff")))  # files joined end to end
+                values.append(from_json(line.removeprefix("\ufeff")))  # files joined end to end
                 indexes.append(index)
         except (ValueError, RecursionError) as error:
             yield Batch(values, located(indexes))

@@ -10,9 +10,9 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from anabranch.base.errors import ReadError
+from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.locations import Location
 from anabranch.base.sizes import MB, format_size, parse_size
 from anabranch.connectors.files import FileSource, Paths
@@ -23,6 +23,9 @@ from anabranch.connectors.opening import (
     suffix_compression,
 )
 from anabranch.connectors.source import Batch, Place
+
+if TYPE_CHECKING:
+    from anabranch.connectors.following import Follower, Positions, Share
 
 T = TypeVar("T")
 
@@ -118,6 +121,10 @@ class TextFile:
                     break
             self._lines_before[offset] = count
         return self._lines_before[offset] + 1
+
+    def rebase(self, offset: int, lines: int) -> None:
+        """Hear how many lines come before `offset`, so that they need not be counted."""
+        self._lines_before = {self.opening.mark: 0, max(offset, self.opening.mark): lines}
 
     def place(self, offset: int, lines_on: int, index: int = 0) -> Place:
         return Place(self.name, self.line_number(offset) + lines_on + index)
@@ -224,8 +231,12 @@ class LineSource(FileSource[T]):
         block_size: int | str | None = None,
         max_line: int | str = MAX_LINE,
         storage_options: Mapping[str, Any] | None = None,
+        follow: bool = False,
     ) -> None:
         super().__init__(paths, block_size, storage_options)
+        self.endless = self.polled = bool(follow)
+        if follow and not all(location.is_local for location in self._locations):
+            raise UsageError(f"follow=True needs local files, and {self} has a URL.")
         self._encoding = check_encoding(encoding)
         self._max_line = parse_size("max_line", max_line)
         self._current: tuple[Location, TextFile] | None = None
@@ -251,6 +262,19 @@ class LineSource(FileSource[T]):
         if current is None or current[0] != location:
             current = self._current = location, TextFile(location, self._encoding, self._max_line)
         return current[1]
+
+    def adopt(self, location: Location, file: TextFile | None) -> None:
+        """Have `open` give this file, or with None, look afresh."""
+        self._current = (location, file) if file else None
+
+    def whole_records(self, file: TextFile, start: int, stop: int) -> int:
+        """Of the whole lines in this range, give the end of the last that completes a record."""
+        return stop
+
+    def follower(self, share: "Share", positions: "Positions") -> "Follower":
+        from anabranch.connectors.tailing import Tail
+
+        return Tail(self, positions)
 
     def batches(self, partition: ByteRange) -> Iterator[Batch | ReadError]:
         file = self.open(partition.location)

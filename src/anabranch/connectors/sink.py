@@ -50,7 +50,11 @@ class Appender(ABC, Generic[T_contra]):
 
         After a crash it is called again with the same arguments, and must not write twice. If the
         destination is further on than that, the store is behind it, and this should raise.
+        Raise `ab.UnavailableError` to have the job wait, and call it again.
         """
+
+    def close(self) -> None:
+        """Let go of connections, when the job has ended. It may be used again afterwards."""
 
 
 class Sink(ABC, Generic[T_contra]):

@@ -1,12 +1,16 @@
 """The contract of a source: it lists partitions, and reads each on whichever worker asks."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import Any, Generic, NamedTuple, TypeVar
+from itertools import accumulate, islice
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.locations import Scope
+
+if TYPE_CHECKING:
+    from anabranch.connectors.following import Follower, Positions, Share
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -57,6 +61,13 @@ class Source(ABC, Generic[T_co]):
     once, after a crash, and must give the same records each time.
     """
 
+    endless: bool | None = False
+    """None if it is endless in a live job, while a batch job reads what is there."""
+    polled = False
+    """Whether a workflow reads it through `follower`, and not through `tracks`."""
+    spreads = False
+    """Whether its followers share the work, so that each host should have one."""
+
     @abstractmethod
     def partitions(self) -> Iterable[Any]:
         """Describe the partitions, in order. Runs in the caller's process when a job starts.
@@ -91,6 +102,12 @@ class Source(ABC, Generic[T_co]):
             raise UsageError(f"In a workflow, {self}.partitions() must give a list.")
         return {index: Track([partition]) for index, partition in enumerate(partitions)}
 
+    def follower(self, share: "Share", positions: "Positions") -> "Follower":
+        """For a workflow: go on from the stored position of each track. It runs on a host."""
+        raise UsageError(
+            f"This job has followed another source, and {self} cannot go on from there."
+        )
+
     def __str__(self) -> str:
         return type(self).__name__
 
@@ -106,6 +123,24 @@ class BatchSource(Source[T_co]):
             if isinstance(batch, ReadError):
                 raise batch
             yield from batch.records
+
+
+def sliced(batch: Batch, start: int, count: int) -> Batch:
+    if not start and count >= len(batch.records):
+        return batch
+    return Batch(batch.records[start : start + count], lambda index: batch.locate(start + index))
+
+
+def joined(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    starts = [0, *accumulate(len(batch.records) for batch in batches)]
+
+    def locate(index: int) -> Place | None:
+        part = bisect(starts, index) - 1
+        return batches[part].locate(index - starts[part])
+
+    return Batch([record for batch in batches for record in batch.records], locate)
 
 
 def chunked(records: Iterable[T], largest: int, first: int = 1) -> Iterator[list[T]]:

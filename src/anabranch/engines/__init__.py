@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from anabranch.engines.auto import Auto
     from anabranch.engines.dask.engine import Dask
     from anabranch.engines.inline import Inline
+    from anabranch.engines.live.engine import Live
     from anabranch.engines.local.engine import Local
     from anabranch.engines.ray.engine import Ray
     from anabranch.engines.spark.engine import Spark
@@ -20,6 +21,7 @@ __all__ = [
     "Done",
     "Engine",
     "Inline",
+    "Live",
     "Local",
     "Offer",
     "Program",
@@ -33,6 +35,7 @@ _MODULES = {
     "Auto": "auto",
     "Dask": "dask.engine",
     "Inline": "inline",
+    "Live": "live.engine",
     "Local": "local.engine",
     "Ray": "ray.engine",
     "Spark": "spark.engine",

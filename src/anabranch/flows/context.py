@@ -1,14 +1,22 @@
 """Run hooks in a worker's turn, and carry what they emit to the next nodes."""
 
+import logging
+import math
 import pickle
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from anabranch.base.errors import MessageTooLargeError, UsageError, require_seconds
 from anabranch.base.usercode import is_ours
+from anabranch.connectors.source import Batch as Read
+from anabranch.connectors.source import Place
+from anabranch.flows.outbox import Sender
 from anabranch.flows.program import Deployed, Program
 from anabranch.flows.strategy import Batch, Strategy, Worker
+from anabranch.flows.watermarks import NEVER, Times
+from anabranch.flows.workflow import SIDE_PORTS
 from anabranch.vats import verbs
 from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.references import Promise
@@ -36,7 +44,8 @@ class Context:
         self.deployment: Any = node.deployment
         self._turn, self._node = turn, node
         self._emitted: dict[str, list[Any]] = {port: [] for port in step.operation.outputs}
-        self._only: Any = next(iter(self._emitted.values())) if len(self._emitted) == 1 else None
+        main = [records for port, records in self._emitted.items() if port not in SIDE_PORTS]
+        self._only: Any = main[0] if len(main) == 1 else None
 
     # For operations
 
@@ -57,6 +66,66 @@ class Context:
 
     def cancel_timer(self, key: Any = _NO_KEY) -> None:
         self._own().alarms.due.pop(self._timer_key(key), None)
+
+    @property
+    def watermark(self) -> float:
+        """No record of an earlier time is still to come, unless it is late."""
+        return self._own().watermark
+
+    def wake_at(self, time: float, key: Any = _NO_KEY, *, flush: bool = True) -> None:
+        """Have `on_watermark` called for the key once the watermark reaches `time`, or at an
+        earlier time that was asked for. With `flush`, the end of input brings it that far."""
+        worker, key = self._own(), self._timer_key(key)
+        if time < worker.deadlines.due.get(key, math.inf):
+            worker.deadlines.set(key, time)
+        if flush and time > worker.last_deadline:
+            worker.last_deadline = time
+
+    def late(self, records: list[Any]) -> None:
+        """Count records as late, and pass them to the port "late", or else to the log."""
+        step, tally = self._node.step, self._turn.worker.tally
+        before = tally.counts.get((step.name, "late"), 0)
+        tally.add(step.name, "late", len(records))
+        if "late" in step.links:
+            self._turn.forward(self._node, "late", records)
+        elif not before or len(str(before)) < len(str(before + len(records))):
+            text = f"A worker has dropped {before + len(records):,} late records at the {step}"
+            advice = "Raise lateness=, or keep them with late=."
+            thread.scope.notify(logging.WARNING, f"{text}, such as {_show(records[0])}. {advice}")
+
+    def stamp(self, times: list[float], lateness: float) -> list[int]:
+        """For an operation with `timing`: note its batch's times. Give the indexes of the late."""
+        turn, step = self._turn, self._node.step
+        mark, late = (step.name, turn.origin), list[int]()
+        newest, most = turn.worker.newest.get(mark, NEVER), max(times)
+        if step.in_order and turn.origin is not None and min(times) < max(newest, most) - lateness:
+            newests = accumulate(times, max, initial=newest)
+            late = [
+                n
+                for n, (t, top) in enumerate(zip(times, newests, strict=False))
+                if t < top - lateness
+            ]
+        turn.worker.newest[mark] = max(newest, most)
+        turn.times[mark] = max(turn.times.get(mark, NEVER), most)
+        return late
+
+    def place(self, index: int, record: Any) -> Place | None:
+        """Say where a record of the batch came from, if it is straight from a source."""
+        read = self._turn.read
+        return (
+            read.locate(index)
+            if read.records[index : index + 1] and read.records[index] is record
+            else None
+        )
+
+    def explain_error(self) -> None:
+        """Say that the error being raised has its own note of the record."""
+        self._turn.culprit = []
+
+    def enough(self) -> None:
+        """End the sources that lead to this node, as though they had run out."""
+        self._turn.satisfied = True
+        self._turn.program.controller.enough(self._node.step.name)
 
     # For strategies
 
@@ -82,6 +151,16 @@ class Context:
     def timers(self) -> Mapping[Any, float]:
         """When each of this worker's timers is due, by `ab.now()`."""
         return self._own().alarms.due
+
+    @property
+    def deadlines(self) -> Mapping[Any, float]:
+        """The watermark at which each of this worker's keys is to be woken."""
+        return self._own().deadlines.due
+
+    @property
+    def last_deadline(self) -> float:
+        """The watermark to which the end of input would bring this worker."""
+        return self._own().last_deadline
 
     def send(self, worker: Worker, records: Sequence[Any], port: str | None = None) -> None:
         """Copy records to one of the node's workers. Their port stays, or takes any name."""
@@ -136,6 +215,11 @@ class Turn:
         self.promises: list[Promise[Any]] = []
         self.culprit: list[Any] | None = None
         """After an error: the record at fault, if one was found."""
+        self.origin: Hashable = None
+        """The (reader, track) that its records stem from."""
+        self.read = Read([])
+        self.times: Times = {}
+        self.satisfied = False
 
     def run(self, node: Deployed, port: str | None, hook: Callable[..., Any], *args: Any) -> Any:
         """Call a hook, and then pass on what it emitted."""
@@ -167,10 +251,14 @@ class Turn:
 
     def forward(self, node: Deployed, port: str, records: list[Any]) -> None:
         step = node.step
+        if isinstance(step.appender, Sender):
+            self.promises += step.appender.send(records)
+            self.worker.tally.add(step.name, "out", len(records))
+            return
         if step.appender is not None:
             self.promises += self.worker.outbox(step.name).add(step.appender, records)
             return
-        self.worker.tally.add(step.name, "out", len(records))
+        self.worker.tally.add(step.name, "out", 0 if port in SIDE_PORTS else len(records))
         links = step.links.get(port, ())
         # Copies come first, since a branch that runs in this turn may change its records.
         frozen = (
@@ -185,7 +273,8 @@ class Turn:
     def send(self, node: Deployed, worker: Worker, port: str | None, records: list[Any]) -> None:
         if len(records) <= _LARGEST_BATCH:
             try:
-                self.promises.append(node.workers[worker.number].process(port, records))
+                receiver = node.workers[worker.number]
+                self.promises.append(receiver.process(port, records, self.origin))
                 self.worker.tally.add(node.step.name, "sent", len(records))
                 return
             except MessageTooLargeError:
@@ -196,11 +285,10 @@ class Turn:
         self.send(node, worker, port, records[half:])
 
     def done(self) -> Promise[Any] | None:
-        return (
-            verbs.gather(self.promises)
-            if len(self.promises) > 1
-            else next(iter(self.promises), None)
-        )
+        """Its value holds the times that were stamped on the way."""
+        if self.times or len(self.promises) > 1:
+            return verbs.gather([*self.promises, self.times] if self.times else self.promises)
+        return next(iter(self.promises), None)
 
 
 def _record_in(error: BaseException) -> list[Any]:

@@ -2,7 +2,8 @@
 
 A run is one graph of promises. The readers answer when all that they read is done. Then each node,
 after those that lead to it, freezes its timers and finishes its roles one by one. A run that was
-halted goes the same way, but finishes nothing.
+halted goes the same way, but finishes nothing. Meanwhile watermarks go round, one at a time: node
+by node and role by role, each when all that the one before caused is done.
 """
 
 import functools
@@ -13,12 +14,15 @@ from anabranch.flows.layout import READER, Birth, Layout
 from anabranch.flows.reader import ReaderVat
 from anabranch.flows.strategy import Worker
 from anabranch.flows.tally import Counts
+from anabranch.flows.views import StateView
+from anabranch.flows.watermarks import NEVER, Origin, Report, Timing, Watermarks, times_in
 from anabranch.flows.worker import WorkerVat
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict
 from anabranch.vats.references import Promise, Ref
 
 Refs = list[Ref[Any]]
+_TICK_SECONDS = 0.1
 
 
 class Stored(NamedTuple):
@@ -26,6 +30,14 @@ class Stored(NamedTuple):
     refs: dict[int, Ref[Any]]
     next_worker: int
     deployments: int
+
+
+class Timed(NamedTuple):
+    """A node that takes watermarks."""
+
+    stampers: list[str]
+    roles: list[Refs]
+    timings: dict[str, Timing]
 
 
 class Controller:
@@ -42,6 +54,10 @@ class Controller:
         self._finished_at: dict[str, int] = {}
         """How many records had been read when each node last finished."""
         self._run: Promise[Any] | None = None
+        self._marks, self._timed = Watermarks(), dict[str, Timed]()
+        self._round: Promise[Any] | None = None
+        self._satisfied: set[str] = set()
+        self._views: dict[str, Ref[Any]] = {}
 
     def stored(self) -> Stored:
         return Stored(dict(self._layouts), dict(self._refs), self._next_worker, self._deployments)
@@ -82,14 +98,35 @@ class Controller:
         return self._run
 
     def destroy_workers(self) -> Promise[Any]:
-        return verbs.gather(map(verbs.destroy, self._refs.values()))
+        self._timed = {}
+        return verbs.gather(map(verbs.destroy, [*self._refs.values(), *self._views.values()]))
+
+    def view(self, node: str) -> Ref[Any]:
+        if node not in self._views:
+            self._views[node] = verbs.spawn(StateView, self._job, node)
+        return self._views[node]
+
+    def report(self, reader: int, reports: dict[str, Report]) -> Promise[Any] | None:
+        """Answer when the watermark that is going round is done."""
+        self._marks.hear(reader, reports)
+        self._advance()
+        return self._round
+
+    def enough(self, node: str) -> None:
+        pending = [node]
+        for name in pending:
+            if name not in self._satisfied and name in self._layouts:
+                self._satisfied.add(name)
+                pending += self._layouts[name].before
+                for reader in self._find(self._layouts[name].readers):
+                    reader.end()
 
     def _follow(self, step: Any) -> Promise[Any]:
         self._ticket += 1
         for reader in self._readers:
             reader.halt()
-        self._readers = []
-        drained = verbs.when(verbs.gather([self._run]), self._retire, self._retire)
+        self._readers, self._timed = [], {}
+        drained = verbs.when(verbs.gather([self._run, self._round]), self._retire, self._retire)
         self._run = verbs.when(drained, functools.partial(step, self._ticket))
         return self._run
 
@@ -113,28 +150,109 @@ class Controller:
     def _begin(self, ticket: int, result: object) -> Promise[Any] | None:
         if ticket != self._ticket:
             return None
-        layouts, done = dict(self._layouts), dict[str, Promise[Any]]()
+        layouts, self._satisfied = dict(self._layouts), set()
         self._readers = [ref for x in layouts.values() for ref in self._find(x.readers)]
-        for layout in layouts.values():
-            for ref in self._find(layout.workers):
-                ref.start()
+        self._begin_time(ticket, layouts)
         for node, layout in layouts.items():
-            reads = [ref.read() for ref in self._find(layout.readers)]
-            roles = [self._find([w for w in layout.workers if w.role == r]) for r in layout.roles]
-            before = verbs.gather([*reads, *(done[other] for other in layout.before)])
-            done[node] = verbs.when(before, functools.partial(self._close, node, roles))
+            for ref in self._find(layout.workers):
+                ref.start(self._marks.reached.get(node, (NEVER,))[0])
+        done: dict[str, Promise[Any]] = {}
+        loaded: dict[str, Promise[Any]] = {}
+        awaited = {name for x in layouts.values() for name, endless in x.gates if endless}
+        for node, layout in layouts.items():
+            before = [done[other] for other in layout.before]
+            if layout.readers:
+                gate = verbs.gather((loaded if endless else done)[n] for n, endless in layout.gates)
+                before.append(verbs.when(gate, functools.partial(self._ask, ticket, node, "read")))
+                if node in awaited:
+                    ask = functools.partial(self._ask, ticket, node, "loaded")
+                    loaded[node] = verbs.when(gate, ask)
+            done[node] = verbs.when(
+                verbs.gather(before), functools.partial(self._close, node, self._roles(layout))
+            )
         return verbs.when(verbs.gather(done.values()), functools.partial(self._end, ticket))
+
+    def _ask(self, ticket: int, node: str, what: str, gates: list[int | None]) -> Any:
+        if ticket != self._ticket or None in gates:
+            return None
+        readers = self._find(self._layouts[node].readers)
+        answers = [getattr(reader, what)() for reader in readers]
+        for reader in readers if node in self._satisfied else ():
+            reader.end()
+        return verbs.when(verbs.gather(answers), _total)
 
     def _close(self, node: str, roles: list[Refs], totals: list[int | None]) -> Promise[Any]:
         """Give the count of records that led here, or None if the run was halted."""
-        total = None if None in totals else sum(filter(None, totals))
-        chain = verbs.gather(ref.freeze() for refs in roles for ref in refs)
+        total = _total(totals)
+        self._timed.pop(node, None)
+        chain = verbs.when(verbs.gather([self._round]), functools.partial(_freeze, roles))
         # A job that is deployed again with no new input must not emit its results again.
         if total is not None and total != self._finished_at.get(node):
             self._finished_at[node] = total
+            if node in self._marks.reached:
+                chain = verbs.when(chain, functools.partial(self._flush, node, roles))
             for refs in roles:
-                chain = verbs.when(chain, functools.partial(_finish, refs))
-        return verbs.when(chain, functools.partial(_give, total))
+                chain = verbs.when(chain, functools.partial(_tell, refs, "finish", ()))
+        return verbs.when(chain, functools.partial(self._closed, node, total))
+
+    def _closed(self, node: str, total: int | None, result: object) -> int | None:
+        if total is not None:
+            self._marks.ended(node)
+            self._advance()
+        return total
+
+    # Watermarks
+
+    def _begin_time(self, ticket: int, layouts: dict[str, Layout]) -> None:
+        origins: dict[str, list[Origin]] = {}
+        for node, layout in layouts.items():
+            for stamper in layout.timings:
+                origins.setdefault(stamper, []).extend([w.number for w in layout.readers] or [node])
+        self._timed = {
+            node: Timed(x.stampers, self._roles(x), x.timings)
+            for node, x in layouts.items()
+            if x.stampers is not None
+        }
+        self._marks.begin(origins, self._timed)
+        self._tick(ticket)
+
+    def _tick(self, ticket: int) -> None:
+        if ticket == self._ticket and not all(timed.stampers for timed in self._timed.values()):
+            self._advance()
+            verbs.after(_TICK_SECONDS, self._tick, ticket)
+
+    def _advance(self) -> None:
+        chain = None
+        for node, timed in self._timed.items() if self._round is None else ():
+            mark = self._marks.target(timed.stampers)[0] if timed.stampers else verbs.now()
+            reached, following = self._marks.reached[node]
+            if mark > reached and mark >= following:
+                chain = self._mark(chain, node, timed, mark)
+        if chain is not None:
+            self._round = verbs.when(chain, self._rounded)
+
+    def _rounded(self, result: object) -> None:
+        self._round = None
+        self._advance()
+
+    def _flush(self, node: str, roles: list[Refs], frozen: list[list[float]]) -> Promise[Any]:
+        mark = max([self._marks.reached[node][0], *(answer[0] for answer in frozen)])
+        return self._mark(None, node, Timed([], roles, {}), mark)
+
+    def _mark(self, chain: Any, node: str, timed: Timed, mark: float) -> Promise[Any]:
+        for refs in timed.roles:
+            tell = functools.partial(_tell, refs, "advance", (mark,))
+            chain = tell(None) if chain is None else verbs.when(chain, tell)
+            chain = verbs.when(chain, functools.partial(self._marked, node, timed.timings, mark))
+        return verbs.gather([chain])
+
+    def _marked(self, node: str, timings: Any, mark: float, answers: list[list[Any]]) -> None:
+        if answers:
+            self._marks.reached[node] = mark, min(answer[0] for answer in answers)
+            self._marks.emitted(node, timings, times_in(answers))
+
+    def _roles(self, layout: Layout) -> list[Refs]:
+        return [self._find([w for w in layout.workers if w.role == r]) for r in layout.roles]
 
     def _end(self, ticket: int, totals: list[int | None]) -> None:
         if None not in totals and ticket == self._ticket:
@@ -144,12 +262,20 @@ class Controller:
         return [self._refs[worker.number] for worker in workers]
 
     def _summarise(self) -> Any:
-        return self._state, self._retired
+        marks = {node: (mark, "") for node, (mark, _) in self._marks.reached.items()}
+        for node, timed in self._timed.items():
+            mark, holder = self._marks.target(timed.stampers) if timed.stampers else (NEVER, "")
+            marks[node] = max(mark, marks[node][0]), holder
+        return self._state, self._retired, marks
 
 
-def _finish(refs: Refs, result: object) -> Promise[Any]:
-    return verbs.gather(ref.finish() for ref in refs)
+def _tell(refs: Refs, method: str, arguments: tuple[Any, ...], result: object) -> Promise[Any]:
+    return verbs.gather(getattr(ref, method)(*arguments) for ref in refs)
 
 
-def _give(total: int | None, result: object) -> int | None:
-    return total
+def _freeze(roles: list[Refs], result: object) -> Promise[Any]:
+    return _tell([ref for refs in roles for ref in refs], "freeze", (), None)
+
+
+def _total(totals: list[int | None]) -> int | None:
+    return None if None in totals else sum(filter(None, totals))

@@ -36,7 +36,11 @@ def to_svg(steps: dict[str, Step], links: list[Link]) -> str:
         rows[column[name]] += 1
     for link in links:
         (x1, y1), (x2, y2) = corner[link.source], corner[link.target]
-        x1, y1 = x1 + _WIDTH, y1 + _height(steps[link.source].outputs, link.output)
+        x1, y1 = (
+            x1 + _WIDTH,
+            y1
+            + _height((*dict.fromkeys([*steps[link.source].outputs, link.output]),), link.output),
+        )
         y2 += _height(steps[link.target].inputs, link.input)
         # A link that skips columns runs in the gap below its source's row.
         gap = corner[link.source][1] + _HEIGHT + _GAP_Y // 2

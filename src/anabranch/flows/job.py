@@ -6,10 +6,16 @@ from typing import Any
 from anabranch.base.errors import NoSuchVatError, StuckError, TimedOutError, UsageError
 from anabranch.flows.controller import Stored
 from anabranch.flows.plan import Plan
+from anabranch.flows.program import program_name
+from anabranch.flows.pushing import Pushed, Pusher
 from anabranch.flows.status import JobStatus, read_job_status
+from anabranch.flows.strategy import Strategy
 from anabranch.vats import verbs
 from anabranch.vats.owner import Owner
 from anabranch.vats.references import Promise, Ref
+from anabranch.vats.supplies import by_home
+
+PAUSED = "The job is paused, and nothing is lost. Deploy mended code to go on."
 
 
 class Job:
@@ -22,6 +28,16 @@ class Job:
         self._cluster, self._controller = cluster, controller
         self._plan, self._stored = plan, stored
         self._outcome: Any = None
+        self._pushers = [
+            Pusher(step.source, cluster, stored.refs[reader.number], stored.deployments)
+            for name, step in plan.items()
+            if isinstance(step.source, Pushed)
+            for reader in stored.layouts[name].readers
+        ]
+
+    @property
+    def cluster(self) -> Owner:
+        return self._cluster
 
     def __repr__(self) -> str:
         return f"<Job {self.name!r}>"
@@ -30,7 +46,7 @@ class Job:
         """Return once it has finished or been stopped. If it is paused, raise the error."""
         if self._outcome is None:
             self._outcome = self._controller.outcome()
-            self._cluster._open_client().endless.add(self._outcome._id)
+            self._watch(self._outcome)
         try:
             wait_for(self._outcome, timeout)
         except TimedOutError as error:
@@ -41,14 +57,28 @@ class Job:
     def stop(self, timeout: float | None = None) -> None:
         """Stop reading, and wait for what is in flight. This is not the end of input: nothing is
         finished, timers stay, and deploying it again goes on from here."""
-        wait_for(self._controller.stop(), timeout)
+        self._drain(timeout)
+
+    def state(self, name: str) -> Ref[Any]:
+        """Give a read-only reference to a node's state. Its `get(key, default=None)` gives a
+        promise of the key's state, as committed."""
+        keyed = [n for n, s in self._plan.items() if type(s.strategy).locate is not Strategy.locate]
+        if name not in keyed:
+            known = ", ".join(map(repr, keyed)) or "none"
+            raise UsageError(f"No node {name!r} keeps state by key. Those that do: {known}.")
+        view: Ref[Any] = verbs.wait(self._controller.view(name))
+        return view
 
     def delete(self) -> None:
         """Remove the job and all its state from the store. What it has written stays."""
-        with contextlib.suppress(Exception):  # a paused job cannot drain, but it is quiet
-            self.stop()
+        with contextlib.suppress(Exception):  # a job that cannot drain is at least quiet
+            self._drain(0 if self.status().state in ("paused", "waiting") else None)
         wait_for(self._controller.destroy_workers(), None)
         verbs.wait(verbs.destroy(self._controller))
+        self._cluster._dependents.pop(self._controller._vat, None)
+        supplies = by_home[self._controller._home]
+        for name in [name for name in list(supplies) if name[:1] == program_name(self.name)]:
+            del supplies[name]
 
     def status(self) -> JobStatus:
         """Give the counts of each node, as committed. Print it, or read its fields."""
@@ -58,19 +88,32 @@ class Job:
                 store, placement, self.name, self._controller, self._plan, self._stored
             )
 
+    def _drain(self, timeout: float | None) -> None:
+        for pusher in self._pushers:
+            pusher.stopping.set()
+        self._watch(stopped := self._controller.stop())
+        wait_for(stopped, timeout)
+        for step in self._plan.values():
+            if step.appender:
+                step.appender.close()
+
+    def _watch(self, promise: Any) -> None:
+        """Have a wait for it raise if the job is paused, and closing not wait for it."""
+        promise._vat = self._controller._vat
+        self._cluster._open_client().endless.add(promise._id)
+
 
 def job_vat_name(job: str) -> str:
     return f"job {job}"
 
 
-def wait_for(promise: Promise[Any], timeout: float | None) -> None:
+def wait_for(promise: Promise[Any], timeout: float | None) -> Any:
     try:
-        verbs.wait(promise, timeout)
-        return
+        return verbs.wait(promise, timeout)
     except NoSuchVatError:
         raise UsageError("The job was deleted.") from None
     except StuckError as stuck:
         if not isinstance(error := stuck.__cause__, Exception):
             raise
-    error.add_note("The job is paused, and nothing is lost. Deploy mended code to go on.")
+    error.add_note(PAUSED)
     raise error

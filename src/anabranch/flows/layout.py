@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 from anabranch.base.bindings import is_empty
 from anabranch.base.errors import UsageError
 from anabranch.base.keys import fingerprint
+from anabranch.connectors.source import Source
 from anabranch.flows.operation import has
-from anabranch.flows.plan import Plan, upstream
+from anabranch.flows.plan import Plan, gates_of, upstream
+from anabranch.flows.pushing import Pushed
 from anabranch.flows.strategy import MAX_WORKERS, Strategy, Worker
+from anabranch.flows.watermarks import Timing
 from anabranch.flows.workflow import Step
 from anabranch.vats.core.messages import Placement, host_name
 from anabranch.vats.status import HostInfo
@@ -45,6 +48,13 @@ class Layout:
     named: bool
     signature: int
     before: list[str]
+    gates: list[tuple[str, bool]]
+    """The nodes that a source waits for, and whether each is endless."""
+    way: str | None
+    """How a source is read: "scanned", "polled" or "pushed"."""
+    stampers: list[str] | None
+    """For a node with watermarks: where its times come from. With none, they follow the clock."""
+    timings: dict[str, Timing]
     tracks: dict[Hashable, int] = field(default_factory=dict)
     """Which reader has each track."""
 
@@ -150,6 +160,7 @@ def lay_out(plan: Plan, step: Step, count: int, sites: Sites) -> tuple[Layout, l
     with contextlib.suppress(Exception):
         pickled = pickle.dumps(strategy, 5)
     before = upstream(plan, step.name)
+    stampers = [name for name in before if plan[name].operation.timing]
     layout = Layout(
         strategy=type(strategy).__qualname__,
         pickled_strategy=pickled,
@@ -167,8 +178,16 @@ def lay_out(plan: Plan, step: Step, count: int, sites: Sites) -> tuple[Layout, l
         named=step.named,
         signature=fingerprint([step.label, before, *_code_of(step.operation)]),
         before=before,
+        gates=gates_of(plan, step.after),
+        way=way_of(step.source) if step.source else None,
+        stampers=stampers if has(step.operation, "on_watermark") else None,
+        timings=step.timings,
     )
     return layout, readers + ctx.births
+
+
+def way_of(source: Source[Any]) -> str:
+    return "pushed" if isinstance(source, Pushed) else "polled" if source.polled else "scanned"
 
 
 def _code_of(operation: object) -> Iterator[Any]:
@@ -223,6 +242,11 @@ def must_be_replaced(step: Step, new: Layout, old: Layout) -> bool:
         raise UsageError(
             f"The {step} was deployed with readers={len(old.readers)}, and each keeps its own "
             "positions, so that cannot change."
+        )
+    if old.end == "source" and (new.way == "pushed") != (old.way == "pushed"):
+        raise UsageError(
+            f"The {step} has changed between a source and an iterator or a batch stage, so its "
+            "position means nothing.\nGive it a new name, to read it from its start."
         )
     roles, were = ([worker.role for worker in x.workers] for x in (new, old))
     now, before = (

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 if TYPE_CHECKING:
     from anabranch.flows.context import Context
     from anabranch.flows.strategy import Strategy
+    from anabranch.flows.watermarks import Timing
 
 
 class _Drop:
@@ -31,12 +32,23 @@ class Operation:
         report(state, ctx)          emit after a merge. By default, (key, state)
         on_timer(state, ctx)        give the next state, after `ctx.set_timer`
         finish(state, ctx)          emit for each key at the end of input
+        on_watermark(state, ctx)    give the next state, after `ctx.wake_at`
+        react_all(pairs, get, put, ctx)   `react` for a batch of (key, record), where that is faster
+        view(state)                 give what `job.state(name).get(key)` shows of it
     """
 
     inputs: ClassVar[tuple[str, ...]] = ("in",)
     outputs: ClassVar[tuple[str, ...]] = ("out",)
     strategy: "Strategy | None" = None
     """Its default. Without one it must be stateless, and runs where its records are."""
+    timing: "Timing | None" = None
+    """Set in an operation that stamps records with their times, for the nodes right after it."""
+    holds: bool | None = None
+    """Whether it emits only at watermarks or at the end. By default, if it has either callback."""
+
+    def next_watermark(self, watermark: float) -> float:
+        """Give the least later watermark that could matter, to spare the others."""
+        return watermark
 
     def on(self, port: str) -> Any:
         """Give what `ctx.operation` is for the records of an input, such as a join's one side."""

@@ -1,24 +1,45 @@
 """What one worker has for one sink: written in numbered batches, each after its commit."""
 
 import functools
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from anabranch.base.errors import UnavailableError
 from anabranch.base.sizes import MB
 from anabranch.connectors.sink import Appender
 from anabranch.flows.program import Program, program_name
-from anabranch.flows.tally import Tally
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
 from anabranch.vats.core.outcomes import Undo
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.supplies import supplied
 
+if TYPE_CHECKING:
+    from anabranch.flows.worker import WorkerVat
+
 _BATCH_BYTES = 8 * MB
+_RETRY_SECONDS = 1.0
+
+
+class Sender(Appender[Any]):
+    """A sink whose records go to vats, in messages of the turn itself, and so exactly once."""
+
+    @abstractmethod
+    def send(self, records: list[Any]) -> list[Promise[Any]]:
+        """Give the promises that they have been taken."""
+
+    def encode(self, records: Sequence[Any], memo: Any) -> NoReturn:
+        raise NotImplementedError
+
+    def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> NoReturn:
+        raise NotImplementedError
 
 
 class Outbox:
-    def __init__(self, job: str, node: str, writer: int, tally: Tally) -> None:
-        self._job, self._node, self._writer, self._tally = job, node, writer, tally
+    def __init__(self, worker: "WorkerVat", node: str) -> None:
+        self._job, self._writer, self._tally = worker.job, worker.identity.number, worker.tally
+        self._worker, self._node = worker, node
         self._queue: List[tuple[bytes, int, Ref[Any]]] = List()
         """Encoded records, their count, and the resolver to call once they are written."""
         self._writing = self._number = 0
@@ -52,7 +73,12 @@ class Outbox:
         outcome = verbs.effect(write_to_sink, self._job, self._node, *batch, retries=2)
         verbs.when(outcome, self._written, functools.partial(self._failed, self._deployment()))
 
-    def _written(self, position: Any) -> None:
+    def _written(self, answer: tuple[Any, str | None]) -> None:
+        position, trouble = answer
+        self._worker.note_trouble(self._node, trouble)
+        if trouble is not None:
+            verbs.after(_RETRY_SECONDS, self._write)
+            return
         self._position, self._number = position, self._number + 1
         for _, count, resolver in self._queue[: self._writing]:
             self._tally.add(self._node, "processed", count)
@@ -71,7 +97,11 @@ class Outbox:
         return int(supplied(program_name(self._job)).number)
 
 
-def write_to_sink(job: str, node: str, *batch: Any) -> Any:
+def write_to_sink(job: str, node: str, *batch: Any) -> tuple[Any, str | None]:
+    """Give the next position, or why the sink must be waited for."""
     program: Program = supplied(program_name(job))
     appender = program.nodes[node].step.appender if node in program.nodes else None
-    return appender and appender.append(*batch)
+    try:
+        return appender and appender.append(*batch), None
+    except UnavailableError as error:
+        return None, str(error) or f"the sink {node!r} is unavailable"

@@ -2,6 +2,7 @@
 
 import graphlib
 import inspect
+from collections.abc import Iterable
 from dataclasses import replace
 
 from anabranch.base.errors import UsageError
@@ -18,7 +19,7 @@ MAX_DEPTH = 100
 def plan_of(flow: Workflow) -> Plan:
     if not flow._steps:
         raise UsageError(f"The workflow {flow.name!r} has no nodes. Start with flow.source(...).")
-    steps = {name: replace(step, links={}) for name, step in flow._steps.items()}
+    steps = {name: replace(step, links={}, timings={}) for name, step in flow._steps.items()}
     for link in flow._links:
         steps[link.source].links.setdefault(link.output, []).append((link.target, link.input))
     linked = {(link.target, link.input) for link in flow._links}
@@ -30,13 +31,47 @@ def plan_of(flow: Workflow) -> Plan:
                     f"Nothing leads to the input {port!r} of {step}.\nLink it: other >> {where}."
                 )
         check_strategy(step)
-    before = {name: upstream(steps, name) for name in steps}
+    before = {name: [*upstream(steps, name), *step.after] for name, step in steps.items()}
+    try:
+        order = list(graphlib.TopologicalSorter(before).static_order())
+    except graphlib.CycleError as error:
+        raise UsageError(
+            f"With after=, these nodes wait for each other: {error.args[1]}."
+        ) from None
     depth: dict[str, int] = {}
-    for name in graphlib.TopologicalSorter(before).static_order():
+    for name in order:
         depth[name] = 1 + max(map(depth.__getitem__, before[name]), default=0)
         if depth[name] > MAX_DEPTH:
             raise UsageError(f"More than {MAX_DEPTH} nodes lead in a row to {steps[name]}.")
-    return {name: steps[name] for name in depth}
+    plan = {name: steps[name] for name in depth}
+    _trace_time(plan)
+    return plan
+
+
+def _trace_time(plan: Plan) -> None:
+    """Tell each source and holding node which stamping nodes its records reach."""
+    origins: dict[str, set[str]] = {}
+    hops: dict[str, int] = {}
+    for name, step in plan.items():
+        before, operation = upstream(plan, name), step.operation
+        reaching = {origin for other in before for origin in origins[other]}
+        hops[name] = max(map(hops.__getitem__, before), default=0) + len(step.strategy.roles)
+        step.in_order = hops[name] <= 1
+        for origin in reaching if operation.timing else ():
+            plan[origin].timings[name] = operation.timing
+        holds = has(operation, "on_watermark") or has(operation, "finish")
+        holds = holds if operation.holds is None else operation.holds
+        origins[name] = {name} if step.source or holds else reaching
+
+
+def gates_of(plan: Plan, names: Iterable[str]) -> list[tuple[str, bool]]:
+    """Give (node, whether it is endless) for all that must be ready before those nodes are."""
+    gates = []
+    for name in names:
+        source, before = plan[name].source, gates_of(plan, upstream(plan, name))
+        endless = source is not None and source.endless is not False
+        gates += before if any(flag for _, flag in before) else [(name, endless)]
+    return gates
 
 
 def upstream(plan: Plan, name: str) -> list[str]:
@@ -59,11 +94,11 @@ def check_strategy(step: Step) -> None:
                 raise UsageError(f"{strategy} needs the callback {callback}, which it lacks. {why}")
         for view in views:
             strategy.check(view)
-        for name in ("react", "apply", "report", "finish", "on_timer"):
+        for name in ("react", "apply", "report", "finish", "on_timer", "on_watermark"):
             method = getattr(operation, name, None)
             if inspect.isgeneratorfunction(method) or inspect.iscoroutinefunction(method):
                 raise UsageError(f"{name} cannot yield or be async. Call ctx.emit(record).")
-        for hook in ("finish", "on_timer"):
+        for hook in ("finish", "on_timer", "on_watermark"):
             if has(operation, hook) and getattr(type(strategy), hook) is getattr(Strategy, hook):
                 raise UsageError(f"{strategy} has no {hook} hook, so it would never call {hook}.")
     except UsageError as error:

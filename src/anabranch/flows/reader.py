@@ -1,21 +1,25 @@
-"""The vat that reads a source. Its position is committed with what the records caused.
+"""The vat that reads a source. Its positions are committed with what the records caused.
 
-It keeps only a window of records in flight. A record leaves the window when all that it caused is
-done, so a slow step anywhere downstream slows the reading.
+Records reach it in one of three ways: it *scans* them in its own turns, it *polls* for them in
+effects, or the client *pushes* them.
 """
 
-import bisect
 import functools
-import math
-from collections.abc import Callable, Hashable
-from typing import Any
+import itertools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-from anabranch.connectors.cursor import Cursor, Position
+from anabranch.base.errors import MessageTooLargeError, ReadError
+from anabranch.connectors.cursor import Scan
+from anabranch.connectors.following import News
 from anabranch.connectors.items import Items
-from anabranch.connectors.source import Place
+from anabranch.connectors.source import Batch, joined, sliced
+from anabranch.flows import fetching
 from anabranch.flows.context import Turn
 from anabranch.flows.program import Deployed, Reading, reading_name
 from anabranch.flows.strategy import Worker
+from anabranch.flows.throttle import Throttle
+from anabranch.flows.watermarks import Progress, Report, Times, times_in
 from anabranch.flows.worker import WorkerVat
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict
@@ -24,122 +28,284 @@ from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
-_QUEUEING = 0.25
-"""The window grows until records wait this many seconds in queues."""
-_LEAST, _MOST_BATCHES = 4, 128
 _READING_SECONDS = 0.02
+_RETRY_SECONDS, _REST_SECONDS = 1.0, 0.25
+_MARKING_SECONDS = 0.5
+"""Reading waits for a watermark that takes longer, or what it closes could pile up."""
+
+
+class Flight(NamedTuple):
+    """One turn's reading."""
+
+    number: int
+    at: float
+    records: int
+    new: list[Hashable]
+    behind: list[Hashable] | None
+    """None if that is not known."""
+    gone: list[Hashable]
 
 
 class ReaderVat(WorkerVat):
     def __init__(self, job: str, node: str, identity: Worker, state: None) -> None:
         super().__init__(job, node, identity, state)
-        self._positions: Dict[Hashable, tuple[Any, ...]] = Dict()
-        self._track = self._total = self._flying = 0
-        self._window, self._quickest = float(_LEAST), math.inf
+        self._positions: Dict[Hashable, Any] = Dict()
+        self._throttle, self._progress = Throttle(), Progress()
+        self._total = self._flights = self._landings = self._fetches = 0
+        self._early: dict[int, tuple[Flight, Times]] = {}
+        """Flights that landed before an earlier one."""
+        self._halted = self._ended = self._asked = self._following = False
         self._resolver: Ref[Any] | None = None
-        self._halted = self._ended = self._asked = False
-        self._cursor: tuple[Reading, Cursor] | None = None
+        self._pusher: tuple[int, Ref[Any]] | None = None
+        self._loaded: Ref[Any] | None = None
+        self._loading: set[Hashable] | None = None
+        self._reported: dict[str, Report] = {}
+        self._reporting_since: float | None = None
+        self._scan: tuple[Reading, Scan] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cursor": None}
+        return vars(self) | {"_scan": None}
 
     def read(self) -> Promise[int | None]:
         """Answer when nothing is in flight: with the count of records, or None if it was halted."""
-        self._track, self._cursor, self._quickest = 0, None, math.inf
-        self._halted = self._ended = False
+        self._halted = self._ended = self._following = False
+        self._scan, self._loading, self._reported = None, None, {}
+        self._throttle.begin()
+        if self._node().step.timings:
+            tracks = [*self._positions, *(name for name, _ in self._reading().tracks)]
+            self._progress.begin(tracks, verbs.now())
         done, self._resolver = verbs.promise()
         self._go_on()
+        return done
+
+    def loaded(self) -> Promise[int | None]:
+        """Right after `read`: answer once each track has caught up, or with None if halted."""
+        done, self._loaded = verbs.promise()
         return done
 
     def halt(self) -> None:
         self._halted = True
         self._go_on()
 
+    def end(self) -> None:
+        """No more records are wanted."""
+        self._ended = True
+        self._go_on()
+
+    # The three ways
+
     def pull(self) -> None:
-        self._asked, before, start = False, self._total, verbs.now()
-        if not self._halted:
-            done = self._take_turn(self._read_batches)
-            self._flying += (count := self._total - before)
-            if done is None:
-                self._landed(count, start)
-            else:
-                verbs.when(done, functools.partial(self._landed, count, start))
-        self._go_on()
-
-    def _go_on(self) -> None:
-        if self._resolver is None or self._asked:
-            return
+        self._asked = False
         if not (self._halted or self._ended):
-            if self._flying < self._window:
-                self._asked = True
-                verbs.export(self).pull()
-        elif not self._flying:
-            self._resolver.resolve(self._total if self._ended else None)
-            self._resolver = None
-
-    def _landed(self, count: int, start: float, result: object = None) -> None:
-        """Grow the window by what landed quickly, and shrink it by what did not."""
-        self._flying -= count
-        took = verbs.now() - start
-        self._quickest = min(self._quickest, took) if count else self._quickest
-        quick = took < max(_QUEUEING, 3 * self._quickest)
-        growth = min(max(_QUEUEING / 2 / (took or 1e-9), 1), 30) if quick else -0.5
-        self._window = max(_LEAST, self._window + growth * count)
+            self._fly(self._scanned())
         self._go_on()
 
-    def _read_batches(self, turn: Turn, node: Deployed) -> None:
-        """With a wide window, several share the cost of a turn and of its promise."""
-        until = verbs.now() + _READING_SECONDS
-        for _ in range(max(1, int(self._window) // node.step.batch_size // 16)):
-            self._read_batch(turn, node, until)
+    def offer(self, deployment: int, news: News | Exception | None) -> Promise[Any] | None:
+        """Answer when more is wanted, with how much and the positions; or None, for no more."""
+        if deployment != self._program().number:
+            return None
+        if news is not None:
+            if self._halted or self._ended:
+                return None
+            self._fly([news])
+        if self._pusher:
+            self._pusher[1].resolve()
+        wanted, resolver = verbs.promise()
+        self._pusher = deployment, resolver
+        self._go_on()
+        return wanted
+
+    def _fetch(self, count: int) -> None:
+        self._fetches += 1
+        positions = None if self._following else dict(self._positions)
+        news = verbs.effect(fetching.fetch, *self._address(), positions, count, retries=0)
+        then = functools.partial(self._fetched, self._program().number, verbs.now(), count)
+        verbs.when(news, then, then)
+
+    def _fetched(self, deployment: int, since: float, count: int, news: Any) -> None:
+        current = deployment == self._program().number and not self._ended
+        self._following = current and isinstance(news, News) and news.behind is not None
+        rest = 0.0
+        if isinstance(news, MessageTooLargeError) and count > 1:
+            self._fetch(count // 2)
+            return
+        if current and news is not None:
+            self._fly([news])
+            self.note_trouble(self.node, news.trouble)
+            if not (news.pieces or news.ended):  # it should have waited
+                rest = since + (_REST_SECONDS if self._following else _RETRY_SECONDS) - verbs.now()
+        if rest > _REST_SECONDS / 2 and not (self._halted or (self._following and news.behind)):
+            verbs.after(rest, self._rested)
+        else:
+            self._rested()
+
+    def _rested(self) -> None:
+        self._asked = False
+        self._go_on()
+
+    def _scanned(self) -> Any:
+        """With a wide window, several batches share the cost of a turn and of its promise."""
+        reading, step = self._reading(), self._node().step
+        if self._scan is None or self._scan[0] is not reading:
+            self._scan = reading, Scan(reading.source, reading.tracks, self._positions)
+        until, size = verbs.now() + _READING_SECONDS, step.batch_size
+        for _ in range(max(1, self._throttle.share(size, 16) // size)):
+            yield self._scan[1].read(self._wanted(size), lambda: verbs.now() > until)
             if self._ended or verbs.now() > until:
                 return
 
-    def _read_batch(self, turn: Turn, node: Deployed, until: float) -> None:
-        size = node.step.batch_size
-        self._window = min(self._window, max(_LEAST, _MOST_BATCHES * size))
-        size = min(size, max(1, int(self._window) // 4))
-        records: list[Any] = []
-        starts: list[int] = []
-        locators: list[Callable[[int], Place | None]] = []
-        reading = supplied(reading_name(self.job, self.identity.number))
-        while len(records) < size and (not starts or verbs.now() <= until):
-            if self._track >= len(reading.tracks):
-                self._ended = True
-                break
-            cursor = self._open(reading)
-            batch = cursor.read(size - len(records))
-            self._positions[reading.tracks[self._track][0]] = tuple(cursor.position)
-            if batch is None:
-                self._track, self._cursor = self._track + 1, None
-            else:
-                starts.append(len(records))
-                locators.append(batch.locate)
-                records += batch.records
+    # Flights
+
+    def _go_on(self) -> None:
+        if self._resolver is None:
+            return
+        if self._halted or self._ended:
+            if not self._asked and self._flights == self._landings:
+                self._close()
+            return
+        marking = verbs.now() - (self._reporting_since or verbs.now())
+        if self._asked or not self._throttle.is_open or marking > _MARKING_SECONDS:
+            return
+        way, most = self._reading().way, 8 * self._node().step.batch_size
+        if way == "pushed":
+            if self._pusher and self._pusher[0] == self._program().number:
+                self._pusher[1].resolve((self._wanted(most), dict(self._positions)))
+                self._pusher = None
+            return
+        self._asked = True
+        if way == "polled":
+            self._fetch(self._wanted(most))
+        else:
+            verbs.export(self).pull()
+
+    def _wanted(self, most: int) -> int:
+        step = self._node().step
+        return -(-min(most, self._throttle.share(step.batch_size, 4)) // step.unit) * step.unit
+
+    def _close(self) -> None:
+        total = self._total if self._ended else None
+        self.note_trouble(self.node, None)
+        self._report(final=True)
+        if self._following:
+            self._fetches, self._following = self._fetches + 1, False
+            verbs.effect(fetching.hang_up, *self._address(), retries=0)
+        for resolver in filter(None, (self._loaded, self._resolver)):
+            resolver.resolve(total)
+        if self._pusher and self._ended:
+            self._pusher[1].resolve()
+            self._pusher = None
+        self._loaded = self._resolver = self._scan = None
+
+    def _fly(self, all_news: Any) -> None:
+        """Pass records on, and note when all that they caused is done."""
+        before, at, new, gone = self._total, verbs.now(), list[Hashable](), list[Hashable]()
+        behind: Any = None
+
+        def work(turn: Turn, node: Deployed) -> None:
+            nonlocal behind
+            for news in all_news:
+                if isinstance(news, Exception):
+                    raise news
+                for track, position, batches, last in news.pieces:
+                    turn.origin = self.identity.number, track
+                    new.extend([track] * (track not in self._positions))
+                    self._deliver(turn, node, batches)
+                    self._positions[track] = position
+                    gone.extend([track] * last)
+                    if last and position is None:
+                        del self._positions[track]
+                behind = None if news.behind is None or news.trouble else list(news.behind)
+                self._ended |= news.ended or turn.satisfied
+
+        done = self._take_turn(work)
+        self._flights += 1
+        self._throttle.flying += (count := self._total - before)
+        flight = Flight(self._flights, at, count, new, behind, gone)
+        if done is None:
+            self._landed(flight, None, False)
+        else:
+            verbs.when(done, functools.partial(self._landed, flight))
+
+    def _deliver(self, turn: Turn, node: Deployed, batches: Any) -> None:
+        size = -(-node.step.batch_size // node.step.unit) * node.step.unit
+        for unreadable, run in itertools.groupby(batches, lambda b: isinstance(b, ReadError)):
+            if turn.satisfied:
+                return
+            if unreadable:
+                errors: list[Any] = list(run)
+                if "unreadable" not in node.step.links:
+                    raise errors[0]
+                self._total += len(errors)
+                turn.forward(node, "unreadable", errors)
+                continue
+            whole = joined(list(run))
+            for start in range(0, len(whole.records), size):
+                self._deliver_batch(turn, node, sliced(whole, start, size))
+
+    def _deliver_batch(self, turn: Turn, node: Deployed, batch: Batch) -> None:
+        records = batch.records
+        # Items are read again after an undone turn, so an operation must not change the originals.
+        if isinstance(self._reading().source, Items) and any(map(is_mutable, records)):
+            records = list(thread.scope.loads(thread.scope.dumps(records)))
         self._total += len(records)
-        given = _own_copy(records, reading)
+        turn.read = Batch(records, batch.locate)
         try:
-            if given:
-                turn.deliver(node, "in", given)
+            turn.deliver(node, "in", records)
         except Exception as error:
             culprits = list(map(id, turn.culprit or ()))
-            index = next((n for n, record in enumerate(given) if id(record) in culprits), None)
-            if index is not None:
-                piece = bisect.bisect(starts, index) - 1
-                if place := locators[piece](index - starts[piece]):
-                    error.add_note(f"  from: {place}")
+            index = next((n for n, record in enumerate(records) if id(record) in culprits), None)
+            if index is not None and (place := batch.locate(index)):
+                error.add_note(f"  from: {place}")
             raise
 
-    def _open(self, reading: Reading) -> Cursor:
-        if self._cursor is None or self._cursor[0] is not reading:
-            name, track = reading.tracks[self._track]
-            position = Position(*self._positions.get(name, ()))
-            self._cursor = reading, Cursor(reading.source, name, track, position)
-        return self._cursor[1]
+    def _landed(self, flight: Flight, answer: Any, go_on: bool = True) -> None:
+        self._throttle.landed(flight.records, verbs.now() - flight.at)
+        times = {(node, at[1]): t for (node, at), t in times_in(answer).items()}
+        self._early[flight.number] = flight, times
+        timings = self._node().step.timings if self.node in self._program().nodes else {}
+        while self._landings + 1 in self._early:
+            self._landings += 1
+            flight, times = self._early.pop(self._landings)
+            if timings:
+                if flight.behind is None:
+                    self._progress.begin(flight.new, flight.at)
+                busy = [*flight.new, *(flight.behind or ())]
+                self._progress.note(timings, times, busy, flight.gone, flight.at)
+            if flight.behind is not None:
+                behind = set(flight.behind)
+                self._loading = behind if self._loading is None else self._loading & behind
+        if self._loaded is not None and self._loading == set():
+            self._loaded.resolve(self._total)
+            self._loaded = None
+        self._report()
+        if go_on:
+            self._go_on()
 
+    def _report(self, final: bool = False) -> None:
+        program, known = self._program(), self._loading is not None or (final and self._ended)
+        if not known or self.node not in program.nodes or (self._reporting_since and not final):
+            return
+        step, ended = self._node().step, self._ended and self._flights == self._landings
+        reports = {
+            node: self._progress.report(node, timing, step.label, ended)
+            for node, timing in step.timings.items()
+        }
+        if reports != self._reported:
+            self._reported, self._reporting_since = reports, verbs.now()
+            verbs.when(program.controller.report(self.identity.number, reports), self._heard)
 
-def _own_copy(records: list[Any], reading: Reading) -> list[Any]:
-    """Items are read again after an undone turn, so an operation must not change the originals."""
-    if isinstance(reading.source, Items) and any(map(is_mutable, records)):
-        return list(thread.scope.loads(thread.scope.dumps(records)))
-    return records
+    def _heard(self, result: object) -> None:
+        self._reporting_since = None
+        if self._resolver is not None:
+            self._report()
+            self._go_on()
+
+    def _node(self) -> Deployed:
+        return self._program().nodes[self.node]
+
+    def _reading(self) -> Reading:
+        reading: Reading = supplied(reading_name(self.job, self.identity.number))
+        return reading
+
+    def _address(self) -> tuple[str, int, int]:
+        return self.job, self.identity.number, self._fetches

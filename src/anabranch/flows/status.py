@@ -9,6 +9,7 @@ from anabranch.base.errors import UsageError
 from anabranch.base.text import printable
 from anabranch.flows.controller import Stored
 from anabranch.flows.plan import Plan
+from anabranch.flows.watermarks import NEVER
 from anabranch.flows.workflow import Step
 from anabranch.vats.core.messages import Placement, host_name
 from anabranch.vats.core.outcomes import error_of
@@ -44,14 +45,19 @@ class NodeStatus:
     hottest_keys: list[tuple[str, float]]
     """The repr of each, and its share of recent records, estimated from a sample."""
     advice: str | None
+    late: int = 0
+    watermark: float | None = None
+    held_by: str | None = None
+    """The partition that the watermark waits for."""
 
 
 @dataclass(frozen=True)
 class JobStatus:
     name: str
     state: str
-    """running, paused, stopped or finished."""
+    """running, waiting, paused, stopped or finished."""
     error: str | None
+    """Why it is paused, or which source or sink it is waiting for."""
     nodes: dict[str, NodeStatus]
 
     def to_dict(self) -> dict[str, Any]:
@@ -62,6 +68,11 @@ class JobStatus:
         for node in self.nodes.values():
             counts = f"{node.records_in:,} in, {node.records_out:,} out, {node.backlog:,} waiting"
             lines.append(f"  {node.name}, {node.strategy}: {counts}")
+            if node.late:
+                lines.append(f"    {node.late:,} late")
+            if node.watermark is not None or node.held_by:
+                held = f", held by {node.held_by}" if node.held_by else ""
+                lines.append(f"    watermark: {node.watermark}{held}")
             if len(node.workers) > 1:
                 loads = " ".join(f"{worker.load:,}" for worker in node.workers)
                 lines.append(f"    loads: {loads}; imbalance {node.imbalance:.3f}")
@@ -78,12 +89,12 @@ def read_job_status(
 ) -> JobStatus:
     if (summary := store.summary(controller._vat)) is None:
         raise UsageError(f"The job {name!r} was deleted.")
-    state, retired = summary
+    state, retired, marks = summary
     summaries: dict[int, Any] = {
-        n: store.summary(ref._vat) or ({}, {}) for n, ref in stored.refs.items()
+        n: store.summary(ref._vat) or ({}, {}, {}) for n, ref in stored.refs.items()
     }
     total: Counter[tuple[str, str]] = Counter(retired)
-    for counts, _ in summaries.values():
+    for counts, *_ in summaries.values():
         total.update(counts)
     nodes = {}
     for node, step in plan.items():
@@ -96,9 +107,9 @@ def read_job_status(
             for worker in stored.layouts[node].workers
         ]
         keys: Counter[str] = Counter()
-        for counts, hot in summaries.values():
+        for counts, hot, _ in summaries.values():
             keys.update({k: share * counts[node, "in"] for k, share in hot.get(node, {}).items()})
-        seen = sum(counts.get((node, "in"), 0) for counts, _ in summaries.values())
+        seen = sum(counts.get((node, "in"), 0) for counts, *_ in summaries.values())
         hottest = [(key, n / seen) for key, n in keys.most_common(5) if n / seen >= 0.02]
         imbalance, advice = _judge(step, workers, hottest)
         flow = (
@@ -106,8 +117,10 @@ def read_job_status(
             total[node, "out"],
             total[node, "sent"] - total[node, "processed"],
         )
+        mark, holder = marks.get(node, (NEVER, ""))
+        time = total[node, "late"], None if mark == NEVER else mark, holder or None
         nodes[node] = NodeStatus(
-            node, repr(step.strategy), *flow, workers, imbalance, hottest, advice
+            node, repr(step.strategy), *flow, workers, imbalance, hottest, advice, *time
         )
     holds = (store.hold(ref._vat) for ref in (controller, *stored.refs.values()))
     if hold := next(filter(None, holds), None):
@@ -115,6 +128,9 @@ def read_job_status(
         return JobStatus(
             name, "paused", "\n".join([hold.reason, *getattr(cause, "__notes__", ())]), nodes
         )
+    troubles = [f"{n}: {why}" for *_, own in summaries.values() for n, why in own.items()]
+    if troubles and state == "running":
+        return JobStatus(name, "waiting", "\n".join(dict.fromkeys(troubles)), nodes)
     return JobStatus(name, state, None, nodes)
 
 

@@ -90,6 +90,14 @@ class Strategy:
         """Take the keys whose timers are due, as `process` takes a batch."""
         raise NotImplementedError(f"{self} has no on_timer hook, so a timer cannot be set.")
 
+    def on_watermark(self, ctx: "Context", keys: list[Any], state: Any, role: str) -> Any:
+        """Take the keys that `ctx.watermark` has woken, once the roles before have done so."""
+        raise NotImplementedError(f"{self} has no on_watermark hook.")
+
+    def locate(self, deployment: Any, key: Any) -> Worker:
+        """For `job.state`: give the worker whose state, a dict, has this key."""
+        raise UsageError(f"{self} does not keep a key's state in one place, so it cannot be read.")
+
     def finish(self, ctx: "Context", state: Any, role: str) -> Any:
         """At the end of input, once nothing is in flight in the node. Give the next state."""
 

@@ -10,18 +10,26 @@ from anabranch.flows.operation import has
 from anabranch.flows.workflow import Step
 
 Counts = dict[tuple[str, str], int]
-"""By (node, what): in, out, sent to its workers, or processed by them."""
+"""By (node, what): in, out, late, sent to its workers, or processed by them."""
 _SAMPLE, _LONGEST_GAP = 16, 10_000
 
 
 class Tally:
     def __init__(self) -> None:
         self.counts: Counts = {}
+        self.troubles: dict[str, str] = {}
+        """Why it waits for a node's source or sink."""
         self._sampled_at: dict[str, int] = {}
         self._keys: dict[str, HotKeys] = {}
 
     def add(self, node: str, what: str, count: int) -> None:
         self.counts[node, what] = self.counts.get((node, what), 0) + count
+
+    def note_trouble(self, node: str, trouble: str | None) -> None:
+        if trouble is None:
+            self.troubles.pop(node, None)
+        else:
+            self.troubles[node] = trouble
 
     def enter(self, step: Step, port: str, records: list[Any]) -> None:
         """Count records that come to a node, and look at the keys of a few."""

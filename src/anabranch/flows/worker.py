@@ -1,22 +1,29 @@
 """The vat behind each worker of a strategy. It holds names and state; the code is supplied."""
 
+import functools
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from anabranch.flows.alarms import Alarms
 from anabranch.flows.context import Turn
+from anabranch.flows.operation import DROP, has
 from anabranch.flows.outbox import Outbox
 from anabranch.flows.program import Deployed, Program, program_name
 from anabranch.flows.strategy import Batch, Worker
 from anabranch.flows.tally import Counts, Tally
+from anabranch.flows.watermarks import NEVER, times_in
 from anabranch.vats import verbs
+from anabranch.vats.containers import Dict
+from anabranch.vats.containers.tracking import as_key
 from anabranch.vats.core.names import NotSupplied
 from anabranch.vats.core.outcomes import PASS_THROUGH, Undo
 from anabranch.vats.references import Promise
+from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
-_TIMERS_AT_ONCE = 1000
+_TIMERS_AT_ONCE = 5000
 
 
 class WorkerVat:
@@ -28,6 +35,10 @@ class WorkerVat:
         self.job, self.node, self.identity, self.state = job, node, identity, state
         self.local: dict[str, tuple[int, dict[Any, Any]]] = {}
         self.tally, self.alarms = Tally(), Alarms()
+        self.deadlines = Alarms()
+        self.watermark = self.last_deadline = NEVER
+        self.newest: Dict[tuple[str, Hashable], float] = Dict()
+        """By (stamping node, origin): the newest time that has passed through here."""
         self._outboxes: dict[str, Outbox] = {}
         self._ticking = False
         self._armed = math.inf
@@ -38,19 +49,33 @@ class WorkerVat:
         vars(self).update(state)
         self._program()  # without the code, sleep now rather than fail in a turn
 
-    def process(self, port: str, records: list[Any]) -> Promise[Any] | None:
+    def process(self, port: str, records: list[Any], origin: Hashable) -> Promise[Any] | None:
         self.tally.add(self.node, "processed", len(records))
         self.tally.add(self.node, "load", len(records))
-        return self._hook("process", port, Batch(records, port))
+        return self._hook("process", port, Batch(records, port), origin=origin)
 
-    def start(self) -> None:
-        self._ticking = True
+    def look_up(self, key: Any, default: Any) -> Any:
+        operation = self._program().nodes[self.node].step.operation
+        if (state := dict.get(self.state, as_key(key), DROP)) is not DROP and has(
+            operation, "view"
+        ):
+            state = operation.view(thread.scope.loads(thread.scope.dumps(state)))
+        return default if state is DROP else state
+
+    def start(self, watermark: float) -> None:
+        self._ticking, self.watermark = True, max(watermark, self.watermark)
         self._arm()
 
-    def freeze(self) -> Promise[Any] | None:
-        """Let no more timers fire."""
+    def advance(self, watermark: float) -> Promise[list[Any]]:
+        """Wake the keys that are due. Answer first with the next watermark that would matter."""
+        self.watermark, node = max(watermark, self.watermark), self._program().nodes.get(self.node)
+        following = node.step.operation.next_watermark(self.watermark) if node else watermark
+        return verbs.gather([following, self._ringing, self._wake([], None)])
+
+    def freeze(self) -> Promise[list[Any]]:
+        """Let no more timers fire. Answer first with the watermark that would flush it."""
         self._ticking = False
-        return self._ringing
+        return verbs.gather([self.last_deadline, self._ringing])
 
     def finish(self) -> Promise[Any]:
         """At the end of input, each timer that is set fires once, without waiting."""
@@ -67,8 +92,21 @@ class WorkerVat:
 
     def outbox(self, sink: str) -> Outbox:
         if sink not in self._outboxes:
-            self._outboxes[sink] = Outbox(self.job, sink, self.identity.number, self.tally)
+            self._outboxes[sink] = Outbox(self, sink)
         return self._outboxes[sink]
+
+    def note_trouble(self, node: str, trouble: str | None) -> None:
+        if trouble and node not in self.tally.troubles:
+            thread.scope.notify(logging.WARNING, f"The job {self.job!r} is waiting: {trouble}")
+        self.tally.note_trouble(node, trouble)
+
+    def _wake(self, earlier: list[Any], answer: Any) -> Any:
+        """A few keys in each turn, and the next few when those are done."""
+        times = [times_in([earlier, answer])]
+        if not (keys := self.deadlines.take(self.watermark, _TIMERS_AT_ONCE)):
+            return times
+        done = verbs.gather([self._hook("on_watermark", None, keys)])
+        return verbs.when(done, functools.partial(self._wake, times))
 
     def _program(self) -> Program:
         program: Program = supplied(program_name(self.job))
@@ -77,10 +115,10 @@ class WorkerVat:
         return program
 
     def _hook(
-        self, name: str, port: str | None, *args: Any, keep: bool = True
+        self, name: str, port: str | None, *args: Any, keep: bool = True, origin: Hashable = None
     ) -> Promise[Any] | None:
         def call(turn: Turn, node: Deployed) -> None:
-            hook = getattr(node.step.strategy, name)
+            hook, turn.origin = getattr(node.step.strategy, name), origin
             state = turn.run(node, port, hook, *args, self.state, self.identity.role)
             if state is not None and keep:
                 self.state = state
@@ -116,4 +154,4 @@ class WorkerVat:
             self._arm()
 
     def _summarise(self) -> Any:
-        return self.tally.counts, self.tally.hot_keys()
+        return self.tally.counts, self.tally.hot_keys(), self.tally.troubles

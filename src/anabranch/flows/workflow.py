@@ -11,12 +11,15 @@ from anabranch.connectors.sink import Appender, Sink
 from anabranch.connectors.source import Source
 from anabranch.flows.operation import Identity, Operation
 from anabranch.flows.strategy import MAX_WORKERS, Local, Single, Strategy
+from anabranch.flows.watermarks import Timing
 
 if TYPE_CHECKING:
     from anabranch.flows.job import Job
     from anabranch.vats.owner import Owner
 
 MAX_NAME = 200
+SIDE_PORTS = ("late", "unreadable")
+"""Outputs that are linked only by name."""
 
 
 @dataclass
@@ -35,10 +38,18 @@ class Step:
     label: str
     source: Source[Any] | None = None
     readers: int = 0
+    """For a source, 0 leaves it to the deployment."""
     batch_size: int = 0
+    unit: int = 1
+    """A source's batches are multiples of this, where there are enough records."""
+    after: tuple[str, ...] = ()
     appender: Appender[Any] | None = None
     links: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     """For each output, the (node, input) that it leads to."""
+    timings: dict[str, Timing] = field(default_factory=dict)
+    """For a source or a holding node: the stamping nodes whose watermarks wait for it."""
+    in_order: bool = False
+    """Whether each of its senders sees a track's records in their order."""
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.line})"
@@ -102,6 +113,7 @@ class Node:
 
     def _port(self, side: str) -> tuple[str, str]:
         ports = self._ports[side]
+        ports = {port: end for port, end in ports.items() if port not in SIDE_PORTS} or ports
         if len(ports) == 1:
             return next(iter(ports.values()))
         choices = " or ".join(f"node[{port!r}]" for port in ports)
@@ -150,21 +162,34 @@ class Workflow:
         *,
         name: str | None = None,
         strategy: Strategy | None = None,
-        readers: int = 1,
+        readers: int | None = None,
         batch_size: int = 1000,
+        after: Iterable[Node] = (),
     ) -> Node:
-        """Add a source. Its `readers` share its files, and its strategy routes what they read."""
+        """Add a source. Its `readers` share its files, and its strategy routes what they read.
+
+        It starts when the nodes `after` have finished, or if they are endless, have caught up.
+        A record that cannot be read pauses the job, unless the port "unreadable" is linked.
+        """
         if not isinstance(source, Source):
             raise UsageError(
                 f"{calling_line()}: a source is one of anabranch.sources, such as "
                 f"sources.items(list) or sources.jsonl(path), not {source!r:.60}."
             )
-        require_count("readers", readers, 1)
+        require_count("readers", 1 if readers is None else readers, 1)
         require_count("batch_size", batch_size, 1)
-        if readers > MAX_WORKERS:
+        if readers and readers > MAX_WORKERS:
             raise UsageError(f"readers can be at most {MAX_WORKERS:,}, not {readers:,}.")
-        extras = {"source": source, "readers": readers, "batch_size": batch_size}
-        return self._add(name, "source", Identity(), strategy, (), ("out",), str(source), **extras)
+        gates = [after] if isinstance(after, Node) else list(after)
+        if not all(
+            isinstance(n, Node) and n._flow is self and n.name in self._steps for n in gates
+        ):
+            raise UsageError(f"{calling_line()}: after= takes nodes of this workflow.")
+        extras = {"source": source, "readers": readers or 0, "batch_size": batch_size}
+        extras["after"] = tuple(node.name for node in gates)
+        node = self._add(name, "source", Identity(), strategy, (), ("out",), str(source), **extras)
+        node._ports["output"]["unreadable"] = node.name, "unreadable"
+        return node
 
     def sink(
         self,
@@ -172,8 +197,9 @@ class Workflow:
         *,
         name: str | None = None,
         strategy: Strategy | None = None,
+        kind: str = "sink",
     ) -> Node:
-        """Add a sink. Each worker that its strategy sends records to writes on its own."""
+        """Add a sink, by default named after `kind`. Each worker with records writes apart."""
         if not isinstance(sink, Sink | Appender):
             raise UsageError(
                 f"{calling_line()}: a sink is one of anabranch.sinks, such as sinks.jsonl(path), "
@@ -182,7 +208,7 @@ class Workflow:
         appender = sink if isinstance(sink, Appender) else sink.appender()
         label = str(sink) if isinstance(sink, Sink) else type(sink).__name__
         strategy = strategy or (Single() if appender.single else None)
-        return self._add(name, "sink", Identity(), strategy, ("in",), (), label, appender=appender)
+        return self._add(name, kind, Identity(), strategy, ("in",), (), label, appender=appender)
 
     def input(self, port: str = "in") -> Node:
         """For a workflow that is used as a node: give the node that is one of its inputs."""
@@ -198,8 +224,9 @@ class Workflow:
         `drop` names the stored nodes that are gone for good, with their state.
         """
         from anabranch.flows.deployment import deploy
+        from anabranch.flows.job import Job
 
-        return deploy(self, cluster, {drop} if isinstance(drop, str) else set(drop))
+        return deploy(self, cluster, drop, Job)
 
     def to_dot(self) -> str:
         """Give the graph in Graphviz's language."""
@@ -259,7 +286,8 @@ class Workflow:
             step = inner._steps[old]
             prefix = inner.name if name is None else chosen
             kind = f"{prefix}/{old if step.named else step.kind}"
-            self._steps[new] = replace(step, name=new, kind=kind, named=step.named and bool(name))
+            named, after = step.named and bool(name), tuple(map(renamed.__getitem__, step.after))
+            self._steps[new] = replace(step, name=new, kind=kind, named=named, after=after)
         for link in list(inner._links):
             self._links.append(
                 link._replace(source=renamed[link.source], target=renamed[link.target])

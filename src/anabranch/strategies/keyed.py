@@ -3,6 +3,7 @@
 from operator import itemgetter
 from typing import Any
 
+from anabranch.base.keys import stable_hash
 from anabranch.flows.context import Context
 from anabranch.flows.layout import Deploying
 from anabranch.flows.operation import DROP, has
@@ -35,6 +36,9 @@ class Keyed(Strategy):
             return self._take_over(ctx, batch, states)
         react, initial, dropped = ctx.operation.react, _initial(ctx), []
         keys, get, put = states.edit(keys_of(batch, ctx.operation.key))
+        if has(ctx.operation, "react_all"):
+            ctx.operation.react_all(zip(keys, batch, strict=True), get, put, ctx)
+            return None
         for key, record in zip(keys, batch, strict=True):
             ctx.key, state = key, get(key, DROP)
             put(key, state := react(initial() if state is DROP else state, record, ctx))
@@ -54,6 +58,18 @@ class Keyed(Strategy):
                 del states[ctx.key]
                 ctx.cancel_timer()
 
+    def on_watermark(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
+        wake, (keys, get, put) = ctx.operation.on_watermark, states.edit(keys)
+        for ctx.key in keys:
+            if (state := get(ctx.key, DROP)) is not DROP:
+                put(ctx.key, state := wake(state, ctx))
+                if state is DROP:
+                    del states[ctx.key]
+
+    def locate(self, deployment: Any, key: Any) -> Worker:
+        worker: Worker = deployment[stable_hash(key) % len(deployment)]
+        return worker
+
     def finish(self, ctx: Context, states: States, role: str) -> None:
         if has(ctx.operation, "finish"):
             for ctx.key, state in states.items():
@@ -61,16 +77,20 @@ class Keyed(Strategy):
 
     def rescale(self, ctx: Context, states: States, role: str) -> None:
         keys = [*states, *(key for key in ctx.timers if key not in states)]
-        entries = [(key, states.get(key, DROP), ctx.timers.get(key)) for key in keys]
+        timers, deadlines, last = ctx.timers, ctx.deadlines, ctx.last_deadline
+        entries = [(k, states.get(k, DROP), timers.get(k), deadlines.get(k), last) for k in keys]
         for worker, part in scatter(entries, itemgetter(0), self.keepers(ctx)):
             ctx.send(worker, part, MOVED)
 
     def _take_over(self, ctx: Context, entries: Batch, states: States) -> None:
-        for key, state, due in entries:
+        for key, state, due, deadline, last in entries:
             if state is not DROP:
                 states[key] = state
             if due is not None:
                 ctx.set_timer(max(0, due - now()), key)
+            if deadline is not None:
+                ctx.wake_at(deadline, key, flush=False)
+                ctx.wake_at(max(deadline, last), key, flush=deadline <= last)
 
     def advise(self, operation: Any, hottest: float, workers: int) -> str | None:
         if has(operation, "meet"):

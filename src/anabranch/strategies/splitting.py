@@ -8,7 +8,7 @@ from anabranch.base.errors import UsageError, require_seconds
 from anabranch.flows.context import Context
 from anabranch.flows.layout import Deploying
 from anabranch.flows.operation import has, is_stateful
-from anabranch.flows.strategy import Batch, Worker, deal, scatter
+from anabranch.flows.strategy import Batch, Strategy, Worker, deal, scatter
 from anabranch.strategies.keyed import MOVED, Keyed, States
 from anabranch.vats.containers import Dict
 
@@ -23,9 +23,9 @@ class Roles(NamedTuple):
 class Splitting(Keyed):
     """A subclass says only how to `route`.
 
-    Splitters react to the records. Every `merge_every` seconds, and at the end, they send their
-    states to keepers, which merge them and `report`; only keepers emit. With `merge=False` there
-    are no keepers, and each splitter emits from its partial state.
+    Splitters react to the records. Every `merge_every` seconds, at watermarks and at the end, they
+    send their states to keepers, which merge them and `report`; only keepers emit. With
+    `merge=False` there are no keepers, and each splitter emits from its partial state.
     """
 
     roles = ("splitter", "keeper")
@@ -46,6 +46,8 @@ class Splitting(Keyed):
 
     def check(self, operation: Any) -> None:
         if self.merge and not has(operation, "merge"):
+            if why := getattr(operation, "why_no", {}).get("merge"):
+                raise UsageError(f"{self} splits a key's state. {why}")
             raise UsageError(
                 f"{self} splits a key's state, and needs merge(a, b) to add it up. Add that, or "
                 "ask for partial results with merge=False."
@@ -84,6 +86,16 @@ class Splitting(Keyed):
         for worker, part in scatter(list(states.items()), itemgetter(0), self.keepers(ctx)):
             ctx.send(worker, part, PARTIAL)
         return states.clear()
+
+    def on_watermark(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
+        if self.merge and role == "splitter":
+            return self.on_timer(ctx, keys, states, role)
+        return super().on_watermark(ctx, keys, states, role)
+
+    def locate(self, deployment: Any, key: Any) -> Worker:
+        if not deployment.keepers:
+            return Strategy.locate(self, deployment, key)
+        return super().locate(deployment.keepers, key)
 
     def rescale(self, ctx: Context, states: States, role: str) -> None:
         if role == "splitter":

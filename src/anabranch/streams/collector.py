@@ -39,6 +39,8 @@ class Collector(Generic[T, R]):
     light = False
     """Are states small, and combined and finished without user code? Then the client does it."""
     batch: Function | None = None
+    ordered = False
+    """Does the result depend on the order of the records? Then no strategy may split a key."""
 
     @overload
     def __init__(
@@ -127,6 +129,7 @@ class ByKeyCollector(Collector[T, dict[K, V]]):
         self = cls.__new__(cls)
         self.name, self.key = name, key
         self.downstream, self.light = check_collector(downstream), downstream.light
+        self.ordered = downstream.ordered
         return self
 
     def start(self) -> dict[Any, Any]:

@@ -128,14 +128,7 @@ class Context:
         self.report.diverted[to.id] += 1
         if to.limit is not None and self.report.diverted[to.id] > to.limit:
             raise too_many_diverted(to) from error
-        entry = {
-            "step": str(label),
-            "error": type(error).__name__,
-            "message": str(error),
-            "file": place.source if place else None,
-            "line": place.position if place else None,
-            "record": _as_json(record),
-        }
+        entry = diverted_entry(label, error, record, place)
         self._diverted.append((to.id, entry))
         if len(self._diverted) >= BATCH or weigh([entry]) > MB:
             self.send_diverted()
@@ -143,8 +136,7 @@ class Context:
     def reject(self, to: Divert | None, label: Label, error: ReadError) -> None:
         if to is None:
             raise error
-        place = Place(error.file, error.line) if error.file and error.line else None
-        self.divert(to, label, error, error.text, place)
+        self.divert(to, label, error, error.text, place_of(error))
 
     def send_diverted(self) -> None:
         if self._diverted:
@@ -153,11 +145,31 @@ class Context:
             self._diverted = []
 
 
-def too_many_diverted(to: Divert) -> DivertLimitError:
-    return DivertLimitError(
+def diverted_entry(
+    label: Label, error: Exception, record: object, place: Place | None
+) -> dict[str, Any]:
+    return {
+        "step": str(label),
+        "error": type(error).__name__,
+        "message": str(error),
+        "file": place.source if place else None,
+        "line": place.position if place else None,
+        "record": _as_json(record),
+    }
+
+
+def place_of(error: ReadError) -> Place | None:
+    return Place(error.file, error.line) if error.file and error.line is not None else None
+
+
+def too_many_diverted(to: Divert, example: dict[str, Any] | None = None) -> DivertLimitError:
+    error = DivertLimitError(
         f"More than {to.limit} records failed, which is the limit of ab.divert.\n"
         "Mend the input or the step, or raise limit=."
     )
+    if example:
+        error.add_note("One of them failed in {step} with {error}: {message}".format(**example))
+    return error
 
 
 def _as_json(record: object) -> object:

@@ -55,9 +55,14 @@ class Diversions:
         if sink.destination in self._outputs:
             raise UsageError(
                 f"This job writes to {sink} twice, and one output would replace the other.\n"
-                "Give the diverted records a path of their own."
+                "Give each a path of its own."
             )
         return Output(sink, self._stack)
+
+    def beside(self, sink: Sink[Any]) -> Output:
+        """Begin an output that is committed with the diverted records."""
+        self._outputs[sink.destination] = output = self.begin(sink)
+        return output
 
     def add(self, counts: Mapping[str, int], batches: Iterable[list[tuple[str, Any]]]) -> None:
         self._counts.update(counts)
@@ -65,11 +70,7 @@ class Diversions:
             for divert in (self._diverts[key] for key in dict(batch)):
                 entries = [entry for key, entry in batch if key == divert.id]
                 if divert.limit is not None and self._counts[divert.id] > divert.limit:
-                    error = too_many_diverted(divert)
-                    error.add_note(
-                        "One of them failed in {step} with {error}: {message}".format(**entries[0])
-                    )
-                    raise error
+                    raise too_many_diverted(divert, entries[0])
                 self._outputs[divert.sink.destination].write(entries)
 
     def commit(self) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+from anabranch.base.errors import UsageError
 from anabranch.base.sizes import MB
 from anabranch.connectors.source import Source
 from anabranch.streams import inlets
@@ -26,6 +27,11 @@ class SourceFeed(Feed):
     def __init__(self, label: Label, source: Source[Any], on_error: Divert | None = None) -> None:
         self.label, self.source, self.on_error = label, source, on_error
         self.description = str(source)
+        if source.endless:
+            raise UsageError(
+                f"{label} is endless, and a batch engine needs an end.\n"
+                "Add .with_engine(engines.Live(...)), or leave out follow=True."
+            )
         self.inlet = partial(inlets.from_source, source)
         self._partitions = source.partitions()
         if isinstance(self._partitions, Sequence):

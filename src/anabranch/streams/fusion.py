@@ -192,15 +192,16 @@ def _stateful(code: Code, step: StatefulMap, pair: str, result: str) -> str:
     return f"""\
 {key} = {pair}[0]
 {both} = {code.call(step.function, state, f"{pair}[1]")}
-if type({both}) is not tuple or len({both}) != 2: {code.bind(_check_pair)}({both})
+if type({both}) is not tuple or len({both}) != 2: {code.bind(check_pair)}({both})
 {table}[{key}], {result} = {both}"""
 
 
-def _check_pair(returned: Any) -> None:
+def check_pair(returned: Any) -> Any:
     if not isinstance(returned, tuple | list) or len(returned) != 2:
         raise UsageError(
             f"The step of stateful_map must return (state, output), not {returned!r:.100}."
         )
+    return returned
 
 
 class _Rebatch(Outlet):

@@ -66,7 +66,7 @@ class ThroughFiles(Exchange):
             yield share_out(pieces, Pieces(), stage)
 
 
-class _Carried(BatchSource[Any]):
+class Carried(BatchSource[Any]):
     """Records that travel inside their task."""
 
     def partitions(self) -> list[Any]:
@@ -86,13 +86,13 @@ class ThroughClient(Exchange):
 
     def __init__(self, label: Label, upstream: Sequence[Stage], route: Route) -> None:
         super().__init__(label, f"receive ({route.description})", upstream)
-        self.inlet = partial(inlets.from_source, _Carried())
+        self.inlet = partial(inlets.from_source, Carried())
 
     def direct(self, job: "Job", paced: bool) -> Batches:
         return job.batches(self.upstream, paced=True)
 
     def waves(self, job: "Job", stage: Stage, paced: bool) -> Iterator[Wave]:
-        return as_they_come(_parts(self.direct(job, paced)), _Carried(), stage, paced)
+        return as_they_come(_parts(self.direct(job, paced)), Carried(), stage, paced)
 
 
 def _parts(batches: Batches) -> Iterator[tuple[Any, list[Any]]]:

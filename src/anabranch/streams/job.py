@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from anabranch.base.bindings import bind_late_names
 from anabranch.base.errors import WorkerLostError
@@ -25,6 +25,7 @@ from anabranch.streams.progress import Progress
 from anabranch.streams.report import JobReport, StageReport, publish
 from anabranch.streams.stages import Batches, Input, Stage, Wave, in_running_order
 
+T = TypeVar("T")
 _PACED_TASKS_PER_WORKER = 4
 _IN_REPORT, _IN_ALL_REPORTS = 4 * MB, 256 * MB
 
@@ -86,6 +87,7 @@ class Job:
         self._sessions: dict[Engine, Session] = {}
         self._runs: weakref.WeakSet[Generator[Done, None, None]] = weakref.WeakSet()
         self._scratch: Any = None
+        self._earlier: list[StageReport] = []
         self._stack = contextlib.ExitStack()
         """Unwinds when the job ends, after its tasks have been stopped."""
 
@@ -104,6 +106,8 @@ class Job:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._report.seconds = time.perf_counter() - self._started
+        if self._earlier:
+            self._report.stages[:] = self._earlier + [s for s in self._report.stages if s.tasks]
         publish(self._report)
         with self._stack:
             for session in self._sessions.values():
@@ -121,6 +125,19 @@ class Job:
 
     def output(self, sink: Sink[Any]) -> Output:
         return self._diversions.begin(sink)
+
+    def side_output(self, sink: Sink[Any]) -> Output:
+        """Begin an output that `commit` commits."""
+        return self._diversions.beside(sink)
+
+    def owning(self, generator: Generator[T, None, None]) -> Generator[T, None, None]:
+        """Have it closed when the job ends."""
+        self._stack.callback(generator.close)
+        return generator
+
+    def add_figures(self, figures: StageReport) -> None:
+        """Report work that was done before any stage."""
+        self._earlier.append(figures)
 
     def commit(self) -> None:
         self._diversions.commit()

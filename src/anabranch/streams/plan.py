@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from anabranch.base.errors import UsageError, require_count
+from anabranch.base.bindings import freeze
+from anabranch.base.errors import UsageError, require_count, require_seconds
 from anabranch.base.usercode import calling_line, name_of
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source
@@ -13,6 +14,7 @@ from anabranch.connectors.source import Source
 if TYPE_CHECKING:
     from anabranch.streams.collector import Collector
     from anabranch.streams.engine import Chooser, Engine
+    from anabranch.streams.windows import Windows
 
 Function = Callable[..., Any]
 How = Literal["inner", "left", "right", "outer"]
@@ -60,6 +62,10 @@ def check_divert(on_error: Divert | None) -> Divert | None:
 @dataclass(frozen=True, eq=False)
 class Step:
     label: Label
+    _: KW_ONLY
+    strategy: Any = None
+    name: str | None = None
+    """These two are for the live engine, where a stateful step is a node."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +101,8 @@ class MapBatches(RecordStep):
 class StatefulMap(RecordStep):
     key: Function
     initial: Function
+    clock: "Clock | None" = None
+    ttl: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +136,42 @@ class Repartition(Counted):
 @dataclass(frozen=True, eq=False)
 class Collect(Step):
     collector: "Collector[Any, Any]"
+    whole: bool = False
+    """Whether keys must come out in the order in which they were first seen."""
+
+
+class Clock(NamedTuple):
+    """How a step tells the time of a record. With no `time`, it is that of its arrival."""
+
+    time: Function | None
+    lateness: float
+    idle: float | None
+    late: Sink[Any] | None
+
+    @classmethod
+    def of(cls, time: Any, lateness: Any, idle: Any, late: Sink[Any] | None) -> "Clock":
+        if time is None and (lateness or idle is not None or late is not None):
+            raise UsageError("lateness=, idle= and late= need time=. By arrival, nothing is late.")
+        return cls(
+            None if time is None else freeze(time, "time"),
+            require_seconds("lateness", lateness),
+            None if idle is None else require_seconds("idle", idle),
+            None if late is None else check_sink(late),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Windowed(Step):
+    windows: "Windows"
+    clock: Clock
+    key: Function | None
+    collector: "Collector[Any, Any]"
+
+
+@dataclass(frozen=True, eq=False)
+class Tee(Step):
+    sink: Sink[Any]
+    branch: "Plan"
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +187,16 @@ class Join(Step):
     how: How
 
 
+class Lookup(Join):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class TimedJoin(Join):
+    bounds: tuple[float, float]
+    clocks: tuple[Clock, Clock]
+
+
 @dataclass(frozen=True, eq=False)
 class WithEngine(Step):
     engine: "Engine | Chooser | str"
@@ -153,6 +207,8 @@ class Plan(NamedTuple):
     source: Source[Any]
     on_error: Divert | None = None
     steps: tuple[Step, ...] = ()
+    name: str | None = None
+    """Of the source's node, in a live job."""
 
     def then(self, step: Step) -> "Plan":
         return self._replace(steps=(*self.steps, step))

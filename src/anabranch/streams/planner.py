@@ -5,11 +5,12 @@ that follow it.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from anabranch.base.errors import UsageError
+from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import BATCH
 from anabranch.streams import inlets, outlets, plan
 from anabranch.streams.collector import ByKeyCollector, Collector
@@ -17,11 +18,18 @@ from anabranch.streams.engine import Chooser, Engine, Situation
 from anabranch.streams.exchanges import Gather, Limited, Positioned, Ranged, Shuffle, Skipped
 from anabranch.streams.feeds import SourceFeed
 from anabranch.streams.handoff import ThroughClient, ThroughFiles, negotiate
+from anabranch.streams.handover import PlanEngine, QueryFeed, Segment, segments
+from anabranch.streams.lowering import lowered
 from anabranch.streams.pieces import EngineSource
 from anabranch.streams.plan import Label, Plan, RecordStep
 from anabranch.streams.reductions import First
 from anabranch.streams.registry import resolve
 from anabranch.streams.stages import End, Feed, Stage
+from anabranch.streams.tee import Branch, Fork
+
+if TYPE_CHECKING:
+    from anabranch.streams.diverting import Output
+    from anabranch.streams.job import Job
 
 
 class Pipe(NamedTuple):
@@ -77,6 +85,14 @@ class Flow(NamedTuple):
     def size(self) -> int:
         return sum(pipe.feed.size for pipe in self.pipes)
 
+    def require_end(self, label: Label) -> "Flow":
+        if any(pipe.feed.endless for pipe in self.pipes):
+            raise UsageError(
+                f"{label} waits for the end of an input that has none.\nLoop over the stream, "
+                "write it to a sink, or take a part of it with .limit(count)."
+            )
+        return self
+
     def on(self, engine: Engine) -> "Flow":
         return Flow(engine, [pipe.on(engine) for pipe in self.pipes])
 
@@ -113,15 +129,11 @@ def flow_of(whole: Plan, default: Engine | None = None) -> Flow:
 
 def _flow(whole: Plan, inherited: Engine | None) -> Flow:
     """A stream that names no engine takes that of the stream it is joined or added to."""
-    source = whole.source
-    held = source if isinstance(source, EngineSource) else None
-    feed = held.feed(whole.label) if held else SourceFeed(whole.label, source, whole.on_error)
-    # The source starts where it can certainly be read, and moves at once if it can do so for free.
-    flow = Flow.of(resolve((held and held.holder) or "inline"), feed)
-    if not (whole.steps and isinstance(whole.steps[0], plan.WithEngine)):
-        flow = flow.on(resolve((held and held.engine) or inherited))
+    taken = [s for s in segments(whole, inherited) if isinstance(s.engine, PlanEngine)]
+    done = taken[-1].stop if taken else 0
+    flow = _queried(whole, taken[-1], inherited) if taken else _read(whole, inherited)
     chooser = None
-    for step in whole.steps:
+    for step in whole.steps[done:]:
         if isinstance(step, plan.WithEngine):
             chooser = step.engine if isinstance(step.engine, Chooser) else None
             where = step.engine
@@ -133,9 +145,66 @@ def _flow(whole: Plan, inherited: Engine | None) -> Flow:
     return flow
 
 
+def _read(whole: Plan, inherited: Engine | None) -> Flow:
+    source = whole.source
+    held = source if isinstance(source, EngineSource) else None
+    feed = held.feed(whole.label) if held else SourceFeed(whole.label, source, whole.on_error)
+    # The source starts where it can certainly be read, and moves at once if it can do so for free.
+    flow = Flow.of(resolve((held and held.holder) or "inline"), feed)
+    if whole.steps and isinstance(whole.steps[0], plan.WithEngine):
+        return flow
+    return flow.on(resolve((held and held.engine) or inherited))
+
+
+def _queried(whole: Plan, segment: Segment, inherited: Engine | None) -> Flow:
+    """The plan up to there goes to its engine, and the records come back in the client."""
+    engine, rest = segment.engine, whole.steps[segment.stop :]
+    assert isinstance(engine, PlanEngine)
+    query = engine.query(whole._replace(steps=whole.steps[: segment.stop]), inherited)
+    flow = Flow(engine, [Pipe(resolve("inline"), QueryFeed(whole.label, query))])
+    if rest or inherited not in (None, engine):
+        flow.require_end(rest[0].label if rest else whole.label)
+    return flow
+
+
+def writing(flow: Flow, label: Label, sink: Sink[Any]) -> tuple[list[Stage], Any]:
+    """Give the stages that write, and `perform(job, output)`, which runs them."""
+    in_tasks = flow.engine.reaches(sink.scope)
+    end = End(label, f"write to {sink}", outlet_with(outlets.Write, sink))
+    reaching = flow.short_circuited(lambda engine: engine.reaches(sink.scope))
+    stages = reaching.end(end) if in_tasks else delivered(flow, label)
+
+    def perform(job: "Job", output: "Output") -> None:
+        if in_tasks:
+            for result in job.results(stages, (output.ticket,)):
+                output.receipts += result.summary
+        else:
+            for _, records in job.batches(stages, paced=True):
+                output.write(records)
+
+    return stages, perform
+
+
+def delivered(flow: Flow, label: Label) -> list[Stage]:
+    end = End(label, "send to the client", outlets.Deliver)
+    return flow.short_circuited(lambda _: True).end(end)
+
+
+def _teed(flow: Flow, step: plan.Tee) -> Flow:
+    fork = Fork(step.label, flow.end(End(step.label, "keep for two branches", outlets.Keep)))
+    branch = _flow(step.branch._replace(source=Branch(fork, flow.engine)), flow.engine)
+    stages, perform = writing(branch, step.label, step.sink)
+    fork.attach(stages, lambda job: perform(job, job.side_output(step.sink)))
+    return Flow.of(flow.engine, fork)
+
+
 def _after(flow: Flow, step: plan.Step) -> Flow:
     label, engine = step.label, flow.engine
+    if plain := lowered(step):
+        return reduce(_after, plain, flow)
     match step:
+        case plan.Tee():
+            return _teed(flow, step)
         case plan.StatefulMap():
             shuffle = Shuffle(
                 label, "records by key", inlets.keyed, [_by_key(flow, label, step.key)]

@@ -2,11 +2,12 @@
 
 `paths` is a file, a folder, a glob or an fsspec URL, or a list of them. Files compressed with gzip,
 bz2 or xz are unpacked. `block_size` is the bytes in a partition. `encoding` is UTF-8 unless given
-or told by a byte-order mark. A line longer than `max_line` is refused.
+or told by a byte-order mark. A line longer than `max_line` is refused. With `follow`, a live
+job reads on as the files grow and new ones appear.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.files import Paths
@@ -25,7 +26,7 @@ def divert(sink: Sink[dict[str, Any]], *, limit: int | None = None) -> Divert:
     """For `on_error=`: write each record that fails to `sink`, and go on.
 
     The sink gets dicts with `step`, `error`, `message`, `file`, `line` and `record`. Beyond `limit`
-    records the job fails after all. The output appears when the job has succeeded.
+    records the job fails after all. A batch job's output appears when it has succeeded.
     """
     return Divert(sink, limit=limit)
 
@@ -56,6 +57,7 @@ def read_text(
     block_size: int | str | None = None,
     max_line: int | str = MAX_LINE,
     storage_options: Mapping[str, Any] | None = None,
+    follow: bool = False,
     on_error: Divert | None = None,
 ) -> Stream[str]:
     """The lines of text files, without their line ends."""
@@ -67,6 +69,7 @@ def read_text(
         block_size=block_size,
         max_line=max_line,
         storage_options=storage_options,
+        follow=follow,
     )
     return read(source, on_error=on_error)
 
@@ -78,6 +81,7 @@ def read_jsonl(
     block_size: int | str | None = None,
     max_line: int | str = MAX_LINE,
     storage_options: Mapping[str, Any] | None = None,
+    follow: bool = False,
     on_error: Divert | None = None,
 ) -> Stream[Any]:
     """The JSON value on each line of the files."""
@@ -89,6 +93,7 @@ def read_jsonl(
         block_size=block_size,
         max_line=max_line,
         storage_options=storage_options,
+        follow=follow,
     )
     return read(source, on_error=on_error)
 
@@ -106,6 +111,7 @@ def read_csv(
     block_size: int | str | None = None,
     max_line: int | str = MAX_LINE,
     storage_options: Mapping[str, Any] | None = None,
+    follow: bool = False,
     on_error: Divert | None = None,
 ) -> Stream[dict[str, Any]]:
     """The rows of CSV files, as dicts of strings unless `types` converts a column.
@@ -128,6 +134,7 @@ def read_csv(
         block_size=block_size,
         max_line=max_line,
         storage_options=storage_options,
+        follow=follow,
     )
     return read(source, on_error=on_error)
 
@@ -147,3 +154,70 @@ def read_parquet(
         paths, columns=columns, block_size=block_size, storage_options=storage_options
     )
     return read(source, on_error=on_error)
+
+
+def read_kafka(
+    topics: str | Iterable[str],
+    *,
+    brokers: str | list[str] | None = None,
+    format: str | Callable[[bytes], Any] = "json",
+    messages: bool = False,
+    key_format: str | Callable[[bytes], Any] = "bytes",
+    follow: bool | None = None,
+    start: Literal["earliest", "latest"] = "earliest",
+    group: str | None = None,
+    config: Mapping[str, Any] | None = None,
+    on_error: Divert | None = None,
+) -> Stream[Any]:
+    """The values of Kafka topics, without the nulls; or with `messages`, every `ab.KafkaMessage`.
+
+    A live job follows the topics unless `follow=False`, and reports its offsets to `group`. A batch
+    job reads what is there. `config` goes to the client as it is.
+    """
+    from anabranch.connectors.kafka.source import KafkaSource
+
+    source = KafkaSource(
+        topics,
+        brokers=brokers,
+        format=format,
+        messages=messages,
+        key_format=key_format,
+        follow=follow,
+        start=start,
+        group=group,
+        config=config,
+    )
+    return read(source, on_error=on_error)
+
+
+def read_postgres(
+    url: str,
+    table: str | tuple[str, str] | None = None,
+    *,
+    query: str | None = None,
+    params: Sequence[Any] = (),
+    columns: Sequence[str] | None = None,
+    by: str | None = None,
+    partitions: int | None = None,
+    follow: bool = False,
+    every: float = 0.25,
+) -> Stream[dict[str, Any]]:
+    """The rows of a table, or of a `query` with `params`, as dicts.
+
+    `by` names a column to read in the order of. With `follow`, a live job polls `every` so many
+    seconds for rows in which that column is greater.
+    """
+    from anabranch.connectors.postgres.source import PostgresSource
+
+    source = PostgresSource(
+        url,
+        table,
+        query=query,
+        params=params,
+        columns=columns,
+        by=by,
+        partitions=partitions,
+        follow=follow,
+        every=every,
+    )
+    return read(source)

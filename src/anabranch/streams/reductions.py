@@ -4,7 +4,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from anabranch.base.errors import EmptyError, UsageError
 from anabranch.base.keys import NAN
@@ -70,7 +70,7 @@ class Mean(Reduction):
 
 
 class ToList(Reduction):
-    template = "{state}.append({value})"
+    template, ordered = "{state}.append({value})", True
 
     def start(self) -> list[Any]:
         return []
@@ -95,7 +95,7 @@ class ToSet(Reduction):
 
 
 class Quantile(ToList):
-    light = False
+    light = ordered = False
 
     def __init__(self, q: float | Sequence[float], value: Function | None, default: Any) -> None:
         super().__init__("quantile", value, default)
@@ -154,6 +154,8 @@ elif {{value}} {"<" if name == "min" else ">"} {{state}}[0] or {{state}}[0] != {
 class Top(ToList):
     """The k records with the greatest keys. The state is a list of (key, record), cut at times."""
 
+    ordered = False
+
     def __init__(self, name: str, k: int, key: Function | None) -> None:
         super().__init__(name, key)
         self._k = k
@@ -179,14 +181,15 @@ class Top(ToList):
         return [record for _, record in self._cut(state)]
 
 
-def refuse_nan(code: Code, key: str) -> None:
-    def refuse() -> None:
-        raise UsageError(
-            "A key is or holds NaN, which has no place in an order.\nFilter it out or replace it."
-        )
+def nan_in_order() -> NoReturn:
+    raise UsageError(
+        "A key is or holds NaN, which has no place in an order.\nFilter it out or replace it."
+    )
 
+
+def refuse_nan(code: Code, key: str) -> None:
     in_tuple = f"type({key}) is tuple and True in map({code.bind(operator.ne)}, {key}, {key})"
-    code.add(f"if {key} != {key} or {in_tuple}: {code.bind(refuse)}()")
+    code.add(f"if {key} != {key} or {in_tuple}: {code.bind(nan_in_order)}()")
 
 
 class Sample(Top):
@@ -218,7 +221,7 @@ class Reduce(Reduction):
         self, name: str, value: Function | None, merge: Function | None, initial: Any = Nothing
     ) -> None:
         super().__init__(name, value, initial)
-        self._merge = merge
+        self._merge, self.ordered = merge, merge is None
         self.light = merge is None or getattr(merge, "__module__", "") in ("_operator", "builtins")
 
     def start(self) -> Any:
@@ -291,6 +294,7 @@ class AllOf(Collector[Any, Any]):
     def __init__(self, parts: list[Collector[Any, Any]], pack: Callable[[list[Any]], Any]) -> None:
         self._parts, self._pack = parts, pack
         self.light = all(part.light for part in parts)
+        self.ordered = any(part.ordered for part in parts)
 
     def start(self) -> list[Any]:
         return [part.start() for part in self._parts]

@@ -13,7 +13,9 @@ E = TypeVar("E", bound=Engine | Chooser | str)
 GROUP = "anabranch.engines"
 
 # Looking through the installed entry points takes longer than a small job, so ours come first.
-_BUILT_IN = {"inline": "Inline", "local": "Local", "ray": "Ray", "spark": "Spark", "dask": "Dask"}
+_BUILT_IN = {
+    name: name.capitalize() for name in ("inline", "local", "ray", "spark", "dask", "live")
+}
 _engines: dict[str, Engine] = {}
 _lock = threading.RLock()
 

@@ -49,6 +49,7 @@ class Feed(ABC):
     blocking = False
     """Does `prepare` run the upstream stages? If not, `waves` runs them as it goes."""
     readable = False
+    endless = False
 
     def prepare(self, job: "Job") -> None:  # noqa: B027
         """Run all that must finish before the first task. Upstream feeds are already prepared."""

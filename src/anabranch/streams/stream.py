@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Generic, Literal, TypeGuard, TypeVar, get_args, overload
+from typing import Any, Generic, Literal, TypeGuard, TypeVar, Unpack, overload
 
 from anabranch.base.bindings import freeze
-from anabranch.base.errors import EmptyError, UsageError, require_count
+from anabranch.base.errors import EmptyError, UsageError, require_count, require_seconds
 from anabranch.base.extras import import_extra
+from anabranch.connectors.discard import DiscardSink
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import BATCH
 from anabranch.streams import collectors, plan, terminals
 from anabranch.streams.collection import Collection
 from anabranch.streams.collector import ByKeyCollector, Collector, check_collector, optional
 from anabranch.streams.engine import Chooser, Engine
-from anabranch.streams.plan import Divert, How, Label, Plan, check_divert, check_sink
+from anabranch.streams.handover import plan_engine
+from anabranch.streams.joins import JoinOptions, join_step
+from anabranch.streams.plan import Clock, Divert, How, Label, Plan, check_divert, check_sink
 from anabranch.streams.reductions import Nothing, Reduce
 from anabranch.streams.registry import check_engine
+from anabranch.streams.tee import Branch
+from anabranch.streams.windowed import WindowedStream
+from anabranch.streams.windows import Duration, Windows
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -45,7 +51,7 @@ class Stream(Generic[T]):
         return Stream(self._plan.then(step))
 
     def _each(
-        self, kind: type[plan.RecordStep], name: str, function: Any, on_error: Any, **more: Any
+        self, kind: type[plan.RecordStep], name: str, function: Any, on_error: Any, /, **more: Any
     ) -> "Stream[Any]":
         frozen = freeze(function, f"The function given to {name}")
         return self._then(kind(Label.here(name, function), frozen, check_divert(on_error), **more))
@@ -98,18 +104,86 @@ class Stream(Generic[T]):
         *,
         initial: Callable[[], S],
         on_error: Divert | None = None,
+        ttl: Duration | None = None,
+        time: Callable[[T], Any] | None = None,
+        lateness: Duration = 0,
+        idle: Duration | None = None,
+        late: Sink[T] | None = None,
+        strategy: Any = None,
+        name: str | None = None,
     ) -> "Stream[U]":
-        """Run `state, output = step(state, record)` over each key's records, from `initial()`."""
-        key, initial = freeze(key, "The key"), freeze(initial, "initial, a factory such as int,")
+        """Run `state, output = step(state, record)` over each key's records, from `initial()`.
+
+        With `time`, a key sees its records in the order of their times; the options after it are
+        those of `window`. A key that has had no record for `ttl` starts afresh.
+        """
         return self._each(
-            plan.StatefulMap, "stateful_map", step, on_error, key=key, initial=initial
+            plan.StatefulMap,
+            "stateful_map",
+            step,
+            on_error,
+            key=freeze(key, "The key"),
+            initial=freeze(initial, "initial, a factory such as int,"),
+            clock=Clock.of(time, lateness, idle, late),
+            ttl=None if ttl is None else require_seconds("ttl", ttl),
+            strategy=strategy,
+            name=name,
         )
+
+    def window(
+        self,
+        windows: Windows,
+        *,
+        time: Callable[[T], Any] | None = None,
+        lateness: Duration = 0,
+        idle: Duration | None = None,
+        late: Sink[T] | None = None,
+    ) -> WindowedStream[T]:
+        """Cut the stream by `time(record)`, seconds or a datetime, or else by arrival.
+
+        In a live job, a record more than `lateness` behind the newest of its partition is late,
+        and goes to `late`. A partition that has been quiet for `idle` holds no window open.
+        """
+        if not isinstance(windows, Windows):
+            raise UsageError(
+                f"window takes ab.tumbling(60), or a sliding or session, not {windows!r:.60}."
+            )
+        return WindowedStream(self, windows, Clock.of(time, lateness, idle, late))
+
+    def tee(
+        self,
+        *sinks: Sink[Any],
+        through: "Callable[[Stream[T]], Stream[Any]] | None" = None,
+        name: str | None = None,
+    ) -> "Stream[T]":
+        """Also write the records to each sink, in the same job; or what `through` makes of them."""
+        start: Stream[T] = Stream(Plan(Label.here("tee"), Branch()))
+        branch = plan_of(start if through is None else through(start))
+        if branch.source is not start._plan.source:
+            raise UsageError("through= must return a stream that is made from the one it is given.")
+        if not sinks or (name is not None and len(sinks) > 1):
+            raise UsageError("tee takes one or more sinks, and with name=, exactly one.")
+        stream = self
+        for sink in map(check_sink, sinks):
+            stream = stream._then(plan.Tee(Label.here("tee", sink), sink, branch, name=name))
+        return stream
+
+    def named(self, name: str) -> "Stream[T]":
+        """Name the stream's source. A live job finds its position again under that name."""
+        return Stream(self._plan._replace(name=name))
 
     # Steps over the whole stream
 
-    def distinct(self, key: Callable[[T], object] | None = None) -> "Stream[T]":
+    def distinct(
+        self,
+        key: Callable[[T], object] | None = None,
+        *,
+        strategy: Any = None,
+        name: str | None = None,
+    ) -> "Stream[T]":
         """Keep the first of equal records, or of those with equal `key(record)`."""
-        return self._then(plan.Distinct(Label.here("distinct", key), optional(key, "key")))
+        label = Label.here("distinct", key)
+        return self._then(plan.Distinct(label, optional(key, "key"), strategy=strategy, name=name))
 
     def sorted(self, key: Callable[[T], Any] | None = None, reverse: bool = False) -> "Stream[T]":
         """Sort the whole stream, stably."""
@@ -143,6 +217,7 @@ class Stream(Generic[T]):
         left_key: Callable[[T], object],
         right_key: Callable[[U], object],
         how: Literal["inner"] = "inner",
+        **options: Unpack[JoinOptions],
     ) -> "Stream[tuple[T, U]]": ...
     @overload
     def join(
@@ -151,6 +226,7 @@ class Stream(Generic[T]):
         left_key: Callable[[T], object],
         right_key: Callable[[U], object],
         how: Literal["left"],
+        **options: Unpack[JoinOptions],
     ) -> "Stream[tuple[T, U | None]]": ...
     @overload
     def join(
@@ -159,6 +235,7 @@ class Stream(Generic[T]):
         left_key: Callable[[T], object],
         right_key: Callable[[U], object],
         how: Literal["right"],
+        **options: Unpack[JoinOptions],
     ) -> "Stream[tuple[T | None, U]]": ...
     @overload
     def join(
@@ -167,6 +244,7 @@ class Stream(Generic[T]):
         left_key: Callable[[T], object],
         right_key: Callable[[U], object],
         how: How,
+        **options: Unpack[JoinOptions],
     ) -> "Stream[tuple[T | None, U | None]]": ...
     def join(
         self,
@@ -174,38 +252,74 @@ class Stream(Generic[T]):
         left_key: Callable[[T], object],
         right_key: Callable[[U], object],
         how: How = "inner",
+        **options: Unpack[JoinOptions],
     ) -> "Stream[Any]":
         """Give (left, right) for each two records of equal key.
 
         `how` also keeps the "left", the "right" or all ("outer") records without a match, paired
         with None. The right side is the one held in memory, so let it be the smaller.
         """
-        if how not in get_args(How):
-            raise UsageError(f"how must be one of {get_args(How)}, not {how!r:.60}.")
-        keys = freeze(left_key, "left_key"), freeze(right_key, "right_key")
-        return self._then(plan.Join(Label.here("join"), plan_of(other), *keys, how))
+        step = join_step(plan_of(other), left_key, right_key, how, options)
+        return self._then(step)
+
+    def lookup(
+        self,
+        table: "Stream[U]",
+        key: Callable[[T], object],
+        table_key: Callable[[U], object],
+        how: Literal["left", "inner"] = "left",
+        *,
+        name: str | None = None,
+    ) -> "Stream[tuple[T, U | None]]":
+        """Give (record, row) with the table's latest row of that key, or with None if it has none.
+
+        What the table holds at the start is loaded first. "inner" drops records without a row.
+        """
+        if how not in ("left", "inner"):
+            raise UsageError(f'how must be "left" or "inner", not {how!r:.60}.')
+        keys = freeze(key, "key"), freeze(table_key, "table_key")
+        return self._then(plan.Lookup(Label.here("lookup"), plan_of(table), *keys, how, name=name))
 
     @overload
-    def collect_to_stream(self, collector: ByKeyCollector[T, K, R]) -> "Stream[tuple[K, R]]": ...
+    def collect_to_stream(
+        self, collector: ByKeyCollector[T, K, R], *, strategy: Any = None, name: str | None = None
+    ) -> "Stream[tuple[K, R]]": ...
     @overload
-    def collect_to_stream(self, collector: Collector[T, R]) -> "Stream[R]": ...
-    def collect_to_stream(self, collector: Collector[T, Any]) -> "Stream[Any]":
+    def collect_to_stream(
+        self, collector: Collector[T, R], *, name: str | None = None
+    ) -> "Stream[R]": ...
+    def collect_to_stream(
+        self, collector: Collector[T, Any], *, strategy: Any = None, name: str | None = None
+    ) -> "Stream[Any]":
         """Collect, and go on with (key, result) pairs, or with the one result if it has no keys."""
         label = Label.here("collect_to_stream", check_collector(collector).name)
-        return self._then(plan.Collect(label, collector))
+        return self._then(plan.Collect(label, collector, strategy=strategy, name=name))
 
     @overload
-    def group_by(self, key: Callable[[T], K]) -> "Stream[tuple[K, list[T]]]": ...
+    def group_by(
+        self, key: Callable[[T], K], *, strategy: Any = None, name: str | None = None
+    ) -> "Stream[tuple[K, list[T]]]": ...
     @overload
     def group_by(
-        self, key: Callable[[T], K], collector: Collector[T, R]
+        self,
+        key: Callable[[T], K],
+        collector: Collector[T, R],
+        *,
+        strategy: Any = None,
+        name: str | None = None,
     ) -> "Stream[tuple[K, R]]": ...
     def group_by(
-        self, key: Callable[[T], K], collector: Collector[T, Any] | None = None
+        self,
+        key: Callable[[T], K],
+        collector: Collector[T, Any] | None = None,
+        *,
+        strategy: Any = None,
+        name: str | None = None,
     ) -> "Stream[Any]":
         """Short for `collect_to_stream(c.group_by(key, collector))`."""
         groups = collectors.group_by(key, collectors.to_list() if collector is None else collector)
-        return self._then(plan.Collect(Label.here("group_by", key), groups))
+        label = Label.here("group_by", key)
+        return self._then(plan.Collect(label, groups, strategy=strategy, name=name))
 
     def with_engine(self, engine: Engine | Chooser | str) -> "Stream[T]":
         """Run the steps after this one on `engine`."""
@@ -269,11 +383,24 @@ class Stream(Generic[T]):
 
     def for_each(self, action: Callable[[T], object]) -> None:
         """Call `action(record)` on the workers."""
-        self._each(plan.Peek, "for_each", action, None).count()
+        peeked = self._each(plan.Peek, "for_each", action, None)
+        if plan_engine(self._plan):
+            peeked._then(plan.Filter(Label.here("for_each"), _never)).write(DiscardSink())
+        else:
+            peeked.count()
 
     def write(self, sink: Sink[T]) -> None:
-        """Write the records. The output appears whole, or not at all."""
-        terminals.write(self._plan, Label.here("write", check_sink(sink)), sink)
+        """Write the records. A batch job's output appears whole, or not at all."""
+        terminals.write(self._plan, Label.here("write", sink), sink)
+
+    def start(
+        self, sink: Sink[T] | None = None, *, name: str | None = None, drop: Iterable[str] = ()
+    ) -> Any:
+        """On the live engine: give the running job. `name` is that of the sink's node, and `drop`
+        names the stored nodes that are gone for good."""
+        if (engine := plan_engine(self._plan)) is None:
+            raise UsageError("start needs .with_engine(engines.Live(...)). A batch job uses write.")
+        return engine.start(self._plan, sink, name, drop)
 
     def persist(self, name: str | None = None, *, overwrite: bool = False) -> Collection[T]:
         """Compute the records once and keep them. With a name, they outlive this process."""
@@ -281,6 +408,10 @@ class Stream(Generic[T]):
 
         name = None if name is None else check_name(name)
         return terminals.persist(self._plan, Label.here("persist", name), name, overwrite)
+
+
+def _never(record: object) -> bool:
+    return False
 
 
 def _is(truth: bool, predicate: Callable[[Any], object], record: object) -> bool:

@@ -1,6 +1,7 @@
 """Run a plan to its end: in the client, in a collector, in a sink or in a collection."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -10,10 +11,11 @@ from anabranch.streams import outlets
 from anabranch.streams.collection import Collection
 from anabranch.streams.collector import ByKeyCollector, Collector
 from anabranch.streams.engine import Engine
+from anabranch.streams.handover import plan_engine
 from anabranch.streams.inlets import combine
 from anabranch.streams.job import Job
-from anabranch.streams.plan import Label, Plan
-from anabranch.streams.planner import Flow, accumulated, collected, flow_of, outlet_with
+from anabranch.streams.plan import Collect, Label, Plan, check_sink
+from anabranch.streams.planner import Flow, accumulated, collected, delivered, flow_of, writing
 from anabranch.streams.stages import End, Input, Stage, explain
 
 R = TypeVar("R")
@@ -21,30 +23,35 @@ R = TypeVar("R")
 _ONE_TASK_COMBINES = 256 * MB
 
 
-def _delivered(flow: Flow, label: Label) -> list[Stage]:
-    end = End(label, "send to the client", outlets.Deliver)
-    return flow.short_circuited(lambda _: True).end(end)
-
-
 def describe(plan: Plan, label: Label, collector: Collector[Any, Any] | None) -> str:
+    if collector and plan_engine(plan):
+        plan, collector = plan.then(Collect(label, collector, whole=True)), None
     flow = flow_of(plan)
-    return explain(_collecting(flow, label, collector) if collector else _delivered(flow, label))
+    return explain(_collecting(flow, label, collector) if collector else delivered(flow, label))
 
 
-def iterate(plan: Plan, label: Label) -> Iterator[Any]:
-    stages = _delivered(flow_of(plan), label)
+def lists(
+    plan: Plan, label: Label, default: Engine | None = None
+) -> Generator[list[Any], None, None]:
+    stages = delivered(flow_of(plan, default), label)
     with Job(stages, show_progress=False) as job:  # the caller's loop may be printing
         try:
             for _, records in job.batches(stages, paced=True):
-                yield from records
+                yield records
         except GeneratorExit:  # the caller has seen enough, which is no failure
             job.commit()
             raise
         job.commit()
 
 
+def iterate(plan: Plan, label: Label) -> Iterator[Any]:
+    with contextlib.closing(lists(plan, label)) as batches:
+        for records in batches:
+            yield from records
+
+
 def to_list(plan: Plan, label: Label) -> list[Any]:
-    return _all_records(_delivered(flow_of(plan), label))
+    return _all_records(delivered(flow_of(plan).require_end(label), label))
 
 
 def _all_records(stages: list[Stage]) -> list[Any]:
@@ -61,10 +68,14 @@ def _collecting(flow: Flow, label: Label, collector: Collector[Any, Any]) -> lis
         return accumulated(flow, label, collector, to_client=True)
     # One bucket keeps the keys in the order they were first seen, and saves hashing them.
     buckets = 1 if flow.size <= _ONE_TASK_COMBINES else None
-    return _delivered(collected(flow, label, collector, buckets), label)
+    return delivered(collected(flow, label, collector, buckets), label)
 
 
 def collect(plan: Plan, label: Label, collector: Collector[Any, Any]) -> Any:
+    if plan_engine(plan):
+        records = to_list(plan.then(Collect(label, collector, whole=True)), label)
+        by_key = isinstance(collector, ByKeyCollector)
+        return collector.settled(dict(records)) if by_key else records[0]  # type: ignore[attr-defined]
     stages = _collecting(flow_of(plan), label, collector)
     if not collector.light:
         records = _all_records(stages)
@@ -83,25 +94,17 @@ def collect(plan: Plan, label: Label, collector: Collector[Any, Any]) -> Any:
 
 
 def write(plan: Plan, label: Label, sink: Sink[Any]) -> None:
-    flow = flow_of(plan)
-    in_tasks = flow.engine.reaches(sink.scope)
-    end = End(label, f"write to {sink}", outlet_with(outlets.Write, sink))
-    writing = flow.short_circuited(lambda engine: engine.reaches(sink.scope))
-    stages = writing.end(end) if in_tasks else _delivered(flow, label)
+    if (engine := plan_engine(plan)) and engine.write(plan, sink):
+        return
+    stages, perform = writing(flow_of(plan), label, check_sink(sink))
     with Job(stages) as job:
-        output = job.output(sink)
-        if in_tasks:
-            for result in job.results(stages, (output.ticket,)):
-                output.receipts += result.summary
-        else:
-            for _, records in job.batches(stages, paced=True):
-                output.write(records)
+        perform(job, output := job.output(sink))
         job.commit()  # diverted records first: the output must not appear without them
         output.commit()
 
 
 def persist(plan: Plan, label: Label, name: str | None, overwrite: bool) -> Collection[Any]:
-    flow = flow_of(plan)
+    flow = flow_of(plan).require_end(label)
     catalog = flow.engine.catalog(named=name is not None)
     saving = flow.on(catalog.writer).short_circuited(catalog.accepts)
     stages = saving.end(End(label, label.text, catalog.outlet))
@@ -111,7 +114,12 @@ def persist(plan: Plan, label: Label, name: str | None, overwrite: bool) -> Coll
 
 def export(plan: Plan, label: Label, engine: Engine, adopt: Callable[[list[Input]], R]) -> R:
     """Leave the records on `engine` as blocks, which `adopt` must take before the job ends."""
-    stages = flow_of(plan, engine).on(engine).end(End(label, label.text, outlets.Keep))
+    stages = (
+        flow_of(plan, engine)
+        .require_end(label)
+        .on(engine)
+        .end(End(label, label.text, outlets.Keep))
+    )
     with Job(stages) as job:
         adopted = adopt([block for result in job.results(stages) for block in result.block()])
         job.commit()

@@ -28,6 +28,8 @@ Labels = Mapping[str, Mapping[str, str]]
 class Owner:
     _client: Client
     _store: Store
+    _patience = 0.25
+    """The seconds for which an effect may wait for input."""
 
     def __init__(self, labels: Labels | None) -> None:
         self._labels = _check_labels(labels or {})

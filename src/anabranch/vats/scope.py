@@ -8,6 +8,7 @@ import io
 import pickle
 import threading
 import types
+import weakref
 from typing import Any
 
 from anabranch.base.culprit import find_culprit
@@ -15,6 +16,8 @@ from anabranch.base.errors import Error, MessageTooLargeError, ShippingError
 from anabranch.base.sizes import MB, format_size
 
 MAX_MESSAGE = 64 * MB
+nicknames: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+"""How to pickle each class that has no name but a supplied one."""
 
 
 class Pickler(pickle.Pickler):
@@ -31,6 +34,8 @@ class Pickler(pickle.Pickler):
                 isinstance(f, types.MethodType) for f in (thing.__reduce__, thing.__reduce_ex__)
             )
             return reduced if own else (_exception, reduced[:2], *reduced[2:])
+        if isinstance(thing, type) and nicknames:
+            return nicknames.get(thing, NotImplemented)
         return NotImplemented
 
 

@@ -16,11 +16,14 @@ Name = tuple[str, ...]
 
 class Supplies(dict[Name, Any]):
     fetch: Callable[[Name], Any] | None = None
-    """In a host process: asks the owner, and gives None if it has nothing."""
+    """In a host process: asks the owner, which also says what it has withdrawn, or gives None."""
 
     def __missing__(self, name: Name) -> Any:
-        if self.fetch is None or (code := self.fetch(name)) is None:
+        if self.fetch is None or (answer := self.fetch(name)) is None:
             raise NotSupplied(f"{name[0]} has not been deployed since the cluster started.")
+        code, withdrawn = answer
+        for old in withdrawn:
+            self.pop(old, None)
         return self.setdefault(name, code)
 
 

@@ -48,6 +48,7 @@ class CsvSource(LineSource[dict[str, Any]]):
         block_size: int | str | None = None,
         max_line: int | str = MAX_LINE,
         storage_options: Mapping[str, Any] | None = None,
+        follow: bool = False,
     ) -> None:
         super().__init__(
             paths,
@@ -55,6 +56,7 @@ class CsvSource(LineSource[dict[str, Any]]):
             block_size=block_size,
             max_line=max_line,
             storage_options=storage_options,
+            follow=follow,
         )
         if skip_rows is not None:
             require_count("skip_rows", skip_rows, 0)
@@ -63,11 +65,16 @@ class CsvSource(LineSource[dict[str, Any]]):
         self._types = CellTypes(types or {}, decimal)
 
     def batches(self, partition: ByteRange) -> Iterator[Batch | ReadError]:
-        file = self.open(partition.location)
+        return self._table(self.open(partition.location)).read(partition.start, partition.stop)
+
+    def whole_records(self, file: TextFile, start: int, stop: int) -> int:
+        return self._table(file).whole_rows(start, stop)
+
+    def _table(self, file: TextFile) -> "_Table":
         if file.format is None:
             file.format = _Table(file, self._options, self._types)
         table: _Table = file.format
-        return table.read(partition.start, partition.stop)
+        return table
 
 
 class _Table:
@@ -108,6 +115,17 @@ class _Table:
                         break
         if rows.unfinished:
             yield rows.error("A quote opens in this row and is never closed.")
+
+    def whole_rows(self, start: int, stop: int) -> int:
+        """Give the end of the last row whose quotes are closed. One that is too long counts."""
+        position = closed = max(start, min(self._first_row, stop))
+        inside = False
+        for data in self.file.raw_lines(position, stop):
+            for lines in data.splitlines(keepends=True) if inside or b'"' in data else [data]:
+                position += len(lines)
+                inside = self.quotes.inside_after(lines.decode(errors="replace"), inside)
+                closed = closed if inside else position
+        return closed if inside and stop - closed <= self.file.max_line else stop
 
     def _sample(self, skip: int) -> list[str]:
         sample: list[str] = []

@@ -16,6 +16,7 @@ import pytest
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch.engines import Engine
+from anabranch.streams.handover import PlanEngine
 from anabranch.testing.engine.inputs import on, parts, same
 
 NUMBERS = [n * 7919 % 211 for n in range(500)]
@@ -139,4 +140,7 @@ class CollectorTests:
         def run(where: Engine | str) -> list[int]:
             return ab.stream(NUMBERS).with_engine(where).distinct().limit(50).to_list()
 
-        assert run(engine) == run("inline")
+        if isinstance(engine, PlanEngine):  # it emits as it goes, so keys come in any order
+            assert len(set(run(engine)) & set(NUMBERS)) == 50
+        else:
+            assert run(engine) == run("inline")

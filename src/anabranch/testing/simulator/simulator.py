@@ -42,6 +42,8 @@ class Simulator(Owner):
     gains a note of the seed.
     """
 
+    _patience = 0.0
+
     def __init__(
         self,
         seed: int | None = None,

@@ -178,13 +178,14 @@ class _ObjectPickler(Pickler):
             version = getattr(thing, "state_version", 0)
             if version and type(version) is int:
                 self.heap.versions[class_name(thing)] = version
-        elif isinstance(thing, Container):
+            return super().reducer_override(thing)
+        if isinstance(thing, Container):
             if thing._changed is not self.heap.changed or getattr(thing, "__dict__", None):
                 self._adopt(thing)
             return _container, (type(thing), thing._number)
-        elif isinstance(thing, Promise) and thing._keeper is thread.scope:
+        if isinstance(thing, Promise) and thing._keeper is thread.scope:
             return _promise, (thing._id,)
-        elif isinstance(thing, BaseException):
+        if isinstance(thing, BaseException):
             return super().reducer_override(thing)
         return NotImplemented
 

@@ -32,7 +32,7 @@ from anabranch.vats.core.outcomes import (
     joined,
     not_a_reference,
 )
-from anabranch.vats.core.records import Effect, OnceRow, VatRow
+from anabranch.vats.core.records import Effect, Notice, OnceRow, VatRow
 from anabranch.vats.core.site import Site
 from anabranch.vats.references import Once, Promise, Ref, caller_for
 from anabranch.vats.scope import Scope, blame, within_limit
@@ -268,6 +268,10 @@ class Vat(Scope):
 
     def now(self) -> float:
         return self._site.clock.now()
+
+    def notify(self, level: int, text: str) -> None:
+        """Have the owner log a line, once the turn is committed."""
+        self._site.notices.append(Notice(level, text))
 
     def call(
         self, target: Ref[Any] | Promise[Any], method: str, arguments: bytes, once: Once | None

@@ -41,7 +41,10 @@ class Lender:
         if isinstance(name, tuple):
             if (code := self._supplies.get(name)) is None:
                 return None
-            self._supplied[name], name = code, name[0]
+            withdrawn = [old for old in list(self._supplied) if old not in self._supplies]
+            for old in withdrawn:
+                del self._supplied[old]
+            self._supplied[name], name, code = code, name[0], (code, withdrawn)
         elif (code := _program().get(name, _UNDEFINED)) is _UNDEFINED:
             self.wanted.add(name)
             return None
@@ -61,7 +64,8 @@ class Lender:
     def is_stale(self) -> bool:
         """Has something that the host holds been defined anew, as a notebook does?"""
         program = _program()
-        if any(self._supplies.get(name) is not code for name, code in list(self._supplied.items())):
+        supplied = list(self._supplied.items())
+        if any(self._supplies.get(name, code) is not code for name, code in supplied):
             return True
         codes = [item for item in list(self.lent.items()) if item[1] is not _DATA]
         return any(program.get(name, code) is not code for name, code in codes)

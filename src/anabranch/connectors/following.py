@@ -1,0 +1,139 @@
+"""The contract of a source that a live job polls: it goes on from positions kept in the store."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from anabranch.base.errors import ReadError, UsageError
+from anabranch.base.keys import stable_hash
+from anabranch.connectors.source import Batch, Source
+
+T_co = TypeVar("T_co", covariant=True)
+Positions = Mapping[Hashable, Any]
+
+
+class Share(NamedTuple):
+    """Which of a source's readers this is."""
+
+    job: str
+    reader: int
+    readers: int
+
+    def has(self, track: Hashable) -> bool:
+        """Small numbers, and (name, number) pairs, are dealt in turn."""
+        name, number = track if isinstance(track, tuple) and len(track) == 2 else (None, track)
+        turn = number if isinstance(number, int) else stable_hash(number)
+        return (stable_hash(name) + turn) % self.readers == self.reader
+
+
+class Piece(NamedTuple):
+    """The next records of one track, and its position after them."""
+
+    track: Hashable
+    position: Any
+    batches: Sequence[Batch | ReadError] = ()
+    last: bool = False
+    """Whether the track ends here. If its position is then None, it is forgotten."""
+
+
+class News(NamedTuple):
+    pieces: list[Piece]
+    behind: Collection[Hashable] | None = ()
+    """The tracks that may have more to read right now. None says that the follower is closed."""
+    ended: bool = False
+    trouble: str | None = None
+    """What it is waiting for, other than records."""
+
+
+class Follower(ABC):
+    """One reader's connection to a source. It runs outside turns, so it may block."""
+
+    @abstractmethod
+    def poll(self, count: int, seconds: float) -> News:
+        """Give about `count` records at most, waiting up to `seconds` for the first.
+
+        A new track is announced by a piece, even an empty one, before any other track's records
+        go ahead of it. After an error the follower is closed; `ab.UnavailableError` has the job
+        wait and open another, and any other pauses it.
+        """
+
+    def committed(self) -> None:  # noqa: B027
+        """Hear that all it has given is in the store."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class PolledSource(Source[T_co]):
+    """An endless source in one method, `poll`. A batch engine reads it until it gives nothing."""
+
+    endless: bool | None = None
+    polled = spreads = True
+    every = 0.1
+    """The seconds between polls that find nothing."""
+
+    def partitions(self) -> Iterable[Hashable]:
+        """Name the partitions. A live job asks again every few seconds, so more may appear."""
+        return [0]
+
+    @abstractmethod
+    def poll(self, partition: Any, position: Any) -> tuple[Iterable[T_co], Any]:
+        """Give the records after `position`, at first None, and the position after those.
+
+        After a crash it is called again with the last position that was committed.
+        """
+
+    def read(self, partition: Any) -> Iterator[T_co]:
+        records, position = _poll(self, partition, None)
+        while records:
+            yield from records
+            records, position = _poll(self, partition, position)
+
+    def follower(self, share: Share, positions: Positions) -> Follower:
+        return _Poller(self, share, positions)
+
+
+def _poll(source: PolledSource[Any], partition: Hashable, position: Any) -> tuple[list[Any], Any]:
+    answer = source.poll(partition, position)
+    if not isinstance(answer, tuple) or len(answer) != 2 or not isinstance(answer[0], Iterable):
+        raise UsageError(f"{source}.poll must return (records, position), not {answer!r:.100}.")
+    return list(answer[0]), answer[1]
+
+
+class _Poller(Follower):
+    _LOOK_EVERY = 2.0
+
+    def __init__(self, source: PolledSource[Any], share: Share, positions: Positions) -> None:
+        self._source, self._share, self._positions = source, share, dict(positions)
+        self._due: dict[Hashable, float] = dict.fromkeys(positions, 0.0)
+        """When to poll each track next, or 0 while it is behind. The longest unserved is first."""
+        self._look_at = 0.0
+
+    def poll(self, count: int, seconds: float) -> News:
+        deadline = time.monotonic() + seconds
+        pieces = self._look() if time.monotonic() >= self._look_at else []
+        while True:
+            for track in [
+                t for t, due in self._due.items() if not seconds or due <= time.monotonic()
+            ]:
+                records, position = _poll(self._source, track, self._positions[track])
+                del self._due[track]
+                self._due[track] = 0.0 if records else time.monotonic() + self._source.every
+                if records or position != self._positions[track]:
+                    pieces.append(Piece(track, position, [Batch(records)]))
+                    self._positions[track] = position
+                if (count := count - len(records)) <= 0:
+                    break
+            if pieces or time.monotonic() >= deadline:
+                behind = [track for track, due in self._due.items() if not due]
+                return News(pieces, behind, self._source.endless is False and not behind)
+            time.sleep(max(0.0, min([deadline, *self._due.values()]) - time.monotonic()))
+
+    def _look(self) -> list[Piece]:
+        self._look_at = time.monotonic() + self._LOOK_EVERY
+        named = {track: None for track in self._source.partitions() if self._share.has(track)}
+        pieces = [Piece(track, None) for track in named if track not in self._positions]
+        for piece in pieces:
+            self._positions[piece.track], self._due[piece.track] = None, 0.0
+        return pieces

@@ -1,0 +1,275 @@
+"""Read Kafka topics. Partitions are assigned by us, and offsets lie in our store."""
+
+import contextlib
+import math
+import time
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import groupby
+from typing import Any, Literal
+
+from anabranch.base.errors import ReadError, UnavailableError, UsageError
+from anabranch.connectors.following import Follower, News, Piece, Positions, Share
+from anabranch.connectors.kafka.client import PATIENCE, Client, Settings, check_topic, library
+from anabranch.connectors.kafka.formats import DECODERS, Format, KafkaMessage, choose
+from anabranch.connectors.source import BATCH, Batch, BatchSource, Place
+
+Track = tuple[str, int]
+_RANGE = 250_000
+"""Offsets in one partition of a batch job."""
+_LOOK_EVERY, _LOOK_PATIENCE, _REPORT_EVERY = 2.0, 3.0, 0.5
+_DEFAULTS = {
+    "isolation.level": "read_committed",
+    "auto.offset.reset": "error",
+    "fetch.wait.max.ms": 50,  # other requests wait behind a fetch
+    "fetch.queue.backoff.ms": 10,
+}
+
+
+class KafkaSource(BatchSource[Any]):
+    """The messages of topics. See `ab.read_kafka` for the options."""
+
+    polled = True
+
+    def __init__(
+        self,
+        topics: str | Iterable[str],
+        *,
+        brokers: str | list[str] | None = None,
+        format: Format = "json",
+        messages: bool = False,
+        key_format: Format = "bytes",
+        follow: bool | None = None,
+        start: Literal["earliest", "latest"] = "earliest",
+        group: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.topics = list(map(check_topic, [topics] if isinstance(topics, str) else topics))
+        if not self.topics:
+            raise UsageError("read_kafka was given an empty list of topics.")
+        if start not in ("earliest", "latest"):
+            raise UsageError(f'start must be "earliest" or "latest", not {start!r:.60}.')
+        self.settings = Settings(brokers, config, {"enable.auto.commit", "enable.partition.eof"})
+        self.endless, self.spreads, self.start = follow, follow is not False, start
+        self.group = group or self.settings.given.get("group.id")
+        self._value = choose("format", format, DECODERS)
+        self._key = choose("key_format", key_format, DECODERS) if messages else None
+
+    def __str__(self) -> str:
+        return f"read_kafka({', '.join(self.topics)})"
+
+    def partitions(self) -> list[tuple[Track, int, int]]:
+        with contextlib.closing(_Consumer(self, "anabranch")) as consumer:
+            tracks, missing = consumer.tracks(PATIENCE)
+            if missing:
+                raise ReadError(missing)
+            spans = [(track, *consumer.span(track)) for track in tracks]
+        return [
+            (track, start, min(start + _RANGE, high))
+            for track, low, high in spans
+            for start in range(high if self.start == "latest" else low, high, _RANGE)
+        ]
+
+    def size(self, partition: tuple[Track, int, int]) -> int:
+        return (partition[2] - partition[1]) * 200
+
+    def batches(self, partition: tuple[Track, int, int]) -> Iterator[Batch | ReadError]:
+        track, start, stop = partition
+        with contextlib.closing(_Consumer(self, "anabranch")) as consumer:
+            consumer.assign(track, start, stop)
+            while consumer.behind:
+                pieces = consumer.take(BATCH, PATIENCE)
+                if not pieces:
+                    consumer.tracks(PATIENCE)  # raises if the brokers are down
+                for piece in pieces:
+                    yield from piece.batches
+
+    def follower(self, share: Share, positions: Positions) -> Follower:
+        return _Follower(self, share, positions)
+
+    def decode(self, track: Track, messages: list[Any]) -> Iterator[Batch | ReadError]:
+        kind, name = library().Message, f"{track[0]}, partition {track[1]}"
+        if self._key is None and None in (values := list(map(kind.value, messages))):
+            messages = [message for message in messages if message.value() is not None]
+            values = list(map(kind.value, messages))
+        results = map(self._value, values) if self._key is None else map(self._whole, messages)
+        done = 0
+        while done < len(messages):
+            records: list[Any] = []
+            error: Exception | None = None
+            try:
+                records.extend(results)
+            except Exception as failure:
+                error = failure
+            yield Batch(records, partial(_place, name, messages, done))
+            if (done := done + len(records)) < len(messages):
+                yield _unreadable(name, messages[done], error)
+                done += 1
+
+    def _whole(self, message: Any) -> KafkaMessage:
+        key, value, (stamped, millis) = message.key(), message.value(), message.timestamp()
+        assert self._key is not None
+        return KafkaMessage(
+            None if key is None else self._key(key),
+            None if value is None else self._value(value),
+            message.topic(),
+            message.partition(),
+            message.offset(),
+            millis / 1000 if stamped else None,
+            message.headers() or [],
+        )
+
+
+def _place(name: str, messages: list[Any], first: int, index: int) -> Place:
+    return Place(name, messages[first + index].offset(), "offset")
+
+
+def _unreadable(name: str, message: Any, cause: Exception | None) -> ReadError:
+    error = ReadError(
+        f"{name}, offset {message.offset()}: It cannot be decoded: {cause!r:.200}.\n"
+        "Pass the topic's format=, or on_error=ab.divert(sink).",
+        text=(message.value() or b"").decode(errors="backslashreplace"),
+    )
+    error.file, error.line = name, message.offset()
+    return error
+
+
+class _Consumer:
+    def __init__(self, source: KafkaSource, group: str) -> None:
+        self._source, self._kafka = source, library()
+        self._client = Client(
+            "Consumer",
+            source.settings,
+            _DEFAULTS,
+            group_id=source.group or group,
+            enable_auto_commit=False,
+            enable_partition_eof=True,
+        )
+        self.handle = self._client.handle
+        self.offsets: dict[Any, int] = {}
+        self.behind: set[Any] = set()
+        self._stops: dict[Track, float] = {}
+
+    def tracks(self, seconds: float) -> tuple[list[Track], str | None]:
+        """Give the partitions, and a word on any topic that does not exist."""
+        tracks, missing = list[Track](), None
+        for topic in self._source.topics:
+            found = self._ask(self.handle.list_topics, topic, seconds).topics[topic]
+            if found.error and found.error.code() == found.error.TOPIC_AUTHORIZATION_FAILED:
+                raise ReadError(f"The topic {topic!r} may not be read: {found.error.str()}")
+            if found.error:
+                missing = f"Kafka has no topic {topic!r} ({found.error.str()})."
+            tracks += [(topic, number) for number in sorted(found.partitions)]
+        return tracks, missing
+
+    def span(self, track: Track) -> tuple[int, int]:
+        ask = self.handle.get_watermark_offsets
+        low, high = self._ask(ask, self._kafka.TopicPartition(*track), PATIENCE)
+        return low, high
+
+    def assign(self, track: Track, offset: int, stop: float = math.inf) -> None:
+        self.offsets[track], self._stops[track] = offset, stop
+        if offset < stop:
+            self.behind.add(track)
+            self.handle.incremental_assign([self._kafka.TopicPartition(*track, offset)])
+
+    def take(self, count: int, seconds: float) -> list[Piece]:
+        kind, messages = self._kafka.Message, self.handle.consume(count, 0)
+        if not messages and (first := self.handle.poll(seconds)) is not None:
+            messages = [first, *self.handle.consume(count, 0)]
+        kinds = zip(
+            *(map(f, messages) for f in (kind.topic, kind.partition, kind.error)), strict=True
+        )
+        runs: dict[Track, list[Any]] = {}
+        done = 0
+        for (topic, number, error), same in groupby(kinds):
+            track, run = (topic, number), messages[done : (done := done + len(list(same)))]
+            if error and error.code() != error._PARTITION_EOF:
+                self._judge(track, error)
+            elif self.offsets[track] < (stop := self._stops[track]):
+                # The end of a partition may lie beyond its last record, at a transaction's marker.
+                following = run[-1].offset() + (not error)
+                self.offsets[track] = int(min(following, stop))
+                (self.behind.discard if error or following >= stop else self.behind.add)(track)
+                run = [m for m in run if m.offset() < stop] if following > stop else run
+                runs.setdefault(track, []).extend(() if error else run)
+        decode = self._source.decode
+        return [Piece(t, self.offsets[t], list(decode(t, run))) for t, run in runs.items()]
+
+    def close(self) -> None:
+        self.handle.close()
+
+    def _ask(self, request: Any, about: Any, seconds: float) -> Any:
+        try:
+            if (answer := request(about, timeout=seconds)) is not None:
+                return answer
+            failure: object = "it timed out"
+        except self._kafka.KafkaException as error:
+            failure = error
+        if not self.offsets:
+            self.handle.poll(0)  # for its complaints
+        raise self._client.unavailable(failure)
+
+    def _judge(self, track: Track, error: Any) -> None:
+        reason = self._source.settings.clean(error.str())
+        if error.code() == error._AUTO_OFFSET_RESET:
+            raise ReadError(
+                f"{track[0]}, partition {track[1]} no longer has offset {self.offsets[track]:,}: "
+                f"retention has deleted it, or the topic was made anew ({reason}).\nTo go on from "
+                'what is left: config={"auto.offset.reset": "earliest"}.'
+            )
+        passing = (error._TRANSPORT, error.UNKNOWN_TOPIC_OR_PART, error._UNKNOWN_PARTITION)
+        if error.retriable() or error.code() in passing:
+            raise UnavailableError(f"Kafka cannot serve {self._source} now: {reason}")
+        raise ReadError(f"{self._source} cannot be read: {reason}")
+
+
+class _Follower(Follower):
+    def __init__(self, source: KafkaSource, share: Share, positions: Positions) -> None:
+        self._source, self._share, self._stored = source, share, positions
+        self._consumer = _Consumer(source, f"anabranch-{share.job}")
+        self._look_at = self._report_at = 0.0
+        self._missing: str | None = None
+        self._safe: dict[Hashable, int] = {}
+        self._reported: dict[Hashable, int] = {}
+
+    def poll(self, count: int, seconds: float) -> News:
+        consumer, bounded = self._consumer, self._source.endless is False
+        pieces = self._look() if time.monotonic() >= self._look_at else []
+        pieces += consumer.take(count, 0 if pieces else seconds)
+        return News(pieces, list(consumer.behind), bounded and not consumer.behind, self._missing)
+
+    def committed(self) -> None:
+        self._safe = dict(self._consumer.offsets)
+        if time.monotonic() >= self._report_at:
+            self._report()
+
+    def close(self) -> None:
+        self._report()
+        self._consumer.close()
+
+    def _look(self) -> list[Piece]:
+        consumer, source, first = self._consumer, self._source, not self._look_at
+        tracks, self._missing = consumer.tracks(_LOOK_PATIENCE)
+        if self._missing and source.endless is False:
+            raise ReadError(self._missing)
+        pieces = []
+        for track in tracks if first or source.endless is not False else ():
+            if track not in consumer.offsets and self._share.has(track):
+                low, high = consumer.span(track)
+                # A partition that appears later is read whole, whatever `start` says.
+                fresh = high if source.start == "latest" and first and not self._stored else low
+                stop = high if source.endless is False else math.inf
+                consumer.assign(track, self._stored.get(track, fresh), stop)
+                pieces.append(Piece(track, consumer.offsets[track]))
+        self._look_at = time.monotonic() + _LOOK_EVERY
+        return pieces
+
+    def _report(self) -> None:
+        """Tell the group, for lag monitors. We never read these offsets back."""
+        if self._safe != self._reported:
+            kafka, self._reported = library(), self._safe
+            self._report_at = time.monotonic() + _REPORT_EVERY
+            offsets = [kafka.TopicPartition(*track, at) for track, at in self._safe.items()]  # type: ignore[misc]
+            with contextlib.suppress(kafka.KafkaException):
+                self._consumer.handle.commit(offsets=offsets, asynchronous=True)

@@ -1,0 +1,66 @@
+"""Write to a server exactly once, by keeping each batch's number there in the same transaction."""
+
+import os
+import pickle
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from anabranch.base.errors import WriteError
+from anabranch.connectors.sink import Appender
+
+
+class Ledger(Protocol):
+    """One writer's connection. After an error it is closed."""
+
+    def append(self, number: int, rows: list[Any]) -> int | None:
+        """Write the rows unless the server has taken this batch or a later one. If it has, give
+        the number of the last that it took."""
+
+    def close(self) -> None: ...
+
+
+class NumberedAppender(Appender[Any]):
+    """A writer's name is random, and lies in the store. So a new store starts afresh, and an
+    older copy of the same store is found out."""
+
+    def __init__(self, sink: object) -> None:
+        self._shown = str(sink)
+        self._ledgers: dict[str, Ledger] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_ledgers": {}}
+
+    @abstractmethod
+    def rows(self, records: Sequence[Any]) -> list[Any]:
+        """In the turn: give what is to be sent, or raise for a record that cannot be."""
+
+    @abstractmethod
+    def connect(self, name: str) -> Ledger: ...
+
+    def encode(self, records: Sequence[Any], memo: str | None) -> tuple[bytes, str]:
+        name = memo or os.urandom(12).hex()
+        return pickle.dumps((name, self.rows(records)), 5), name
+
+    def append(self, writer: int, number: int, pieces: list[bytes], position: None) -> None:
+        rows: list[Any] = []
+        for piece in pieces:
+            name, more = pickle.loads(piece)
+            rows += more
+        ledger = self._ledgers.pop(name, None) or self.connect(name)
+        try:
+            taken = ledger.append(number, rows)
+        except BaseException:
+            ledger.close()
+            raise
+        self._ledgers[name] = ledger
+        if taken is not None and taken > number:
+            raise WriteError(
+                f"{self._shown} has taken batch {taken:,} of this job, and the store is at batch "
+                f"{number:,}. Nothing was written.\nThe store is an older copy. Put back the "
+                "newer one, or give the sink a new name and accept the repeats."
+            )
+
+    def close(self) -> None:
+        while self._ledgers:
+            self._ledgers.popitem()[1].close()

@@ -1,0 +1,1 @@
+"""The live engine: it turns a plan into a workflow."""

@@ -1,0 +1,140 @@
+"""Run a row of per-record steps in a turn, as the same fused loop that batch engines run."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.base.errors import ReadError
+from anabranch.connectors.source import Batch, Place
+from anabranch.flows.context import Context
+from anabranch.flows.operation import Operation
+from anabranch.streams import context as task
+from anabranch.streams.code import Code
+from anabranch.streams.collector import Collector
+from anabranch.streams.frames import NoCodec
+from anabranch.streams.fusion import EnoughError, Loop, Outlet
+from anabranch.streams.plan import Divert, Label, RecordStep
+
+
+class Stateless(Operation):
+    """A subclass needs `apply`."""
+
+    def react(self, state: None, record: Any, ctx: Context) -> None:
+        self.apply([record], ctx)
+
+
+def divert(
+    ctx: Context, to: Divert, label: Label, error: Exception, record: Any, place: Place | None
+) -> None:
+    ctx.emit(task.diverted_entry(label, error, record, place), to.id)
+
+
+class _Task(task.Context):
+    ctx: Context
+
+    def __init__(self) -> None:
+        super().__init__(NoCodec(), None, 0, 0, lambda output, frame: None)
+
+    def divert(self, *details: Any) -> None:
+        divert(self.ctx, *details)
+
+
+class _End(Outlet):
+    """`held` is the records that came out, or a collector's state."""
+
+    def __init__(self, context: _Task, chain: "Chain") -> None:
+        super().__init__(context, chain.label)
+        self._chain, self.held, self.left = chain, list[Any](), [0]
+        self.seeders: list[Any] = []
+
+    def emit(self, code: Code, record: str) -> None:
+        if self._chain.collector is not None:
+            self._chain.collector.emit(code, code.carry(self.held), record)
+            self.seeders = code.on_partition
+            return
+        code.add(f"{code.bind(self.held)}.append({record})")
+        if self._chain.limit is not None:
+            left = code.carry(self.left)
+            code.add(f"{left} -= 1\nif not {left}: raise {code.bind(EnoughError)}")
+
+
+class Chain(Stateless):
+    """It may end in a collector, and then emits a state for each batch; or in a limit, which needs
+    all records to pass one worker, and with `stops` ends the sources."""
+
+    def __init__(
+        self,
+        steps: Sequence[RecordStep],
+        label: Label,
+        *,
+        collector: Collector[Any, Any] | None = None,
+        limit: int | None = None,
+        stops: bool = True,
+    ) -> None:
+        self.steps, self.label = steps, label
+        self.collector, self.limit, self._stops = collector, limit, stops
+        self.diverts = {step.on_error.id: step.on_error for step in steps if step.on_error}
+        self.outputs = ("out", *self.diverts)  # type: ignore[misc]
+        self._idle: list[tuple[Loop, _End, _Task]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": []}
+
+    def apply(self, batch: list[Any], ctx: Context) -> None:
+        if self.limit is not None and ctx.local.get("passed", 0) >= self.limit:
+            return ctx.enough() if self._stops else None
+        loop, end, context = compiled = self._idle.pop() if self._idle else self._compile()
+        context.ctx = ctx
+        end.held[:] = [self.collector.start()] if self.collector else []
+        end.left[0] = (self.limit or 0) - (ctx.local.get("passed", 0) if self.limit else 0)
+        try:
+            with contextlib.suppress(EnoughError):
+                self._feed(loop, end, batch, ctx)
+                self._idle.append(compiled)  # one that was cut short may hold records
+        except Exception:
+            ctx.explain_error()
+            raise
+        ctx.emit_all(end.held, "out")
+        if self.limit is not None:
+            ctx.local["passed"] = self.limit - end.left[0]
+            if self._stops and not end.left[0]:
+                ctx.enough()
+        end.held.clear()
+        return None
+
+    def _compile(self) -> tuple[Loop, _End, _Task]:
+        end = _End(context := _Task(), self)
+        return Loop(self.steps, end, context), end, context
+
+    def _feed(self, loop: Loop, end: _End, batch: list[Any], ctx: Context) -> None:
+        # How records fall into batches is chance, so a seeded sample draws anew for each.
+        size = 1 if end.seeders else len(batch)
+        for start in range(0, len(batch), size):
+            for seed in end.seeders:
+                seed(number := ctx.local.get("drawn", 0))
+                ctx.local["drawn"] = number + 1
+            part = batch[start : start + size] if size == 1 else batch
+            loop.feed(Batch(part, lambda n, start=start: ctx.place(start + n, batch[start + n])))  # type: ignore[misc]
+            loop.end_partition()
+
+
+class Skip(Stateless):
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def apply(self, batch: list[Any], ctx: Context) -> None:
+        skipped = ctx.local.get("skipped", 0)
+        ctx.local["skipped"] = min(self._count, skipped + len(batch))
+        ctx.emit_all(batch[max(0, self._count - skipped) :])
+
+
+class Unreadable(Stateless):
+    """Turns a source's errors into diverted records."""
+
+    def __init__(self, label: Label) -> None:
+        self._label = label
+
+    def react(self, state: None, record: ReadError, ctx: Context) -> None:
+        ctx.emit(task.diverted_entry(self._label, record, record.text, task.place_of(record)))
+
+    apply = Operation.apply

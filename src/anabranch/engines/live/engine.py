@@ -1,0 +1,117 @@
+"""`engines.Live`: where the job's store is, and which terminals make a job that lasts."""
+
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from anabranch.base.errors import UsageError, require_count
+from anabranch.base.usercode import calling_line
+from anabranch.connectors.discard import DiscardSink
+from anabranch.connectors.sink import Sink
+from anabranch.engines.live.compiler import Compiler
+from anabranch.engines.live.job import LiveJob, catch_sigterm
+from anabranch.engines.live.leases import Lease, close_unused
+from anabranch.engines.live.query import LiveQuery
+from anabranch.flows.deployment import deploy
+from anabranch.flows.workflow import Workflow
+from anabranch.streams.catalog import FileCatalog
+from anabranch.streams.engine import Engine
+from anabranch.streams.handover import PlanEngine
+from anabranch.streams.plan import Label, Plan
+from anabranch.streams.registry import resolve
+from anabranch.vats.owner import Owner
+from anabranch.vats.store.folders import home_of
+
+
+class Live(PlanEngine):
+    """Runs a stream as a workflow, on endless input or bounded.
+
+    With `store` or `cluster`, `start`, `write` and `for_each` make the job `name`, which goes on
+    where it was each time that it is started. With neither, the store is temporary. A terminal that
+    gives records back always starts afresh.
+
+    `readers` share each source. By default a bounded one has one, which keeps it in order.
+    """
+
+    name = "live"
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | None = None,
+        name: str = "stream",
+        *,
+        hosts: int | None = None,
+        cluster: Owner | None = None,
+        readers: int | None = None,
+        turn_timeout: float | None = None,
+    ) -> None:
+        super().__init__()
+        if cluster is not None and not isinstance(cluster, Owner):
+            raise UsageError(f"cluster takes an ab.Cluster or a Simulator, not {cluster!r:.60}.")
+        if cluster is not None and (store, hosts, turn_timeout) != (None, None, None):
+            raise UsageError("A cluster has its own store, hosts and turn_timeout. Leave them out.")
+        for argument, count, least in (("hosts", hosts, 0), ("readers", readers, 1)):
+            require_count(argument, least if count is None else count, least)
+        self._job_name, self._cluster, self.readers = Workflow(name).name, cluster, readers
+        self._home = None if store is None else home_of(store)
+        given = {"hosts": hosts, "turn_timeout": turn_timeout}
+        self._options = {key: value for key, value in given.items() if value is not None}
+        self._jobs: weakref.WeakSet[LiveJob] = weakref.WeakSet()
+        self.capabilities = frozenset({"processes"} if hosts != 0 else ())  # type: ignore[misc]
+
+    def parallelism(self) -> int:
+        return 1
+
+    def query(self, plan: Plan, inherited: Engine | None) -> LiveQuery:
+        return LiveQuery(self, plan, inherited)
+
+    def start(self, plan: Plan, sink: Any, name: str | None, drop: Iterable[str]) -> LiveJob:
+        temporary = self._home is None and self._cluster is None
+        job_name = f"{self._job_name} {os.urandom(6).hex()}" if temporary else self._job_name
+        compiler = Compiler(self, job_name, self.readers)
+        sink = DiscardSink() if sink is None else sink
+        compiler.write(compiler.compile(plan), sink, Label("", calling_line()), name)
+        flow, lease = compiler.finish(), self.lease(lasting=True)
+        try:
+            catch_sigterm(lease, True)
+            self.check(compiler, lease.cluster)
+            job = deploy(flow, lease.cluster, drop, LiveJob)
+        except BaseException:
+            lease.release()
+            catch_sigterm(lease, False)
+            raise
+        job.lease = lease
+        self._jobs.add(job)
+        return job
+
+    def write(self, plan: Plan, sink: Sink[Any]) -> bool:
+        resumes = self._home is not None or self._cluster is not None
+        if not resumes and isinstance(sink, Sink) and not self.query(plan, None).endless:
+            return False
+        with self.start(plan, sink, None, ()) as job:
+            job.wait()
+        return True
+
+    def catalog(self, *, named: bool) -> FileCatalog:
+        return _Catalog(self)
+
+    def close(self) -> None:
+        """Stop the jobs that it started, and the hosts."""
+        for job in list(self._jobs):
+            job.close()
+        close_unused()
+
+    def lease(self, *, lasting: bool) -> Lease:
+        return Lease(self._cluster, self._home if lasting else None, self._options)
+
+    def check(self, compiler: Compiler, cluster: Owner) -> None:
+        """Name the step whose function cannot reach the hosts."""
+        for label, function in compiler.functions:
+            cluster._check_code(f"The step {label}", function)
+
+
+class _Catalog(FileCatalog):
+    @property
+    def writer(self) -> Engine:
+        return resolve("inline")

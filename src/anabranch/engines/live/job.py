@@ -1,0 +1,90 @@
+"""A live stream's job, which also owns the opening and closing of its store."""
+
+import contextlib
+import signal
+import threading
+from typing import Any, NoReturn, Self
+
+from anabranch.base.errors import Error, TimedOutError, UsageError
+from anabranch.engines.live.leases import Lease
+from anabranch.flows.job import Job
+from anabranch.flows.status import JobStatus
+
+_DRAIN_SECONDS = 5.0
+_running: set[object] = set()
+
+
+def _exit(*details: object) -> NoReturn:
+    raise SystemExit(0)
+
+
+def catch_sigterm(job: object, on: bool) -> None:
+    """While jobs run, SIGTERM unwinds the program, unless it has a handler of its own."""
+    (_running.add if on else _running.discard)(job)
+    if threading.current_thread() is threading.main_thread():
+        handlers: list[Any] = [signal.SIG_DFL, _exit]
+        old, new = handlers if _running else handlers[::-1]
+        if signal.getsignal(signal.SIGTERM) == old:
+            signal.signal(signal.SIGTERM, new)
+
+
+class LiveJob(Job):
+    """Its state can be read until `stop`, also after it has finished."""
+
+    lease: Lease
+    _final: JobStatus | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self.close()
+
+    def wait(self, timeout: float | None = None) -> None:
+        try:
+            if self._final is None:
+                super().wait(timeout)
+        except TimedOutError:
+            raise
+        except UsageError:
+            if self._final is None:  # otherwise another thread has stopped it
+                self.lease.idle = True
+                raise
+        except Exception:
+            self.lease.idle = True
+            raise
+        except BaseException:
+            self.close()
+            raise
+        self.lease.idle = True
+
+    def stop(self, timeout: float | None = None) -> None:
+        """Stop reading, wait for what is in flight, and let go of the store."""
+        if self._final is None:
+            try:
+                super().stop(timeout)
+            finally:
+                self._let_go()
+
+    def close(self) -> None:
+        """`stop`, without waiting long or raising. What is in flight goes on at the next start."""
+        with contextlib.suppress(Exception):
+            self.stop(_DRAIN_SECONDS if self.status().state in ("running", "finished") else 0)
+        self._let_go()
+
+    def delete(self) -> None:
+        if self._final is not None:
+            raise UsageError("The job has let go of its store. Start it again, and then delete it.")
+        status = self.status()
+        super().delete()
+        self._final = status
+        self._let_go()
+
+    def status(self) -> JobStatus:
+        return self._final or super().status()
+
+    def _let_go(self) -> None:
+        with contextlib.suppress(Error):
+            self._final = self.status()
+        self.lease.release()
+        catch_sigterm(self.lease, False)

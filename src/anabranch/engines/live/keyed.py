@@ -1,0 +1,146 @@
+"""The stateful steps that know nothing of event time."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from anabranch.engines.live.chain import divert
+from anabranch.flows.context import Context
+from anabranch.flows.operation import DROP, Operation
+from anabranch.strategies import Keyed
+from anabranch.streams import plan
+from anabranch.streams.collector import Collector
+from anabranch.streams.folding import Folder
+from anabranch.streams.fusion import check_pair
+from anabranch.vats.scope import thread
+from anabranch.vats.verbs import now
+
+IN_ORDER = "depends on the order of its records, so it needs strategies.Keyed()."
+
+
+def same(record: Any) -> Any:
+    return record
+
+
+class Mapping(Operation):
+    """What the three kinds of `stateful_map` share."""
+
+    strategy = Keyed()
+    why_no: ClassVar = {"merge": f"stateful_map {IN_ORDER}"}
+    holds = False
+
+    def __init__(self, step: plan.StatefulMap) -> None:
+        self.key, self.function, self.fresh = step.key, step.function, step.initial
+        self._label, self._on_error, self.ttl = step.label, step.on_error, step.ttl
+        self.outputs = ("out", *([step.on_error.id] if step.on_error else []))  # type: ignore[misc]
+
+    def step(self, state: Any, record: Any, ctx: Context) -> Any:
+        try:
+            state, output = check_pair(self.function(state, record))
+        except Exception as error:
+            if self._on_error is None:
+                raise
+            divert(ctx, self._on_error, self._label, error, record, None)
+        else:
+            ctx.emit(output, "out")
+        return state
+
+
+class StatefulMap(Mapping):
+    def initial(self) -> Any:
+        return self.fresh()
+
+    def react(self, state: Any, record: Any, ctx: Context) -> Any:
+        return self.step(state, record, ctx)
+
+    def react_all(self, keyed: Any, get: Callable[..., Any], put: Any, ctx: Context) -> None:
+        function, fresh, outputs = self.function, self.fresh, list[Any]()
+        for key, record in keyed:
+            state = get(key, DROP)
+            if self._on_error:
+                put(key, self.step(fresh() if state is DROP else state, record, ctx))
+                continue
+            pair = function(fresh() if state is DROP else state, record)
+            state, output = pair if type(pair) is tuple and len(pair) == 2 else check_pair(pair)
+            put(key, state)
+            outputs.append(output)
+        ctx.emit_all(outputs, "out")
+
+
+class ExpiringMap(Mapping):
+    """A key's state is (when it expires, the user's state). Its watermark is the clock."""
+
+    def react(self, held: Any, record: Any, ctx: Context) -> Any:
+        assert self.ttl is not None
+        time = now()
+        state = self.fresh() if held is None or time >= held[0] else held[1]
+        if held is None:
+            ctx.wake_at(time + self.ttl, flush=False)
+        return time + self.ttl, self.step(state, record, ctx)
+
+    def on_watermark(self, held: Any, ctx: Context) -> Any:
+        if held[0] <= ctx.watermark:
+            return DROP
+        ctx.wake_at(held[0], flush=False)
+        return held
+
+    def next_watermark(self, watermark: float) -> float:
+        return watermark + min((self.ttl or math.inf) / 10, 1)
+
+    def view(self, held: Any) -> Any:
+        return DROP if now() >= held[0] else held[1]
+
+
+class Distinct(Operation):
+    strategy = Keyed()
+    why_no: ClassVar = {"merge": f"distinct {IN_ORDER}"}
+
+    def __init__(self, key: plan.Function | None) -> None:
+        self.key = key or same
+
+    def react(self, seen: bool | None, record: Any, ctx: Context) -> bool:
+        if not seen:
+            ctx.emit(record)
+        return True
+
+
+class Collecting(Operation):
+    """What grouping with and without windows shares. The combiner is the `merge`."""
+
+    strategy = Keyed()
+
+    def __init__(self, key: plan.Function, folder: Folder) -> None:
+        self.key, self.folder, self.collector = key, folder, folder.collector
+        if self.collector.ordered:
+            self.merge = None  # type: ignore[assignment]
+            self.why_no = {"merge": f"The collector {self.collector.name} {IN_ORDER}"}
+
+    def merge(self, left: Any, right: Any) -> Any:
+        return self.collector.combine(left, right)
+
+    def seed(self, ctx: Context) -> None:
+        ctx.local["drawn"] = number = ctx.local.get("drawn", 0) + 1
+        for seed in self.folder.seeders:
+            seed((ctx.worker.number, number))
+
+
+class GroupBy(Collecting):
+    def __init__(self, key: plan.Function | None, collector: Collector[Any, Any]) -> None:
+        super().__init__(key or same, Folder(collector))
+
+    def initial(self) -> Any:
+        return self.collector.start()
+
+    def react(self, state: Any, record: Any, ctx: Context) -> Any:
+        if self.folder.seeders:
+            self.seed(ctx)
+        return self.folder.add(state, record)
+
+    def report(self, state: Any, ctx: Context) -> None:
+        """Results wait for the end."""
+
+    def finish(self, state: Any, ctx: Context) -> None:
+        ctx.emit((ctx.key, self.view(thread.scope.loads(thread.scope.dumps(state)))))
+
+    def view(self, state: Any) -> Any:
+        return self.collector.finish(state)

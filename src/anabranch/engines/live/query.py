@@ -1,0 +1,160 @@
+"""Run a plan as a job that is thrown away, and bring its records to the caller."""
+
+import contextlib
+import os
+import time
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from anabranch.base.errors import MessageTooLargeError, PoisonError, WorkerLostError
+from anabranch.base.sizes import MB
+from anabranch.engines.live.compiler import Compiler
+from anabranch.flows.job import PAUSED, Job, wait_for
+from anabranch.flows.outbox import Sender
+from anabranch.streams import job as batch
+from anabranch.streams.engine import Engine
+from anabranch.streams.handover import Query
+from anabranch.streams.plan import Plan
+from anabranch.streams.report import StageReport
+from anabranch.vats import verbs
+from anabranch.vats.containers import List
+from anabranch.vats.references import Promise, Ref
+from anabranch.vats.scope import thread
+
+if TYPE_CHECKING:
+    from anabranch.engines.live.engine import Live
+
+_AT_ONCE = 8 * MB
+
+
+class Mailbox:
+    """A vat. What is put there counts as done when the caller has taken it, and asks for more."""
+
+    def __init__(self) -> None:
+        self._parcels: List[tuple[int, bytes, Ref[Any]]] = List()
+        self._handed, self._open = 0, True
+        self._taker: Ref[Any] | None = None
+
+    def watch(self, controller: Ref[Any]) -> None:
+        verbs.when(controller.outcome(), self.close, self.close)
+
+    def put(self, output: int, data: bytes) -> Promise[None] | None:
+        if not self._open:
+            return None
+        done, resolver = verbs.promise()
+        self._parcels.append((output, data, resolver))
+        self._hand_over()
+        return done
+
+    def take(self) -> Promise[list[tuple[int, bytes]]]:
+        """Give (output, pickled records) pairs; at the end, none."""
+        self._release(self._handed)
+        parcels, self._taker = verbs.promise()
+        self._hand_over()
+        return parcels
+
+    def close(self, result: object = None) -> None:
+        self._open = False
+        self._release(len(self._parcels))
+        self._hand_over()
+
+    def _release(self, count: int) -> None:
+        for _, _, resolver in self._parcels[:count]:
+            resolver.resolve()
+        del self._parcels[:count]
+        self._handed = 0
+
+    def _hand_over(self) -> None:
+        if self._taker is not None and (len(self._parcels) or not self._open):
+            parcels, size = list[tuple[int, bytes]](), 0
+            for output, data, _ in self._parcels:
+                if (size := size + len(data)) > _AT_ONCE and parcels:
+                    break
+                parcels.append((output, data))
+            self._taker.resolve(parcels)
+            self._taker, self._handed = None, len(parcels)
+
+
+class _ToCaller(Sender):
+    mailbox: Ref[Any]
+
+    def __init__(self, output: int) -> None:
+        self._output = output
+
+    def send(self, records: list[Any]) -> list[Promise[Any]]:
+        try:
+            return [
+                self.mailbox.put(self._output, thread.scope.pack(records, "A result", "records"))
+            ]
+        except MessageTooLargeError:
+            if len(records) == 1:
+                raise
+        return self.send(records[: len(records) // 2]) + self.send(records[len(records) // 2 :])
+
+
+class LiveQuery(Query):
+    """If it is bounded, the caller also writes its side outputs: whole, or not at all."""
+
+    def __init__(self, engine: "Live", plan: Plan, inherited: Engine | None) -> None:
+        self._engine = engine
+        self._compiler = Compiler(engine, f"query {os.urandom(6).hex()}", engine.readers)
+        line = self._compiler.compile(plan, inherited)
+        self.endless, self._senders, self._sinks = line.endless, [_ToCaller(0)], list[Any]()
+        self._compiler.write(line, self._senders[0], plan.label, None, "caller")
+        self._flow = self._compiler.finish(self._stand_in)
+
+    def __str__(self) -> str:
+        steps = self._flow._steps.values()
+        nodes = "".join(
+            f"\n    {s.name}: {s.label}, {s.strategy}" for s in steps if s.kind != "caller"
+        )
+        return f"a job on {self._engine}{nodes}\n "
+
+    def run(self, job: batch.Job) -> Generator[list[Any], None, None]:
+        start, outputs = time.perf_counter(), [job.side_output(sink) for sink in self._sinks]
+        with contextlib.ExitStack() as stack:
+            cluster = stack.enter_context(self._engine.lease(lasting=False)).cluster
+            self._engine.check(self._compiler, cluster)
+            mailbox = cluster.spawn(Mailbox)
+            stack.callback(verbs.destroy, mailbox)
+            for sender in self._senders:
+                sender.mailbox = mailbox
+            running = self._flow.deploy(cluster)
+            stack.callback(running.delete)
+            stack.callback(mailbox.close)
+            mailbox.watch(running._controller)
+            while parcels := self._take(mailbox, running):
+                for output, data in parcels:
+                    records = cluster._open_client().loads(data)
+                    if output:
+                        outputs[output - 1].write(records)
+                    else:
+                        yield records
+            job.add_figures(self._figures(running, time.perf_counter() - start))
+
+    def _stand_in(self, sink: Any) -> Any:
+        if self.endless or isinstance(sink, Sender):
+            return sink
+        self._sinks.append(sink)
+        self._senders.append(_ToCaller(len(self._sinks)))
+        return self._senders[-1]
+
+    def _take(self, mailbox: Ref[Any], running: Job) -> list[tuple[int, bytes]]:
+        taking: Any = mailbox.take()
+        running._watch(taking)
+        try:
+            parcels: list[tuple[int, bytes]] = wait_for(taking, None)
+            return parcels
+        except PoisonError as error:
+            raise WorkerLostError(str(error)) from None
+        except Exception as error:
+            error.__notes__ = [note for note in getattr(error, "__notes__", ()) if note != PAUSED]
+            raise batch.TaskFailedError(error) from None
+
+    def _figures(self, running: Job, seconds: float) -> StageReport:
+        nodes, steps = running.status().nodes, self._flow._steps.values()
+        rows_in = sum(nodes[step.name].records_in for step in steps if step.source)
+        rows_out = sum(nodes[step.name].records_in for step in steps if step.kind == "caller")
+        return StageReport(
+            0, str(self._engine), str(self), 1, 1, rows_in, rows_out, seconds=seconds
+        )

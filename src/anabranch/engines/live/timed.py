@@ -1,0 +1,222 @@
+"""The steps that go by time. Each takes (key, seconds, form, record) from a `Stamp` before it.
+
+Where the seconds are None, the time is that of arrival.
+"""
+
+import math
+from datetime import tzinfo
+from itertools import repeat
+from operator import itemgetter
+from typing import Any
+
+from anabranch.engines.live.chain import Stateless
+from anabranch.engines.live.keyed import Collecting, Mapping
+from anabranch.flows.context import Context
+from anabranch.flows.operation import DROP
+from anabranch.flows.strategy import keys_of
+from anabranch.flows.watermarks import NEVER, Timing
+from anabranch.streams import plan
+from anabranch.streams.folding import Folder, SessionFolder
+from anabranch.streams.windows import NUMBER, Grid, read_time
+from anabranch.vats.verbs import now
+
+KEY = itemgetter(0)
+
+
+class Stamp(Stateless):
+    outputs = ("out", "late")
+
+    def __init__(self, clock: plan.Clock, key: plan.Function | None, zone: tzinfo | None) -> None:
+        self._time, self._key, self._zone = clock.time, key, zone
+        self.timing = Timing(clock.lateness, clock.idle) if clock.time else None
+
+    def apply(self, batch: list[Any], ctx: Context) -> None:
+        keys = keys_of(batch, self._key) if self._key else repeat(None)
+        if self._time is None or self.timing is None:
+            return ctx.emit_all(zip(keys, repeat(None), repeat(NUMBER), batch))
+        times, forms = self._read(batch, keys_of(batch, self._time))
+        stamped = list(zip(keys, times, forms, batch, strict=False))
+        if late := ctx.stamp(times, self.timing.lateness):
+            ctx.late([batch[index] for index in late])
+            dropped = set(late)
+            stamped = [entry for index, entry in enumerate(stamped) if index not in dropped]
+        return ctx.emit_all(stamped)
+
+    def _read(self, batch: list[Any], values: list[Any]) -> tuple[Any, Any]:
+        if {int, float}.issuperset(map(type, values)) and abs(sum(values)) < math.inf:
+            return values, repeat(NUMBER)
+        read = []
+        for record, value in zip(batch, values, strict=True):  # noqa: B007
+            read.append(read_time(value, self._zone))
+        return [seconds for seconds, _ in read], [form for _, form in read]
+
+
+def arrival(ctx: Context) -> float:
+    return max(now(), ctx.watermark)
+
+
+class _Windowing(Collecting):
+    outputs = ("out", "late")
+
+    def __init__(self, step: plan.Windowed, folder: Folder) -> None:
+        super().__init__(KEY, folder)
+        self.windows, self._keyed = step.windows, step.key is not None
+
+    def emit(self, ctx: Context, start: float, end: float, form: int, result: Any) -> None:
+        window = self.windows.show(start, end, form)
+        ctx.emit(((window, ctx.key) if self._keyed else window, result))
+
+
+class Window(_Windowing):
+    """A key's state is {(end, start, form): the collector's state}."""
+
+    windows: Grid
+
+    def __init__(self, step: plan.Windowed) -> None:
+        super().__init__(step, Folder(step.collector))
+        self._recent: tuple[float, float, int, list[Any]] = (0, 0, 0, [])
+        """A stretch of time, and the windows that all of it is in."""
+
+    def initial(self) -> dict[Any, Any]:
+        return {}
+
+    def react(self, windows: dict[Any, Any], record: Any, ctx: Context) -> Any:
+        held = {ctx.key: windows}
+        self.react_all([(ctx.key, record)], held.get, held.__setitem__, ctx)
+        return windows or DROP
+
+    def react_all(self, keyed: Any, get: Any, put: Any, ctx: Context) -> None:
+        add, start, seeded = self.folder.add, self.collector.start, self.folder.seeders
+        watermark, arrived = ctx.watermark, arrival(ctx)
+        since, until, usual, spans = self._recent
+        for key, (_, time, form, record) in keyed:
+            time = arrived if time is None else time
+            if not since <= time < until or form != usual:
+                since, until, usual, spans = self._recent = self._around(time, form)
+            if not spans or spans[0][0] <= watermark:
+                if spans:
+                    ctx.late([record])
+                continue
+            if (windows := get(key)) is None:
+                put(key, windows := {})
+            for span in spans:
+                if (state := windows.get(span, DROP)) is DROP:
+                    state = start()
+                    ctx.wake_at(span[0], key)
+                if seeded:
+                    self.seed(ctx)
+                windows[span] = add(state, record)
+
+    def merge(self, left: dict[Any, Any], right: dict[Any, Any]) -> dict[Any, Any]:
+        for span, state in right.items():
+            left[span] = self.collector.combine(left[span], state) if span in left else state
+        return left
+
+    def report(self, windows: dict[Any, Any], ctx: Context) -> None:
+        for end, _, _ in windows:
+            ctx.wake_at(end)
+
+    def on_watermark(self, windows: dict[Any, Any], ctx: Context) -> Any:
+        for end, start, form in sorted(windows):
+            if end > ctx.watermark:
+                ctx.wake_at(end)
+                return windows
+            self.emit(ctx, start, end, form, self.collector.finish(windows.pop((end, start, form))))
+        return DROP
+
+    def next_watermark(self, watermark: float) -> float:
+        return watermark if watermark == NEVER else self.windows.next_end(watermark)
+
+    def view(self, windows: dict[Any, Any]) -> dict[Any, Any]:
+        show, finish = self.windows.show, self.collector.finish
+        return {show(s, e, form): finish(windows[e, s, form]) for e, s, form in sorted(windows)}
+
+    def _around(self, time: float, form: int) -> tuple[float, float, int, list[Any]]:
+        spans = self.windows.spans(time)
+        for start, end in spans[:1] + spans[-1:]:
+            self.windows.show(start, end, form)  # fail now, not when it closes
+        return *self.windows.stretch(time), form, [(end, start, form) for start, end in spans]
+
+
+class Session(_Windowing):
+    """A key's state is [form, how many records it has had, its open sessions]."""
+
+    folder: SessionFolder
+
+    def __init__(self, step: plan.Windowed) -> None:
+        super().__init__(step, SessionFolder(step.collector))
+
+    def react(self, state: list[Any] | None, stamped: Any, ctx: Context) -> Any:
+        _, time, form, record = stamped
+        time = arrival(ctx) if time is None else time
+        if time < ctx.watermark:  # it might belong to a session that has closed
+            ctx.late([record])
+            return state or DROP
+        state = state or [form, 0, []]
+        state[1] += 1
+        session = self.folder.take(state[2], (time, time + self.windows.size), state[1], record)
+        ctx.wake_at(session[1])
+        return state
+
+    def merge(self, left: list[Any], right: list[Any]) -> list[Any]:
+        self.folder.merge(left[2], right[2])
+        return left
+
+    def report(self, state: list[Any], ctx: Context) -> None:
+        for _, end, _ in state[2]:
+            ctx.wake_at(end)
+
+    def on_watermark(self, state: list[Any], ctx: Context) -> Any:
+        form, _, sessions = state
+        closed = sum(end <= ctx.watermark for _, end, _ in sessions)
+        for start, end, result in self.folder.results(sessions[:closed]):
+            self.emit(ctx, start, end, form, result)
+        del sessions[:closed]
+        if not sessions:
+            return DROP
+        ctx.wake_at(sessions[0][1])
+        return state
+
+    def view(self, state: list[Any]) -> dict[Any, Any]:
+        results = self.folder.results(state[2])
+        return {self.windows.show(start, end, state[0]): result for start, end, result in results}
+
+
+class OrderedMap(Mapping):
+    """A key's state is [when it expires, the user's state or DROP, the records that wait]."""
+
+    holds = True
+
+    def __init__(self, step: plan.StatefulMap) -> None:
+        super().__init__(step)
+        self.key, self.outputs = KEY, (*self.outputs, "late")  # type: ignore[misc]
+
+    def react(self, held: list[Any] | None, stamped: Any, ctx: Context) -> Any:
+        _, time, _, record = stamped
+        if time < ctx.watermark:
+            ctx.late([record])
+            return held or DROP
+        held = held or [math.inf, DROP, []]
+        held[2].append((time, record))
+        ctx.wake_at(time)
+        return held
+
+    def on_watermark(self, held: list[Any], ctx: Context) -> Any:
+        expiry, state, waiting = held
+        waiting.sort(key=KEY)
+        due = sum(time <= ctx.watermark for time, _ in waiting)
+        for time, record in waiting[:due]:
+            state = self.step(
+                self.fresh() if state is DROP or time >= expiry else state, record, ctx
+            )
+            expiry = math.inf if self.ttl is None else time + self.ttl
+        if due < len(waiting):
+            ctx.wake_at(waiting[due][0])
+        elif expiry <= ctx.watermark:
+            return DROP
+        elif expiry < math.inf:
+            ctx.wake_at(expiry, flush=False)
+        return [expiry, state, waiting[due:]]
+
+    def view(self, held: list[Any]) -> Any:
+        return held[1]

@@ -1,0 +1,108 @@
+"""Steps that need all of a stream in one place."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from anabranch.connectors.source import cut_evenly
+from anabranch.flows.context import Context
+from anabranch.flows.layout import Deploying
+from anabranch.flows.operation import Operation
+from anabranch.flows.strategy import Batch, Strategy, Worker, keys_of
+from anabranch.streams import plan
+from anabranch.streams.collector import ByKeyCollector, Collector
+from anabranch.streams.context import too_many_diverted
+from anabranch.streams.reductions import nan_in_order
+from anabranch.vats.containers import List
+from anabranch.vats.scope import thread
+
+
+class Whole(Strategy):
+    """One worker keeps the operation's `take(items, batch, ctx)` in a list, for its `end`."""
+
+    def __init__(self) -> None:
+        super().__init__(workers=1)
+
+    def deploy(self, ctx: Deploying) -> Worker:
+        return ctx.spawn(List())
+
+    def deliver(self, ctx: Context, batch: Batch) -> None:
+        ctx.send(ctx.deployment, batch)
+
+    def process(self, ctx: Context, batch: Batch, items: List[Any], role: str) -> None:
+        ctx.operation.take(items, batch, ctx)
+
+    def finish(self, ctx: Context, items: List[Any], role: str) -> None:
+        ctx.operation.end(thread.scope.loads(thread.scope.dumps(list(items))), ctx)
+
+
+class _Gathering(Operation):
+    strategy: Strategy = Whole()
+    holds = True
+
+    def take(self, items: List[Any], batch: list[Any], ctx: Context) -> None:
+        items.extend(batch)
+
+
+class Sort(_Gathering):
+    def __init__(self, step: plan.Sorted) -> None:
+        self._key, self._reverse = step.key, step.reverse
+
+    def end(self, records: list[Any], ctx: Context) -> None:
+        keys = keys_of(records, self._key) if self._key else records
+        if any(key != key or (type(key) is tuple and any(x != x for x in key)) for key in keys):
+            nan_in_order()
+        order = sorted(range(len(keys)), key=keys.__getitem__, reverse=self._reverse)
+        ctx.emit_all(map(records.__getitem__, order))
+
+
+class Repartition(_Gathering):
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def end(self, records: list[Any], ctx: Context) -> None:
+        total = len(records)
+        for run in reversed(cut_evenly(total, min(self._count, total))):
+            ctx.forward(records[total - run.stop : total - run.start])
+
+
+class Collect(_Gathering):
+    """Combines the states that a `Chain` made. A by-key result comes out entry by entry."""
+
+    def __init__(self, collector: Collector[Any, Any]) -> None:
+        self._collector = collector
+
+    def take(self, items: List[Any], batch: list[Any], ctx: Context) -> None:
+        """States are combined as a binary counter adds, so none is saved more than a few times."""
+        for state in batch:
+            rank = 0
+            while len(items) and items[-1][0] == rank:
+                rank, state = rank + 1, self._collector.combine(items.pop()[1], state)
+            items.append((rank, state))
+
+    def end(self, ranked: list[Any], ctx: Context) -> None:
+        collector = self._collector
+        state = ranked[0][1] if ranked else collector.start()
+        for _, later in ranked[1:]:
+            state = collector.combine(state, later)
+        result = collector.finish(state)
+        results: Iterable[Any] = (
+            result.items() if isinstance(collector, ByKeyCollector) else [result]
+        )
+        ctx.emit_all(results)
+
+
+class DivertLimit(_Gathering):
+    holds = False
+
+    def __init__(self, to: plan.Divert) -> None:
+        self._to = to
+
+    def take(self, items: List[Any], batch: list[Any], ctx: Context) -> None:
+        count = (items.pop() if len(items) else 0) + len(batch)
+        items.append(count)
+        if count > (self._to.limit or 0):
+            raise too_many_diverted(self._to, batch[-1])
+        ctx.emit_all(batch)
+
+    def end(self, items: list[Any], ctx: Context) -> None:
+        """All has been passed on."""

@@ -1,0 +1,40 @@
+"""Decide how much a reader may have in flight.
+
+A record is in flight until all that it caused is done, so a slow step anywhere downstream slows
+the reading.
+"""
+
+import math
+
+_QUEUEING = 0.25
+"""The window grows until records wait this many seconds in queues."""
+_LEAST, _MOST_BATCHES = 4, 128
+
+
+class Throttle:
+    def __init__(self) -> None:
+        self.flying = 0
+        self._window, self._quickest = float(_LEAST), math.inf
+
+    def begin(self) -> None:
+        self._quickest = math.inf
+
+    @property
+    def is_open(self) -> bool:
+        return self.flying < self._window
+
+    def share(self, batch_size: int, parts: int) -> int:
+        """Give the records in one of so many parts of the window."""
+        self._window = min(self._window, max(_LEAST, _MOST_BATCHES * batch_size))
+        return max(1, int(self._window) // parts)
+
+    def landed(self, count: int, took: float) -> None:
+        """Grow by what landed quickly, and shrink by what did not. A trickle proves nothing about
+        a burst, so it grows no further than that pace would bear."""
+        self._quickest = min(self._quickest, took) if count else self._quickest
+        speedup = _QUEUEING / 2 / (took or 1e-9)
+        if took >= max(_QUEUEING, 3 * self._quickest):
+            self._window = max(_LEAST, self._window - count / 2)
+        elif self._window < 16 * self.flying * max(speedup, 1):
+            self._window += min(max(speedup, 1), 30) * count
+        self.flying -= count

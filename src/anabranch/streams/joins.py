@@ -1,0 +1,43 @@
+"""Check the arguments of `Stream.join`."""
+
+from typing import Any, TypedDict, get_args
+
+from anabranch.base.bindings import freeze
+from anabranch.base.errors import UsageError
+from anabranch.connectors.sink import Sink
+from anabranch.streams.plan import Clock, Function, How, Join, Label, Plan, TimedJoin
+from anabranch.streams.windows import Duration, bounds_of
+
+
+class JoinOptions(TypedDict, total=False):
+    within: Duration | tuple[Duration, Duration]
+    """How far apart in time a pair may be; or the least and the most by which its right record may
+    follow its left. A live job forgets what is older."""
+    time: Function | tuple[Function, Function]
+    """One for both sides, or one for each. This and the next three are as in `window`."""
+    lateness: Duration
+    idle: Duration
+    late: Sink[Any]
+    strategy: Any
+    name: str
+
+
+def join_step(
+    other: Plan, left_key: Function, right_key: Function, how: How, options: JoinOptions
+) -> Join:
+    for name in options.keys() - JoinOptions.__annotations__.keys():
+        raise TypeError(f"join() got an unexpected keyword argument {name!r}")
+    if how not in get_args(How):
+        raise UsageError(f"how must be one of {get_args(How)}, not {how!r:.60}.")
+    plain = Label.here("join"), other, freeze(left_key, "left_key"), freeze(right_key, "right_key")
+    node: dict[str, Any] = {"strategy": options.get("strategy"), "name": options.get("name")}
+    time, rest = (
+        options.get("time"),
+        (options.get("lateness", 0), options.get("idle"), options.get("late")),
+    )
+    left, right = (Clock.of(t, *rest) for t in (time if isinstance(time, tuple) else (time, time)))
+    if (within := options.get("within")) is not None:
+        return TimedJoin(*plain, how, bounds_of(within), (left, right), **node)
+    if time is not None:
+        raise UsageError("time= needs within=, the seconds that a pair may be apart.")
+    return Join(*plain, how, **node)

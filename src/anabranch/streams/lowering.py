@@ -1,0 +1,132 @@
+"""Rewrite the steps that involve time as plain ones, for batch engines, which see all the data."""
+
+import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from anabranch.base.keys import canonical
+from anabranch.streams import plan
+from anabranch.streams.code import Code
+from anabranch.streams.collector import ByKeyCollector, Collector
+from anabranch.streams.folding import Session, SessionFolder
+from anabranch.streams.fusion import check_pair
+from anabranch.streams.plan import Function, Label
+from anabranch.streams.reductions import Nothing, Reduce, ToList
+from anabranch.streams.windows import Grid, Windows, read_time
+
+_FIRST, _SECOND = itemgetter(0), itemgetter(1)
+
+
+def lowered(step: plan.Step) -> Sequence[plan.Step] | None:
+    label, silent = step.label, step.label._replace(text="")
+    match step:
+        case plan.Windowed(windows=Grid() as grid):
+            steps: list[plan.Step] = [
+                plan.FlatMap(label, partial(_in_windows, grid, step.clock.time, step.key)),
+                _grouped(label, _OfSecond(step.collector)),
+            ]
+            return steps if step.key else [*steps, plan.Map(silent, _without_key)]
+        case plan.Windowed():
+            stamp = partial(_stamp, step.clock.time, step.key or _no_key, None)
+            split = partial(_sessions, step.windows, SessionFolder(step.collector))
+            steps = [plan.Map(label, stamp), _grouped(label), plan.FlatMap(silent, split)]
+            return steps if step.key else [*steps, plan.Map(silent, _without_key)]
+        case plan.StatefulMap(clock=plan.Clock(time=when)) if when:
+            when, function, initial = partial(_seconds, when), step.function, step.initial
+            if step.ttl is not None:
+                function, initial = partial(_expiring, function, initial, when, step.ttl), _nothing
+            plain = plan.StatefulMap(label, function, step.on_error, key=step.key, initial=initial)
+            return [plan.Sorted(label, when, False), plain]
+        case plan.Lookup():
+            latest = ByKeyCollector[Any, Any, Any].of(
+                "lookup", step.right_key, Reduce("", None, None)
+            )
+            table = step.other.then(plan.Collect(label, latest))
+            return [
+                plan.Join(label, table, step.left_key, _FIRST, step.how),
+                plan.Map(silent, _row),
+            ]
+        case plan.TimedJoin():
+            left = plan.Map(label, partial(_stamp, step.clocks[0].time, step.left_key, 0))
+            right = plan.Map(label, partial(_stamp, step.clocks[1].time, step.right_key, 1))
+            pairs = plan.FlatMap(silent, partial(_pairs, step.bounds, step.how))
+            return [left, plan.Concat(label, step.other.then(right)), _grouped(label), pairs]
+    return None
+
+
+class _OfSecond(Collector[Any, Any]):
+    def __init__(self, inner: Collector[Any, Any]) -> None:
+        self._inner, self.rebinds, self.name = inner, inner.rebinds, inner.name
+        self.start, self.combine, self.finish = inner.start, inner.combine, inner.finish  # type: ignore[method-assign]
+
+    def emit(self, code: Code, state: str, record: str) -> None:
+        self._inner.emit(code, state, code.let(f"{record}[1]"))
+
+
+def _grouped(label: Label, collector: Collector[Any, Any] | None = None) -> plan.Step:
+    collector = collector or ToList("to_list", _SECOND)
+    return plan.Collect(label, ByKeyCollector.of(collector.name, _FIRST, collector))
+
+
+def _no_key(record: Any) -> None:
+    return None
+
+
+def _nothing() -> Any:
+    return Nothing
+
+
+def _seconds(when: Function, record: Any) -> float:
+    return read_time(when(record))[0]
+
+
+def _stamp(when: Function | None, key: Function, side: int | None, record: Any) -> Any:
+    return key(record), (*read_time(when(record) if when else time.time()), side, record)
+
+
+def _in_windows(grid: Grid, when: Function | None, key: Function | None, record: Any) -> list[Any]:
+    seconds, form = read_time(when(record) if when else time.time(), grid.zone)
+    own = canonical(key(record)) if key else None
+    return [((grid.show(*span, form), own), record) for span in grid.spans(seconds)]
+
+
+def _without_key(result: Any) -> Any:
+    return result[0][0], result[1]
+
+
+def _sessions(windows: Windows, folder: SessionFolder, group: Any) -> Iterator[Any]:
+    (key, stamped), sessions = group, list[Session]()
+    for number, (seconds, _, _, record) in enumerate(stamped):
+        folder.take(sessions, (seconds, seconds + windows.size), number, record)
+    for start, end, result in folder.results(sessions):
+        yield (windows.show(start, end, stamped[0][1]), key), result
+
+
+def _expiring(
+    step: Function, initial: Function, when: Function, ttl: float, held: Any, record: Any
+) -> tuple[Any, Any]:
+    now = when(record)
+    state = initial() if held is Nothing or now >= held[0] + ttl else held[1]
+    state, output = check_pair(step(state, record))
+    return (now, state), output
+
+
+def _row(pair: Any) -> Any:
+    return pair[0], pair[1] and pair[1][1]
+
+
+def _pairs(bounds: tuple[float, float], how: str, group: Any) -> Iterator[tuple[Any, Any]]:
+    rights = sorted((entry for entry in group[1] if entry[2]), key=_FIRST)
+    matched: set[int] = set()
+    for seconds, _, _, record in (entry for entry in group[1] if not entry[2]):
+        first = bisect_left(rights, seconds + bounds[0], key=_FIRST)
+        found = range(first, bisect_right(rights, seconds + bounds[1], key=_FIRST))
+        matched.update(found)
+        yield from ((record, rights[index][3]) for index in found)
+        if not found and how in ("left", "outer"):
+            yield record, None
+    if how in ("right", "outer"):
+        yield from ((None, entry[3]) for index, entry in enumerate(rights) if index not in matched)

@@ -1,0 +1,79 @@
+"""`WindowedStream`, a stream that waits to be told what to collect in each window."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+from anabranch.streams import collectors, plan
+from anabranch.streams.collector import ByKeyCollector, Collector, check_collector
+from anabranch.streams.plan import Clock, Label
+from anabranch.streams.windows import Window, Windows
+
+if TYPE_CHECKING:
+    from anabranch.streams.stream import Stream
+
+T = TypeVar("T", covariant=True)
+K = TypeVar("K")
+R = TypeVar("R")
+
+
+class WindowedStream(Generic[T]):
+    """Each result comes once, when its window closes."""
+
+    def __init__(self, stream: "Stream[T]", windows: Windows, clock: Clock) -> None:
+        self._stream, self._windows, self._clock = stream, windows, clock
+
+    def __repr__(self) -> str:
+        return f"<WindowedStream {self._windows} of {self._stream!r}>"
+
+    @overload
+    def group_by(
+        self, key: Callable[[T], K], *, strategy: Any = None, name: str | None = None
+    ) -> "Stream[tuple[tuple[Window, K], list[T]]]": ...
+    @overload
+    def group_by(
+        self,
+        key: Callable[[T], K],
+        collector: Collector[T, R],
+        *,
+        strategy: Any = None,
+        name: str | None = None,
+    ) -> "Stream[tuple[tuple[Window, K], R]]": ...
+    def group_by(
+        self,
+        key: Callable[[T], K],
+        collector: Collector[T, Any] | None = None,
+        *,
+        strategy: Any = None,
+        name: str | None = None,
+    ) -> "Stream[Any]":
+        """Give `((window, key), result)` for each key that has records in a window."""
+        groups = collectors.group_by(key, collectors.to_list() if collector is None else collector)
+        return self.collect_to_stream(groups, strategy=strategy, name=name)
+
+    @overload
+    def collect_to_stream(  # type: ignore[overload-overlap]
+        self, collector: ByKeyCollector[T, K, R], *, strategy: Any = None, name: str | None = None
+    ) -> "Stream[tuple[tuple[Window, K], R]]": ...
+    @overload
+    def collect_to_stream(
+        self, collector: Collector[T, R], *, strategy: Any = None, name: str | None = None
+    ) -> "Stream[tuple[Window, R]]": ...
+    def collect_to_stream(
+        self, collector: Collector[T, Any], *, strategy: Any = None, name: str | None = None
+    ) -> "Stream[Any]":
+        """Give `(window, result)`, or for a by-key collector `((window, key), result)`."""
+        label, key = (
+            Label.here("window", f"{self._windows}, {check_collector(collector).name}"),
+            None,
+        )
+        if isinstance(collector, ByKeyCollector):
+            key, collector = collector.key or _itself, collector.downstream
+        return self._stream._then(
+            plan.Windowed(
+                label, self._windows, self._clock, key, collector, strategy=strategy, name=name
+            )
+        )
+
+
+def _itself(record: Any) -> Any:
+    return record
