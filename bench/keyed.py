@@ -2,7 +2,8 @@
 
 Each calls one Python function of the user's for each event, and reads the same two partitions.
 
-`python -m bench.keyed KEYS EVENTS FOLDER PROCESS PORT...` runs one process of Bytewax.
+`python -m bench.keyed KEYS EVENTS FOLDER PROCESS PORT...` runs one process of Bytewax. With 0
+keys it counts timed events in tumbling windows instead.
 """
 
 import datetime
@@ -18,6 +19,7 @@ from anabranch import strategies as s
 from anabranch.connectors.source import Batch
 
 BATCH, PARTITIONS = 1000, 2
+KEYS, PER_SECOND, WINDOW = 1000, 1000, 60
 
 
 def starts(partition, count):
@@ -26,6 +28,10 @@ def starts(partition, count):
 
 def events(start, keys):
     return [(str(i * 7919 % keys), i % 100) for i in range(start, start + BATCH)]
+
+
+def timed_events(start):
+    return [(str(i * 7919 % KEYS), i / PER_SECOND) for i in range(start, start + BATCH)]
 
 
 def step(state, value):
@@ -156,7 +162,8 @@ def _bytewax_process(keys, count, folder, process, ports):
             if self.position == len(self.starts):
                 raise StopIteration
             self.position += 1
-            return events(self.starts[self.position - 1], keys)
+            start = self.starts[self.position - 1]
+            return events(start, keys) if keys else timed_events(start)
 
         def snapshot(self):
             return self.position
@@ -180,7 +187,8 @@ def _bytewax_process(keys, count, folder, process, ports):
         return state, state
 
     flow = Dataflow("keyed")
-    totals = operators.stateful_map("totals", operators.input("events", flow, Source()), mapper)
+    given = operators.input("events", flow, Source())
+    totals = operators.stateful_map("totals", given, mapper) if keys else _bytewax_windows(given)
     operators.output("discard", totals, Discard())
     options = {
         "epoch_interval": datetime.timedelta(seconds=1),
@@ -191,6 +199,22 @@ def _bytewax_process(keys, count, folder, process, ports):
     else:
         cluster_main(flow, [f"127.0.0.1:{port}" for port in ports], process, **options)
     print(seen["start"], time.time(), seen["outputs"])
+
+
+def _bytewax_windows(given):
+    from bytewax import operators
+    from bytewax.operators import windowing
+
+    def moment(seconds):
+        return datetime.datetime.fromtimestamp(seconds, datetime.UTC)
+
+    # Its clock is for each key, not for each partition, so it must wait for the slower partition.
+    clock = windowing.EventClock(moment, datetime.timedelta(seconds=10 * WINDOW))
+    windows = windowing.TumblingWindower(datetime.timedelta(seconds=WINDOW), moment(0))
+    counted = windowing.fold_window(
+        "counts", given, clock, windows, int, lambda n, _: n + 1, int.__add__, ordered=False
+    )
+    return operators.flat_map("each", counted.down, lambda result: range(result[1][1]))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import sys
 import textwrap
 
 import pytest
+from data_servers import Kafka, Postgres
 from hypothesis import HealthCheck, settings
 from servers import ROOT
 
@@ -74,3 +75,15 @@ def scripts(tmp_path):
     for process in scripts.started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def kafka():
+    with Kafka() as server:
+        yield server

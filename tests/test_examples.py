@@ -10,6 +10,7 @@ import pytest
 
 import anabranch as ab
 from anabranch import collectors as c
+from anabranch.examples import cards
 from anabranch.examples.pagerank import pagerank
 
 
@@ -104,3 +105,18 @@ def test_run_chooses_the_engine_and_passes_arguments(tmp_path, engine, same_proc
         "print(ab.stream([0]).map(lambda _: os.getpid()).first() == os.getpid(), *sys.argv[1:])"
     )
     assert command("run", script, "x", "--engine", engine, "--y") == f"{same_process} x --y\n"
+
+
+def test_sessions_are_the_same_as_a_backfill_and_live():
+    backfill, live = command("example", "sessions").splitlines()
+    assert live == f"live, while the log grew: {backfill.split()[1]} sessions, the same"
+
+
+def test_cards_without_servers():
+    payments = cards.invent(3000)
+    fast = [
+        p
+        for p in payments
+        if sum(q["card"] == p["card"] and 0 <= p["t"] - q["t"] < 60 for q in payments) > 3
+    ]
+    assert command("example", "cards").splitlines()[-1] == f"{len(fast)} alerts"

@@ -19,11 +19,13 @@ from anabranch.base.errors import Error
 from anabranch.examples import (
     ads,
     bank,
+    cards,
     groupings,
     kmeans,
     pagerank,
     ring,
     sample,
+    sessions,
     spawn_gather,
     tpch,
     wordcount,
@@ -73,7 +75,7 @@ def _with_engine_option(example: Callable[..., None]) -> Callable[..., None]:
 
 for _example in (wordcount, sample, pagerank, kmeans):
     examples.command(_example.__name__.rpartition(".")[2])(_with_engine_option(_example.main))
-for _example in (bank, spawn_gather, ring, ads, groupings, tpch):
+for _example in (bank, spawn_gather, ring, ads, groupings, tpch, sessions, cards):
     examples.command(_example.__name__.rpartition(".")[2].replace("_", "-"))(_example.main)
 
 

@@ -112,7 +112,8 @@ class _Poller(Follower):
 
     def poll(self, count: int, seconds: float) -> News:
         deadline = time.monotonic() + seconds
-        pieces = self._look() if time.monotonic() >= self._look_at else []
+        # With no time to wait, as in the simulator, the real clock decides nothing.
+        pieces = self._look() if not seconds or time.monotonic() >= self._look_at else []
         while True:
             for track in [
                 t for t, due in self._due.items() if not seconds or due <= time.monotonic()

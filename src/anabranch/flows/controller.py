@@ -209,7 +209,7 @@ class Controller:
             for stamper in layout.timings:
                 origins.setdefault(stamper, []).extend([w.number for w in layout.readers] or [node])
         self._timed = {
-            node: Timed(x.stampers, self._roles(x), x.timings)
+            node: Timed(x.stampers[:], self._roles(x), dict(x.timings))
             for node, x in layouts.items()
             if x.stampers is not None
         }

@@ -91,7 +91,7 @@ class Strategy:
         raise NotImplementedError(f"{self} has no on_timer hook, so a timer cannot be set.")
 
     def on_watermark(self, ctx: "Context", keys: list[Any], state: Any, role: str) -> Any:
-        """Take the keys that `ctx.watermark` has woken, once the roles before have done so."""
+        """Take the keys that `ctx.watermark` has woken, if any, after the roles before."""
         raise NotImplementedError(f"{self} has no on_watermark hook.")
 
     def locate(self, deployment: Any, key: Any) -> Worker:

@@ -70,7 +70,7 @@ class WorkerVat:
         """Wake the keys that are due. Answer first with the next watermark that would matter."""
         self.watermark, node = max(watermark, self.watermark), self._program().nodes.get(self.node)
         following = node.step.operation.next_watermark(self.watermark) if node else watermark
-        return verbs.gather([following, self._ringing, self._wake([], None)])
+        return verbs.gather([following, self._ringing, self._wake(None, None)])
 
     def freeze(self) -> Promise[list[Any]]:
         """Let no more timers fire. Answer first with the watermark that would flush it."""
@@ -100,10 +100,11 @@ class WorkerVat:
             thread.scope.notify(logging.WARNING, f"The job {self.job!r} is waiting: {trouble}")
         self.tally.note_trouble(node, trouble)
 
-    def _wake(self, earlier: list[Any], answer: Any) -> Any:
+    def _wake(self, earlier: list[Any] | None, answer: Any) -> Any:
         """A few keys in each turn, and the next few when those are done."""
         times = [times_in([earlier, answer])]
-        if not (keys := self.deadlines.take(self.watermark, _TIMERS_AT_ONCE)):
+        keys = self.deadlines.take(self.watermark, _TIMERS_AT_ONCE)
+        if not keys and earlier is not None:
             return times
         done = verbs.gather([self._hook("on_watermark", None, keys)])
         return verbs.when(done, functools.partial(self._wake, times))

@@ -178,7 +178,7 @@ class _Ledger:
     def __init__(self, sink: KafkaSink, name: str) -> None:
         self._producer = producer = _Producer(sink, name, {})
         self._topic = sink.topic
-        own = {"group_id": producer.name, "enable_auto_commit": False, "log_level": 0}
+        own = {"group_id": producer.name, "enable_auto_commit": False}
         group = Client("Consumer", sink.settings, {}, **own, isolation_level="read_committed")
         with contextlib.closing(group.handle), producer.naming_errors():
             (found,) = group.handle.committed(self._mark(), timeout=PATIENCE)

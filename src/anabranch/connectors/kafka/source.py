@@ -177,22 +177,21 @@ class _Consumer:
         kind, messages = self._kafka.Message, self.handle.consume(count, 0)
         if not messages and (first := self.handle.poll(seconds)) is not None:
             messages = [first, *self.handle.consume(count, 0)]
-        kinds = zip(
-            *(map(f, messages) for f in (kind.topic, kind.partition, kind.error)), strict=True
-        )
+        faults = map(bool, map(kind.error, messages))
+        kinds = zip(map(kind.topic, messages), map(kind.partition, messages), faults, strict=True)
         runs: dict[Track, list[Any]] = {}
         done = 0
-        for (topic, number, error), same in groupby(kinds):
+        for (topic, number, at_end), same in groupby(kinds):
             track, run = (topic, number), messages[done : (done := done + len(list(same)))]
-            if error and error.code() != error._PARTITION_EOF:
-                self._judge(track, error)
-            elif self.offsets[track] < (stop := self._stops[track]):
+            for message in run if at_end else ():
+                self._judge(track, message.error())
+            if self.offsets[track] < (stop := self._stops[track]):
                 # The end of a partition may lie beyond its last record, at a transaction's marker.
-                following = run[-1].offset() + (not error)
+                following = run[-1].offset() + (not at_end)
                 self.offsets[track] = int(min(following, stop))
-                (self.behind.discard if error or following >= stop else self.behind.add)(track)
+                (self.behind.discard if at_end or following >= stop else self.behind.add)(track)
                 run = [m for m in run if m.offset() < stop] if following > stop else run
-                runs.setdefault(track, []).extend(() if error else run)
+                runs.setdefault(track, []).extend(() if at_end else run)
         decode = self._source.decode
         return [Piece(t, self.offsets[t], list(decode(t, run))) for t, run in runs.items()]
 
@@ -211,6 +210,9 @@ class _Consumer:
         raise self._client.unavailable(failure)
 
     def _judge(self, track: Track, error: Any) -> None:
+        """Raise, unless it only says that the partition has no more for now."""
+        if error.code() == error._PARTITION_EOF:
+            return
         reason = self._source.settings.clean(error.str())
         if error.code() == error._AUTO_OFFSET_RESET:
             raise ReadError(

@@ -9,13 +9,14 @@ from anabranch.base.errors import Error, TimedOutError, UsageError
 from anabranch.engines.live.leases import Lease
 from anabranch.flows.job import Job
 from anabranch.flows.status import JobStatus
+from anabranch.vats.core.outcomes import Terminated
 
 _DRAIN_SECONDS = 5.0
 _running: set[object] = set()
 
 
 def _exit(*details: object) -> NoReturn:
-    raise SystemExit(0)
+    raise Terminated(0)
 
 
 def catch_sigterm(job: object, on: bool) -> None:

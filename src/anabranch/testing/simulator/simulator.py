@@ -32,6 +32,8 @@ from anabranch.vats.supplies import Supplies, by_home
 _numbers = itertools.count(1)
 _LULL = 0.5
 """With no event for this many seconds, a wait asks whether it is in vain."""
+_BUSY_STEPS = 2000
+"""It also asks after this many, since a job on endless input has no lull."""
 
 
 class Simulator(Owner):
@@ -163,13 +165,13 @@ class Simulator(Owner):
 
     def _run(self, ready: Callable[[], object], until: float, in_vain: Callable[[], None]) -> None:
         world, client = self._world, self._client
-        for _ in range(self._max_steps):
+        for step in range(1, self._max_steps + 1):
             while self._callbacks:
                 self._callbacks.pop(0)()
             if ready():
                 return
             deadline, event = client.deadline(), world.next_event()
-            if min(deadline, event) > world.ticks + _LULL:
+            if min(deadline, event) > world.ticks + _LULL or not step % _BUSY_STEPS:
                 in_vain()
             if min(deadline, event) > until:
                 world.ticks = max(world.ticks, until)

@@ -27,7 +27,11 @@ class Fatal(BaseException):
     """Ends the host, wherever it is raised. The simulator's stand-in for a crash."""
 
 
-PASS_THROUGH = (Undo, MissingCode, Fatal, KeyboardInterrupt, bdb.BdbQuit)
+class Terminated(SystemExit):
+    """SIGTERM, which like Ctrl-C may arrive during a turn where there are no host processes."""
+
+
+PASS_THROUGH = (Undo, MissingCode, Fatal, Terminated, KeyboardInterrupt, bdb.BdbQuit)
 """What a turn may raise without its changes staying."""
 
 
