@@ -25,7 +25,11 @@ from bench.measure import ratio
 from bench.vats import folder
 from bench.workflows import EVENTS, ours, rates, timed, warm_cluster
 
-MESSAGES = 500_000
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from data_servers import Kafka
+from servers import eventually
+
+MESSAGES = 1_000_000
 
 
 def running_total(state, event):
@@ -58,7 +62,7 @@ def shorthand():
         return seconds, nodes["sink"].records_in
 
     speeds = rates({"stateful_map": as_stream, "by hand": lambda: ours(10_000)}, rounds=5)
-    ratio("time, over the workflow's", speeds["by hand"] / speeds["stateful_map"], at_most=1.2)
+    ratio("time, over the workflow's", speeds[1] / speeds[0], at_most=1.2)
 
 
 class TimedEvents(keyed.Events):
@@ -92,7 +96,7 @@ def windows():
         for n, safe in ((1, True), (2, True), (2, False))
     }
     speeds = rates({"anabranch": here} | peers)
-    ratio("over the fastest Bytewax", speeds["anabranch"] / max(map(speeds.get, peers)), at_least=3)
+    ratio("over the fastest Bytewax", speeds[0] / max(speeds[1:]), at_least=3)
 
 
 def enrich(value):
@@ -101,17 +105,26 @@ def enrich(value):
 
 def kafka():
     """Kafka to Kafka, exactly once: JSON in, one function, JSON out. Four partitions."""
-    sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-    from data_servers import Kafka
 
     def contender(peer, processes):
         def go():
             copy = server.topic(4)
             with folder() as path:
-                command = [sys.executable, "-m", __name__, peer, server.brokers, topic, copy, path]
+                command = [
+                    sys.executable,
+                    "-Wignore",
+                    "-m",
+                    __name__,
+                    peer,
+                    server.brokers,
+                    topic,
+                    copy,
+                    path,
+                ]
                 children = [subprocess.Popen(command) for _ in range(processes)]
                 try:
-                    seconds = _committed_span(server, copy)
+                    seconds = _writing_span(server, copy)
+                    time.sleep(2)
                 finally:
                     for child in children:
                         child.terminate()
@@ -145,25 +158,19 @@ def kafka():
     )
 
 
-def _committed_span(server, topic):
-    """The seconds from the first message being written to the last being committed."""
+def _writing_span(server, topic):
+    """The seconds from the first message being written to the last, so that the wait for a peer's
+    next commit is not held against it."""
     from confluent_kafka import TopicPartition
 
-    def total(consumer):
-        return sum(consumer.get_watermark_offsets(TopicPartition(topic, n))[1] for n in range(4))
+    consumer = server.client("Consumer", group_id="bench", isolation_level="read_uncommitted")
 
-    written, committed = (
-        server.client("Consumer", group_id="bench", isolation_level=f"read_{level}")
-        for level in ("uncommitted", "committed")
-    )
-    while not total(written):
-        time.sleep(0.02)
-    start, last, changed = time.perf_counter(), 0, 0.0
-    while last < MESSAGES or time.perf_counter() < changed + 2:  # markers take offsets too
-        if (now := total(committed)) != last:
-            last, changed = now, time.perf_counter()
-        time.sleep(0.02)
-    return changed - start
+    def reach(count):
+        ends = (consumer.get_watermark_offsets(TopicPartition(topic, n))[1] for n in range(4))
+        return sum(ends) >= count and time.perf_counter()
+
+    start = eventually(lambda: reach(1), 120)
+    return eventually(lambda: reach(MESSAGES), 300) - start
 
 
 def _ours_process(brokers, topic, copy, path):
@@ -263,7 +270,7 @@ def latency():
 
 
 def flat():
-    """The peak of the hosts' memory and of the store, over 33 windows and over 333."""
+    """The peak of the hosts' memory and of the store, over 34 windows and over 334."""
     peaks = []
     for count in (EVENTS, 10 * EVENTS):
         with warm_cluster() as (cluster, path):

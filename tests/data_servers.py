@@ -57,6 +57,13 @@ def maven_jars(*coordinates):
     return folder
 
 
+def _is_led(consumer, topic, partition):
+    from confluent_kafka import KafkaException, TopicPartition
+
+    with contextlib.suppress(KafkaException):
+        return consumer.get_watermark_offsets(TopicPartition(topic, partition), timeout=1)
+
+
 class Server:
     process = None
 
@@ -225,7 +232,9 @@ class Kafka(Server):
 
         admin, name = self.client("AdminClient"), name or f"topic-{next(_numbers)}"
         admin.create_topics([NewTopic(name, partitions, 1)])[name].result()
-        eventually(lambda: len(admin.list_topics(name).topics[name].partitions) == partitions)
+        with contextlib.closing(self.client("Consumer", group_id="tests")) as consumer:
+            for number in range(partitions):
+                eventually(lambda n=number: _is_led(consumer, name, n), 30)
         return name
 
     def put(self, topic, values, partition=None, producer=None):

@@ -14,7 +14,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+# The page on connectors needs servers, so it runs with their tests.
+RUNNABLE = [page for page in PAGES if blocks(page, "python") and page.name != "connectors.md"]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda p: p.name)
 def test_examples_print_what_they_show(page, scripts):
     if page.name == "federation.md":
         need_java()

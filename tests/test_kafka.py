@@ -12,7 +12,8 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
 from data_servers import PASSWORD
 from live_jobs import holds, written
-from servers import eventually, is_alive, running
+from servers import ROOT, eventually, is_alive, running
+from test_docs import blocks
 
 import anabranch as ab
 from anabranch import collectors as c
@@ -254,3 +255,13 @@ def test_the_card_rule_from_kafka_to_postgres(kafka, postgres, tmp_path):
     ):
         eventually(lambda: sorted(postgres.run("SELECT * FROM alerts")) == expected, 60)
     assert expected
+
+
+def test_the_page_on_connectors(kafka, postgres, scripts):
+    kafka.topic(2, "orders")
+    postgres.run("CREATE TABLE orders (id int PRIMARY KEY, item text)")
+    page, env = (
+        ROOT / "docs/connectors.md",
+        {"BROKERS": kafka.brokers, "POSTGRES_URL": postgres.url},
+    )
+    assert scripts.run("\n".join(blocks(page, "python")), env=env) == "".join(blocks(page, "text"))

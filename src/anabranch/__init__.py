@@ -64,6 +64,7 @@ if TYPE_CHECKING:
     from anabranch.flows.job import Job
     from anabranch.flows.operation import DROP, Operation
     from anabranch.flows.strategy import Strategy, deal, scatter
+    from anabranch.flows.watermarks import Timing
     from anabranch.flows.workflow import Workflow
     from anabranch.vats.cluster import Cluster
     from anabranch.vats.containers import Dict, List, Matrix, Set
@@ -130,6 +131,7 @@ __all__ = [
     "Stream",
     "StuckError",
     "TimedOutError",
+    "Timing",
     "UnavailableError",
     "Undo",
     "UnknownMethodError",
@@ -186,6 +188,7 @@ _LAZY = {
     "flows.job": "Job",
     "flows.operation": "DROP Operation",
     "flows.strategy": "Strategy deal scatter",
+    "flows.watermarks": "Timing",
     "flows.workflow": "Workflow",
     "vats.cluster": "Cluster",
     "vats.containers": "Dict List Matrix Set",

@@ -93,9 +93,12 @@ class Context:
             advice = "Raise lateness=, or keep them with late=."
             thread.scope.notify(logging.WARNING, f"{text}, such as {_show(records[0])}. {advice}")
 
-    def stamp(self, times: list[float], lateness: float) -> list[int]:
+    def stamp(self, times: list[float]) -> list[int]:
         """For an operation with `timing`: note its batch's times. Give the indexes of the late."""
         turn, step = self._turn, self._node.step
+        if not times or step.operation.timing is None:
+            return []
+        lateness = step.operation.timing.lateness
         mark, late = (step.name, turn.origin), list[int]()
         newest, most = turn.worker.newest.get(mark, NEVER), max(times)
         if step.in_order and turn.origin is not None and min(times) < max(newest, most) - lateness:

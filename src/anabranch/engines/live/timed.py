@@ -32,11 +32,11 @@ class Stamp(Stateless):
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
         keys = keys_of(batch, self._key) if self._key else repeat(None)
-        if self._time is None or self.timing is None:
+        if self._time is None:
             return ctx.emit_all(zip(keys, repeat(None), repeat(NUMBER), batch))
         times, forms = self._read(batch, keys_of(batch, self._time))
         stamped = list(zip(keys, times, forms, batch, strict=False))
-        if late := ctx.stamp(times, self.timing.lateness):
+        if late := ctx.stamp(times):
             ctx.late([batch[index] for index in late])
             dropped = set(late)
             stamped = [entry for index, entry in enumerate(stamped) if index not in dropped]
