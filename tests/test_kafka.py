@@ -131,6 +131,9 @@ def test_what_cannot_be_read_or_written_is_named(kafka):
         ab.read_kafka("absent", brokers=kafka.brokers).count()
     with pytest.raises(ab.WriteError, match="above message.max.bytes"):
         letters.write(sinks.kafka(kafka.topic(), brokers=kafka.brokers))
+    lax = sinks.kafka(kafka.topic(), brokers=kafka.brokers, config={"message.max.bytes": 5_000_000})
+    with pytest.raises(ab.WriteError, match="too large"):
+        ab.stream("a").concat(letters).concat(ab.stream("b")).write(lax)
     with pytest.raises(ab.WriteError, match="'absent' cannot be written"):
         letters.write(sinks.kafka("absent", brokers=kafka.brokers))
     with pytest.raises(ab.UsageError, match="No such configuration property"):
@@ -168,7 +171,20 @@ def test_a_batch_that_was_taken_is_not_written_again_and_an_older_store_is_refus
     second.append(0, 1, [second.encode([2], memo)[0]], None)
     with pytest.raises(ab.WriteError, match="older copy"):
         first.append(0, 0, [piece], None)
+    with pytest.raises(ab.WriteError, match="older copy"):
+        first.append(0, 1, [piece], None)
     assert kafka.values(topic) == [1, 2]
+
+
+def test_a_topic_that_is_made_anew_is_noticed(kafka, tmp_path):
+    kafka.put(topic := kafka.topic(), [1])
+    live(kafka, topic, tmp_path, follow=False).write(sinks.discard())
+    admin = kafka.client("AdminClient")
+    admin.delete_topics([topic])[topic].result()
+    eventually(lambda: topic not in admin.list_topics().topics)
+    kafka.put(kafka.topic(name=topic), [2, 3])
+    with pytest.raises(ab.ReadError, match="made anew"):
+        live(kafka, topic, tmp_path, follow=False).write(sinks.discard())
 
 
 COUNTING = """

@@ -284,3 +284,56 @@ def test_a_query_leaves_nothing_in_the_store(tmp_path, caplog):
             on(cluster, ab.stream("1a")).distinct().map(int).sorted().to_list()
         eventually(lambda: cluster.status().vats == 0)
     assert caplog.records == []
+
+
+def test_a_job_that_a_limit_has_ended_ends_again(tmp_path):
+    for limit in (2, 2, 3):
+        endless = ab.read(feed := Feed([1, 2])).with_engine(engines.Live(tmp_path / "s", hosts=0))
+        feed.lists[0] += [3] * (limit == 3)
+        endless.limit(limit).write(sinks.jsonl(tmp_path / "out"))
+    assert written(tmp_path / "out") == [1, 2, 3]
+
+
+def windowed(windows, collector):
+    return lambda x: x.window(windows, time=same).group_by(bool, collector, name="n")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        [
+            lambda x, t=t: x.stateful_map(bool, count, initial=int, ttl=t, name="n")
+            for t in (None, 9)
+        ],
+        [windowed(ab.tumbling(size), c.count()) for size in (10, 60)],
+        [windowed(ab.tumbling(10), c.all_of(part)) for part in (c.count(), c.sum())],
+    ],
+)
+def test_an_edit_that_would_misread_the_state_is_refused(before, after):
+    with Simulator(1) as sim:
+        before(on(sim, ab.stream([1]))).start().wait()
+        with pytest.raises(ab.UsageError, match=r"(?s)has the state of.*drop=\['n'\]"):
+            after(on(sim, ab.stream([1]))).start()
+
+
+@pytest.mark.parametrize("windows", [ab.tumbling(days=1, tz="UTC"), ab.session(5)])
+@pytest.mark.parametrize("where", ["inline", "live"])
+def test_a_window_diverts_what_it_cannot_take(tmp_path, where, windows):
+    records = [("a", 1, 1), ("a", None, 2), ([], 1, 4), ("a", 2, None), ("a", 3, 16)]
+    records += [("a", 1.7e12, 32)] * bool(windows.zone)
+    stream = ab.stream(records).with_engine(engines.Live(hosts=0) if where == "live" else where)
+    bad = ab.divert(sinks.jsonl(tmp_path / "bad"))
+    sums = stream.window(windows, time=itemgetter(1), on_error=bad).group_by(
+        KEY, c.sum(itemgetter(2))
+    )
+    assert [total for _, total in sums] == [17]
+    assert len(written(tmp_path / "bad")) == len(records) - 2
+
+
+def test_an_async_function_is_awaited():
+    async def post(record):
+        seen.append(record)
+
+    seen = []
+    ab.stream("ab").with_engine("inline").write(sinks.function(post))
+    assert seen == ["a", "b"]

@@ -119,3 +119,27 @@ def test_sigterm_commits_and_exits_with_0(scripts, hosts, everyone):
             os.kill(member.pid, signal.SIGTERM)
         assert (process.wait(30), process.stderr.read()) == (0, "")
     assert sorted(written(scripts.folder / "out.jsonl")) == sorted([*range(1, 1001)] * 2)
+
+
+FED = """
+    import time
+    import anabranch as ab
+    from anabranch import engines, sinks
+
+    doubled = ab.stream(range(30_000)).with_engine("inline").map(lambda x: x * 2)
+    live = doubled.with_engine(engines.Live("state", hosts=1))
+    slow = live.peek(lambda x: x % 400 or time.sleep(0.02))
+    slow.stateful_map(bool, lambda n, x: (n, x), initial=int).write(sinks.jsonl("out.jsonl"))
+"""
+
+
+def test_a_batch_stage_goes_on_feeding_a_job_after_each_kill(scripts):
+    out = scripts.folder / "out.jsonl"
+    for _ in range(5):
+        before, process = len(written(out)), scripts.start(FED)
+        eventually(lambda n=before: len(written(out)) >= min(30_000, n + 3000), 30)
+        family = psutil.Process(process.pid).children()
+        process.kill()
+        eventually(lambda family=family: not any(map(is_alive, family)))
+    scripts.run(FED)
+    assert sorted(written(out)) == list(range(0, 60_000, 2))

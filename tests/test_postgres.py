@@ -117,8 +117,9 @@ def test_a_batch_that_was_taken_is_not_written_again_and_an_older_store_is_refus
     piece, _ = appender.encode([{"n": 1}], None)
     for number in (0, 0, 1, 1):
         appender.append(0, number, [piece], None)
-    with pytest.raises(ab.WriteError, match="older copy"):
-        appender.append(0, 0, [piece], None)
+    for number, pieces in ((0, [piece]), (1, [piece, piece])):
+        with pytest.raises(ab.WriteError, match="older copy"):
+            appender.append(0, number, pieces, None)
     appender.close()
     assert postgres.run(f"SELECT * FROM {table}") == [(1,), (1,)]
 
@@ -150,6 +151,12 @@ def test_polling_takes_each_row_of_equal_value_once(postgres, tmp_path, first):
                 n for (n,) in postgres.run(f"INSERT INTO {table} VALUES {values} RETURNING id")
             ]
     assert sorted(written(tmp_path / "out.jsonl")) == sorted(expected)
+
+
+def test_a_position_is_not_carried_to_another_table(postgres, tmp_path):
+    follow(postgres, numbers(postgres, 1), tmp_path, by="id").close()
+    with pytest.raises(ab.UsageError, match="has the state of read_postgres"):
+        follow(postgres, numbers(postgres, 1), tmp_path, by="id")
 
 
 def test_a_job_waits_for_the_server_and_repeats_nothing(postgres, tmp_path):

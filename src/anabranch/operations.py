@@ -12,10 +12,11 @@ from anabranch.flows.operation import Operation
 from anabranch.flows.strategy import keys_of
 from anabranch.strategies import JoinMatrix, Keyed
 from anabranch.strategies.joins import appended
+from anabranch.vats import bulk
 from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.scope import thread
 
-__all__ = ["Filter", "FlatMap", "Join", "KeyedReduce", "Map", "Print"]
+__all__ = ["Call", "Filter", "FlatMap", "Join", "KeyedReduce", "Map", "Print"]
 
 
 class _OfFunction(Operation):
@@ -62,6 +63,35 @@ class Print(Operation):
     def react(self, state: None, record: Any, ctx: Context) -> None:
         print(f"{self.prefix}{record}\n", end="")
         ctx.emit(record)
+
+
+class Call(Operation):
+    """Calls a service's or a vat's `method(record)` exactly once, and emits the results in order.
+
+    With `star`, a record is the arguments. A call that fails pauses the job.
+    """
+
+    def __init__(self, method: Any, *, star: bool = False, results: bool = True) -> None:
+        self.method, self.star, self.results = bulk.check_method(method), star, results
+
+    def react(self, state: None, record: Any, ctx: Context) -> None:
+        self.apply([record], ctx)
+
+    def apply(self, batch: list[Any], ctx: Context) -> None:
+        records = list(batch)
+        ctx.then(bulk.call_all(self.method, records, self.star, self.results), records)
+
+    def resume(self, records: list[Any], outcomes: list[bulk.Outcome], ctx: Context) -> None:
+        for index, succeeded, result in sorted(outcomes, key=lambda outcome: outcome[0]):
+            if not succeeded:
+                self.failed(records[index], bulk.error_of(self.method, result), ctx)
+            elif self.results:
+                ctx.emit(result, "out")
+
+    def failed(self, record: Any, error: Exception, ctx: Context) -> None:
+        """Override it to go on. The call is not made again, since what it wrote has stayed."""
+        error.add_note("The call is not made again. To go on past it, divert it with on_error=.")
+        raise error
 
 
 class KeyedReduce(Operation):

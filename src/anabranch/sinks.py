@@ -8,5 +8,6 @@ from anabranch.connectors.kafka.sink import KafkaSink as kafka
 from anabranch.connectors.parquet import ParquetSink as parquet
 from anabranch.connectors.postgres.sink import PostgresSink as postgres
 from anabranch.connectors.text import TextSink as text
+from anabranch.streams.calls import CallSink as calls
 
-__all__ = ["csv", "discard", "function", "jsonl", "kafka", "parquet", "postgres", "text"]
+__all__ = ["calls", "csv", "discard", "function", "jsonl", "kafka", "parquet", "postgres", "text"]

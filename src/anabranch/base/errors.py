@@ -63,6 +63,14 @@ class CollectionError(Error, LookupError):
     """A collection that does not exist, or no longer does."""
 
 
+class CompileError(Error):
+    """A class that cannot be translated faithfully. It has `file`, `line` and `text`."""
+
+    file: str
+    line: int
+    text: str
+
+
 class EngineError(Error):
     """An engine cannot be found, started or reached."""
 
@@ -108,7 +116,7 @@ class StateError(Error):
 
 
 class AliasError(Error, AssertionError):
-    """The simulator found a value that a container's entry shares with other state."""
+    """A value that is shared with an entry of state, where the two cannot stay one."""
 
 
 class TimedOutError(Error, TimeoutError):

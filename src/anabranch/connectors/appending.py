@@ -38,6 +38,12 @@ class _Files(Appender[Any]):
         target = self._target
         with self._sink._naming_errors():
             empty = self.single and target.exists() and not os.path.getsize(target.path)
+            if not first and target.is_local and not target.exists():
+                raise WriteError(
+                    f"{target} is not there, but this job has been writing to it.\nIf the path has "
+                    "changed, move the output there, or give the sink a new name. If this is "
+                    "another pipeline, give its job a name of its own."
+                )
             if first and not empty:
                 self._sink._check(target)
                 if target.exists() and not (target.is_folder() and not target.children()):

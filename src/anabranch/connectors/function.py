@@ -1,6 +1,7 @@
 """A sink that only calls a function."""
 
 import pickle
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -41,7 +42,10 @@ class _Calls(Writer[Any], Appender[Any]):
 
     def write(self, records: Sequence[Any]) -> None:
         for argument in [list(records)] if self._batches else records:
-            self._function(argument)
+            if isinstance(result := self._function(argument), types.CoroutineType):
+                import asyncio
+
+                asyncio.run(result)
 
     def close(self) -> None:
         """Nothing is held."""

@@ -6,6 +6,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from xxhash import xxh3_64_hexdigest
+
 from anabranch.base.errors import WriteError
 from anabranch.connectors.sink import Appender
 
@@ -13,9 +15,9 @@ from anabranch.connectors.sink import Appender
 class Ledger(Protocol):
     """One writer's connection. After an error it is closed."""
 
-    def append(self, number: int, rows: list[Any]) -> int | None:
-        """Write the rows unless the server has taken this batch or a later one. If it has, give
-        the number of the last that it took."""
+    def append(self, number: int, digest: str, rows: list[Any]) -> tuple[int, str]:
+        """Write the rows unless the server has taken this batch or a later one. Give the number
+        and the digest of the last batch that it has then taken."""
 
     def close(self) -> None: ...
 
@@ -49,14 +51,14 @@ class NumberedAppender(Appender[Any]):
             rows += more
         ledger = self._ledgers.pop(name, None) or self.connect(name)
         try:
-            taken = ledger.append(number, rows)
+            taken = ledger.append(number, digest := xxh3_64_hexdigest(b"".join(pieces)), rows)
         except BaseException:
             ledger.close()
             raise
         self._ledgers[name] = ledger
-        if taken is not None and taken > number:
+        if taken != (number, digest):
             raise WriteError(
-                f"{self._shown} has taken batch {taken:,} of this job, and the store is at batch "
+                f"{self._shown} has taken more from this job than the store knows of, at batch "
                 f"{number:,}. Nothing was written.\nThe store is an older copy. Put back the "
                 "newer one, or give the sink a new name and accept the repeats."
             )

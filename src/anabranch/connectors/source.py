@@ -65,6 +65,8 @@ class Source(ABC, Generic[T_co]):
     """None if it is endless in a live job, while a batch job reads what is there."""
     polled = False
     """Whether a workflow reads it through `follower`, and not through `tracks`."""
+    shape: str | None = None
+    """What its positions are in. A job that has positions in another is refused."""
     spreads = False
     """Whether its followers share the work, so that each host should have one."""
 

@@ -1,5 +1,6 @@
 """Run hooks in a worker's turn, and carry what they emit to the next nodes."""
 
+import functools
 import logging
 import math
 import pickle
@@ -120,6 +121,15 @@ class Context:
             if read.records[index : index + 1] and read.records[index] is record
             else None
         )
+
+    def then(self, promise: Promise[Any], payload: Any) -> None:
+        """Have `resume(payload, value, ctx)` called when the promise resolves, in the order of
+        these calls. Until then the batch counts as in flight."""
+        turn, name = self._turn, self._node.step.name
+        ready = verbs.gather([promise, turn.worker.awaiting.get(name)])
+        resume = functools.partial(turn.worker._resume, name, turn.origin, payload)
+        turn.promises.append(verbs.when(ready, resume, resume))
+        turn.worker.awaiting[name] = verbs.when(ready, bool, bool)
 
     def explain_error(self) -> None:
         """Say that the error being raised has its own note of the record."""

@@ -57,6 +57,7 @@ class Controller:
         self._marks, self._timed = Watermarks(), dict[str, Timed]()
         self._round: Promise[Any] | None = None
         self._satisfied: set[str] = set()
+        self._had_enough: dict[str, str | None] = {}
         self._views: dict[str, Ref[Any]] = {}
 
     def stored(self) -> Stored:
@@ -113,6 +114,9 @@ class Controller:
         return self._round
 
     def enough(self, node: str) -> None:
+        """It holds in later runs too, while the node keeps its shape."""
+        if node in self._layouts:
+            self._had_enough[node] = self._layouts[node].shape
         pending = [node]
         for name in pending:
             if name not in self._satisfied and name in self._layouts:
@@ -153,6 +157,9 @@ class Controller:
         layouts, self._satisfied = dict(self._layouts), set()
         self._readers = [ref for x in layouts.values() for ref in self._find(x.readers)]
         self._begin_time(ticket, layouts)
+        for node, shape in list(self._had_enough.items()):
+            if node in layouts and layouts[node].shape == shape:
+                self.enough(node)
         for node, layout in layouts.items():
             for ref in self._find(layout.workers):
                 ref.start(self._marks.reached.get(node, (NEVER,))[0])

@@ -11,13 +11,13 @@ _WIDTH, _HEIGHT, _GAP_X, _GAP_Y, _LETTERS = 170, 58, 70, 36, 24
 
 
 def to_dot(name: str, steps: dict[str, Step], links: list[Link]) -> str:
-    lines = [f"digraph {_quoted(name)} {{", "  rankdir=LR; node [shape=box];"]
+    lines = [f"digraph {quoted(name)} {{", "  rankdir=LR; node [shape=box];"]
     for step in steps.values():
         style = "" if step.inputs and step.outputs else ", style=rounded"
-        lines.append(f"  {_quoted(step.name)} [label={_quoted(*_caption(step))}{style}];")
+        lines.append(f"  {quoted(step.name)} [label={quoted(*_caption(step))}{style}];")
     for link in links:
-        ends = f"{_quoted(link.source)} -> {_quoted(link.target)}"
-        lines.append(f"  {ends} [label={_quoted(_ports(link, steps))}];")
+        ends = f"{quoted(link.source)} -> {quoted(link.target)}"
+        lines.append(f"  {ends} [label={quoted(_ports(link, steps))}];")
     return "\n".join([*lines, "}"])
 
 
@@ -84,7 +84,7 @@ def _ports(link: Link, steps: dict[str, Step]) -> str:
     return " → ".join(port for ports, port in ends if len(ports) > 1)
 
 
-def _quoted(*lines: str) -> str:
+def quoted(*lines: str) -> str:
     escaped = (line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
     return '"' + "\\n".join(escaped) + '"'
 

@@ -53,6 +53,8 @@ class Job:
             if type(error) is TimedOutError and self._outcome._result is None:
                 raise TimedOutError(f"The job is still running, after {timeout} s.") from None
             raise
+        for pusher in self._pushers:
+            pusher.stopping.set()
 
     def stop(self, timeout: float | None = None) -> None:
         """Stop reading, and wait for what is in flight. This is not the end of input: nothing is
@@ -82,10 +84,10 @@ class Job:
 
     def status(self) -> JobStatus:
         """Give the counts of each node, as committed. Print it, or read its fields."""
-        placement = self._cluster._open_client().placement
+        client = self._cluster._open_client()
         with self._cluster._read() as store, store.database.snapshot():
             return read_job_status(
-                store, placement, self.name, self._controller, self._plan, self._stored
+                store, client, self.name, self._controller, self._plan, self._stored
             )
 
     def _drain(self, timeout: float | None) -> None:

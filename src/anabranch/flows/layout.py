@@ -50,6 +50,7 @@ class Layout:
     before: list[str]
     gates: list[tuple[str, bool]]
     """The nodes that a source waits for, and whether each is endless."""
+    shape: str | None
     way: str | None
     """How a source is read: "scanned", "polled" or "pushed"."""
     stampers: list[str] | None
@@ -179,6 +180,7 @@ def lay_out(plan: Plan, step: Step, count: int, sites: Sites) -> tuple[Layout, l
         signature=fingerprint([step.label, before, *_code_of(step.operation)]),
         before=before,
         gates=gates_of(plan, step.after),
+        shape=step.source.shape if step.source else step.operation.shape,
         way=way_of(step.source) if step.source else None,
         stampers=stampers if has(step.operation, "on_watermark") else None,
         timings=step.timings,
@@ -214,11 +216,17 @@ def check_names(plan: Plan, new: dict[str, Layout], old: dict[str, Layout], drop
             hint = f"If it is now {' or '.join(others)}, pass name={name!r} there. " * bool(others)
             raise UsageError(
                 f"The stored job has a node {name!r}, with state, and this workflow has none.\n"
-                f"{hint}To delete its state: deploy(cluster, drop=[{name!r}])."
+                f"{hint}To delete its state, pass drop=[{name!r}] to deploy or start."
             )
         if name in plan and stored.lasting and stored.end != new[name].end:
             what = stored.end or "operation"
             raise UsageError(f"The {plan[name]} has the name of a stored {what}. Give it another.")
+        if name in plan and stored.lasting and stored.shape != new[name].shape:
+            raise UsageError(
+                f"The {plan[name]} has the state of {stored.shape or 'another kind of step'}, and "
+                f"is now {new[name].shape or 'something else'}.\nDeploy it as it was; or to start "
+                f"it afresh, give it a new name, and pass drop=[{name!r}] to deploy or start."
+            )
     matched = [n for n in plan if n in old and old[n].lasting and not plan[n].named]
     edited = [name for name in matched if old[name].signature != new[name].signature]
     for name in edited:

@@ -43,6 +43,8 @@ class Operation:
     """Its default. Without one it must be stateless, and runs where its records are."""
     timing: "Timing | None" = None
     """Set in an operation that stamps records with their times, for the nodes right after it."""
+    shape: str | None = None
+    """What its state means. A job that has state of another shape is refused."""
     holds: bool | None = None
     """Whether it emits only at watermarks or at the end. By default, if it has either callback."""
 

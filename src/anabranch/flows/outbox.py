@@ -70,11 +70,13 @@ class Outbox:
     def _write(self) -> None:
         pieces = [data for data, _, _ in self._queue[: self._writing]]
         batch = (self._writer, self._number, pieces, self._position)
+        self._tally.asked_at[self._node] = verbs.now()
         outcome = verbs.effect(write_to_sink, self._job, self._node, *batch, retries=2)
         verbs.when(outcome, self._written, functools.partial(self._failed, self._deployment()))
 
     def _written(self, answer: tuple[Any, str | None]) -> None:
         position, trouble = answer
+        self._tally.asked_at.pop(self._node, None)
         self._worker.note_trouble(self._node, trouble)
         if trouble is not None:
             verbs.after(_RETRY_SECONDS, self._write)

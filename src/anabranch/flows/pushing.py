@@ -72,7 +72,7 @@ class Pusher:
         failure: Exception | None = None
         if wanted and not ended:
             threading.Thread(target=self._make, args=[position], daemon=True).start()
-        while wanted and wanted[1].get(_TRACK, position) == position:
+        while wanted:
             count, wait = wanted[0], _PATIENCE
             with contextlib.suppress(queue.Empty):
                 while len(records) < count and not ended and failure is None:
@@ -82,8 +82,8 @@ class Pusher:
                     else:
                         ended, failure = made is None, made
             if failure is not None and not records:
-                self._ask(failure)
-                return
+                wanted = self._ask(failure)  # it answers only if it was not running
+                continue
             batch, last = records[:count], ended and len(records) <= count
             after = _after(position, batch, last)
             behind = [_TRACK] * (self._source.steady or len(records) > count)
@@ -95,8 +95,10 @@ class Pusher:
                 if isinstance(error, MessageTooLargeError) and len(batch) > 1:
                     wanted = len(batch) // 2, wanted[1]
                     continue
-                self._ask(error)
-                return
+                failure, records = error, []
+                continue
+            if not wanted or wanted[1].get(_TRACK) != after:
+                continue
             position, records = after, records[count:]
             with self._room:
                 self._waiting -= len(batch)

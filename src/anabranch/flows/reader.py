@@ -101,12 +101,11 @@ class ReaderVat(WorkerVat):
         self._go_on()
 
     def offer(self, deployment: int, news: News | Exception | None) -> Promise[Any] | None:
-        """Answer when more is wanted, with how much and the positions; or None, for no more."""
+        """Answer when more is wanted, with how much and the positions, which show whether the
+        news was taken. A client of an earlier deployment gets None."""
         if deployment != self._program().number:
             return None
-        if news is not None:
-            if self._halted or self._ended:
-                return None
+        if news is not None and not (self._halted or self._ended):
             self._fly([news])
         if self._pusher:
             self._pusher[1].resolve()
@@ -117,12 +116,14 @@ class ReaderVat(WorkerVat):
 
     def _fetch(self, count: int) -> None:
         self._fetches += 1
+        self.tally.asked_at[self.node] = verbs.now()
         positions = None if self._following else dict(self._positions)
         news = verbs.effect(fetching.fetch, *self._address(), positions, count, retries=0)
         then = functools.partial(self._fetched, self._program().number, verbs.now(), count)
         verbs.when(news, then, then)
 
     def _fetched(self, deployment: int, since: float, count: int, news: Any) -> None:
+        self.tally.asked_at.pop(self.node, None)
         current = deployment == self._program().number and not self._ended
         self._following = current and isinstance(news, News) and news.behind is not None
         rest = 0.0
@@ -191,9 +192,6 @@ class ReaderVat(WorkerVat):
             verbs.effect(fetching.hang_up, *self._address(), retries=0)
         for resolver in filter(None, (self._loaded, self._resolver)):
             resolver.resolve(total)
-        if self._pusher and self._ended:
-            self._pusher[1].resolve()
-            self._pusher = None
         self._loaded = self._resolver = self._scan = None
 
     def _fly(self, all_news: Any) -> None:

@@ -11,7 +11,8 @@ from anabranch.flows.controller import Stored
 from anabranch.flows.plan import Plan
 from anabranch.flows.watermarks import NEVER
 from anabranch.flows.workflow import Step
-from anabranch.vats.core.messages import Placement, host_name
+from anabranch.vats.core.client import Client
+from anabranch.vats.core.messages import host_name
 from anabranch.vats.core.outcomes import error_of
 from anabranch.vats.references import Ref
 from anabranch.vats.scope import Scope
@@ -19,6 +20,7 @@ from anabranch.vats.store.tables import Store
 
 _ENOUGH = 1000
 """With fewer records, a skew may be chance."""
+_SILENCE = 15
 _BOTTLENECK = 1.4
 """Times its fair share."""
 
@@ -85,13 +87,13 @@ class JobStatus:
 
 
 def read_job_status(
-    store: Store, placement: Placement, name: str, controller: Ref[Any], plan: Plan, stored: Stored
+    store: Store, client: Client, name: str, controller: Ref[Any], plan: Plan, stored: Stored
 ) -> JobStatus:
     if (summary := store.summary(controller._vat)) is None:
         raise UsageError(f"The job {name!r} was deleted.")
     state, retired, marks = summary
     summaries: dict[int, Any] = {
-        n: store.summary(ref._vat) or ({}, {}, {}) for n, ref in stored.refs.items()
+        n: store.summary(ref._vat) or ({}, {}, {}, {}) for n, ref in stored.refs.items()
     }
     total: Counter[tuple[str, str]] = Counter(retired)
     for counts, *_ in summaries.values():
@@ -101,13 +103,13 @@ def read_job_status(
         workers = [
             WorkerStatus(
                 worker.role,
-                host_name(placement.peer_of(stored.refs[worker.number]._vat)),
+                host_name(client.placement.peer_of(stored.refs[worker.number]._vat)),
                 summaries[worker.number][0].get((node, "load"), 0),
             )
             for worker in stored.layouts[node].workers
         ]
         keys: Counter[str] = Counter()
-        for counts, hot, _ in summaries.values():
+        for counts, hot, *_ in summaries.values():
             keys.update({k: share * counts[node, "in"] for k, share in hot.get(node, {}).items()})
         seen = sum(counts.get((node, "in"), 0) for counts, *_ in summaries.values())
         hottest = [(key, n / seen) for key, n in keys.most_common(5) if n / seen >= 0.02]
@@ -128,7 +130,11 @@ def read_job_status(
         return JobStatus(
             name, "paused", "\n".join([hold.reason, *getattr(cause, "__notes__", ())]), nodes
         )
-    troubles = [f"{n}: {why}" for *_, own in summaries.values() for n, why in own.items()]
+    troubles = [f"{n}: {why}" for *_, own, _ in summaries.values() for n, why in own.items()]
+    asked = (item for *_, own in summaries.values() for item in own.items())
+    troubles += [
+        f"{n}: no answer in {_SILENCE} s" for n, at in asked if client.now() > at + _SILENCE
+    ]
     if troubles and state == "running":
         return JobStatus(name, "waiting", "\n".join(dict.fromkeys(troubles)), nodes)
     return JobStatus(name, state, None, nodes)

@@ -19,6 +19,8 @@ class Tally:
         self.counts: Counts = {}
         self.troubles: dict[str, str] = {}
         """Why it waits for a node's source or sink."""
+        self.asked_at: dict[str, float] = {}
+        """When it asked one that has yet to answer."""
         self._sampled_at: dict[str, int] = {}
         self._keys: dict[str, HotKeys] = {}
 

@@ -39,6 +39,7 @@ class WorkerVat:
         self.watermark = self.last_deadline = NEVER
         self.newest: Dict[tuple[str, Hashable], float] = Dict()
         """By (stamping node, origin): the newest time that has passed through here."""
+        self.awaiting: dict[str, Promise[Any]] = {}
         self._outboxes: dict[str, Outbox] = {}
         self._ticking = False
         self._armed = math.inf
@@ -100,6 +101,16 @@ class WorkerVat:
             thread.scope.notify(logging.WARNING, f"The job {self.job!r} is waiting: {trouble}")
         self.tally.note_trouble(node, trouble)
 
+    def _resume(self, name: str, origin: Hashable, payload: Any, ready: Any) -> Promise[Any] | None:
+        def work(turn: Turn, own: Deployed) -> None:
+            if (node := turn.program.nodes.get(name)) is not None:
+                if isinstance(ready, Exception):
+                    raise ready
+                turn.origin, resume = origin, node.step.operation.resume
+                turn.run(node, None, lambda ctx: resume(payload, ready[0], ctx))
+
+        return self._take_turn(work)
+
     def _wake(self, earlier: list[Any] | None, answer: Any) -> Any:
         """A few keys in each turn, and the next few when those are done."""
         times = [times_in([earlier, answer])]
@@ -155,4 +166,4 @@ class WorkerVat:
             self._arm()
 
     def _summarise(self) -> Any:
-        return self.tally.counts, self.tally.hot_keys(), self.tally.troubles
+        return self.tally.counts, self.tally.hot_keys(), self.tally.troubles, self.tally.asked_at

@@ -125,7 +125,7 @@ class Workflow:
     """A graph without cycles. Its name identifies its job in a store."""
 
     def __init__(self, name: str) -> None:
-        self.name = _check_name(name, "A workflow")
+        self.name = check_name(name, "A workflow")
         self._steps: dict[str, Step] = {}
         self._links: list[Link] = []
         self._ports: dict[str, dict[str, str]] = {"input": {}, "output": {}}
@@ -265,7 +265,7 @@ class Workflow:
         if name is None:
             names = (kind if n == 1 else f"{kind}-{n}" for n in range(1, len(self._taken) + 2))
             name = next(name for name in names if name not in self._taken)
-        elif _check_name(name, "A node") in self._taken:
+        elif check_name(name, "A node") in self._taken:
             raise UsageError(f"{calling_line()}: there is already a node named {name!r}.")
         self._taken.add(name)
         return name
@@ -315,7 +315,7 @@ class Workflow:
         self._links.append(link)
 
 
-def _check_name(name: Any, what: str) -> str:
+def check_name(name: Any, what: str) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or not name.isprintable():
         raise UsageError(
             f"{what}'s name is 1 to {MAX_NAME} printable characters, not {name!r:.60}."

@@ -78,6 +78,11 @@ class Collector(Generic[T, R]):
         self._finisher = optional(finisher, "The finisher")
         self.batch = optional(batch, "batch")
 
+    @property
+    def shape(self) -> str:
+        """Tells collectors apart whose states could not stand in for each other."""
+        return self.name
+
     def start(self) -> Any:
         return self._supplier()
 

@@ -178,6 +178,7 @@ def _as_json(record: object) -> object:
 
     from anabranch.connectors.jsonl import to_json
 
+    record = record._diverted_as() if hasattr(type(record), "_diverted_as") else record  # type: ignore[attr-defined]
     try:
         return json.loads(to_json(record))
     except (TypeError, ValueError, RecursionError):

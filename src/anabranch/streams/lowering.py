@@ -11,13 +11,23 @@ from anabranch.base.keys import canonical
 from anabranch.streams import plan
 from anabranch.streams.code import Code
 from anabranch.streams.collector import ByKeyCollector, Collector
-from anabranch.streams.folding import Session, SessionFolder
+from anabranch.streams.folding import Folder, Session, SessionFolder
 from anabranch.streams.fusion import check_pair
 from anabranch.streams.plan import Function, Label
 from anabranch.streams.reductions import Nothing, Reduce, ToList
+from anabranch.streams.screening import by_time_and_key, try_collecting
 from anabranch.streams.windows import Grid, Windows, read_time
 
 _FIRST, _SECOND = itemgetter(0), itemgetter(1)
+
+
+def screens(step: plan.Step) -> Sequence[plan.Step]:
+    """Give the steps that divert, ahead of this one, what it could not divert itself."""
+    found = by_time_and_key(step) if isinstance(step, plan.Windowed | plan.StatefulMap) else []
+    if found and isinstance(step, plan.Windowed):
+        collect = partial(try_collecting, Folder(step.collector))
+        found.append(plan.Peek(step.label, collect, step.on_error))
+    return found
 
 
 def lowered(step: plan.Step) -> Sequence[plan.Step] | None:
@@ -90,6 +100,8 @@ def _stamp(when: Function | None, key: Function, side: int | None, record: Any) 
 def _in_windows(grid: Grid, when: Function | None, key: Function | None, record: Any) -> list[Any]:
     seconds, form = read_time(when(record) if when else time.time(), grid.zone)
     own = canonical(key(record)) if key else None
+    if grid.zone:
+        grid.check(seconds, form)
     return [((grid.show(*span, form), own), record) for span in grid.spans(seconds)]
 
 

@@ -166,6 +166,16 @@ class Windowed(Step):
     clock: Clock
     key: Function | None
     collector: "Collector[Any, Any]"
+    on_error: Divert | None
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Step):
+    method: Any
+    star: bool
+    on_error: Divert | None
+    wanted: bool
+    """Whether the results go on."""
 
 
 @dataclass(frozen=True, eq=False)

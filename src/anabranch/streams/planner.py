@@ -13,13 +13,14 @@ from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import BATCH
 from anabranch.streams import inlets, outlets, plan
+from anabranch.streams.calls import in_client
 from anabranch.streams.collector import ByKeyCollector, Collector
 from anabranch.streams.engine import Chooser, Engine, Situation
 from anabranch.streams.exchanges import Gather, Limited, Positioned, Ranged, Shuffle, Skipped
 from anabranch.streams.feeds import SourceFeed
 from anabranch.streams.handoff import ThroughClient, ThroughFiles, negotiate
 from anabranch.streams.handover import PlanEngine, QueryFeed, Segment, segments
-from anabranch.streams.lowering import lowered
+from anabranch.streams.lowering import lowered, screens
 from anabranch.streams.pieces import EngineSource
 from anabranch.streams.plan import Label, Plan, RecordStep
 from anabranch.streams.reductions import First
@@ -141,7 +142,7 @@ def _flow(whole: Plan, inherited: Engine | None) -> Flow:
             continue
         if chooser and not any(pipe.steps or pipe.reason for pipe in flow.pipes):
             flow = flow.chosen_by(chooser)
-        flow = _after(flow, step)
+        flow = reduce(_after, [*screens(step), step], flow)
     return flow
 
 
@@ -203,6 +204,8 @@ def _after(flow: Flow, step: plan.Step) -> Flow:
     if plain := lowered(step):
         return reduce(_after, plain, flow)
     match step:
+        case plan.Call():
+            return reduce(Flow.then, in_client(step), flow.on(resolve("inline"))).on(engine)
         case plan.Tee():
             return _teed(flow, step)
         case plan.StatefulMap():

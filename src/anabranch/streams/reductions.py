@@ -296,6 +296,10 @@ class AllOf(Collector[Any, Any]):
         self.light = all(part.light for part in parts)
         self.ordered = any(part.ordered for part in parts)
 
+    @property
+    def shape(self) -> str:
+        return f"all_of({', '.join(part.shape for part in self._parts)})"
+
     def start(self) -> list[Any]:
         return [part.start() for part in self._parts]
 

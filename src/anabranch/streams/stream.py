@@ -11,6 +11,7 @@ from anabranch.connectors.discard import DiscardSink
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import BATCH
 from anabranch.streams import collectors, plan, terminals
+from anabranch.streams.calls import CallSink
 from anabranch.streams.collection import Collection
 from anabranch.streams.collector import ByKeyCollector, Collector, check_collector, optional
 from anabranch.streams.engine import Chooser, Engine
@@ -138,6 +139,7 @@ class Stream(Generic[T]):
         lateness: Duration = 0,
         idle: Duration | None = None,
         late: Sink[T] | None = None,
+        on_error: Divert | None = None,
     ) -> WindowedStream[T]:
         """Cut the stream by `time(record)`, seconds or a datetime, or else by arrival.
 
@@ -148,7 +150,8 @@ class Stream(Generic[T]):
             raise UsageError(
                 f"window takes ab.tumbling(60), or a sliding or session, not {windows!r:.60}."
             )
-        return WindowedStream(self, windows, Clock.of(time, lateness, idle, late))
+        clock = Clock.of(time, lateness, idle, late)
+        return WindowedStream(self, windows, clock, check_divert(on_error))
 
     def tee(
         self,
@@ -165,8 +168,22 @@ class Stream(Generic[T]):
             raise UsageError("tee takes one or more sinks, and with name=, exactly one.")
         stream = self
         for sink in map(check_sink, sinks):
-            stream = stream._then(plan.Tee(Label.here("tee", sink), sink, branch, name=name))
+            own, into = Stream[Any](branch)._into(sink)
+            stream = stream._then(plan.Tee(Label.here("tee", sink), into, own, name=name))
         return stream
+
+    def call(
+        self, method: Any, *, star: bool = False, on_error: Divert | None = None
+    ) -> "Stream[Any]":
+        """Replace each record with the result of a service's or a vat's `method(record)`, or with
+        `star`, of `method(*record)`."""
+        return self._then(CallSink(method, star=star, on_error=on_error).step(wanted=True))
+
+    def _into(self, sink: Any) -> tuple[Plan, Any]:
+        """Calls are a step, since they take part in the job's turns."""
+        if isinstance(sink, CallSink):
+            return self._plan.then(sink.step()), DiscardSink()
+        return self._plan, sink
 
     def named(self, name: str) -> "Stream[T]":
         """Name the stream's source. A live job finds its position again under that name."""
@@ -391,7 +408,8 @@ class Stream(Generic[T]):
 
     def write(self, sink: Sink[T]) -> None:
         """Write the records. A batch job's output appears whole, or not at all."""
-        terminals.write(self._plan, Label.here("write", sink), sink)
+        whole, into = self._into(sink)
+        terminals.write(whole, Label.here("write", sink), into)
 
     def start(
         self, sink: Sink[T] | None = None, *, name: str | None = None, drop: Iterable[str] = ()
@@ -400,7 +418,7 @@ class Stream(Generic[T]):
         names the stored nodes that are gone for good."""
         if (engine := plan_engine(self._plan)) is None:
             raise UsageError("start needs .with_engine(engines.Live(...)). A batch job uses write.")
-        return engine.start(self._plan, sink, name, drop)
+        return engine.start(*self._into(sink), name, drop)
 
     def persist(self, name: str | None = None, *, overwrite: bool = False) -> Collection[T]:
         """Compute the records once and keep them. With a name, they outlive this process."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from anabranch.streams import collectors, plan
 from anabranch.streams.collector import ByKeyCollector, Collector, check_collector
-from anabranch.streams.plan import Clock, Label
+from anabranch.streams.plan import Clock, Divert, Label
 from anabranch.streams.windows import Window, Windows
 
 if TYPE_CHECKING:
@@ -19,8 +19,11 @@ R = TypeVar("R")
 class WindowedStream(Generic[T]):
     """Each result comes once, when its window closes."""
 
-    def __init__(self, stream: "Stream[T]", windows: Windows, clock: Clock) -> None:
+    def __init__(
+        self, stream: "Stream[T]", windows: Windows, clock: Clock, on_error: Divert | None
+    ) -> None:
         self._stream, self._windows, self._clock = stream, windows, clock
+        self._on_error = on_error
 
     def __repr__(self) -> str:
         return f"<WindowedStream {self._windows} of {self._stream!r}>"
@@ -70,7 +73,14 @@ class WindowedStream(Generic[T]):
             key, collector = collector.key or _itself, collector.downstream
         return self._stream._then(
             plan.Windowed(
-                label, self._windows, self._clock, key, collector, strategy=strategy, name=name
+                label,
+                self._windows,
+                self._clock,
+                key,
+                collector,
+                self._on_error,
+                strategy=strategy,
+                name=name,
             )
         )
 

@@ -49,6 +49,15 @@ class Windows:
     size: float
     zone: tzinfo | None = None
 
+    def check(self, time: float, form: int) -> None:
+        """Raise now for a time whose windows could not be shown."""
+        try:
+            self.show(time - self.size - _DAY, time + self.size + _DAY, form)
+        except (OverflowError, ValueError, OSError):
+            raise UsageError(
+                f"The time {time!r} lies outside the years 1 to 9999. Is it in milliseconds?"
+            ) from None
+
     def show(self, start: float, end: float, form: int) -> Window:
         if form == NUMBER and self.zone is None:
             return Window(start, end)
@@ -71,9 +80,12 @@ class Grid(Windows):
     offset: float = 0
 
     def __str__(self) -> str:
+        more = f", in {self.zone}" * bool(self.zone) + f", offset {self.offset} s" * bool(
+            self.offset
+        )
         if self.every == self.size:
-            return f"tumbling({self.size:g} s)"
-        return f"sliding({self.size:g} s, every {self.every:g} s)"
+            return f"tumbling({self.size} s{more})"
+        return f"sliding({self.size} s, every {self.every} s{more})"
 
     def spans(self, time: float) -> list[tuple[float, float]]:
         """Give the (start, end) of each window that holds the time, the earliest first."""
@@ -162,6 +174,8 @@ def session(
 
 
 def _length(what: str, *parts: Duration) -> float:
+    if any(isinstance(part, numbers.Real) and part < 0 for part in parts):
+        raise UsageError(f"{what} must be more than 0 seconds.")
     units = zip(parts, (1, 1, 60, 3600, _DAY), strict=False)
     total = sum(require_seconds(what, part) * unit for part, unit in units)
     if not 0 < total < math.inf:

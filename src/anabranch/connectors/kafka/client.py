@@ -19,6 +19,10 @@ def library() -> Any:
     return import_extra("confluent_kafka", "kafka")
 
 
+def _admin() -> Any:
+    return import_extra("confluent_kafka.admin", "kafka")
+
+
 def check_topic(topic: str) -> str:
     if not isinstance(topic, str) or not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
         raise UsageError(
@@ -75,7 +79,7 @@ class Client:
         }
         config |= defaults | settings.given | {n.replace("_", "."): v for n, v in ours.items()}
         try:
-            self.handle = getattr(kafka, kind)(config)
+            self.handle = getattr(_admin() if kind == "AdminClient" else kafka, kind)(config)
         except (kafka.KafkaException, TypeError, ValueError) as error:
             reason = settings.clean(reason_of(error))
             raise UsageError(f"The Kafka client refuses config=: {reason}") from None

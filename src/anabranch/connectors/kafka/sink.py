@@ -7,8 +7,10 @@ transaction that was left open, so the number that it then reads is final.
 
 import contextlib
 import os
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from anabranch.base.bindings import freeze
 from anabranch.base.errors import WriteError
@@ -30,6 +32,7 @@ Row = tuple[bytes | None, bytes | None]
 _DEFAULTS = {
     "partitioner": "murmur2_random",  # as Java clients route keys
     "retry.backoff.ms": 10,
+    "delivery.report.only.error": True,
 }
 _OVERHEAD = 100
 _BATCH_JOB_MS = 900_000
@@ -112,9 +115,10 @@ class _Appender(NumberedAppender):
 class _Producer:
     def __init__(self, sink: KafkaSink, name: str, defaults: dict[str, Any]) -> None:
         self._sink, self.name, self._open = sink, f"{sink.prefix}-{name}", False
-        self._client = Client(
-            "Producer", sink.settings, _DEFAULTS | defaults, transactional_id=self.name
-        )
+        self._failures: deque[Any] = deque()
+        failures = self._failures
+        defaults = _DEFAULTS | defaults | {"on_delivery": lambda error, _: failures.append(error)}
+        self._client = Client("Producer", sink.settings, defaults, transactional_id=self.name)
         self.handle = self._client.handle
         with self.naming_errors():
             found = self.handle.list_topics(sink.topic, timeout=PATIENCE / 3).topics[sink.topic]
@@ -159,19 +163,26 @@ class _Producer:
         try:
             yield
         except library().KafkaException as error:
-            if any(word in error.args[0].name() for word in _REFUSALS):
-                reason = self._sink.settings.clean(reason_of(error))
-                raise WriteError(f"{self._sink} refuses the records: {reason}") from None
-            with contextlib.suppress(Exception):
-                self.handle.poll(0)  # for its complaints
-            raise self._client.unavailable(error) from None
+            self._raise(error.args[0])
+
+    def _raise(self, error: Any) -> NoReturn:
+        with contextlib.suppress(Exception):
+            self.handle.poll(0)  # for its complaints
+        for cause in (*self._failures, error):
+            if any(word in getattr(cause, "name", str)() for word in _REFUSALS):
+                reason = self._sink.settings.clean(reason_of(cause))
+                hint = "\nRaise the topic's max.message.bytes, or lower batch.size in config=."
+                raise WriteError(
+                    f"{self._sink} refuses the records: {reason}" + hint * ("LARGE" in cause.name())
+                ) from None
+        raise self._client.unavailable(error) from None
 
     def _flush(self) -> None:
-        left = len(self.handle) + 1
-        while left:
-            before, left = left, self.handle.flush(PATIENCE / 2)
-            if left + 1 >= before and left:
-                raise self._client.unavailable("it takes no messages")
+        left, since = len(self.handle), time.monotonic()
+        while now := self.handle.flush(0.5):
+            left, since = (now, time.monotonic()) if now < left else (left, since)
+            if self._failures or time.monotonic() > since + PATIENCE / 2:
+                self._raise("it takes no messages")
 
 
 class _Ledger:
@@ -184,23 +195,21 @@ class _Ledger:
             (found,) = group.handle.committed(self._mark(), timeout=PATIENCE)
             if found.error:
                 raise library().KafkaException(found.error)
-            self._next, self._group = max(0, found.offset), group.handle.consumer_group_metadata()
+            self._taken = max(0, found.offset) - 1, str(found.metadata)
+            self._group = group.handle.consumer_group_metadata()
 
-    def append(self, number: int, rows: list[Row]) -> int | None:
-        if self._next > number:
-            return int(self._next) - 1
-        producer = self._producer
-        producer.send(rows)
-        with producer.naming_errors():
-            producer.handle.send_offsets_to_transaction(
-                self._mark(number + 1), self._group, PATIENCE
-            )
-        producer.commit()
-        self._next = number + 1
-        return None
+    def append(self, number: int, digest: str, rows: list[Row]) -> tuple[int, str]:
+        if self._taken[0] < number:
+            producer, mark = self._producer, self._mark(number + 1, digest)
+            producer.send(rows)
+            with producer.naming_errors():
+                producer.handle.send_offsets_to_transaction(mark, self._group, PATIENCE)
+            producer.commit()
+            self._taken = number, digest
+        return self._taken
 
     def close(self) -> None:
         self._producer.close()
 
-    def _mark(self, *offset: int) -> list[Any]:
-        return [library().TopicPartition(self._topic, 0, *offset)]
+    def _mark(self, *details: object) -> list[Any]:
+        return [library().TopicPartition(self._topic, 0, *details)]

@@ -44,7 +44,8 @@ class KafkaSource(BatchSource[Any]):
         group: str | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        self.topics = list(map(check_topic, [topics] if isinstance(topics, str) else topics))
+        given = [topics] if isinstance(topics, str) else topics
+        self.topics = list(dict.fromkeys(map(check_topic, given)))
         if not self.topics:
             raise UsageError("read_kafka was given an empty list of topics.")
         if start not in ("earliest", "latest"):
@@ -228,7 +229,10 @@ class _Consumer:
 
 class _Follower(Follower):
     def __init__(self, source: KafkaSource, share: Share, positions: Positions) -> None:
-        self._source, self._share, self._stored = source, share, positions
+        self._source, self._share = source, share
+        self._stored = {track: offset for track, (offset, _) in positions.items()}
+        self._ids: dict[Any, str] = {track[0]: id for track, (_, id) in positions.items() if id}  # type: ignore[index]
+        self._admin = Client("AdminClient", source.settings, {}).handle
         self._consumer = _Consumer(source, f"anabranch-{share.job}")
         self._look_at = self._report_at = 0.0
         self._missing: str | None = None
@@ -239,6 +243,7 @@ class _Follower(Follower):
         consumer, bounded = self._consumer, self._source.endless is False
         pieces = self._look() if time.monotonic() >= self._look_at else []
         pieces += consumer.take(count, 0 if pieces else seconds)
+        pieces = [p._replace(position=(p.position, self._ids.get(p.track[0]))) for p in pieces]  # type: ignore[index]
         return News(pieces, list(consumer.behind), bounded and not consumer.behind, self._missing)
 
     def committed(self) -> None:
@@ -255,6 +260,7 @@ class _Follower(Follower):
         tracks, self._missing = consumer.tracks(_LOOK_PATIENCE)
         if self._missing and source.endless is False:
             raise ReadError(self._missing)
+        self._check_ids(sorted({topic for topic, _ in tracks}))
         pieces = []
         for track in tracks if first or source.endless is not False else ():
             if track not in consumer.offsets and self._share.has(track):
@@ -266,6 +272,20 @@ class _Follower(Follower):
                 pieces.append(Piece(track, consumer.offsets[track]))
         self._look_at = time.monotonic() + _LOOK_EVERY
         return pieces
+
+    def _check_ids(self, topics: list[str]) -> None:
+        """A topic that is made anew has the old offsets, but another id."""
+        kafka = library()
+        asked = kafka.TopicCollection(topics)
+        found = self._admin.describe_topics(asked, request_timeout=_LOOK_PATIENCE) if topics else {}
+        for topic, description in found.items():
+            with contextlib.suppress(kafka.KafkaException):
+                id = str(description.result().topic_id)
+                if self._ids.setdefault(topic, id) != id:
+                    raise ReadError(
+                        f"The topic {topic!r} has been made anew, so this job's offsets mean "
+                        "nothing.\nTo read it from its start, give the source a new name."
+                    )
 
     def _report(self) -> None:
         """Tell the group, for lag monitors. We never read these offsets back."""

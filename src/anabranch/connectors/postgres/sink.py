@@ -115,19 +115,20 @@ class _Connection:
     def close(self) -> None:
         self._connection.close()
 
-    def append(self, number: int, rows: list[Row]) -> int | None:
+    def append(self, number: int, digest: str, rows: list[Row]) -> tuple[int, str]:
         """The ledger's row is locked first, so a late twin of this writer waits, and then skips."""
-        execute, taken = self._connection.execute, None
+        execute, taken = self._connection.execute, (number, digest)
         with self._naming_errors():
             if execute(
-                f"INSERT INTO {self._ledger} AS old VALUES (%s, %s) ON CONFLICT (writer) DO UPDATE "
-                "SET batch = excluded.batch WHERE old.batch < excluded.batch",
-                (self._name, number),
+                f"INSERT INTO {self._ledger} AS old VALUES (%s, %s, %s) ON CONFLICT (writer) DO "
+                "UPDATE SET batch = excluded.batch, digest = excluded.digest "
+                "WHERE old.batch < excluded.batch",
+                (self._name, *taken),
             ).rowcount:
                 self._insert(rows)
             else:
-                query = f"SELECT batch FROM {self._ledger} WHERE writer = %s"
-                (taken,) = execute(query, [self._name]).fetchone()
+                query = f"SELECT batch, digest FROM {self._ledger} WHERE writer = %s"
+                taken = execute(query, [self._name]).fetchone()
             self._connection.commit()
         return taken
 
@@ -153,7 +154,7 @@ class _Connection:
             execute("SET synchronous_commit = on")
         if self._name and not execute("SELECT to_regclass(%s)", [self._ledger % ()]).fetchone()[0]:
             execute("SELECT pg_advisory_xact_lock(hashtext(%s))", [LEDGER])
-            definition = "(writer text PRIMARY KEY, batch bigint NOT NULL)"
+            definition = "(writer text PRIMARY KEY, batch bigint NOT NULL, digest text NOT NULL)"
             execute(f"CREATE TABLE IF NOT EXISTS {self._ledger} {definition}", ())
         self._connection.commit()
 
@@ -164,19 +165,16 @@ class _Connection:
             values: Any = map(itemgetter(1), run)
             if not self._json.isdisjoint(names):
                 values = [tuple(map(self._adapted, names, row)) for row in values]
-            target = f"{quoted(*sink.table)} ({', '.join(map(quoted, names))})"
-            if sink.key is None:
-                with cursor.copy(f"COPY {target} FROM STDIN" % ()) as copy:
-                    for row in values:
-                        copy.write_row(row)
-                continue
-            others = [quoted(name) for name in names if name not in sink.key]
-            action = "UPDATE SET " + ", ".join(f"{n} = excluded.{n}" for n in others)
-            cursor.executemany(
-                f"INSERT INTO {target} VALUES ({', '.join(['%s'] * len(names))}) ON CONFLICT "
-                f"({', '.join(map(quoted, sink.key))}) DO {action if others else 'NOTHING'}",
-                values,
+            statement = (
+                f"INSERT INTO {quoted(*sink.table)} ({', '.join(map(quoted, names))}) "
+                f"OVERRIDING SYSTEM VALUE VALUES ({', '.join(['%s'] * len(names))})"
             )
+            if sink.key is not None:
+                others = [quoted(name) for name in names if name not in sink.key]
+                action = "UPDATE SET " + ", ".join(f"{n} = excluded.{n}" for n in others)
+                key = ", ".join(map(quoted, sink.key))
+                statement += f" ON CONFLICT ({key}) DO {action if others else 'NOTHING'}"
+            cursor.executemany(statement, values)
 
     def _adapted(self, name: str, value: Any) -> Any:
         return to_json(value) if name in self._json and value is not None else value

@@ -62,6 +62,7 @@ class PostgresSource(BatchSource[dict[str, Any]]):
         self.columns = ", ".join(quoted("_row", name) for name in names) if names else "_row.*"
         self.params, self.by = tuple(params), by and quoted("_row", by)
         self.endless, self.polled = bool(follow), by is not None
+        self.shape = f"{self} by {by}"
         self.every, self._count = require_seconds("every", every), partitions
 
     def __str__(self) -> str:

@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from anabranch import operations
 from anabranch.base.errors import ReadError
 from anabranch.connectors.source import Batch, Place
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
 from anabranch.streams import context as task
+from anabranch.streams import plan
 from anabranch.streams.code import Code
 from anabranch.streams.collector import Collector
 from anabranch.streams.frames import NoCodec
@@ -73,6 +75,7 @@ class Chain(Stateless):
     ) -> None:
         self.steps, self.label = steps, label
         self.collector, self.limit, self._stops = collector, limit, stops
+        self.shape = None if limit is None else f"limit({limit})"
         self.diverts = {step.on_error.id: step.on_error for step in steps if step.on_error}
         self.outputs = ("out", *self.diverts)  # type: ignore[misc]
         self._idle: list[tuple[Loop, _End, _Task]] = []
@@ -126,6 +129,18 @@ class Skip(Stateless):
         skipped = ctx.local.get("skipped", 0)
         ctx.local["skipped"] = min(self._count, skipped + len(batch))
         ctx.emit_all(batch[max(0, self._count - skipped) :])
+
+
+class Call(operations.Call):
+    def __init__(self, step: plan.Call) -> None:
+        super().__init__(step.method, star=step.star, results=step.wanted)
+        self._label, self._on_error = step.label, step.on_error
+        self.outputs = ("out", *([step.on_error.id] if step.on_error else []))  # type: ignore[misc]
+
+    def failed(self, record: Any, error: Exception, ctx: Context) -> None:
+        if self._on_error is None:
+            return super().failed(record, error, ctx)
+        return divert(ctx, self._on_error, self._label, error, record, None)
 
 
 class Unreadable(Stateless):

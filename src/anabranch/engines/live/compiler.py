@@ -11,7 +11,7 @@ from anabranch.connectors.items import Items
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source
 from anabranch.engines.live import joining, keyed, timed, whole
-from anabranch.engines.live.chain import Chain, Skip, Unreadable
+from anabranch.engines.live.chain import Call, Chain, Skip, Unreadable
 from anabranch.flows.operation import Identity, Operation
 from anabranch.flows.pushing import Pushed
 from anabranch.flows.strategy import Single, Strategy
@@ -23,6 +23,7 @@ from anabranch.streams.engine import Engine
 from anabranch.streams.handover import segments
 from anabranch.streams.pieces import EngineSource
 from anabranch.streams.plan import Label, Plan, RecordStep
+from anabranch.streams.screening import by_time_and_key
 from anabranch.streams.windows import Grid
 
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"
@@ -107,6 +108,8 @@ class Compiler:
     def _follow(self, line: Line, steps: Sequence[plan.Step]) -> Line:
         for step in steps:
             self.functions += [(step.label, f) for f in vars(step).values() if callable(f)]
+            if isinstance(step, plan.Windowed | plan.StatefulMap):
+                line = line._replace(steps=(*line.steps, *by_time_and_key(step)))
             line = self._step(line, step)
         return line
 
@@ -127,6 +130,8 @@ class Compiler:
                     for node in line.ends:
                         self.flow._steps[node.name].unit = step.size
                 return line._replace(steps=(*line.steps, step))
+            case plan.Call():
+                return self._stateful(Call(step), step, line)
             case plan.Windowed():
                 window = timed.Window if isinstance(step.windows, Grid) else timed.Session
                 return self._timed(window(step), step, [(line, step.clock, step.key)])
@@ -197,12 +202,12 @@ class Compiler:
         return self._stateful(operation, step, left, right)
 
     def _timed(self, operation: Operation, step: plan.Step, sides: list[Any]) -> Line:
-        zone = step.windows.zone if isinstance(step, plan.Windowed) else None
+        windows = step.windows if isinstance(step, plan.Windowed) else None
         stamped, stampers = [], []
         for line, clock, key in sides:
             self.functions += [(step.label, clock.time)]
             stampers.append(
-                self._node(timed.Stamp(clock, key, zone), step.label, self._fused(line).ends)
+                self._node(timed.Stamp(clock, key, windows), step.label, self._fused(line).ends)
             )
             stamped.append(line._replace(ends=(stampers[-1],), steps=()))
         result = self._stateful(operation, step, *stamped)

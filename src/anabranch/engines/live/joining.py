@@ -19,11 +19,15 @@ from anabranch.vats.scope import thread
 class _TwoSided(Operation):
     inputs = ("left", "right")
     strategy = Keyed()
-    why_no: ClassVar = {"merge": f"This join {IN_ORDER}"}
+    why_no: ClassVar = {
+        "merge": f"This join {IN_ORDER}",
+        "keep": "With within=, or other than inner, a join needs strategies.Keyed().",
+    }
 
     def __init__(self, step: plan.Join) -> None:
         self.left_key, self.right_key = step.left_key, step.right_key
         self.key, self.is_left = step.left_key, True
+        self.shape = f"a {type(self).__name__}"
         self.keeps = step.how in ("left", "outer"), step.how in ("right", "outer")
 
     def on(self, port: str) -> Self:

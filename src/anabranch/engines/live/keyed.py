@@ -32,6 +32,9 @@ class Mapping(Operation):
     def __init__(self, step: plan.StatefulMap) -> None:
         self.key, self.function, self.fresh = step.key, step.function, step.initial
         self._label, self._on_error, self.ttl = step.label, step.on_error, step.ttl
+        timed = step.clock is not None and step.clock.time is not None
+        extra = " with time=" if timed else " with ttl=" * (step.ttl is not None)
+        self.shape = f"stateful_map{extra}"
         self.outputs = ("out", *([step.on_error.id] if step.on_error else []))  # type: ignore[misc]
 
     def step(self, state: Any, record: Any, ctx: Context) -> Any:
@@ -94,6 +97,7 @@ class ExpiringMap(Mapping):
 class Distinct(Operation):
     strategy = Keyed()
     why_no: ClassVar = {"merge": f"distinct {IN_ORDER}"}
+    shape = "distinct"
 
     def __init__(self, key: plan.Function | None) -> None:
         self.key = key or same
@@ -111,6 +115,7 @@ class Collecting(Operation):
 
     def __init__(self, key: plan.Function, folder: Folder) -> None:
         self.key, self.folder, self.collector = key, folder, folder.collector
+        self.shape = f"group_by({self.collector.shape})"
         if self.collector.ordered:
             self.merge = None  # type: ignore[assignment]
             self.why_no = {"merge": f"The collector {self.collector.name} {IN_ORDER}"}

@@ -4,12 +4,11 @@ Where the seconds are None, the time is that of arrival.
 """
 
 import math
-from datetime import tzinfo
 from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
-from anabranch.engines.live.chain import Stateless
+from anabranch.engines.live.chain import Stateless, divert
 from anabranch.engines.live.keyed import Collecting, Mapping
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP
@@ -17,7 +16,8 @@ from anabranch.flows.strategy import keys_of
 from anabranch.flows.watermarks import NEVER, Timing
 from anabranch.streams import plan
 from anabranch.streams.folding import Folder, SessionFolder
-from anabranch.streams.windows import NUMBER, Grid, read_time
+from anabranch.streams.screening import try_collecting
+from anabranch.streams.windows import NUMBER, Grid, Windows, read_time
 from anabranch.vats.verbs import now
 
 KEY = itemgetter(0)
@@ -26,8 +26,11 @@ KEY = itemgetter(0)
 class Stamp(Stateless):
     outputs = ("out", "late")
 
-    def __init__(self, clock: plan.Clock, key: plan.Function | None, zone: tzinfo | None) -> None:
-        self._time, self._key, self._zone = clock.time, key, zone
+    def __init__(
+        self, clock: plan.Clock, key: plan.Function | None, windows: Windows | None
+    ) -> None:
+        self._time, self._key, self._windows = clock.time, key, windows
+        self._zone = windows.zone if windows else None
         self.timing = Timing(clock.lateness, clock.idle) if clock.time else None
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
@@ -43,11 +46,14 @@ class Stamp(Stateless):
         return ctx.emit_all(stamped)
 
     def _read(self, batch: list[Any], values: list[Any]) -> tuple[Any, Any]:
-        if {int, float}.issuperset(map(type, values)) and abs(sum(values)) < math.inf:
+        plain = not self._zone and {int, float}.issuperset(map(type, values))
+        if plain and abs(sum(values)) < math.inf:
             return values, repeat(NUMBER)
         read = []
         for record, value in zip(batch, values, strict=True):  # noqa: B007
             read.append(read_time(value, self._zone))
+            if self._windows and not -6e10 < read[-1][0] < 2e11:
+                self._windows.check(*read[-1])
         return [seconds for seconds, _ in read], [form for _, form in read]
 
 
@@ -56,15 +62,26 @@ def arrival(ctx: Context) -> float:
 
 
 class _Windowing(Collecting):
-    outputs = ("out", "late")
-
     def __init__(self, step: plan.Windowed, folder: Folder) -> None:
         super().__init__(KEY, folder)
         self.windows, self._keyed = step.windows, step.key is not None
+        self.shape = f"{step.windows}, {self.collector.shape}"
+        self._label, self._on_error = step.label, step.on_error
+        self.outputs = ("out", "late", *([step.on_error.id] if step.on_error else []))  # type: ignore[misc]
+
+    def diverts(self, record: Any, ctx: Context) -> bool:
+        """Divert it, if the user has asked for that and the collector cannot take it."""
+        if self._on_error is not None:
+            try:
+                try_collecting(self.folder, record)
+            except Exception as error:
+                divert(ctx, self._on_error, self._label, error, record, None)
+                return True
+        return False
 
     def emit(self, ctx: Context, start: float, end: float, form: int, result: Any) -> None:
         window = self.windows.show(start, end, form)
-        ctx.emit(((window, ctx.key) if self._keyed else window, result))
+        ctx.emit(((window, ctx.key) if self._keyed else window, result), "out")
 
 
 class Window(_Windowing):
@@ -87,9 +104,11 @@ class Window(_Windowing):
 
     def react_all(self, keyed: Any, get: Any, put: Any, ctx: Context) -> None:
         add, start, seeded = self.folder.add, self.collector.start, self.folder.seeders
-        watermark, arrived = ctx.watermark, arrival(ctx)
+        watermark, arrived, screened = ctx.watermark, arrival(ctx), self._on_error
         since, until, usual, spans = self._recent
         for key, (_, time, form, record) in keyed:
+            if screened and self.diverts(record, ctx):
+                continue
             time = arrived if time is None else time
             if not since <= time < until or form != usual:
                 since, until, usual, spans = self._recent = self._around(time, form)
@@ -133,8 +152,6 @@ class Window(_Windowing):
 
     def _around(self, time: float, form: int) -> tuple[float, float, int, list[Any]]:
         spans = self.windows.spans(time)
-        for start, end in spans[:1] + spans[-1:]:
-            self.windows.show(start, end, form)  # fail now, not when it closes
         return *self.windows.stretch(time), form, [(end, start, form) for start, end in spans]
 
 
@@ -149,6 +166,8 @@ class Session(_Windowing):
     def react(self, state: list[Any] | None, stamped: Any, ctx: Context) -> Any:
         _, time, form, record = stamped
         time = arrival(ctx) if time is None else time
+        if self.diverts(record, ctx):
+            return state or DROP
         if time < ctx.watermark:  # it might belong to a session that has closed
             ctx.late([record])
             return state or DROP

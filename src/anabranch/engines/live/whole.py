@@ -69,7 +69,7 @@ class Collect(_Gathering):
     """Combines the states that a `Chain` made. A by-key result comes out entry by entry."""
 
     def __init__(self, collector: Collector[Any, Any]) -> None:
-        self._collector = collector
+        self._collector, self.shape = collector, f"collect({collector.shape})"
 
     def take(self, items: List[Any], batch: list[Any], ctx: Context) -> None:
         """States are combined as a binary counter adds, so none is saved more than a few times."""

@@ -8,7 +8,7 @@ import logging
 import pickle
 from typing import Any
 
-from anabranch.base.errors import StateError
+from anabranch.base.errors import NoSuchVatError, StateError
 from anabranch.base.sizes import KB, MB, format_size
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.heap import ROOT
@@ -54,7 +54,10 @@ def save(vat: Vat, site: Site) -> None:
         summary = summarise and pickle.dumps(summarise(heap.objects[ROOT]), 5)
         group.saved.append((vat.id, vat.class_name, summary, state))
     if vat.promises.unsaved:
-        site.notices += [unobserved(error_of(outcome, vat)) for outcome in vat.promises.sweep()]
+        errors = [error_of(outcome, vat) for outcome in vat.promises.sweep()]
+        if getattr(type(heap.objects[ROOT]), "_never_gives_up", False):  # a job is being deleted
+            errors = [error for error in errors if not isinstance(error, NoSuchVatError)]
+        site.notices += map(unobserved, errors)
         group.promises += [(vat.id, *row) for row in vat.promises.take_rows()]
 
 

@@ -1,0 +1,73 @@
+"""Feed a method of a service or a vat from a stream. In a batch job the client makes the calls."""
+
+from functools import partial
+from typing import Any, NoReturn
+
+from anabranch.base.errors import UsageError
+from anabranch.connectors.sink import Sink
+from anabranch.streams import plan
+from anabranch.streams.plan import Divert, Label, check_divert
+
+
+class CallSink(Sink[Any]):
+    """Calls `method(record)`, or with `star`, `method(*record)`. From a live job, exactly once."""
+
+    def __init__(self, method: Any, *, star: bool = False, on_error: Divert | None = None) -> None:
+        from anabranch.vats.bulk import check_method
+
+        self._details = check_method(method), bool(star), check_divert(on_error)
+
+    def __str__(self) -> str:
+        return f"calls({self._details[0]._name})"
+
+    def step(self, *, wanted: bool = False) -> plan.Call:
+        return plan.Call(Label.here("call", self._details[0]._name), *self._details, wanted)
+
+    def begin(self) -> NoReturn:
+        raise UsageError(
+            f"{self} is for write, start and tee. In a workflow, use operations.Call(method)."
+        )
+
+    def writer(self, ticket: Any) -> NoReturn:
+        self.begin()
+
+    def commit(self, ticket: Any, receipts: list[Any]) -> NoReturn:
+        self.begin()
+
+    def appender(self) -> NoReturn:
+        self.begin()
+
+
+class _Failed:
+    """It shows as its record, since that is what a note or a divert should name."""
+
+    def __init__(self, record: Any, error: Exception) -> None:
+        self.record, self.error = record, error
+
+    def __repr__(self) -> str:
+        return repr(self.record)
+
+    def _diverted_as(self) -> Any:
+        return self.record
+
+
+def in_client(step: plan.Call) -> list[plan.RecordStep]:
+    calling = plan.MapBatches(step.label, partial(_call, step), size=4096)
+    return [calling, plan.Map(step.label, _result, step.on_error)]
+
+
+def _call(step: plan.Call, records: list[Any]) -> list[Any]:
+    from anabranch.vats import bulk, verbs
+
+    outcomes = verbs.wait(bulk.call_all(step.method, records, step.star, step.wanted))
+    return [
+        result if succeeded else _Failed(records[n], bulk.error_of(step.method, result))
+        for n, succeeded, result in sorted(outcomes, key=lambda outcome: outcome[0])
+        if step.wanted or not succeeded
+    ]
+
+
+def _result(result: Any) -> Any:
+    if type(result) is _Failed:
+        raise result.error
+    return result
