@@ -4,10 +4,10 @@ import os
 import platform
 import sys
 
-from bench import federated, live, one_machine, vats, workflows
+from bench import federated, live, one_machine, programs, vats, workflows
 
 BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | workflows.BENCHMARKS
-BENCHMARKS |= live.BENCHMARKS
+BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS
 
 
 def main(names):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -10,7 +11,7 @@ import pytest
 
 import anabranch as ab
 from anabranch import collectors as c
-from anabranch.examples import cards
+from anabranch.examples import cards, recommender
 from anabranch.examples.pagerank import pagerank
 
 
@@ -120,3 +121,14 @@ def test_cards_without_servers():
         if sum(q["card"] == p["card"] and 0 <= p["t"] - q["t"] < 60 for q in payments) > 3
     ]
     assert command("example", "cards").splitlines()[-1] == f"{len(fast)} alerts"
+
+
+def test_the_programs_of_java2sdg():
+    luck, plain = random.Random(1), recommender.Recommender()
+    visits = Counter(int(luck.paretovariate(1)) for _ in range(5000))
+    for line in recommender.invent(5000):
+        plain.add_rating(*recommender.parse(line))
+    best, score = Counter(plain.recommend("1")).most_common(1)[0]
+    assert f"user 2: {visits[2]} visits" in command("example", "key-value", "--visits", 5000)
+    assert command("example", "recommender").split()[:2] == [f"{score:,}", best]
+    assert float(command("example", "logistic").split()[-1].rstrip("%")) > 90

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.base.errors import (
     AliasError,
     CollectionError,
+    CompileError,
     DamagedStoreError,
     DivertLimitError,
     EmptyError,
@@ -66,6 +67,8 @@ if TYPE_CHECKING:
     from anabranch.flows.strategy import Strategy, deal, scatter
     from anabranch.flows.watermarks import Timing
     from anabranch.flows.workflow import Workflow
+    from anabranch.programs.fields import assign_replicas, partial, partitioned, replicas
+    from anabranch.programs.graph import Graph, compile
     from anabranch.vats.cluster import Cluster
     from anabranch.vats.containers import Dict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
@@ -99,12 +102,14 @@ __all__ = [
     "Collection",
     "CollectionError",
     "Collector",
+    "CompileError",
     "DamagedStoreError",
     "Dict",
     "DivertLimitError",
     "EmptyError",
     "EngineError",
     "Error",
+    "Graph",
     "Job",
     "KafkaMessage",
     "List",
@@ -144,8 +149,10 @@ __all__ = [
     "WriteError",
     "Writer",
     "after",
+    "assign_replicas",
     "backup",
     "collectors",
+    "compile",
     "deal",
     "destroy",
     "divert",
@@ -158,6 +165,8 @@ __all__ = [
     "now",
     "once",
     "operations",
+    "partial",
+    "partitioned",
     "promise",
     "read",
     "read_csv",
@@ -166,6 +175,7 @@ __all__ = [
     "read_parquet",
     "read_postgres",
     "read_text",
+    "replicas",
     "scatter",
     "send",
     "session",
@@ -190,6 +200,8 @@ _LAZY = {
     "flows.strategy": "Strategy deal scatter",
     "flows.watermarks": "Timing",
     "flows.workflow": "Workflow",
+    "programs.fields": "assign_replicas partial partitioned replicas",
+    "programs.graph": "Graph compile",
     "vats.cluster": "Cluster",
     "vats.containers": "Dict List Matrix Set",
     "vats.core.outcomes": "Undo",

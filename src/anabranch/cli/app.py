@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -21,8 +22,11 @@ from anabranch.examples import (
     bank,
     cards,
     groupings,
+    key_value,
     kmeans,
+    logistic,
     pagerank,
+    recommender,
     ring,
     sample,
     sessions,
@@ -75,7 +79,19 @@ def _with_engine_option(example: Callable[..., None]) -> Callable[..., None]:
 
 for _example in (wordcount, sample, pagerank, kmeans):
     examples.command(_example.__name__.rpartition(".")[2])(_with_engine_option(_example.main))
-for _example in (bank, spawn_gather, ring, ads, groupings, tpch, sessions, cards):
+for _example in (
+    bank,
+    spawn_gather,
+    ring,
+    ads,
+    groupings,
+    tpch,
+    sessions,
+    cards,
+    key_value,
+    recommender,
+    logistic,
+):
     examples.command(_example.__name__.rpartition(".")[2].replace("_", "-"))(_example.main)
 
 
@@ -110,6 +126,39 @@ def backup(
     """Take a consistent copy of a store, even a running one. The copy is a store."""
     ab.backup(store, destination)
     print(f"copied to {destination}")
+
+
+@app.command()
+def graph(
+    target: Annotated[str, typer.Argument(metavar="MODULE:CLASS", help="Or FILE.py:CLASS.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .svg or .dot file.", dir_okay=False)
+    ] = None,
+) -> None:
+    """Compile a class, or take a compiled graph, and draw it. By default, print Graphviz source."""
+    if output is not None and output.suffix not in (".svg", ".dot"):
+        raise ab.UsageError(f"The output is a .svg or a .dot file, not {output}.")
+    found = _load(target)
+    compiled = found if isinstance(found, ab.Graph) else ab.compile(found)
+    if output is None:
+        print(compiled.to_dot())
+        return
+    try:
+        output.write_text(
+            compiled.to_svg() if output.suffix == ".svg" else compiled.to_dot(), "utf-8"
+        )
+    except OSError as error:
+        raise ab.WriteError(f"{output} cannot be written: {error.strerror}.") from None
+
+
+def _load(target: str) -> Any:
+    module, _, name = target.rpartition(":")
+    path = Path(module)
+    sys.path.insert(0, str(path.parent) if path.suffix == ".py" else "")
+    try:
+        return pkgutil.resolve_name(f"{path.stem if path.suffix == '.py' else module}:{name}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ab.UsageError(f"{target} is not a MODULE:CLASS that can be found: {error}") from None
 
 
 @app.command()

@@ -25,7 +25,7 @@ def check_aliases(vat: Vat) -> None:
     objects = vat.heap.objects.items()
     pending = [(0, "self" if n == ROOT else type(x).__name__, x) for n, x in reversed(objects)]
     seen: dict[int, tuple[int, str]] = {}
-    owners = 0
+    owners, states = 0, []
     while pending:
         owner, path, thing = pending.pop()
         if id(thing) in seen:
@@ -44,6 +44,9 @@ def check_aliases(vat: Vat) -> None:
                 owners += 1
                 if _is_worth_a_look(value, vat):
                     pending.append((owners, f"{path}[{label!r:.40}]", value))
+        elif isinstance(getattr(type(thing), "__getstate__", None), types.FunctionType):
+            states.append(state := thing.__getstate__())  # kept, so that its id is not used again
+            pending.append((owner, path, state))
         else:
             pending += [(owner, *p) for p in parts_of(path, thing) if _is_worth_a_look(p[1], vat)]
 

@@ -1,0 +1,12 @@
+"""From a method's source to its tasks, one pass to a file.
+
+Dataflow construction:
+    source      read each function, and give its variables names of their own
+    accesses    find where it touches state, and at which key
+    flatten     inline helpers, and split expressions until each statement touches one place
+    control     make a graph of operations, leaving whole what stays at one place
+    cutting     cut that into tasks, and find the variables that are live between them
+    aliases     refuse a change to state through a variable that has crossed a cut
+Code generation:
+    generate    emit a Python function for each task
+"""

@@ -1,0 +1,122 @@
+"""Cut the graph of operations into tasks, and find what must flow between them.
+
+A cut is made as late as it can be: before an operation whose place is not surely the one at which
+the call already is. A task is all that can be reached from one cut without crossing another.
+"""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from anabranch.programs.compiler import trees
+from anabranch.programs.compiler.accesses import ELSEWHERE, Accesses, Place
+from anabranch.programs.compiler.control import Op
+
+F = TypeVar("F")
+
+
+@dataclass(eq=False)
+class Task:
+    first: Op
+    place: Place | None
+    live: list[str]
+    """The variables that it is given."""
+    unsure: set[str]
+    """Those of them that may have no value yet."""
+    ops: list[Op] = field(default_factory=list)
+
+
+@dataclass
+class Cut:
+    tasks: list[Task]
+    starts: dict[Op, Task]
+    """Each task but the first, by the operation before which the cut lies."""
+    routing: list[ast.stmt]
+    """The statements of the first task that compute its key from the parameters."""
+
+
+def forward(
+    ops: list[Op], first: F, step: Callable[[Op, F], F], meet: Callable[[F, F], F]
+) -> dict[Op, F]:
+    """Give what holds before each operation, on all paths taken together."""
+    facts, pending = {ops[0]: first}, [ops[0]]
+    while pending:
+        after = step(op := pending.pop(), facts[op])
+        for following in op.next:
+            fact = meet(facts[following], after) if following in facts else after
+            if following not in facts or fact != facts[following]:
+                facts[following] = fact
+                pending.append(following)
+    return facts
+
+
+def live_variables(ops: list[Op], variables: set[str]) -> dict[Op, set[str]]:
+    """Give the variables that may still be read, before each operation."""
+    uses = {op: _flow(op) for op in ops}
+    live, changing = {op: set[str]() for op in ops}, True
+    while changing:
+        changing = False
+        for op in reversed(ops):
+            needed, sets = uses[op]
+            now = (needed & variables) | (set[str]().union(*map(live.__getitem__, op.next)) - sets)
+            changing, live[op] = changing or now != live[op], now
+    return live
+
+
+def _flow(op: Op, known: frozenset[str] = frozenset()) -> tuple[set[str], set[str]]:
+    needed, sets = trees.flow([op.node], known)
+    if isinstance(step := getattr(op.node, "left", None), ast.NamedExpr):  # a loop's next item
+        sets.add(step.target.id)
+    return needed, sets
+
+
+def cut(ops: list[Op], parameters: list[str], accesses: Accesses) -> Cut:
+    opening, routing = _opening(ops, accesses)
+
+    def moved(op: Op, place: Place) -> Place:
+        place = op.place or place
+        return (
+            ELSEWHERE if place.key and trees.read(place.key) & trees.disturbed(op.node) else place
+        )
+
+    at = forward(ops, ELSEWHERE, moved, lambda a, b: a if a == b else ELSEWHERE)
+    resumed = {following for op in ops if op.gathers for following in op.next}
+    cuts = [
+        op
+        for op in ops
+        if op in resumed or op.gathers or (op.place and op.place != at[op] and op is not opening)
+    ]
+    live = live_variables(ops, accesses.unit.variables - {"self"})
+    known = forward(
+        ops, frozenset(parameters), lambda op, k: frozenset(_flow(op, k)[1]), frozenset.intersection
+    )
+    starts = {op: Task(op, op.place, sorted(live[op]), live[op] - known[op]) for op in cuts}
+    entry = Task(ops[0], opening.place if opening else None, parameters, set())
+    for task in (entry, *starts.values()):
+        pending = [] if task is entry and ops[0] in starts else [task.first]
+        for op in pending:
+            pending += [n for n in op.next if n not in starts and n not in pending]
+        task.ops = sorted(pending, key=ops.index)
+    return Cut([entry, *starts.values()], starts, routing)
+
+
+def _opening(ops: list[Op], accesses: Accesses) -> tuple[Op | None, list[ast.stmt]]:
+    """Find the first access, if a caller can work out its key. The call then starts there."""
+    before, op = list[Op](), ops[0]
+    while op.place is None and len(op.next) == 1 and op not in before:
+        before.append(op)
+        op = op.next[0]
+    entered = {n for other in ops if other not in before for n in other.next}
+    if op.place is None or op.place.access == "global" or entered & {*before, op}:
+        return None, []
+    needed, routing = trees.read(op.place.key) if op.place.key else set(), list[ast.stmt]()
+    for node in (earlier.node for earlier in reversed(before)):
+        if trees.disturbed(node) & needed:
+            if not isinstance(node, ast.Assign) or not accesses.is_pure(node.value):
+                return None, []
+            if trees.disturbed(node) != trees.bound(node):
+                return None, []
+            needed = (needed - trees.bound(node)) | trees.read(node)
+            routing.insert(0, node)
+    return op, routing

@@ -1,0 +1,306 @@
+"""Read a class and its functions, and give each variable a name that means one thing.
+
+A method and the helpers that are inlined in it become one code object, which has one file. So each
+function's lines are numbered from a multiple of `LINES`, and tracebacks are mended afterwards.
+"""
+
+import ast
+import builtins
+import copy
+import functools
+import inspect
+import itertools
+import linecache
+import types
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from anabranch.base.errors import CompileError
+from anabranch.programs import fields
+from anabranch.programs.compiler import trees
+from anabranch.programs.elements import Element, element_of
+
+LINES = 1_000_000
+_MARKERS: dict[object, str] = {
+    fields.replicas: "_replicas",
+    fields.assign_replicas: "_assign_replicas",
+}
+_UNFOLLOWABLE = {"eval", "exec", "globals", "locals", "vars", "super"}
+_REFUSED = {
+    ast.Yield: "yields",
+    ast.YieldFrom: "yields",
+    ast.Await: "awaits",
+    ast.AsyncFunctionDef: "is async",
+    ast.ClassDef: "defines a class",
+    ast.Global: "assigns a global",
+    ast.Nonlocal: "assigns a variable of an outer function",
+}
+
+
+def refuse_at(file: str, line: int, what: str) -> NoReturn:
+    text = linecache.getline(file, line).strip()
+    reason, _, way_out = what.partition("\n")
+    error = CompileError(f"{file}:{line}: {reason}\n" + f"    {text}\n" * bool(text) + way_out)
+    error.file, error.line, error.text = file, line, text
+    raise error
+
+
+class Subject:
+    """The class that is being compiled."""
+
+    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.cls, self.elements = cls, dict[str, Element]()
+        self.members = {n: m for base in cls.__mro__[-2::-1] for n, m in vars(base).items()}
+        for name, member in self.members.items():
+            if isinstance(member, fields.Field):
+                if isinstance(element := element_of(member), str):
+                    self.refuse(name, f"{cls.__name__}.{name}: {element}")
+                self.elements[name] = element
+        self.constants = dict(getattr(cls(*args, **kwargs), "__dict__", {}))
+        for name in self.constants.keys() & self.elements.keys():
+            self.refuse(
+                "__init__",
+                f"__init__ uses self.{name}, but it runs at each deployment, and the state lasts.\n"
+                "Put the first value into the declaration: ab.partial(lambda: ...).",
+            )
+
+    def refuse(self, member: str, what: str) -> NoReturn:
+        try:
+            lines, first = inspect.getsourcelines(self.cls)
+            words = (
+                line.replace("def ", "").replace(":", " ").replace("(", " ").split()
+                for line in lines
+            )
+            offset = next((n for n, found in enumerate(words) if found[:1] == [member]), 0)
+            refuse_at(inspect.getsourcefile(self.cls) or "?", first + offset, what)
+        except (OSError, TypeError):
+            members = (self.members.get(member), *self.members.values())
+            codes = (getattr(inspect.unwrap(m), "__code__", None) for m in members if m)
+            code = next(filter(None, codes), None)
+            file, line = (code.co_filename, code.co_firstlineno) if code else ("?", 0)
+            refuse_at(file, line, what)
+
+    def owner_of(self, function: types.FunctionType) -> type:
+        def has(cls: type) -> bool:
+            return any(
+                inspect.unwrap(getattr(m, "fget", m)) is function for m in vars(cls).values()
+            )
+
+        return next(filter(has, self.cls.__mro__), self.cls)
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(text: str) -> tuple[ast.Module, dict[tuple[str, int], types.CodeType]]:
+    tree = ast.parse(text)
+    codes = [compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    return tree, {(code.co_name, code.co_firstlineno): code for code in codes}
+
+
+def _outline(code: types.CodeType) -> tuple[Any, ...]:
+    constants = [c for c in code.co_consts if isinstance(c, int | float)]
+    return code.co_names, code.co_varnames, constants
+
+
+def definition_of(function: types.FunctionType) -> ast.FunctionDef:
+    code = function.__code__
+    where = code.co_name, code.co_firstlineno
+    try:
+        tree, codes = _parsed("".join(inspect.findsource(code)[0]))
+    except (OSError, SyntaxError):
+        tree, codes = ast.Module([], []), {}
+    rewritten = any(name.startswith("@py") for name in code.co_names)  # by pytest
+    if where in codes and (rewritten or _outline(codes[where]) == _outline(code)):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and where == (
+                node.name,
+                min(part.lineno for part in [node, *node.decorator_list]),
+            ):
+                return copy.deepcopy(node)  # type: ignore[return-value]
+    refuse_at(
+        code.co_filename,
+        code.co_firstlineno,
+        f"The source of {function.__qualname__} cannot be found, or has changed since it was "
+        "imported.\nWrite it with def, in a file or a notebook cell, and run that again.",
+    )
+
+
+class Unit:
+    """One public method, with all the functions that it draws in."""
+
+    def __init__(self, subject: Subject, name: str, function: types.FunctionType) -> None:
+        self.subject, self.name = subject, name
+        self.functions = [function]
+        self.variables: set[str] = set()
+        self._taken = {*function.__globals__, *dir(builtins), "self"}
+        self._taken |= {n.id for n in ast.walk(definition_of(function)) if isinstance(n, ast.Name)}
+
+    def refuse(self, node: ast.AST, what: str) -> NoReturn:
+        index, line = divmod(getattr(node, "lineno", 0), LINES)
+        function = self.functions[index]
+        refuse_at(function.__code__.co_filename, line, f"{function.__name__} {what}")
+
+    def fresh(self, like: str = "") -> str:
+        name = next(n for i in itertools.count(1) if (n := f"{like}_{i}") not in self._taken)
+        self._taken.add(name)
+        self.variables.add(name)
+        return name
+
+    def index_of(self, function: types.FunctionType) -> int:
+        if function not in self.functions:
+            self.functions.append(function)
+        return self.functions.index(function)
+
+    def read(
+        self,
+        function: types.FunctionType,
+        *,
+        inlined: bool,
+        given: Mapping[str, ast.expr] | None = None,
+    ) -> tuple[list[ast.stmt], dict[str, str]]:
+        """Give its body, and the new name of each parameter. Those in `given` are replaced."""
+        index, tree = self.index_of(function), definition_of(function)
+        ast.increment_lineno(tree, index * LINES)
+        names = [parameter.arg for parameter in trees.parameters(tree.args)]
+        for node in ast.walk(tree):
+            if type(node) in _REFUSED:
+                self.refuse(
+                    node,
+                    f"{_REFUSED[type(node)]}, which a task cannot do.\nKeep state in declared "
+                    "fields, return lists, and move the rest out of the class.",
+                )
+        if not tree.args.posonlyargs + tree.args.args or names[0] in trees.bound(*tree.body):
+            self.refuse(tree, "has no self, or rebinds it.\nGive it a plain first parameter.")
+        scope: dict[str, Any] = {}
+        for name in sorted(trees.inner_variables(tree)):
+            scope[name] = self.fresh(name) if inlined or name in vars(builtins) else name
+        self.variables.update(scope.values())
+        self._taken.update(scope.values())
+        scope |= {names[0]: "self", **(given or {})}
+        renamer = _Renamer(self, function, index, scope)
+        body = tree.body[bool(ast.get_docstring(tree)) :]
+        return list(map(renamer.visit, body)), {name: scope[name] for name in names[1:]}
+
+
+class _Renamer(ast.NodeTransformer):
+    def __init__(
+        self, unit: Unit, function: types.FunctionType, index: int, scope: dict[str, Any]
+    ) -> None:
+        self._unit, self._function, self._index, self._scope = unit, function, index, scope
+        self._owner = unit.subject.owner_of(function)
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        name = node.id
+        if isinstance(known := self._scope.get(name), ast.expr):
+            return ast.copy_location(copy.copy(known), node)
+        if known is not None:
+            return ast.copy_location(ast.Name(known, node.ctx), node)
+        if marker := self._marker(node):
+            return marker
+        function, root = self._function, self._unit.functions[0]
+        own = name in function.__code__.co_freevars or name in function.__globals__
+        if not own and name in _UNFOLLOWABLE:
+            self._unit.refuse(
+                node, f"uses {name} in a way that the compiler cannot follow.\nName things plainly."
+            )
+        at_home = function.__globals__ is root.__globals__ and name not in self._unit.variables
+        if name in vars(builtins):
+            plain = not own and name not in root.__globals__
+        else:
+            plain = at_home and name not in function.__code__.co_freevars
+        outer = ast.Attribute(trees.load(f"_outer{self._index}"), name, ast.Load())
+        return node if plain else trees.at(outer, node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if marker := self._marker(node):
+            return marker
+        if node.attr.startswith("__") and not node.attr.endswith("__"):
+            node.attr = f"_{self._owner.__name__.lstrip('_')}{node.attr}"
+        if trees.called(node.value) == "super" and not node.value.args:  # type: ignore[attr-defined]
+            order = self._unit.subject.cls.__mro__
+            later = (vars(cls).get(node.attr) for cls in order[order.index(self._owner) + 1 :])
+            if isinstance(found := next(filter(None, later), None), types.FunctionType):
+                return trees.at(
+                    trees.call("_super", self._unit.index_of(found), trees.load("self")), node
+                )
+        return self.generic_visit(node)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
+        return self.generic_visit(trees.at(plain, node))
+
+    def visit_Lambda(self, node: ast.Lambda | ast.FunctionDef) -> ast.AST:
+        node.args = self.generic_visit(node.args)  # type: ignore[assignment]
+        if isinstance(node, ast.FunctionDef):
+            node.name = self._scope[node.name]
+        arguments, node.args = node.args, ast.arguments([], [], None, [], [], None, [])
+        inner = {p.arg for p in trees.parameters(arguments)} | trees.inner_variables(node)
+        self._within({name: name for name in inner}, node)
+        node.args = arguments
+        return node
+
+    visit_FunctionDef = visit_Lambda
+
+    def visit_ListComp(self, node: Any) -> Any:
+        first, node.generators[0].iter = self.visit(node.generators[0].iter), ast.Constant(None)
+        own = sorted(trees.bound(*(generator.target for generator in node.generators)))
+        self._within({name: self._unit.fresh(name) for name in own}, node)
+        node.generators[0].iter = first
+        return node
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
+
+    def visit_alias(self, node: ast.alias) -> ast.alias:
+        name = node.asname or node.name.partition(".")[0]
+        if self._scope[name] != name:
+            if "." in node.name and not node.asname:
+                self._unit.refuse(node, "imports a package.\nMove the import to the module.")
+            node.asname = self._scope[name]
+        return node
+
+    def visit_ExceptHandler(self, node: Any) -> ast.AST:
+        part = "rest" if isinstance(node, ast.MatchMapping) else "name"
+        setattr(node, part, self._scope.get(getattr(node, part)))
+        return self.generic_visit(node)
+
+    visit_MatchAs = visit_MatchStar = visit_MatchMapping = visit_ExceptHandler
+
+    def _within(self, names: dict[str, str], node: ast.AST) -> None:
+        outer, self._scope = self._scope, self._scope | names
+        self.generic_visit(node)
+        self._scope = outer
+
+    def _marker(self, node: ast.Name | ast.Attribute) -> ast.expr | None:
+        first, *rest = ast.unparse(node).split(".")
+        found = None if first in self._scope else look_up(self._function, first)
+        for part in rest:
+            found = getattr(found, part, None) if isinstance(found, types.ModuleType) else None
+        name = _MARKERS.get(found) if isinstance(found, types.FunctionType) else None
+        return trees.at(trees.load(name), node) if name else None
+
+
+class Outer:
+    """The names that a function finds outside itself, as attributes."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        self.__cells, self.__globals = dict(cells), function.__globals__
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith(("_Outer__", "__class__")):
+            return object.__getattribute__(self, name)
+        if name in self.__cells:
+            return self.__cells[name].cell_contents
+        for names in (self.__globals, vars(builtins)):
+            if name in names:
+                return names[name]
+        raise NameError(f"name {name!r} is not defined")
+
+
+def look_up(function: types.FunctionType, name: str) -> Any:
+    """Give what the function would find under a name that is not its own, or None."""
+    try:
+        return getattr(Outer(function), name)
+    except (NameError, ValueError):
+        return None

@@ -1,0 +1,1 @@
+"""Run a graph on vats: keepers hold the state, and a door stands for the service."""

@@ -1,0 +1,197 @@
+"""The tools that generated code calls, most of which see to it that a cut changes no meaning.
+
+A variable that crosses a cut is a copy. If it was a part of the state, and either of the two is
+then changed, the plain class would have seen that in both. So the call fails, and says why.
+"""
+
+import contextlib
+import gc
+import inspect
+import io
+import itertools
+import pickle
+import types
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import AliasError, UsageError
+from anabranch.base.keys import PLAIN
+from anabranch.vats.containers import tracking
+
+MAX_ITEMS = 10_000_000
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_PASSING = (tuple, frozenset, *(type(x) for x in (iter(()), iter([]), iter(""), iter(range(0)))))
+
+
+class END:
+    """The end of a loop, a variable without a value, or a key that could not be computed."""
+
+
+class Guard(NamedTuple):
+    thing: Any
+    element: str
+    key: Any
+    """END where it is not known."""
+
+
+def parts_of(root: Any, stop: Container[int] = ()) -> Iterator[Any]:
+    """Give the objects that can be changed in it, itself included, but none inside `stop`."""
+    seen, pending = set[int](), [root]
+    while pending:
+        thing = pending.pop()
+        if type(thing) in PLAIN or id(thing) in seen or isinstance(thing, _OPAQUE):
+            continue
+        seen.add(id(thing))
+        if isinstance(thing, tracking.Container):
+            inner: Iterable[Any] = itertools.chain(*thing._snapshot())
+        elif tracking.is_mutable(thing):
+            inner = gc.get_referents(thing)
+        else:
+            continue
+        if not isinstance(thing, _PASSING):
+            yield thing
+        if id(thing) not in stop:
+            pending += inner
+
+
+class _Imager(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        return (
+            (int, (id(thing),))
+            if isinstance(thing, _OPAQUE) and thing is not int
+            else NotImplemented
+        )
+
+
+def _image(thing: Any) -> bytes:
+    with contextlib.suppress(Exception):  # it will fail where it has to travel
+        _Imager(file := io.BytesIO(), 5).dump(thing)
+        return file.getvalue()
+    return b""
+
+
+def _looks_like(thing: Any, other: Any) -> bool:
+    with contextlib.suppress(Exception):
+        return type(thing) is type(other) and (
+            _image(thing) == _image(other) or bool(thing == other)
+        )
+    return False
+
+
+class Tools:
+    """One worker's. It knows the task that is running."""
+
+    def __init__(self, deep: set[str]) -> None:
+        self._deep = deep
+        self.element, self.key, self.replicas = "", END, 1
+        self._guards: list[Guard] = []
+        self._lent: list[Guard] = []
+        self._watched: list[tuple[Guard, bytes]] = []
+
+    def given(self, functions: list[types.FunctionType]) -> dict[str, Any]:
+        def bind(index: int, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+            found = inspect.signature(functions[index]).bind(None, *args, **kwargs)
+            found.apply_defaults()
+            return tuple(found.arguments.values())[1:]
+
+        return {
+            "_END": END,
+            "_bind": bind,
+            "_keep": self._keep,
+            "_lend": self._lend,
+            "_numbers": lambda: range(self.replicas),
+            "_replica": lambda replica, number: replica,
+            "_same": self._same,
+            "_super": lambda index, owner: types.MethodType(functions[index], owner),
+            "_take": _take,
+            "_touch": self._touch,
+        }
+
+    def begin(self, element: str, key: Any, guards: list[Guard]) -> None:
+        self.element, self.key, self._guards, self._lent = element, key, guards, []
+        self._watched = [(guard, _image(guard.thing)) for guard in guards] if guards else []
+
+    def end(self, variables: Any) -> list[Guard]:
+        """Raise if something that is watched has changed. Give the guards that travel on."""
+        for guard, image in self._watched:
+            if _image(guard.thing) != image:
+                raise AliasError(
+                    f"A {type(guard.thing).__name__} in self.{guard.element} has a second name "
+                    "across a cut, and was changed through one of the two. The other would not "
+                    "show it.\nChange it before the next access, or take a copy of it."
+                )
+        roots = self._guards + self._lent
+        live = {id(thing) for thing in parts_of(variables)} if roots else set()
+        found = {
+            id(thing): root._replace(thing=thing)
+            for root in (roots if live else ())
+            for thing in parts_of(root.thing, live)
+            if id(thing) in live
+        }
+        return list(found.values())
+
+    def _lend(self, thing: Any, derived: bool) -> Any:
+        """What is `derived`, such as a slice, may be new. An array then still shares its memory."""
+        if type(thing) not in PLAIN:
+            if not derived or hasattr(thing, "__array_interface__"):
+                self._lent.append(Guard(thing, self.element, self.key))
+                self._touch(thing, False)
+            elif type(thing) is list:
+                self._lent += [
+                    Guard(x, self.element, self.key) for x in thing if type(x) not in PLAIN
+                ]
+        return thing
+
+    def _touch(self, thing: Any, alone: bool) -> Any:
+        """Watch what is about to be used, if the call holds a copy of it from before a cut."""
+        if self._guards and type(thing) not in PLAIN:
+            here = [
+                g for g in self._guards if g.element == self.element and g.key in (END, self.key)
+            ]
+            for part in ([thing] if alone else parts_of(thing)) if here else ():
+                if any(_looks_like(part, guard.thing) for guard in here):
+                    self._watched.append((Guard(part, self.element, self.key), _image(part)))
+        return thing
+
+    def _keep(self, thing: Any) -> Any:
+        if self._guards and type(thing) not in PLAIN:
+            parts = set(map(id, parts_of(thing)))
+            for guard in self._guards:
+                elsewhere = (guard.element, guard.key) != (self.element, self.key)
+                changeable = elsewhere and self._deep & {guard.element, self.element}
+                if changeable and not parts.isdisjoint(map(id, parts_of(guard.thing))):
+                    raise AliasError(
+                        f"One {type(guard.thing).__name__} would lie both in "
+                        f"self.{guard.element} and at another key or field, where it could "
+                        "only be a copy, and the program changes such values in place.\n"
+                        "Store a copy, or move it with pop."
+                    )
+        if type(thing) not in PLAIN:
+            self._lent.append(Guard(thing, self.element, self.key))
+        return thing
+
+    def _same(self, index: Any, is_cell: bool) -> Any:
+        key = index[0] if is_cell else index
+        if (
+            self.key is not END
+            and key != self.key
+            and tracking.as_key(key) != tracking.as_key(self.key)
+        ):
+            raise UsageError(
+                f"This key of self.{self.element} was {self.key!r:.60} when its task began, and "
+                f"is now {key!r:.60}.\nPut it into a variable just before it is used."
+            )
+        return index
+
+
+def _take(iterable: Any) -> Iterator[Any]:
+    """Give an iterator that can cross a cut. A list stays the same list, and may still grow."""
+    if type(iterable) in (list, tuple, range, str):
+        return iter(iterable)  # type: ignore[no-any-return]
+    items = list(itertools.islice(iterable, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
+        raise UsageError(
+            f"A loop that is cut takes its items first, and this has over {MAX_ITEMS:,}.\n"
+            "Use range or while."
+        )
+    return iter(items)

@@ -1,0 +1,113 @@
+"""Make functions of a method's generated code, in this process, and route calls with them."""
+
+import functools
+import types
+from collections.abc import Sequence
+from itertools import starmap
+from typing import Any
+
+from anabranch.base.errors import UnknownMethodError
+from anabranch.base.failures import Failure
+from anabranch.base.keys import stable_hashes
+from anabranch.programs.compiler.source import LINES, Outer
+from anabranch.programs.graph import Graph, Method
+from anabranch.programs.runtime.guards import Tools
+from anabranch.vats.scope import thread
+from anabranch.vats.supplies import Name
+
+Stamp = tuple[int, int] | None
+"""The method's version and the number of workers, under which a call was routed."""
+
+
+class Loaded:
+    def __init__(self, method: Method, instance: object, tools: Tools) -> None:
+        self.method, self.tasks, original = method, method.tasks, method.functions[0]
+        outers = {f"_outer{n}": Outer(function) for n, function in enumerate(method.functions)}
+        build = types.FunctionType(method.code, original.__globals__)
+        bind, route, *self.functions = build(**tools.given(method.functions), **outers)
+        for function in (bind, route, *self.functions):
+            names = {"co_name": original.__name__, "co_qualname": original.__qualname__}
+            function.__code__ = function.__code__.replace(**names)
+            function.__qualname__ = original.__qualname__
+        for function in (bind, route):
+            function.__defaults__ = original.__defaults__
+            function.__kwdefaults__ = original.__kwdefaults__
+        self.bind, self.route = (types.MethodType(f, instance) for f in (bind, route))
+        self.is_cut, self.is_keyed = len(self.tasks) > 1, self.tasks[0].access == "partitioned"
+        later = (task.access for task in self.tasks)
+        self.in_line = self.tasks[0].access is None and "partitioned" in later
+        """Its first key is found on a worker, so one caller's calls must all start on the same."""
+        positional = original.__code__.co_argcount - 1
+        self.arity = positional if positional == len(self.tasks[0].live) else None
+        """How many arguments need no binding."""
+
+    def failure(self, error: BaseException) -> Failure:
+        """Give it with the true file, line and name of each frame of an inlined helper."""
+        failure: Failure | None = (whole := Failure.of(error, thread.scope))
+        while failure:
+            for n, (_, line, _) in enumerate(failure.frames):
+                if 0 < line // LINES < len(self.method.functions):
+                    code = self.method.functions[line // LINES].__code__
+                    failure.frames[n] = code.co_filename, line % LINES, code.co_name
+            failure = failure.cause
+        return whole
+
+
+class Code:
+    """A graph's methods, on an instance that has its constants."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.tools = graph, Tools(graph.deep)
+        self.instance: Any = object.__new__(graph.cls)
+        self.instance.__dict__.update(graph.constants)
+        self.turn = 0
+        self._loaded: dict[str, Loaded] = {}
+
+    def __getitem__(self, name: str) -> Loaded:
+        if name not in self._loaded:
+            if name not in self.graph.methods:
+                raise UnknownMethodError(
+                    f"{self.graph.cls.__name__} has no public method {name}. It has: "
+                    f"{', '.join(self.graph.methods)}."
+                )
+            self._loaded[name] = Loaded(self.graph.methods[name], self.instance, self.tools)
+        return self._loaded[name]
+
+    def route(
+        self, name: str, calls: Sequence[Any], kwargs: Any, count: int, caller: int, turn: int
+    ) -> tuple[Sequence[int], Stamp]:
+        """Give the worker on which each call starts. `turn` spreads those that any may take."""
+        method = self[name]
+        stamp = method.method.version, count
+        if not method.is_keyed:
+            spread = [n % count for n in range(turn, turn + len(calls))]
+            return [caller % count] * len(calls) if method.in_line else spread, stamp
+        try:
+            keys = list(
+                starmap(
+                    functools.partial(method.route, **kwargs) if kwargs else method.route, calls
+                )
+            )
+            return [code % count for code in stable_hashes(keys)], stamp
+        except Exception:  # a worker will meet the error where the method would
+            if len(calls) == 1:
+                return [0], None
+        return [self.route(name, [call], {}, count, caller, turn)[0][0] for call in calls], None
+
+
+class Supply:
+    """What a deployment gives the hosts."""
+
+    def __init__(self, graph: Graph, count: int, classes: list[Any]) -> None:
+        self.graph, self.count, self._classes = graph, count, classes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Supply, (self.graph, self.count, self._classes)
+
+    @functools.cached_property
+    def router(self) -> Code:
+        return Code(self.graph)
+
+
+def supply_name(service: str) -> Name:
+    return (f"The program {service!r}",)

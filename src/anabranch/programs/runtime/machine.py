@@ -1,0 +1,257 @@
+"""Run tasks on one worker's state, for as long as their calls can stay there."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import starmap
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import ShippingError
+from anabranch.base.keys import PLAIN, stable_hash
+from anabranch.programs.elements import Defaults, Partitioned, tracked, untracked
+from anabranch.programs.graph import Graph
+from anabranch.programs.runtime.guards import END, Guard
+from anabranch.programs.runtime.loading import Code, Loaded
+from anabranch.vats.bulk import Outcome
+from anabranch.vats.containers import Dict
+from anabranch.vats.containers.tracking import Container, is_mutable, restored
+from anabranch.vats.scope import thread
+from anabranch.vats.verbs import now
+
+
+class Frame(NamedTuple):
+    """A call between two tasks. Stores name this class."""
+
+    call: int
+    task: int
+    key: Any
+    variables: tuple[Any, ...]
+    replica: int | None = None
+    guards: Sequence[Guard] = ()
+
+
+@dataclass
+class Progress:
+    outcomes: list[Outcome] = field(default_factory=list)
+    leaving: dict[int, list[tuple[int, bytes]]] = field(default_factory=lambda: defaultdict(list))
+    """For each other worker: (call, its pickled frame)."""
+    gathering: list[Frame] = field(default_factory=list)
+
+
+class Holdings:
+    """A worker's share of the state."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.count = index, 1
+        self.fields: Dict[str, Any] = Dict()
+        self.orders: Dict[str, Dict[Any, int]] = Dict()
+        """When each key was inserted, for the fields that are read whole."""
+        self.clock = 0
+
+
+class _Unroutable:
+    """Stands for a field at a key that no worker has."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise self._error
+
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        return self._refuse
+
+
+class Machine:
+    def __init__(self, graph: Graph, holdings: Holdings) -> None:
+        self.code, self.elements, self._own = Code(graph), graph.elements, holdings
+        self._attributes = vars(self.code.instance)
+        for name, replica in dict.items(holdings.fields):
+            if type(replica) is Defaults and name in self.elements:
+                replica.default_factory = getattr(
+                    self.elements[name].factory(), "default_factory", None
+                )
+
+    def start(
+        self, method: Loaded, calls: Sequence[Any], kwargs: Any, routed: bool, wanted: bool
+    ) -> Progress:
+        """Unless they were `routed` here under this code, they find their own way."""
+        progress = Progress()
+        if routed and not method.is_cut and not kwargs:
+            self._run_whole(method, calls, wanted, progress.outcomes)
+            return progress
+        for number, args in enumerate(calls):
+            try:
+                variables = method.bind(*args, **kwargs)
+            except Exception as error:
+                progress.outcomes.append((number, False, method.failure(error)))
+                continue
+            try:
+                key = method.route(*args, **kwargs)
+            except Exception:
+                key = END
+            self.advance(method, Frame(number, 0, key, variables), wanted, progress)
+        return progress
+
+    def advance(self, method: Loaded, frame: Frame, wanted: bool, progress: Progress) -> None:
+        own, tools = self._own, self.code.tools
+        number: int | None
+        call, number, key, variables, replica, guards = frame
+        tools.replicas = own.count
+        try:
+            while number is not None:
+                task, worker, trouble = method.tasks[number], own.index, None
+                if task.access == "partitioned":
+                    try:
+                        worker = worker if key is END else stable_hash(key) % own.count
+                    except Exception as error:
+                        key, trouble = END, error
+                elif task.access == "local":
+                    replica = worker = own.index if replica is None else replica
+                elif task.gather:
+                    progress.gathering.append(Frame(call, number, key, variables, replica, guards))
+                    return
+                elif task.access == "global":
+                    worker = key
+                if worker != own.index:
+                    frame = Frame(call, number, key, variables, replica, guards)
+                    progress.leaving[worker].append((call, pack(method, frame)))
+                    return
+                tools.begin(
+                    task.element or "", key if task.access == "partitioned" else END, list(guards)
+                )
+                lent = self.borrow(task.element, [key], trouble)
+                try:
+                    result = method.functions[number](self.code.instance, *variables)
+                finally:
+                    self.give_back(task.element, [key], lent)
+                number, key, variables = result if method.is_cut else (None, None, result)
+                guards = tools.end(None if number is None else variables)
+            if wanted:
+                progress.outcomes.append((call, True, copied(variables)))
+        except Exception as error:
+            progress.outcomes.append((call, False, method.failure(error)))
+
+    def _run_whole(
+        self, method: Loaded, calls: Sequence[Any], wanted: bool, outcomes: list[Outcome]
+    ) -> None:
+        """The common case, with the state borrowed once for the batch."""
+        (function,), element, tools = method.functions, method.tasks[0].element, self.code.tools
+        instance, arity, checks = self.code.instance, method.arity, method.method.checks_keys
+        keys = list(starmap(method.route, calls)) if method.is_keyed else []
+        tools.begin(element or "", END, [])
+        lent = self.borrow(element, keys, None)
+        for number, args in enumerate(calls):
+            try:
+                if checks:
+                    tools.key = keys[number]
+                result = function(instance, *(args if len(args) == arity else method.bind(*args)))
+                if wanted:
+                    outcomes.append((number, True, copied(result)))
+            except Exception as error:
+                outcomes.append((number, False, method.failure(error)))
+        self.give_back(element, keys, lent)
+
+    def borrow(self, name: str | None, keys: list[Any], trouble: Exception | None) -> Any:
+        if name is None:
+            return None
+        element, lent = self.elements[name], self._own.fields[name]
+        if isinstance(element, Partitioned):
+            if keys and keys[0] is END:
+                lent = _Unroutable(trouble or KeyError("its key could not be computed at the cut"))
+            else:
+                lent = element.borrow(lent, restored(keys))
+        self._attributes[name] = lent
+        return lent
+
+    def give_back(self, name: str | None, keys: list[Any], lent: Any) -> None:
+        if name is None:
+            return
+        own, element, value = self._own, self.elements[name], self._attributes.pop(name, END)
+        if not isinstance(element, Partitioned):
+            if value is not lent:
+                own.fields[name] = tracked(element.factory() if value is END else value)
+        elif type(lent) is not _Unroutable:
+            shard, keys = own.fields[name], restored(keys)
+            inserted = element.give_back(shard, keys, lent)
+            if name in own.orders:
+                own.clock, order = max(own.clock, int(now() * 1e9)), own.orders[name]
+                for key in keys:
+                    if key not in shard:
+                        order.pop(key, None)
+                for key in inserted:
+                    order[key] = own.clock = own.clock + 1
+
+    # Accesses to all workers
+
+    def part(self, method: Loaded, number: int, arguments: tuple[Any, ...]) -> Any:
+        """Do this worker's share."""
+        task, fields = method.tasks[number], self._own.fields
+        assert task.gather and task.element
+        name, element = task.element, self.elements[task.element]
+        given = method.functions[number](self.code.instance, *arguments)
+        match task.gather.how:
+            case "count":
+                return len(
+                    element.joined(element.pieces(fields[name]))
+                    if type(element) is Partitioned
+                    else fields[name]
+                )
+            case "clear":
+                fields[name].clear()
+                self._own.orders.get(name, {}).clear()
+            case "whole":
+                assert isinstance(element, Partitioned)
+                order = self._own.orders.get(name, {})
+                return [
+                    (dict.get(order, k, 0), k, piece) for k, piece in element.pieces(fields[name])
+                ]
+            case "copies":
+                return [untracked(fields[name])]
+            case "assign":
+                fields[name] = tracked(given)
+            case "map":
+                return list(map(untracked, given(fields[name])))
+        return None
+
+    def resume(self, method: Loaded, frame: Frame, parts: list[Any]) -> Frame:
+        """Put the workers' answers together, and give the frame of the task that follows."""
+        task = method.tasks[frame.task]
+        assert task.gather and task.element
+        how, element, result = task.gather.how, self.elements[task.element], None
+        if how == "count":
+            result = sum(parts)
+        elif how not in ("clear", "assign"):
+            result = [item for part in parts for item in part]
+        stand_ins: Any = result if task.gather.lends else ()
+        if isinstance(element, Partitioned) and how == "whole":
+            result = element.joined(entry[1:] for entry in sorted(stand_ins, key=lambda e: e[0]))
+            stand_ins = [result]
+        guards = [
+            Guard(thing, task.element, END) for thing in stand_ins if type(thing) not in PLAIN
+        ]
+        variables = dict(zip(task.live, frame.variables, strict=True)) | {
+            task.gather.result: result
+        }
+        (following,) = task.next
+        live = tuple(map(variables.__getitem__, method.tasks[following].live))
+        return Frame(frame.call, following, None, live, frame.replica, [*frame.guards, *guards])
+
+
+def pack(method: Loaded, frame: Frame) -> bytes:
+    try:
+        return bytes(thread.scope.pack(frame, "A call", "frame"))
+    except ShippingError:
+        task = method.tasks[frame.task]
+        for name, value in zip(task.live, frame.variables, strict=True):
+            thread.scope.pack(value, f"A variable that crosses the cut before {task.name}", name)
+        raise
+
+
+def copied(result: Any) -> Any:
+    """A result may be a part of the state, which the next call may change before it is sent."""
+    if type(result) in PLAIN or not (is_mutable(result) or isinstance(result, Container | tuple)):
+        return result
+    return thread.scope.loads(thread.scope.pack(untracked(result), "The result", "result"))

@@ -1,0 +1,160 @@
+"""The vat that stands for a service. It passes on the calls of vats and streams, and holds them
+back while the workers drain and their state moves."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import UnknownMethodError
+from anabranch.programs.runtime.keeper import Keeper
+from anabranch.programs.runtime.loading import Code, Stamp, supply_name
+from anabranch.vats import verbs
+from anabranch.vats.bulk import Outcome
+from anabranch.vats.containers import List
+from anabranch.vats.references import Promise, Ref
+from anabranch.vats.scope import thread
+from anabranch.vats.supplies import supplied
+
+Part = tuple[int, bytes]
+"""(worker, the pickled arguments of its calls)"""
+
+
+class Stored(NamedTuple):
+    keepers: list[int]
+    fields: dict[str, str]
+
+
+class Door:
+    """What a reference to the service leads to. It has the program's methods, and no others."""
+
+    def __init__(self, steward: "Steward") -> None:
+        self._steward = steward
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: self._steward._admit("_call", name, args, kwargs)
+
+
+class Steward:
+    def __init__(self, service: str) -> None:
+        self._service, self._door = service, verbs.export(Door(self))
+        self._keepers: list[Ref[Any]] = []
+        self._fields: dict[str, str] = {}
+        self._turn = self._closings = 0
+        self._waiting: List[tuple[str, tuple[Any, ...], Ref[Any]]] = List()
+        self._settled: Promise[Any] | None = None
+        self._closed = True
+
+    def feed(self, name: str, stamp: Stamp, parts: list[Part], wanted: bool) -> Any:
+        """Answer with the outcomes of each part."""
+        return self._admit("_feed", name, stamp, parts, wanted)
+
+    def close(self) -> Promise[Any]:
+        """Take no more calls, and answer when those that were taken are done."""
+        self._closed, self._closings = True, self._closings + 1
+        return verbs.when(verbs.gather([self._settled]), self._drain)
+
+    def open(self) -> None:
+        self._closed = False
+        for method, arguments, resolver in self._waiting:
+            try:
+                verbs.when(getattr(self, method)(*arguments), resolver.resolve, resolver.reject)
+            except UnknownMethodError as error:
+                resolver.reject(error)
+        self._waiting.clear()
+
+    def settle(self, count: int, fields: dict[str, str]) -> Promise[Any]:
+        """Bring the workers to this number, with these fields, and open again."""
+        closed = self.close()
+        self._settled = verbs.when(closed, partial(self._grow, count, fields))
+        return verbs.when(self._settled, partial(self._reopen, self._closings))
+
+    def destroy_keepers(self) -> Promise[Any]:
+        return verbs.gather(map(verbs.destroy, self._keepers))
+
+    def _drain(self, result: object) -> Promise[Any]:
+        return verbs.gather(keeper.idle() for keeper in self._keepers)
+
+    def _grow(self, count: int, fields: dict[str, str], result: object) -> Promise[Any]:
+        old = self._keepers[:]
+        self._keepers += [
+            verbs.spawn(Keeper, self._service, n, host=n) for n in range(len(old), count)
+        ]
+        peers, known, self._fields = self._keepers[:count], list(self._fields), fields
+        furnished = verbs.gather(keeper.furnish(peers, known) for keeper in self._keepers)
+        return verbs.when(furnished, partial(self._move, old if len(old) != count else [], count))
+
+    def _move(self, old: list[Ref[Any]], count: int, result: object) -> Promise[Any]:
+        moved = verbs.gather(keeper.move(self._keepers[:count]) for keeper in old)
+        return verbs.when(moved, partial(self._shrink, count))
+
+    def _shrink(self, count: int, result: object) -> None:
+        while len(self._keepers) > count:
+            verbs.destroy(self._keepers.pop())
+
+    def _reopen(self, closing: int, result: object) -> tuple[Ref[Any], list[Ref[Any]]]:
+        if closing == self._closings:
+            self.open()
+        return self._door, self._keepers
+
+    def _admit(self, method: str, *arguments: Any) -> Any:
+        if not self._closed:
+            return getattr(self, method)(*arguments)
+        done, resolver = verbs.promise()
+        self._waiting.append((method, arguments, resolver))
+        return done
+
+    def _router(self) -> Code:
+        router: Code = supplied(supply_name(self._service)).router
+        return router
+
+    def _call(self, name: str, args: Any, kwargs: Any) -> Promise[Any]:
+        self._turn += 1
+        (worker,), stamp = self._router().route(
+            name, [args], kwargs, len(self._keepers), 0, self._turn
+        )
+        return self._keepers[worker].call(name, stamp, args, kwargs)
+
+    def _feed(self, name: str, stamp: Stamp, parts: list[Part], wanted: bool) -> Promise[Any]:
+        """The sender has routed the calls, so as a rule they pass through unread."""
+        count = len(self._keepers)
+        if stamp == (self._router()[name].method.version, count):
+            return verbs.gather(
+                self._keepers[n].feed(name, stamp, data, wanted) for n, data in parts
+            )
+        answers = []
+        for _, data in parts:
+            numbers, stamp, own = divide(self._router(), name, thread.scope.loads(data), count, 0)
+            sent = verbs.gather(
+                self._keepers[n].feed(name, stamp, calls, wanted) for n, calls in own
+            )
+            answers.append(verbs.when(sent, partial(reunite, numbers)))
+        return verbs.gather(answers)
+
+    def _summarise(self) -> Any:
+        return [keeper._vat for keeper in self._keepers], self._fields
+
+
+def divide(
+    router: Code, name: str, calls: list[Any], count: int, caller: int
+) -> tuple[list[list[int]], Stamp, list[Part]]:
+    """Give which calls went into each part, the stamp, and the parts."""
+    router.turn += len(calls)
+    workers, stamp = router.route(name, calls, {}, count, caller, router.turn - len(calls))
+    numbers: list[list[int]] = [[] for _ in range(count)]
+    for number, worker in enumerate(workers):
+        numbers[worker].append(number)
+    parts = [
+        (
+            worker,
+            thread.scope.pack(list(map(calls.__getitem__, own)), f"The calls of {name}()", "calls"),
+        )
+        for worker, own in enumerate(numbers)
+        if own
+    ]
+    return list(filter(None, numbers)), stamp, parts
+
+
+def reunite(numbers: list[list[int]], answers: list[list[Outcome]]) -> list[Outcome]:
+    pairs = zip(numbers, answers, strict=True)
+    return [(own[n], ok, value) for own, outcomes in pairs for n, ok, value in outcomes]
