@@ -38,7 +38,8 @@ class CountVisits(ab.Operation):
 
 
 def load(cluster, service, count=EVENTS):
-    users = ab.read(Users(KEYS, count)).with_engine(engines.Live(cluster=cluster, name="load"))
+    live = engines.Live(cluster=cluster, name="load", readers=2)
+    users = ab.read(Users(KEYS, count)).with_engine(live)
     return users.start(sinks.calls(service.count_visit))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from anabranch.base.bindings import freeze
-from anabranch.base.errors import UsageError
+from anabranch.base.errors import MessageTooLargeError, UsageError
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
 from anabranch.flows.strategy import keys_of
@@ -14,7 +14,7 @@ from anabranch.strategies import JoinMatrix, Keyed
 from anabranch.strategies.joins import appended
 from anabranch.vats import bulk
 from anabranch.vats.containers.tracking import is_mutable
-from anabranch.vats.scope import thread
+from anabranch.vats.scope import MAX_MESSAGE, thread
 
 __all__ = ["Call", "Filter", "FlatMap", "Join", "KeyedReduce", "Map", "Print"]
 
@@ -78,10 +78,20 @@ class Call(Operation):
         self.apply([record], ctx)
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
-        records = list(batch)
-        ctx.then(bulk.call_all(self.method, records, self.star, self.results), records)
+        try:
+            kept = thread.scope.pack(records := list(batch), "A batch of calls", "records")
+        except MessageTooLargeError:
+            if len(records) == 1:
+                raise
+            kept = b""
+        if len(records) > 1 and not 0 < len(kept) < MAX_MESSAGE // 4:
+            self.apply(records[: len(records) // 2], ctx)
+            self.apply(records[len(records) // 2 :], ctx)
+        else:
+            ctx.then(bulk.call_all(self.method, records, self.star, self.results), kept)
 
-    def resume(self, records: list[Any], outcomes: list[bulk.Outcome], ctx: Context) -> None:
+    def resume(self, kept: bytes, outcomes: list[bulk.Outcome], ctx: Context) -> None:
+        records = [] if all(outcome[1] for outcome in outcomes) else thread.scope.loads(kept)
         for index, succeeded, result in sorted(outcomes, key=lambda outcome: outcome[0]):
             if not succeeded:
                 self.failed(records[index], bulk.error_of(self.method, result), ctx)

@@ -4,13 +4,16 @@ A partitioned field lies in a `Dict` of pieces. A task *borrows* an object of th
 that holds just its keys, so the user's code meets exactly the type that it declared.
 """
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import compress, filterfalse, repeat
 from typing import Any
 
+from anabranch.base.keys import PLAIN
 from anabranch.programs.fields import Field
 from anabranch.vats.containers import Dict, Matrix, Set
-from anabranch.vats.containers.tracking import is_mutable
+from anabranch.vats.containers.tracking import is_mutable, restored
 
 _ABSENT: Any = object()
 Pieces = Iterable[tuple[Any, Any]]
@@ -68,19 +71,38 @@ class Partitioned(Element):
             shard.pop(key, None)
 
     def borrow(self, shard: Any, keys: list[Any]) -> Any:
-        get = dict.get
-        return self.joined([(k, v) for k in keys if (v := get(shard, k, _ABSENT)) is not _ABSENT])
+        held: Any = super(Dict, shard)  # reads that mark nothing
+        present = list(filter(held.__contains__, keys))
+        return self.joined(zip(present, map(held.get, present), strict=True))
 
     def give_back(self, shard: Any, keys: list[Any], borrowed: Any) -> list[Any]:
         """Give the keys that were inserted, if the element is `ordered`."""
-        pieces = dict(self.split(borrowed))
-        if gone := [key for key in keys if key not in pieces and dict.__contains__(shard, key)]:
-            self.remove(shard, gone)
-        get = dict.get
-        shard.update(
-            {k: v for k, v in pieces.items() if get(shard, k, _ABSENT) is not v or is_mutable(v)}
-        )
+        pieces = self.by_key(borrowed)
+        held: Any = super(Dict, shard)
+        self.remove(shard, list(filter(held.__contains__, filterfalse(pieces.__contains__, keys))))
+        changed = map(operator.is_not, map(held.get, pieces, repeat(_ABSENT)), pieces.values())
+        if not PLAIN.issuperset(map(type, pieces.values())):
+            changed = map(operator.or_, changed, map(is_mutable, pieces.values()))
+        flags = list(changed)
+        shard._take(pieces if all(flags) else dict(compress(pieces.items(), flags)))
         return []
+
+    def borrow_to_write(self, shard: Any, keys: list[Any]) -> Any:
+        """Like `borrow`, but all of the keys may be saved, changed or not."""
+        return self.borrow(shard, restored(keys))
+
+    def by_key(self, whole: Any) -> dict[Any, Any]:
+        return dict(self.split(whole))
+
+
+class _Unwatched(Dict[Any, Any]):
+    """What a shard is during a batch whose keys are already marked: copying them out and back
+    would cost more than the calls do."""
+
+    __slots__ = ()
+    __contains__, __getitem__ = dict.__contains__, dict.__getitem__
+    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
+    get, pop, setdefault = dict.get, dict.pop, dict.setdefault  # type: ignore[assignment]
 
 
 class _Mapping(Partitioned):
@@ -90,9 +112,13 @@ class _Mapping(Partitioned):
         super().__init__(field, sample)
         self._empty = sample.copy()
         self._empty.clear()
+        self._is_plain = type(sample) is dict
 
     def split(self, whole: Any) -> Pieces:
         return dict.items(whole)
+
+    def by_key(self, whole: Any) -> dict[Any, Any]:
+        return whole if type(whole) is dict else super().by_key(whole)
 
     def joined(self, pieces: Pieces) -> Any:
         dict.update(whole := self._empty.copy(), pieces)
@@ -104,7 +130,20 @@ class _Mapping(Partitioned):
             dict.__setitem__(borrowed, _ABSENT, None)
         return borrowed
 
+    def borrow_to_write(self, shard: Any, keys: list[Any]) -> Any:
+        marked = shard.edit(keys)[0]
+        if self.ordered or not self._is_plain or marked is not keys:
+            return self.borrow(shard, marked)
+        shard.__class__ = _Unwatched
+        return shard
+
     def give_back(self, shard: Any, keys: list[Any], borrowed: Any) -> list[Any]:
+        if borrowed is shard:
+            gone = list(filterfalse(shard.__contains__, keys))
+            shard.__class__ = Dict
+            for key in gone:
+                (shard._log or shard._open_log()).remove(key)
+            return []
         order = list(borrowed) if self.ordered else []
         dict.pop(borrowed, _ABSENT, None)
         super().give_back(shard, keys, borrowed)

@@ -66,6 +66,8 @@ class Method:
     version: int
     """Changes with what its tasks do, but not with their lines."""
     checks_keys: bool
+    key_parameter: str | None
+    """The parameter that is its first key, just as it was passed."""
 
 
 class Graph:
@@ -166,7 +168,11 @@ def _compile(unit: Unit, deep: set[str]) -> Method:
     (build,) = (inner for inner in code.co_consts if isinstance(inner, types.CodeType))
     tasks = [_describe(unit.name, task, cut) for task in cut.tasks]
     version = stable_hash((ast.unparse(module), *((t.element, t.access, t.gather) for t in tasks)))
-    return Method(unit.name, tasks, build, unit.functions, version, generator.checks_keys)
+    key = None if cut.routing else getattr(cut.tasks[0].place, "key", None)
+    parameter = next((old for old, new in names.items() if new == getattr(key, "id", None)), None)
+    return Method(
+        unit.name, tasks, build, unit.functions, version, generator.checks_keys, parameter
+    )
 
 
 def _describe(method: str, task: cutting.Task, cut: cutting.Cut) -> TaskElement:

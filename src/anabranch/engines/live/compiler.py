@@ -29,6 +29,10 @@ from anabranch.streams.windows import Grid
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"
 
 
+_CALLS_IN_A_BATCH = 4000
+"""Each batch of calls takes several promises, so these are larger than others."""
+
+
 class Line(NamedTuple):
     """Where compiling stands: records leave `ends`, and have yet to pass `steps`."""
 
@@ -131,6 +135,8 @@ class Compiler:
                         self.flow._steps[node.name].unit = step.size
                 return line._replace(steps=(*line.steps, step))
             case plan.Call():
+                for name in line.sources:
+                    self.flow._steps[name].batch_size = _CALLS_IN_A_BATCH
                 return self._stateful(Call(step), step, line)
             case plan.Windowed():
                 window = timed.Window if isinstance(step.windows, Grid) else timed.Session

@@ -12,6 +12,7 @@ from typing import Any
 from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
 from anabranch.programs.elements import Partitioned, tracked, untracked
+from anabranch.programs.runtime.batches import calls_in
 from anabranch.programs.runtime.loading import Loaded, Stamp, Supply, supply_name
 from anabranch.programs.runtime.machine import Frame, Holdings, Machine, Progress, pack
 from anabranch.vats import verbs
@@ -149,7 +150,7 @@ class Keeper:
         until, calls = verbs.now() + budget, None
         while len(self._queue):
             name, stamp, data, wanted, _ = self._queue[0]
-            calls = thread.scope.loads(data) if calls is None or not self._done else calls
+            calls = calls_in(data) if calls is None or not self._done else calls
             chunk, start = (
                 calls[self._done : self._done + (1 if careful else self._chunk)],
                 verbs.now(),
@@ -168,7 +169,7 @@ class Keeper:
     def _choked(self, careful: bool, error: Exception) -> None:
         """A slice could not be committed. Go on one call at a time, to find the one at fault."""
         if careful:
-            self._took(_failed([0], error), 1, len(thread.scope.loads(self._queue[0][2])))
+            self._took(_failed([0], error), 1, len(calls_in(self._queue[0][2])))
         self._go_on(not careful)
 
     def _took(self, outcomes: Outcomes, count: int, total: int) -> None:

@@ -4,6 +4,7 @@ import functools
 import types
 from collections.abc import Sequence
 from itertools import starmap
+from operator import itemgetter
 from typing import Any
 
 from anabranch.base.errors import UnknownMethodError
@@ -40,6 +41,13 @@ class Loaded:
         positional = original.__code__.co_argcount - 1
         self.arity = positional if positional == len(self.tasks[0].live) else None
         """How many arguments need no binding."""
+        parameters, key = original.__code__.co_varnames[1 : positional + 1], method.key_parameter
+        self._key_at = parameters.index(key) if key in parameters else None
+
+    def keys_of(self, calls: Sequence[Any]) -> list[Any]:
+        if self._key_at is not None and set(map(len, calls)) == {self.arity}:
+            return list(map(itemgetter(self._key_at), calls))
+        return list(starmap(self.route, calls))
 
     def failure(self, error: BaseException) -> Failure:
         """Give it with the true file, line and name of each frame of an inlined helper."""
@@ -83,11 +91,7 @@ class Code:
             spread = [n % count for n in range(turn, turn + len(calls))]
             return [caller % count] * len(calls) if method.in_line else spread, stamp
         try:
-            keys = list(
-                starmap(
-                    functools.partial(method.route, **kwargs) if kwargs else method.route, calls
-                )
-            )
+            keys = [method.route(*c, **kwargs) for c in calls] if kwargs else method.keys_of(calls)
             return [code % count for code in stable_hashes(keys)], stamp
         except Exception:  # a worker will meet the error where the method would
             if len(calls) == 1:

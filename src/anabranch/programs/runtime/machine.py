@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import starmap
+from operator import length_hint
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import ShippingError
@@ -140,27 +140,38 @@ class Machine:
         """The common case, with the state borrowed once for the batch."""
         (function,), element, tools = method.functions, method.tasks[0].element, self.code.tools
         instance, arity, checks = self.code.instance, method.arity, method.method.checks_keys
-        keys = list(starmap(method.route, calls)) if method.is_keyed else []
+        keys = method.keys_of(calls) if method.is_keyed else []
         tools.begin(element or "", END, [])
-        lent = self.borrow(element, keys, None)
-        for number, args in enumerate(calls):
+        quick = not (wanted or checks) and set(map(len, calls)) == {arity}
+        lent = self.borrow(element, keys, None, to_write=quick)
+        left = iter(calls)
+        while length_hint(left):
             try:
-                if checks:
-                    tools.key = keys[number]
-                result = function(instance, *(args if len(args) == arity else method.bind(*args)))
-                if wanted:
-                    outcomes.append((number, True, copied(result)))
+                if quick and arity == 1:
+                    for (only,) in left:
+                        function(instance, only)
+                for args in left:
+                    if checks:
+                        tools.key = keys[-1 - length_hint(left)]
+                    given = args if quick or len(args) == arity else method.bind(*args)
+                    result = function(instance, *given)
+                    if wanted:
+                        outcomes.append((len(calls) - 1 - length_hint(left), True, copied(result)))
             except Exception as error:
-                outcomes.append((number, False, method.failure(error)))
+                outcomes.append((len(calls) - 1 - length_hint(left), False, method.failure(error)))
         self.give_back(element, keys, lent)
 
-    def borrow(self, name: str | None, keys: list[Any], trouble: Exception | None) -> Any:
+    def borrow(
+        self, name: str | None, keys: list[Any], trouble: Exception | None, to_write: bool = False
+    ) -> Any:
         if name is None:
             return None
         element, lent = self.elements[name], self._own.fields[name]
         if isinstance(element, Partitioned):
             if keys and keys[0] is END:
                 lent = _Unroutable(trouble or KeyError("its key could not be computed at the cut"))
+            elif to_write:
+                lent = element.borrow_to_write(lent, keys)
             else:
                 lent = element.borrow(lent, restored(keys))
         self._attributes[name] = lent
@@ -174,7 +185,8 @@ class Machine:
             if value is not lent:
                 own.fields[name] = tracked(element.factory() if value is END else value)
         elif type(lent) is not _Unroutable:
-            shard, keys = own.fields[name], restored(keys)
+            shard = own.fields[name]
+            keys = keys if lent is shard else restored(keys)
             inserted = element.give_back(shard, keys, lent)
             if name in own.orders:
                 own.clock, order = max(own.clock, int(now() * 1e9)), own.orders[name]

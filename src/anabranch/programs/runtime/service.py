@@ -6,8 +6,8 @@ import threading
 from functools import partial
 from typing import Any
 
+from anabranch.programs.runtime.batches import divide, reunite
 from anabranch.programs.runtime.loading import Supply, supply_name
-from anabranch.programs.runtime.steward import divide, reunite
 from anabranch.vats import verbs
 from anabranch.vats.bulk import Outcome
 from anabranch.vats.references import Method, Promise, Ref, caller_for, require_public
@@ -68,6 +68,6 @@ class ServiceMethod(Method):
         with caller:
             supply: Supply = supplied(supply_name(self._service))
             sender = getattr(caller, "id", 0)
-            numbers, stamp, parts = divide(supply.router, self._name, calls, supply.count, sender)
+            workers, stamp, parts = divide(supply.router, self._name, calls, supply.count, sender)
         answers = self._steward.feed(self._name, stamp, parts, wanted)
-        return verbs.when(answers, partial(reunite, numbers))
+        return verbs.when(answers, partial(reunite, workers))

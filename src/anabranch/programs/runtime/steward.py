@@ -5,17 +5,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import UnknownMethodError
+from anabranch.programs.runtime.batches import Part, calls_in, divide, reunite
 from anabranch.programs.runtime.keeper import Keeper
 from anabranch.programs.runtime.loading import Code, Stamp, supply_name
 from anabranch.vats import verbs
-from anabranch.vats.bulk import Outcome
 from anabranch.vats.containers import List
 from anabranch.vats.references import Promise, Ref
-from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
-
-Part = tuple[int, bytes]
-"""(worker, the pickled arguments of its calls)"""
 
 
 class Stored(NamedTuple):
@@ -69,9 +65,6 @@ class Steward:
         self._settled = verbs.when(closed, partial(self._grow, count, fields))
         return verbs.when(self._settled, partial(self._reopen, self._closings))
 
-    def destroy_keepers(self) -> Promise[Any]:
-        return verbs.gather(map(verbs.destroy, self._keepers))
-
     def _drain(self, result: object) -> Promise[Any]:
         return verbs.gather(keeper.idle() for keeper in self._keepers)
 
@@ -124,37 +117,12 @@ class Steward:
             )
         answers = []
         for _, data in parts:
-            numbers, stamp, own = divide(self._router(), name, thread.scope.loads(data), count, 0)
+            workers, stamp, own = divide(self._router(), name, calls_in(data), count, 0)
             sent = verbs.gather(
                 self._keepers[n].feed(name, stamp, calls, wanted) for n, calls in own
             )
-            answers.append(verbs.when(sent, partial(reunite, numbers)))
+            answers.append(verbs.when(sent, partial(reunite, workers)))
         return verbs.gather(answers)
 
     def _summarise(self) -> Any:
         return [keeper._vat for keeper in self._keepers], self._fields
-
-
-def divide(
-    router: Code, name: str, calls: list[Any], count: int, caller: int
-) -> tuple[list[list[int]], Stamp, list[Part]]:
-    """Give which calls went into each part, the stamp, and the parts."""
-    router.turn += len(calls)
-    workers, stamp = router.route(name, calls, {}, count, caller, router.turn - len(calls))
-    numbers: list[list[int]] = [[] for _ in range(count)]
-    for number, worker in enumerate(workers):
-        numbers[worker].append(number)
-    parts = [
-        (
-            worker,
-            thread.scope.pack(list(map(calls.__getitem__, own)), f"The calls of {name}()", "calls"),
-        )
-        for worker, own in enumerate(numbers)
-        if own
-    ]
-    return list(filter(None, numbers)), stamp, parts
-
-
-def reunite(numbers: list[list[int]], answers: list[list[Outcome]]) -> list[Outcome]:
-    pairs = zip(numbers, answers, strict=True)
-    return [(own[n], ok, value) for own, outcomes in pairs for n, ok, value in outcomes]

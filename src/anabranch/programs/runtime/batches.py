@@ -1,0 +1,49 @@
+"""Divide a batch of calls between the workers, and put their outcomes together again."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.programs.runtime.loading import Code, Stamp
+from anabranch.vats.bulk import Outcome
+from anabranch.vats.scope import thread
+
+Part = tuple[int, bytes]
+"""(worker, the pickled arguments of its calls)"""
+
+
+def divide(
+    router: Code, name: str, calls: list[Any], count: int, caller: int
+) -> tuple[Sequence[int], Stamp, list[Part]]:
+    """Give the worker of each call, the stamp, and the parts."""
+    router.turn += len(calls)
+    workers, stamp = router.route(name, calls, {}, count, caller, router.turn - len(calls))
+    single = set(map(len, calls)) == {1}  # without their tuples they pickle much faster
+    shares: list[list[Any]] = [[] for _ in range(count)]
+    if single:
+        for worker, (only,) in zip(workers, calls, strict=True):
+            shares[worker].append(only)
+    else:
+        for worker, call in zip(workers, calls, strict=True):
+            shares[worker].append(call)
+    parts = [
+        (worker, thread.scope.pack((single, share), f"The calls of {name}()", "calls"))
+        for worker, share in enumerate(shares)
+        if share
+    ]
+    return bytes(workers) if count <= 256 else array("H", workers), stamp, parts
+
+
+def calls_in(part: bytes) -> list[Any]:
+    single, share = thread.scope.loads(part)
+    return list(zip(share)) if single else list(share)
+
+
+def reunite(workers: Sequence[int], answers: list[list[Outcome]]) -> list[Outcome]:
+    if not any(answers):
+        return []
+    numbers: dict[int, list[int]] = {worker: [] for worker in sorted(set(workers))}
+    for number, worker in enumerate(workers):
+        numbers[worker].append(number)
+    pairs = zip(numbers.values(), answers, strict=True)
+    return [(own[n], ok, value) for own, outcomes in pairs for n, ok, value in outcomes]
