@@ -320,3 +320,39 @@ def test_calls_of_a_partial_field_are_spread_over_all_replicas():
         ab.wait(ab.gather(map(service.train, range(9))))
         on(sim, ab.stream(range(30))).write(sinks.calls(service.train))
         assert ab.wait(service.sizes()) == [13, 13, 13]
+
+
+class Stock:
+    items = ab.partitioned(dict)
+
+    def toggle(self, key):
+        if self.items.pop(key, None) is None:
+            self.items[key] = 12 // key
+
+    def count(self, key):
+        return self.items.get(key)
+
+    def size(self, blob):
+        return len(blob)
+
+
+def test_what_a_batch_wrote_and_removed_is_there_after_a_restart(tmp_path):
+    keys = [n * n % 23 for n in range(1, 500)]
+    plain, failed = Stock(), Collected()
+    for key in filter(None, keys):
+        plain.toggle(key)
+    for part in (keys[:250], keys[250:], []):
+        with ab.Cluster(tmp_path, hosts=0) as cluster:
+            stock = ab.compile(Stock).deploy(cluster, workers=2)
+            calls = sinks.calls(stock.toggle, on_error=ab.divert(failed))
+            ab.stream(part).with_engine(engines.Live(cluster=cluster)).write(calls)
+            counts = ab.wait(ab.gather(map(stock.count, range(23))))
+    assert counts == list(map(plain.count, range(23)))
+
+
+def test_a_batch_of_calls_above_the_message_limit_is_split(tmp_path):
+    with ab.Cluster(tmp_path, hosts=0) as cluster:
+        stock = ab.compile(Stock).deploy(cluster)
+        sizes = ab.stream([3_000_000 + n for n in range(40)], partitions=1)
+        blobs = sizes.with_engine(engines.Live(cluster=cluster)).map(bytes)
+        assert blobs.call(stock.size).to_list() == sizes.to_list()

@@ -99,9 +99,9 @@ class Wires:
         if wire is None or wire.backlog > _BACKLOG:
             return
         idle = not wire.backlog
-        frame = _HEADER.pack(len(data), acknowledged, first) + data
-        wire.backlog += len(frame)
-        wire.unsent.append(frame)
+        header = _HEADER.pack(len(data), acknowledged, first)
+        wire.backlog += len(header) + len(data)
+        wire.unsent += (header, data) if len(data) > _READ else (header + data,)
         try:
             if idle and not wire.flush():
                 self._renew()
@@ -182,7 +182,7 @@ class _Wire:
                 size, acknowledged, first = _HEADER.unpack_from(buffer)
                 if len(buffer) < _HEADER.size + size:
                     break
-                data = bytes(buffer[_HEADER.size : _HEADER.size + size])
+                data = bytes(memoryview(buffer)[_HEADER.size : _HEADER.size + size])
                 del buffer[: _HEADER.size + size]
                 if first == _CONTROL:
                     arrived.append((self.peer, pickle.loads(data)))
