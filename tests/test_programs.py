@@ -338,7 +338,7 @@ class Stock:
 
 def test_what_a_batch_wrote_and_removed_is_there_after_a_restart(tmp_path):
     keys = [n * n % 23 for n in range(1, 500)]
-    plain, failed = Stock(), Collected()
+    plain, failed = Stock(), sinks.discard()
     for key in filter(None, keys):
         plain.toggle(key)
     for part in (keys[:250], keys[250:], []):
