@@ -341,11 +341,11 @@ def test_what_a_batch_wrote_and_removed_is_there_after_a_restart(tmp_path):
     plain, failed = Stock(), sinks.discard()
     for key in filter(None, keys):
         plain.toggle(key)
-    for part in (keys[:250], keys[250:], []):
+    for part in (keys[:250], keys, keys):
         with ab.Cluster(tmp_path, hosts=0) as cluster:
             stock = ab.compile(Stock).deploy(cluster, workers=2)
             calls = sinks.calls(stock.toggle, on_error=ab.divert(failed))
-            ab.stream(part).with_engine(engines.Live(cluster=cluster)).write(calls)
+            ab.stream(part).with_engine(engines.Live(cluster=cluster, name="load")).write(calls)
             counts = ab.wait(ab.gather(map(stock.count, range(23))))
     assert counts == list(map(plain.count, range(23)))
 

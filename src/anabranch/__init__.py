@@ -24,6 +24,8 @@ from anabranch.base.errors import (
     OutputExistsError,
     PoisonError,
     ReadError,
+    RemoteError,
+    RevokedError,
     ShippingError,
     StateError,
     StoreError,
@@ -69,6 +71,8 @@ if TYPE_CHECKING:
     from anabranch.flows.workflow import Workflow
     from anabranch.programs.fields import assign_replicas, partial, partitioned, replicas
     from anabranch.programs.graph import Graph, compile
+    from anabranch.vats.authority.farfile import FarFile
+    from anabranch.vats.authority.gates import revocable
     from anabranch.vats.cluster import Cluster
     from anabranch.vats.containers import Dict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
@@ -90,6 +94,8 @@ if TYPE_CHECKING:
         wait,
         when,
     )
+    from anabranch.web.far import connect
+    from anabranch.web.server import serve
 
 __version__ = "0.1.0"
 
@@ -109,6 +115,7 @@ __all__ = [
     "EmptyError",
     "EngineError",
     "Error",
+    "FarFile",
     "Graph",
     "Job",
     "KafkaMessage",
@@ -124,6 +131,8 @@ __all__ = [
     "Promise",
     "ReadError",
     "Ref",
+    "RemoteError",
+    "RevokedError",
     "Set",
     "ShippingError",
     "Sink",
@@ -153,6 +162,7 @@ __all__ = [
     "backup",
     "collectors",
     "compile",
+    "connect",
     "deal",
     "destroy",
     "divert",
@@ -176,8 +186,10 @@ __all__ = [
     "read_postgres",
     "read_text",
     "replicas",
+    "revocable",
     "scatter",
     "send",
+    "serve",
     "session",
     "sinks",
     "sliding",
@@ -202,6 +214,8 @@ _LAZY = {
     "flows.workflow": "Workflow",
     "programs.fields": "assign_replicas partial partitioned replicas",
     "programs.graph": "Graph compile",
+    "vats.authority.farfile": "FarFile",
+    "vats.authority.gates": "revocable",
     "vats.cluster": "Cluster",
     "vats.containers": "Dict List Matrix Set",
     "vats.core.outcomes": "Undo",
@@ -209,6 +223,8 @@ _LAZY = {
     "vats.store.folders": "backup",
     "vats.verbs": "after destroy effect effect_key export gather now once promise send spawn "
     "timeout wait when",
+    "web.far": "connect",
+    "web.server": "serve",
 }
 
 if not TYPE_CHECKING:

@@ -103,6 +103,16 @@ class NoSuchVatError(Error, LookupError):
     """A call of a vat or an object that was destroyed, or whose constructor failed."""
 
 
+class RevokedError(NoSuchVatError):
+    """A call on a reference that was revoked, or on a web-key that is not known."""
+
+
+class RemoteError(Error):
+    """An error from behind a web-key that has no class here. `type` is its name."""
+
+    type = "Error"
+
+
 class MessageTooLargeError(Error, ValueError):
     """Arguments or a result above the limit for one message."""
 

@@ -5,7 +5,6 @@ import inspect
 import io
 import json
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -17,6 +16,8 @@ import typer
 import anabranch as ab
 from anabranch.base import scratch
 from anabranch.base.errors import Error
+from anabranch.cli import web
+from anabranch.cli.loading import load
 from anabranch.examples import (
     ads,
     bank,
@@ -138,7 +139,15 @@ def graph(
     """Compile a class, or take a compiled graph, and draw it. By default, print Graphviz source."""
     if output is not None and output.suffix not in (".svg", ".dot"):
         raise ab.UsageError(f"The output is a .svg or a .dot file, not {output}.")
-    found = _load(target)
+    found = load(target)
+    if isinstance(found, type):
+        try:
+            inspect.signature(found).bind()
+        except TypeError:
+            raise ab.UsageError(
+                f"{found.__name__} takes arguments. In its module, write `graph = ab.compile("
+                f"{found.__name__}, ...)`, and draw MODULE:graph."
+            ) from None
     compiled = found if isinstance(found, ab.Graph) else ab.compile(found)
     if output is None:
         print(compiled.to_dot())
@@ -151,14 +160,8 @@ def graph(
         raise ab.WriteError(f"{output} cannot be written: {error.strerror}.") from None
 
 
-def _load(target: str) -> Any:
-    module, _, name = target.rpartition(":")
-    path = Path(module)
-    sys.path.insert(0, str(path.parent) if path.suffix == ".py" else "")
-    try:
-        return pkgutil.resolve_name(f"{path.stem if path.suffix == '.py' else module}:{name}")
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ab.UsageError(f"{target} is not a MODULE:CLASS that can be found: {error}") from None
+app.command()(web.serve)
+app.command(context_settings={"ignore_unknown_options": True})(web.call)
 
 
 @app.command()

@@ -15,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from anabranch.base.errors import CollectionError, OutputExistsError, UsageError
+from anabranch.base.home import user_folder
 from anabranch.base.locations import Location
 from anabranch.base.scratch import Scratch
 from anabranch.streams.collection import Collection, Stored
@@ -82,11 +83,9 @@ class FileCatalog(Catalog):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-        home = os.environ.get("ANABRANCH_HOME") or f"{data}/anabranch"
         staging = None if engine.shares_disk() else os.environ.get("ANABRANCH_STAGING")
         self._shared = engine.storage or (Location.of(staging) if staging else None)
-        self._folder = self._shared or Location.of(home) / "collections"
+        self._folder = self._shared or Location.of(user_folder()) / "collections"
 
     @property
     def writer(self) -> Engine:

@@ -14,7 +14,7 @@ from anabranch.vats.core import messages as m
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.names import MissingCode, class_name, find
 from anabranch.vats.core.outcomes import error_of
-from anabranch.vats.references import Ref, clients
+from anabranch.vats.references import Promise, Ref, clients, ping
 from anabranch.vats.scope import thread
 from anabranch.vats.status import HostInfo, Status
 from anabranch.vats.store.tables import Store
@@ -80,6 +80,27 @@ class Owner:
         client = self._open_client()
         found = self._named(name)
         return Ref(client.home, found[0]) if found else None
+
+    @property
+    def maker(self) -> Ref[Any]:
+        """The root `VatMaker`, which has every host."""
+        from anabranch.vats.authority.makers import VatMaker
+
+        return self.spawn(VatMaker, name="root maker")
+
+    def revocable(
+        self, ref: Ref[T], *, only: Iterable[str] | None = None
+    ) -> Promise[tuple[Ref[T], Ref[Any]]]:
+        """Give a promise of a stand-in for the reference, and of its revoker."""
+        from anabranch.vats.authority import gates
+
+        client, methods = self._open_client(), gates.check(ref, only)
+        call = client.pack_call("revocable", gates.Gate, (ref, methods), {})
+        gate: Ref[T] = Ref(
+            client.home, client.create(None, class_name(gates.Gate), call, gates.slot_of(ref))
+        )
+        pair = gate, gates.revoker_of(gate)
+        return client.when(ping(gate), lambda _: pair, None)
 
     def resume(self, ref: Ref[Any] | None = None) -> None:
         """Have a vat that is paused or asleep, or every such vat, try its kept messages again."""

@@ -8,11 +8,14 @@ from collections.abc import Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from anabranch.base.errors import ShippingError, UnknownMethodError, UsageError
+from anabranch.vats.core.messages import PING
 from anabranch.vats.scope import thread
 
 T = TypeVar("T")
 Once = tuple[str, int]
 """The key of `ab.once`, and a fingerprint of the call."""
+FAR = "a web-key"
+"""The home of a reference that any cluster, or none, may use."""
 
 
 class Caller(Protocol):
@@ -51,16 +54,10 @@ def caller_for(target: "Ref[Any] | Promise[Any]") -> Caller:
             return keeper
         raise UsageError("A promise can be used only where it was made: in its vat, or outside.")
     if vat is not None:
-        if vat.home != target._home:
+        if vat.home != target._home and target._home != FAR:
             raise UsageError(_foreign(target))
         return vat
-    try:
-        return clients[target._home]
-    except KeyError:
-        raise UsageError(
-            f"{target!r} cannot be called: no cluster is open on {target._home} in this process.\n"
-            "Call it inside the `with ab.Cluster(...)` block, or in a vat's turn."
-        ) from None
+    return clients.get(target._home) or target._other_caller()
 
 
 def require_public(name: str) -> None:
@@ -104,8 +101,14 @@ class Ref(_Target, Generic[T]):
     def __hash__(self) -> int:
         return hash((self._vat, self._number))
 
-    def _fingerprint(self) -> tuple[int, int]:
+    def _fingerprint(self) -> Any:
         return self._vat, self._number
+
+    def _other_caller(self) -> Caller:
+        raise UsageError(
+            f"{self!r} cannot be called: no cluster is open on {self._home} in this process.\n"
+            "Call it inside the `with ab.Cluster(...)` block, or in a vat's turn."
+        )
 
     def __repr__(self) -> str:
         part = "resolver in " if self._number < 0 else f"object {self._number} in "
@@ -126,7 +129,7 @@ def _ref(vat: int, number: int) -> Ref[Any]:
 
 
 def _foreign(ref: Ref[Any]) -> str:
-    return f"{ref!r} belongs to another cluster, the one on {ref._home}."
+    return f"{ref!r} belongs to another cluster, the one on {ref._home}. Give it a web-key."
 
 
 class Promise(_Target, Generic[T]):
@@ -178,3 +181,8 @@ class Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Method, (self._target, self._name, self._once)
+
+
+def ping(ref: Ref[Any]) -> Promise[None]:
+    """Give a promise that breaks if the reference leads nowhere."""
+    return Method(ref, PING)()

@@ -14,6 +14,7 @@ from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.owner import MAX_NAME, check_constructor
 from anabranch.vats.references import (
+    FAR,
     Caller,
     Method,
     Once,
@@ -138,7 +139,7 @@ def spawn(cls: type[T], /, *args: Any, host: str | int | None = None, **kwargs: 
 
 def destroy(ref: Ref[Any]) -> Promise[None]:
     """Delete a vat, after the sender's earlier calls. For an exported object, end the export."""
-    if not isinstance(ref, Ref) or ref._number < 0:
+    if not isinstance(ref, Ref) or ref._home == FAR or ref._number < 0:
         raise UsageError(f"ab.destroy takes a reference to a vat or an object, not {ref!r:.80}.")
     return caller_for(ref).destroy(ref)
 

@@ -222,13 +222,18 @@ class Client(Scope):
             except Exception as error:
                 self._settle(promise._id, Raise(error))
             else:
-                head = (m.CALL, ref._vat, self.address, promise._id)
-                self._enqueue((*head, ref._number, method, arguments, once), len(arguments))
+                self._release(promise._id, ref, method, arguments, once)
 
         with self.lock:
             self.unreleased += 1
             self.listen(target, release)
         return promise
+
+    def _release(
+        self, promise: int, ref: Ref[Any], method: str, arguments: bytes, once: Once | None
+    ) -> None:
+        head = (m.CALL, ref._vat, self.address, promise)
+        self._enqueue((*head, ref._number, method, arguments, once), len(arguments))
 
     def ask(self, kind: int, vat: int, details: tuple[Any, ...], size: int = 0) -> Pending:
         """Send a message that is answered. Waits while too much is uncommitted."""
@@ -244,7 +249,7 @@ class Client(Scope):
             self._enqueue((kind, vat, self.address, number, *details), size)
         return promise
 
-    def create(self, name: str | None, class_name: str, call: bytes, host: str | None) -> int:
+    def create(self, name: str | None, class_name: str, call: bytes, host: str | int | None) -> int:
         with self.lock:
             vat = self.ids.new(host)
         promise = self.ask(m.CREATE, vat, (name, class_name, call), len(call))

@@ -4,7 +4,7 @@ import bdb
 import logging
 import pickle
 import traceback
-from typing import Any
+from typing import Any, TypeVar
 
 from anabranch.base.errors import Error, UsageError
 from anabranch.base.failures import Failure
@@ -13,6 +13,8 @@ from anabranch.vats.core.messages import Outcome
 from anabranch.vats.core.names import MissingCode, unpack
 from anabranch.vats.core.records import Notice
 from anabranch.vats.scope import Scope, thread
+
+E = TypeVar("E", bound=BaseException)
 
 
 class Undo(BaseException):
@@ -54,6 +56,16 @@ def not_a_reference(method: str, value: object) -> UsageError:
         f"{method}() was called on a promise whose value is a {type(value).__qualname__}, not a "
         "reference. Return ab.export(obj) from the method, or wait for the value first."
     )
+
+
+def refusal(error: E, vat: int, number: Any) -> E:
+    """Mark an error as saying that a call never ran, rather than as coming from one that did."""
+    vars(error)["_refused_by"] = vat, number
+    return error
+
+
+def is_refusal(error: BaseException, target: Any) -> bool:
+    return getattr(error, "_refused_by", None) == (target._vat, target._number)
 
 
 def broken(error: BaseException, scope: Scope, note: str | None = None) -> Outcome:

@@ -13,7 +13,7 @@ from anabranch.vats.core import messages as m
 from anabranch.vats.core.messages import DONE, Message
 from anabranch.vats.core.migration import migrate, outdated
 from anabranch.vats.core.names import MissingCode, NotSupplied, find
-from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, broken, summary
+from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, broken, refusal, summary
 from anabranch.vats.core.promises import Promises
 from anabranch.vats.core.records import Hold, Notice, VatRow
 from anabranch.vats.core.saving import save
@@ -181,10 +181,13 @@ class Residents:
         if id in group.destroyed:
             return None
         try:
-            return group.created.get(id) or self._site.store.vat(id)
+            row = group.created.get(id) or self._site.store.vat(id)
         except DamagedStoreError as error:
             self.hold(id, "asleep", error)
             return None
+        if row is None and id == m.OFFICE:
+            row = group.created[id] = VatRow(None, m.OFFICE_CLASS, False, b"")
+        return row
 
     def _construct(self, id: int, row: VatRow) -> Vat | None:
         thread.scope = vat = self.vats[id] = self.touched[id] = Vat(id, row, self._site)
@@ -224,7 +227,7 @@ class Residents:
     def _miscarry(self, id: int, cause: BaseException) -> None:
         error = NoSuchVatError(f"{self.describe(id)} was not created: {summary(cause)}")
         error.__cause__ = cause
-        self._stillborn[id] = broken(error, self._site)
+        self._stillborn[id] = broken(refusal(error, id, 0), self._site)
         if len(self._stillborn) > _REMEMBERED_STILLBIRTHS:
             del self._stillborn[next(iter(self._stillborn))]
         self._site.notices.append(Notice(logging.ERROR, str(error)))
@@ -249,6 +252,7 @@ class Residents:
         elif message[0] == m.CALL or (message[0] == m.CALLBACK and message[2]):
             why = "does not exist: it was destroyed, or its constructor failed."
             error = NoSuchVatError(f"{m.describe_vat(message[1])} {why}")
+            refusal(error, message[1], message[4] if message[0] == m.CALL else None)
             outcome = self._stillborn.get(message[1]) or broken(error, self._site)
             self._site.answer(message[2], message[3], outcome)
 

@@ -23,7 +23,7 @@ from anabranch.vats.core import promises as p
 from anabranch.vats.core.heap import ROOT, Heap
 from anabranch.vats.core.journal import Journal
 from anabranch.vats.core.messages import DONE, Message, Outcome
-from anabranch.vats.core.names import MissingCode, class_name, unpack
+from anabranch.vats.core.names import MissingCode, class_name, find, unpack
 from anabranch.vats.core.outcomes import (
     PASS_THROUGH,
     Resolver,
@@ -31,11 +31,22 @@ from anabranch.vats.core.outcomes import (
     error_of,
     joined,
     not_a_reference,
+    refusal,
 )
 from anabranch.vats.core.records import Effect, Notice, OnceRow, VatRow
 from anabranch.vats.core.site import Site
 from anabranch.vats.references import Once, Promise, Ref, caller_for
 from anabranch.vats.scope import Scope, blame, within_limit
+
+
+class Interceptor:
+    """A vat's root that takes some calls unopened, before any `once` key is looked up."""
+
+    def _intercepts(self, number: Any) -> bool:
+        raise NotImplementedError
+
+    def _intercept(self, number: Any, name: str, arguments: bytes, once: Once | None) -> Any:
+        raise NotImplementedError
 
 
 class Vat(Scope):
@@ -62,7 +73,7 @@ class Vat(Scope):
 
     def construct(self, call: bytes) -> None:
         """Make the root object. It exists before `__init__` runs, which may export it."""
-        cls, args, kwargs = unpack(call, self)
+        cls, args, kwargs = unpack(call, self) if call else (find(self.class_name), (), {})
         root = cls.__new__(cls, *args, **kwargs)
         self.heap.set_root(root)
         try:
@@ -100,10 +111,15 @@ class Vat(Scope):
     def _on_call(
         self, asker: int, promise: int, number: int, name: str, arguments: bytes, once: Once | None
     ) -> None:
+        root = self.heap.objects[ROOT]
+        if isinstance(root, Interceptor) and root._intercepts(number):
+            return self._invoke(
+                root._intercept, (number, name, arguments, once), {}, name, asker, promise
+            )
         from_client = asker == self._site.life.client
-        if once is not None:
+        if once is not None and (number <= ROOT or number in self.heap.exported):
             if self._repeats(once, asker, promise):
-                return
+                return None
             asker, promise = self.id, self._remember(once, asker, promise)
         try:
             method = self._find_method(number, name)
@@ -116,9 +132,10 @@ class Vat(Scope):
                 raise  # the sender has committed, so the message must not be lost
             if not isinstance(error, Error):
                 error = ShippingError(f"The arguments of {name}() cannot be unpickled: {error}")
-            self._site.answer(asker, promise, broken(error, self))
+            self._site.answer(asker, promise, broken(refusal(error, self.id, number), self))
         else:
             self._invoke(method, args, kwargs, name, asker, promise)
+        return None
 
     def _find_method(self, number: int, name: str) -> Any:
         if number == ROOT or number in self.heap.exported:
@@ -127,6 +144,8 @@ class Vat(Scope):
             target = Resolver(self, -number)
         else:
             raise NoSuchVatError(f"Object {number} of {self} was destroyed.")
+        if name == m.PING:
+            return type(None)
         method = None if name.startswith("_") else getattr(target, name, None)
         if callable(method):
             return method
@@ -268,6 +287,10 @@ class Vat(Scope):
 
     def now(self) -> float:
         return self._site.clock.now()
+
+    @property
+    def placement(self) -> m.Placement:
+        return self._site.life.placement
 
     def notify(self, level: int, text: str) -> None:
         """Have the owner log a line, once the turn is committed."""

@@ -1,0 +1,1 @@
+"""References that can be narrowed, handed on and taken back."""

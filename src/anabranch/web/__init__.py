@@ -1,0 +1,17 @@
+"""Web-keys: references as secret URLs, for curl, for Python and for other clusters."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anabranch.web.app import App
+
+__all__ = ["App"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name != "App":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from anabranch.web.app import App
+
+        return App

@@ -1,0 +1,175 @@
+"""The receiving end of channels. A part of the office: a call's number and its sending commit
+together, and its answer is kept until the caller has taken it."""
+
+import itertools
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from anabranch.base.errors import Error
+from anabranch.vats import verbs
+from anabranch.vats.containers import Dict
+from anabranch.vats.core.messages import PING
+from anabranch.vats.references import Method, Promise, Ref, ping
+from anabranch.vats.scope import thread
+from anabranch.web import wire
+from anabranch.web.addresses import Base, Origin
+from anabranch.web.channel import MAX_CALLS, OUT_OF_STEP
+from anabranch.web.keys import check_allowed, reference_from
+from anabranch.web.once import once_for
+from anabranch.web.secret import seal, unseal
+
+if TYPE_CHECKING:
+    from anabranch.web.office import Office
+
+MAX_CHANNELS, MAX_OPEN = 10_000, 10_000
+"""For each key; and calls of one channel whose answers have not been taken."""
+_FORGOTTEN_AFTER = 600.0
+Name = tuple[bytes, str]
+"""The hash of the key, and the caller's name for the channel."""
+Response = tuple[int, bytes]
+"""A status, and sealed JSON."""
+
+
+class _Line:
+    def __init__(self, target: Ref[Any]) -> None:
+        self.target, self.received, self.running, self.used_at = target, 0, 0, verbs.now()
+        self.answers: Dict[str, tuple[bool, bytes]] = Dict()
+        """By the call's id: whether it says that the key is dead, and its sealed JSON."""
+        self.news: tuple[Promise[Any], Ref[Any]] | None = None
+
+
+class Inbox:
+    def __init__(self, office: "Office") -> None:
+        self._office = office
+        self._lines: Dict[Name, _Line] = Dict()
+        self._counts: Dict[bytes, int] = Dict()
+
+    def accept(self, digest: bytes, body: bytes, base: Base, allowed: list[Origin]) -> Any:
+        """Give a `Response`, or a promise of one. The body has passed `check_request`."""
+        request, grant = wire.parse(unseal(body)), self._office.keys.grants.get(digest)
+        if grant is None:
+            return _response(wire.unknown_key())
+        name = digest, request["channel"]
+        line = self._lines.get(name)
+        if request["first"] > (line.received if line else 0) + 1 or not (line or request["calls"]):
+            return _unless_dead(grant.ref, wire.Refusal(409, *OUT_OF_STEP.values()))
+        if line is None:
+            if self._counts.get(digest, 0) >= MAX_CHANNELS:
+                message = f"A web-key can have at most {MAX_CHANNELS:,} callers at a time."
+                return _unless_dead(grant.ref, wire.Refusal(429, "UnavailableError", message))
+            line = self._lines[name] = _Line(grant.ref)
+            self._counts[digest] = self._counts.get(digest, 0) + 1
+            if not request["lasting"]:
+                verbs.after(_FORGOTTEN_AFTER, self._expire, name)
+        line.used_at = verbs.now()
+        for id in request["taken"]:
+            line.answers.pop(id, None)
+        room = max(0, MAX_OPEN - line.running - len(line.answers))
+        for call in request["calls"][line.received + 1 - request["first"] :][:room]:
+            line.received, line.running = line.received + 1, line.running + 1
+            self._start(name, line.target, call, base, allowed)
+        if line.answers or not line.running or not request["wait"]:
+            return self._respond(name)
+        line.news = line.news or verbs.promise()
+        respond = partial(self._respond, name)
+        return verbs.when(verbs.timeout(line.news[0], request["wait"]), respond, respond)
+
+    def _start(self, name: Name, target: Ref[Any], call: Any, base: Base, allowed: Any) -> None:
+        def reference(webkey: Any) -> Ref[Any]:
+            found = reference_from(webkey, self._office.keys.grants.get, thread.scope.home, base)
+            return check_allowed(found, allowed)
+
+        failed = partial(self._failed, name, call["id"], target)
+        try:
+            method = PING if call["method"] == PING else wire.check_method(call["method"])
+            written = wire.call_in(call, "id", "method", "once")
+            once = once_for(name[0], call.get("once"), method, written)
+            args, kwargs = wire.decode_call(*written, reference)
+            answer = Method(target, method, once)(*args, **kwargs)
+        except wire.Refusal as refusal:
+            verbs.when(ping(target), partial(self._refuse, name, call["id"], refusal), failed)
+        except Error as error:
+            failed(error)
+        else:
+            verbs.when(answer, partial(self._succeeded, name, call["id"], base), failed)
+
+    def _succeeded(self, name: Name, id: str, base: Base, value: Any) -> None:
+        webkey = partial(self._office.keys.webkey, base=base, name="", parent=name[0])
+        try:
+            self._keep(name, id, f'"result":{wire.encode_result(value, webkey)}')
+        except wire.Refusal as refusal:
+            self._refuse(name, id, refusal)
+
+    def _failed(self, name: Name, id: str, target: Ref[Any], error: Exception) -> None:
+        self._refuse(name, id, wire.refusal_for(error, target))
+
+    def _refuse(self, name: Name, id: str, refusal: wire.Refusal, alive: None = None) -> None:
+        text = wire.dump({"error": refusal.error, "refused": refusal.status in (401, 403)})
+        self._keep(name, id, text[1:-1], refusal.status == 401)
+
+    def _keep(self, name: Name, id: str, text: str, dead: bool = False) -> None:
+        if line := self._lines.get(name):
+            line.running -= 1
+            line.answers[id] = dead, seal(f'{{"id":{wire.dump(id)},{text}}}')
+            if line.news:
+                line.news[1].resolve()
+                line.news = None
+
+    def _respond(self, name: Name, waited: object = None) -> Response:
+        if (line := self._lines.get(name)) is None:
+            return _response(wire.Refusal(409, *OUT_OF_STEP.values()))
+        # Calls that passed before a revocation get their answers first.
+        if line.answers and not line.running and all(dead for dead, _ in line.answers.values()):
+            return _response(wire.unknown_key())
+        answers, room = [], wire.MAX_BODY
+        for _, sealed in itertools.islice(line.answers.values(), MAX_CALLS):
+            answers.append(unseal(sealed))
+            if (room := room - len(sealed)) < 0:
+                break
+        more = wire.dump(bool(line.running) or len(answers) < len(line.answers))
+        text = f'{{"received":{line.received},"more":{more},"answers":[{",".join(answers)}]}}'
+        return 200, seal(text)
+
+    def _expire(self, name: Name) -> None:
+        if (left := self._lines[name].used_at + _FORGOTTEN_AFTER - verbs.now()) > 0:
+            verbs.after(left, self._expire, name)
+        else:
+            del self._lines[name]
+            self._counts[name[0]] -= 1
+
+
+def check_request(request: Any) -> None:
+    match request:
+        case {
+            "channel": str(channel),
+            "lasting": bool(),
+            "first": int(first),
+            "calls": list(calls),
+            "taken": list(taken),
+            "wait": int(wait) | float(wait),
+        } if (
+            first > 0
+            and 0 <= wait <= 30
+            and max(len(calls), len(taken)) <= MAX_CALLS
+            and all(isinstance(call, dict) and "method" in call for call in calls)
+            and all(map(_is_id, [channel, *taken, *(call.get("id") for call in calls)]))
+        ):
+            wire.decode(request, None, wire.MAX_DEPTH + 4)
+        case _:
+            raise wire.bad_request("That is not a channel's request. Use /call/METHOD.")
+
+
+def _is_id(text: object) -> bool:
+    return isinstance(text, str) and len(text) <= 64
+
+
+def _response(refusal: wire.Refusal, alive: None = None) -> Response:
+    return refusal.status, seal(wire.dump({"error": refusal.error}))
+
+
+def _unless_dead(target: Ref[Any], refusal: wire.Refusal) -> Promise[Response]:
+    return verbs.when(ping(target), partial(_response, refusal), partial(_dead, target))
+
+
+def _dead(target: Ref[Any], error: Exception) -> Response:
+    return _response(wire.refusal_for(error, target))

@@ -1,0 +1,87 @@
+"""The web-keys that a cluster has issued, by their hashes.
+
+A key that may be asked for again is made from a stored random salt and the secret, so the store
+alone never gives it.
+"""
+
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import UsageError
+from anabranch.vats.containers import Dict
+from anabranch.vats.core.messages import NOWHERE
+from anabranch.vats.references import Ref
+from anabranch.web import wire
+from anabranch.web.addresses import Base, Origin, digest_of, parse_webkey
+from anabranch.web.far import Far
+from anabranch.web.secret import derive
+
+
+class Hook(NamedTuple):
+    method: str
+    once: str | None
+    """The header that identifies a delivery."""
+    raw: bool
+
+
+class Grant(NamedTuple):
+    ref: Ref[Any]
+    hook: Hook | None = None
+    parent: bytes | None = None
+    """The hash of the key in whose answer it was given."""
+
+
+class Keys:
+    def __init__(self) -> None:
+        self.grants: Dict[bytes, Grant] = Dict()
+        self._salts: Dict[tuple[str, Grant], bytes] = Dict()
+
+    def issue(self, grant: Grant, name: str | None) -> str:
+        """Under a name, the same grant gets the same key until that is withdrawn."""
+        salt = None if name is None else self._salts.get((name, grant))
+        if salt is None or digest_of(key := _key_from(salt)) not in self.grants:
+            key = _key_from(salt := secrets.token_bytes(20))
+            if grant.parent is None or grant.parent in self.grants:
+                self.grants[digest_of(key)] = grant
+            if name is not None:
+                self._salts[name, grant] = salt
+        return key
+
+    def webkey(self, ref: Ref[Any], base: Base, name: str, parent: bytes | None) -> str:
+        if isinstance(ref, Far):
+            return ref._webkey
+        return base.webkey(self.issue(Grant(ref, None, parent), name))
+
+    def withdraw(self, digest: bytes) -> bool:
+        """Withdraw the keys that were given in its answers too. Say whether it was there."""
+        known, gone = digest in self.grants, {digest}
+        for own, grant in list(self.grants.items()):  # a parent comes before its children
+            if own in gone or grant.parent in gone:
+                gone.add(own)
+                del self.grants[own]
+        return known
+
+
+def _key_from(salt: bytes) -> str:
+    return derive("key", salt)[:20].hex()
+
+
+def reference_from(
+    webkey: Any, look_up: Callable[[bytes], Grant | None], home: str, own: Base | None
+) -> Ref[Any]:
+    """One of our own keys becomes a plain reference. If it is unknown, that leads nowhere."""
+    try:
+        base, key = parse_webkey(webkey)
+    except UsageError as error:
+        raise wire.bad_request(f'In {{"@": ...}}: {error}') from None
+    if (grant := look_up(digest_of(key))) and grant.hook is None:
+        return grant.ref
+    return Ref(home, NOWHERE) if own and base[:2] == own[:2] else Far(webkey, True)
+
+
+def check_allowed(ref: Ref[Any], allowed: list[Origin]) -> Ref[Any]:
+    if isinstance(ref, Far) and ref._foreign and not ref._base.origin.is_among(allowed):
+        message = f"The owner of this cluster has not let it call {ref._base.origin}, with allow=."
+        raise wire.Refusal(403, "PermissionError", message)
+    return ref

@@ -1,0 +1,105 @@
+"""`ab.serve`: the app on uvicorn, in a thread of the cluster's process."""
+
+import contextlib
+import os
+import platform
+import socket
+import threading
+from collections.abc import Iterable
+from typing import Any, Self
+
+from anabranch.base.errors import UsageError
+from anabranch.base.extras import import_extra
+from anabranch.vats import verbs
+from anabranch.vats.owner import Owner
+from anabranch.web.addresses import Origin, is_loopback
+from anabranch.web.app import RATE, App
+from anabranch.web.directory import directory_of
+
+
+class Server(App):
+    port: int
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop listening. Requests get a second to finish, and the web-keys stay good."""
+        self._uvicorn.should_exit = True
+        self._thread.join()
+
+    def _start(self, listener: socket.socket, context: Any) -> None:
+        self.port, self._uvicorn = listener.getsockname()[1], uvicorn_for(self, context)
+        self._thread = threading.Thread(
+            target=self._uvicorn.run, args=([listener],), name="anabranch-server", daemon=True
+        )
+        self._thread.start()
+
+
+def serve(
+    cluster: Owner,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    url: str | None = None,
+    tls: bool = False,
+    certificate: str | os.PathLike[str] | None = None,
+    private_key: str | os.PathLike[str] | None = None,
+    allow: Iterable[str] = (),
+    rate: float | None = RATE,
+) -> Server:
+    """Serve the cluster's web-keys in the background, until the server is closed.
+
+    Port 0 is the one that this store last had, or else a free one. Beyond loopback, or with `tls`,
+    it speaks TLS: with the `certificate`, or with its own. `url` is the address for web-keys to
+    carry, where that differs. For `allow` and `rate`, see `App`.
+    """
+    import_extra("uvicorn", "web"), import_extra("cryptography", "web")
+    from anabranch.web.tls import own_context, users_context
+
+    if private_key and not certificate:
+        raise UsageError("private_key= needs its certificate=.")
+    identity, last_port = verbs.wait(directory_of(cluster).office.recall())
+    context = pin = None
+    if certificate:
+        context = users_context(certificate, private_key)
+    elif tls or not is_loopback(host):
+        context, pin = own_context(identity)
+    listener = _listen(host, port, last_port)
+    try:
+        port = listener.getsockname()[1]
+        name = platform.node() if host in ("0.0.0.0", "::", "") else host
+        url = url or str(Origin("https" if context else "http", name, port))
+        server = Server(cluster, url, allow=allow, rate=rate, _pin=pin, _port=port)
+        server._start(listener, context)
+    except BaseException:
+        listener.close()
+        raise
+    return server
+
+
+def uvicorn_for(app: Any, context: Any = None) -> Any:
+    """h11 is the parser that bounds a request's headers. The access log would show webhooks."""
+    uvicorn = import_extra("uvicorn", "web")
+    quiet = {"log_config": None, "access_log": False, "server_header": False}
+    plain = {"http": "h11", "ws": "none", "lifespan": "off", "proxy_headers": False}
+    config = uvicorn.Config(app, interface="asgi3", timeout_graceful_shutdown=1, **quiet, **plain)
+    config.load()
+    config.ssl = context
+    return uvicorn.Server(config)
+
+
+def _listen(host: str, port: int, last_port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if port == 0 and last_port:
+        with contextlib.suppress(UsageError):
+            return _listen(host, last_port, 0)
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError, TypeError) as error:
+        raise UsageError(f"Cannot listen on port {port!r} of {host}: {error}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
