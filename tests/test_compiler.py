@@ -22,7 +22,7 @@ import collections, functools, heapq, math, threading
 import numpy
 import anabranch as ab
 from anabranch import replicas as every
-SEEN, RATE = [], 2
+SEEN, RATE, MISSING = [], 2, object()
 def poke(items): items.append(0)
 class P:
     TABLE = {1: [2]}
@@ -98,6 +98,17 @@ def test_cuts_fall_only_where_the_place_changes(define, body, tasks):
         ("if y > 5:\n    v = 1\nself.b[x] = self.b[y] = 1\nreturn v", ""),
         ("if x is None:\n    self.b[x.id] += 1\nreturn self.b.get(x)", ""),
         ("self.b[x] = 0\nreturn self.b[[x]]", ""),
+        *(
+            (body, "")
+            for body in [
+                "out = numpy.zeros((6, 2))\nfor i in range(6):\n    row = out[i]\n    row += self.b.get(i, i)\nreturn out.tolist()",
+                "out = numpy.zeros((2, 6)).T\nfor i, row in zip(range(6), out[::-1]):\n    row[1:] = self.b.get(i, i)\nreturn out.tolist()",
+                "todo = [x]\nfor n, i in enumerate(todo):\n    self.b[i] = n\n    todo += [i + 1] * (i < 6)\nreturn self.b",
+                "rest = iter(range(9))\nfor i in rest:\n    self.b[i] = next(rest)\n    if i > 3:\n        break\nreturn list(rest), self.b",
+                "for i in (6 // n for n in (1, 2, 0)):\n    self.b[i] = self.b.get(i, 0) + 1\n    if i == 3:\n        return self.b",
+                "found = [self.b.get(i, MISSING) for i in range(6)]\nreturn [v is MISSING for v in found]",
+            ]
+        ),
         (
             "todo = [x]\nfor i in todo:\n    self.b[i] = i\n    todo += [i + 1] * (i < 4)\nreturn self.b",
             "",
@@ -200,6 +211,9 @@ def test_what_cannot_be_translated_is_refused_with_its_place(define, body, line,
     ("more", "why"),
     [
         ("def __init__(self): self.n = 5", "runs at each deployment"),
+        ("def __init__(self): self.ids = iter(range(9))", "changes as it is used"),
+        ("luck = numpy.random.default_rng(1)", "changes as it is used"),
+        ("def g(self): heapq.heappush(self.TABLE[1], 1)", "not a declared field"),
         ("e = ab.partitioned(list)", "cannot be split by key"),
         ("@functools.cache\ndef g(self): return self.n", "is decorated"),
         ("async def g(self): pass", "is async"),

@@ -11,8 +11,9 @@ import functools
 import inspect
 import itertools
 import linecache
+import random
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from anabranch.base.errors import CompileError
@@ -64,6 +65,15 @@ class Subject:
                 "Put the first value into the declaration: ab.partial(lambda: ...).",
             )
 
+        for name, value in (self.members | self.constants).items():
+            if isinstance(value, Iterator | random.Random) or _is_numpy_random(value):
+                self.refuse(
+                    "__init__" if name in self.constants else name,
+                    f"self.{name} changes as it is used, and each worker would have its own copy."
+                    "\nKeep a counter in a field, or make a generator in the method, seeded by "
+                    "its key.",
+                )
+
     def refuse(self, member: str, what: str) -> NoReturn:
         try:
             lines, first = inspect.getsourcelines(self.cls)
@@ -87,6 +97,10 @@ class Subject:
             )
 
         return next(filter(has, self.cls.__mro__), self.cls)
+
+
+def _is_numpy_random(value: object) -> bool:
+    return type(value).__module__.startswith("numpy.random") and not callable(value)
 
 
 @functools.lru_cache(maxsize=16)

@@ -13,6 +13,10 @@ MUTATORS = frozenset(
     "intersection_update pop popitem popleft remove reverse rotate setdefault sort subtract "
     "symmetric_difference_update update".split()
 )
+_MUTATING_FUNCTIONS = frozenset(
+    "heapify heappop heappush heappushpop heapreplace insort insort_left insort_right "  # noqa: SIM905
+    "shuffle".split()
+)
 
 
 def at(node: N, origin: ast.AST) -> N:
@@ -149,6 +153,8 @@ def changed(node: ast.AST) -> ast.expr | None:
             return None if attribute_of_self(node) else node.value
         case ast.Call(func=ast.Attribute(value=receiver, attr=name)) if name in MUTATORS:
             return None if attribute_of_self(node.func) else receiver
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[first, *_]):
+            return first if name in _MUTATING_FUNCTIONS else None
     return None
 
 

@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 from anabranch.base.errors import AliasError, UsageError
 from anabranch.base.keys import PLAIN
 from anabranch.vats.containers import tracking
+from anabranch.vats.scope import thread
 
 MAX_ITEMS = 10_000_000
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_PASSING = (tuple, frozenset, *(type(x) for x in (iter(()), iter([]), iter(""), iter(range(0)))))
+_ITERATORS = map(type, (iter(()), iter([]), iter(""), iter(range(0)), reversed([])))
+_PASSING: Any = (tuple, frozenset, enumerate, zip, map, filter, reversed, *_ITERATORS)
 
 
 class END:
@@ -116,9 +118,9 @@ class Tools:
         for guard, image in self._watched:
             if _image(guard.thing) != image:
                 raise AliasError(
-                    f"A {type(guard.thing).__name__} in self.{guard.element} has a second name "
-                    "across a cut, and was changed through one of the two. The other would not "
-                    "show it.\nChange it before the next access, or take a copy of it."
+                    f"A value in self.{guard.element} ({type(guard.thing).__name__}) has a second "
+                    "name across a cut, and was changed through one of the two, so that change "
+                    "may be lost.\nChange it before the next access, or take a copy of it."
                 )
         roots = self._guards + self._lent
         live = {id(thing) for thing in parts_of(variables)} if roots else set()
@@ -186,12 +188,40 @@ class Tools:
 
 def _take(iterable: Any) -> Iterator[Any]:
     """Give an iterator that can cross a cut. A list stays the same list, and may still grow."""
-    if type(iterable) in (list, tuple, range, str):
+    if type(iterable) in (list, tuple, range, str) or _can_travel(iterable):
         return iter(iterable)  # type: ignore[no-any-return]
-    items = list(itertools.islice(iterable, MAX_ITEMS + 1))
+    items: list[Any] = []
+    rest = iter(iterable)
+    try:
+        items.extend(itertools.islice(rest, MAX_ITEMS + 1))
+    except Exception as error:  # the loop meets it where it would have
+        return map(_unless_error, [*items, _Raised(error)])
     if len(items) > MAX_ITEMS:
         raise UsageError(
             f"A loop that is cut takes its items first, and this has over {MAX_ITEMS:,}.\n"
             "Use range or while."
         )
+    if isinstance(iterable, itertools.groupby):
+        raise UsageError(
+            "A loop that is cut takes its items first, which empties groupby's groups.\n"
+            "Make lists of them: [(key, list(group)) for key, group in groupby(...)]."
+        )
     return iter(items)
+
+
+def _can_travel(iterable: Any) -> bool:
+    """Python is taking the pickling of itertools away, so only the built-in ones count."""
+    if isinstance(iterable, Iterator) and type(iterable).__module__ == "builtins":
+        with contextlib.suppress(Exception):
+            return b"itertools" not in thread.scope.dumps(iterable)
+    return False
+
+
+class _Raised(NamedTuple):
+    error: Exception
+
+
+def _unless_error(item: Any) -> Any:
+    if type(item) is _Raised:
+        raise item.error
+    return item

@@ -13,8 +13,9 @@ from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
 from anabranch.programs.elements import Partitioned, tracked, untracked
 from anabranch.programs.runtime.batches import calls_in
+from anabranch.programs.runtime.frames import pack, unpack
 from anabranch.programs.runtime.loading import Loaded, Stamp, Supply, supply_name
-from anabranch.programs.runtime.machine import Frame, Holdings, Machine, Progress, pack
+from anabranch.programs.runtime.machine import Holdings, Machine, Progress
 from anabranch.vats import verbs
 from anabranch.vats.bulk import Outcome
 from anabranch.vats.containers import Dict, List
@@ -72,9 +73,10 @@ class Keeper:
 
     def hop(self, name: str, clock: int, frames: list[bytes], wanted: bool) -> Outcomes:
         machine, progress = self._arrive(clock), Progress()
+        method = machine.code[name]
         for frame in frames:
-            machine.advance(machine.code[name], thread.scope.loads(frame), wanted, progress)
-        return self._send(machine.code[name], progress, wanted)
+            machine.advance(method, unpack(method, frame), wanted, progress)
+        return self._send(method, progress, wanted)
 
     def part(self, name: str, clock: int, task: int, arguments: tuple[Any, ...]) -> Any:
         machine = self._arrive(clock)
@@ -134,7 +136,7 @@ class Keeper:
 
     def _gathered(self, name: str, frame: bytes, wanted: bool, parts: list[Any]) -> Outcomes:
         method, progress = (machine := self._machine()).code[name], Progress()
-        resumed: Frame = machine.resume(method, thread.scope.loads(frame), parts)
+        resumed = machine.resume(method, unpack(method, frame), parts)
         machine.advance(method, resumed, wanted, progress)
         return self._send(method, progress, wanted)
 

@@ -1,16 +1,19 @@
 """Make functions of a method's generated code, in this process, and route calls with them."""
 
 import functools
+import inspect
 import types
 from collections.abc import Sequence
 from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
+from anabranch.base.bindings import names_in
 from anabranch.base.errors import UnknownMethodError
 from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
-from anabranch.programs.compiler.source import LINES, Outer
+from anabranch.programs.compiler.source import LINES, Outer, look_up
+from anabranch.programs.fields import Field
 from anabranch.programs.graph import Graph, Method
 from anabranch.programs.runtime.guards import Tools
 from anabranch.vats.scope import thread
@@ -33,6 +36,7 @@ class Loaded:
         for function in (bind, route):
             function.__defaults__ = original.__defaults__
             function.__kwdefaults__ = original.__kwdefaults__
+        self.sentinels = _sentinels(method, instance)
         self.bind, self.route = (types.MethodType(f, instance) for f in (bind, route))
         self.is_cut, self.is_keyed = len(self.tasks) > 1, self.tasks[0].access == "partitioned"
         later = (task.access for task in self.tasks)
@@ -59,6 +63,25 @@ class Loaded:
                     failure.frames[n] = code.co_filename, line % LINES, code.co_name
             failure = failure.cause
         return whole
+
+
+def _sentinels(method: Method, instance: object) -> dict[str, Any]:
+    """Give the globals, constants and defaults of its functions that equal only themselves."""
+    named: dict[str, Any] = {}
+    for n, function in enumerate(method.functions):
+        code = function.__code__
+        for name in (*names_in(code).globals_read, *code.co_freevars):
+            named[f"{n} {name}"] = look_up(function, name)
+        for name in code.co_names:
+            named[f"self.{name}"] = inspect.getattr_static(instance, name, None)
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        named |= {f"{n} default {index}": value for index, value in enumerate(defaults)}
+    return {
+        name: thing
+        for name, thing in named.items()
+        if type(thing).__eq__ is object.__eq__  # type: ignore[comparison-overlap]
+        and not (thing is None or callable(thing) or isinstance(thing, types.ModuleType | Field))
+    }
 
 
 class Code:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import length_hint
-from typing import Any, NamedTuple
+from typing import Any
 
-from anabranch.base.errors import ShippingError
 from anabranch.base.keys import PLAIN, stable_hash
 from anabranch.programs.elements import Defaults, Partitioned, tracked, untracked
 from anabranch.programs.graph import Graph
+from anabranch.programs.runtime.frames import Frame, pack
 from anabranch.programs.runtime.guards import END, Guard
 from anabranch.programs.runtime.loading import Code, Loaded
 from anabranch.vats.bulk import Outcome
@@ -17,17 +17,6 @@ from anabranch.vats.containers import Dict
 from anabranch.vats.containers.tracking import Container, is_mutable, restored
 from anabranch.vats.scope import thread
 from anabranch.vats.verbs import now
-
-
-class Frame(NamedTuple):
-    """A call between two tasks. Stores name this class."""
-
-    call: int
-    task: int
-    key: Any
-    variables: tuple[Any, ...]
-    replica: int | None = None
-    guards: Sequence[Guard] = ()
 
 
 @dataclass
@@ -250,16 +239,6 @@ class Machine:
         (following,) = task.next
         live = tuple(map(variables.__getitem__, method.tasks[following].live))
         return Frame(frame.call, following, None, live, frame.replica, [*frame.guards, *guards])
-
-
-def pack(method: Loaded, frame: Frame) -> bytes:
-    try:
-        return bytes(thread.scope.pack(frame, "A call", "frame"))
-    except ShippingError:
-        task = method.tasks[frame.task]
-        for name, value in zip(task.live, frame.variables, strict=True):
-            thread.scope.pack(value, f"A variable that crosses the cut before {task.name}", name)
-        raise
 
 
 def copied(result: Any) -> Any:

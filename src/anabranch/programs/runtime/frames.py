@@ -1,0 +1,84 @@
+"""Carry a call from one task to the next, keeping what a plain pickle would lose: the memory that
+NumPy arrays share, and the identity of a sentinel such as `MISSING = object()`."""
+
+import io
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anabranch.programs.runtime.guards import Guard
+from anabranch.programs.runtime.loading import Loaded
+from anabranch.vats.scope import Pickler, thread, within_limit
+
+
+class Frame(NamedTuple):
+    """A call between two tasks. Stores name this class, `_view` and `_sentinel`."""
+
+    call: int
+    task: int
+    key: Any
+    variables: tuple[Any, ...]
+    replica: int | None = None
+    guards: Sequence[Guard] = ()
+
+
+def pack(method: Loaded, frame: Frame) -> bytes:
+    try:
+        (pickler := _Packer(method, set())).dump(frame)
+        if shared := {owner for owner, count in pickler.owners.items() if count > 1}:
+            (pickler := _Packer(method, shared)).dump(frame)
+        return within_limit(pickler.file.getvalue(), "A call")
+    except Exception:
+        task = method.tasks[frame.task]
+        for name, value in zip(task.live, frame.variables, strict=True):
+            thread.scope.pack(value, f"A variable that crosses the cut before {task.name}", name)
+        raise
+
+
+def unpack(method: Loaded, data: bytes) -> Frame:
+    unpickler = _Unpacker(io.BytesIO(data)) if method.sentinels else None
+    if unpickler:
+        unpickler.sentinels = method.sentinels
+    frame: Frame = unpickler.load() if unpickler else pickle.loads(data)
+    return frame
+
+
+class _Packer(Pickler):
+    def __init__(self, method: Loaded, shared: set[int]) -> None:
+        super().__init__()
+        self._sentinels, self._shared = method.sentinels, shared
+        self._array: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
+        self.owners: Counter[int] = Counter()
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is self._array and not thing.dtype.hasobject:
+            owner = thing
+            while type(owner.base) is self._array:
+                owner = owner.base
+            self.owners[id(owner)] += 1
+            if id(owner) in self._shared and thing is not owner and owner.flags.forc:
+                offset = thing.ctypes.data - owner.ctypes.data
+                return _view, (owner, thing.shape, thing.dtype, offset, thing.strides)
+        for name, sentinel in self._sentinels.items():
+            if thing is sentinel:
+                return _sentinel, (name,)
+        return super().reducer_override(thing)
+
+
+class _Unpacker(pickle.Unpickler):
+    sentinels: dict[str, Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _sentinel.__name__):
+            return self.sentinels.__getitem__
+        return super().find_class(module, name)
+
+
+def _sentinel(name: str) -> Any:
+    raise LookupError(f"{name} is no longer an object that the method names.")
+
+
+def _view(owner: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    return type(owner)(shape, dtype, owner.ravel("K"), offset, strides)
