@@ -1,14 +1,14 @@
 """The ASGI app. What is wrong with a request itself is said before its key is looked at, and all
 else only for a live key, so that an unknown key and a revoked one cannot be told apart."""
 
-import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from anabranch.base.errors import StuckError, UsageError
+from anabranch.base.errors import StuckError, TimedOutError, UsageError
 from anabranch.vats import verbs
+from anabranch.vats.core.messages import timed_out
 from anabranch.vats.owner import Owner
 from anabranch.vats.references import Method, Promise, Ref, ping, require_public
 from anabranch.web import wire
@@ -189,15 +189,15 @@ class App:
 
     async def _settled(self, promise: Promise[Any], ref: Ref[Any]) -> Any:
         try:
-            async with asyncio.timeout(ANSWER_SECONDS) as limit:
-                return await promise
+            await promise._keeper.driver.arrival(promise, ANSWER_SECONDS)
+        except StuckError:
+            raise
+        except TimedOutError:
+            raise Refusal(504, "TimedOutError", timed_out(ANSWER_SECONDS)) from None
+        try:
+            return await promise
         except Exception as error:
-            if limit.expired():
-                message = (
-                    f"No answer came in {ANSWER_SECONDS:g} s. The call may have run, or may yet."
-                )
-                raise Refusal(504, "TimedOutError", message) from None
-            if self._cluster._closed or isinstance(error, StuckError):
+            if self._cluster._closed:
                 raise
             raise wire.refusal_for(error, ref) from None
 

@@ -81,8 +81,7 @@ def parse(body: bytes | str) -> Any:
         raise bad_request(f"The body is not JSON: {error}.") from None
 
 
-def dump(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
+dump = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def decode(value: Any, reference: Callable[[Any], Any] | None, depth: int = MAX_DEPTH) -> Any:

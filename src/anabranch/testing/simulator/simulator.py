@@ -239,5 +239,5 @@ class _Driver:
         if not ready():
             raise simulator._timed_out(seconds or 0)
 
-    async def arrival(self, promise: Pending) -> None:
-        self.block(lambda: promise._result, promise._vat)
+    async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
+        self.block(lambda: promise._result, promise._vat, None if seconds == math.inf else seconds)

@@ -48,7 +48,7 @@ class Driver(Protocol):
     def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
         """Return once `ready()`. Raise if time runs out, or if it is held up at that vat."""
 
-    async def arrival(self, promise: Pending) -> None:
+    async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
         """`block`, for asyncio."""
 
 

@@ -4,14 +4,13 @@ A thread that waits for a promise does the fleet's I/O itself, which saves a han
 threads on every call. Others that wait follow it. A background thread stands in when none does.
 """
 
-import contextlib
+import functools
 import logging
 import math
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from anabranch.base.errors import StuckError, UsageError
 from anabranch.vats.core.client import Client
@@ -42,6 +41,7 @@ class Session:
         self._lead = threading.Lock()
         self._progress = threading.Condition(threading.Lock())
         self._followers = 0
+        self._threadwise = threading.local()
         self._waited_at = 0.0
         self._closed = self._in_callback = False
         self._said: set[str] = set()
@@ -98,25 +98,16 @@ class Session:
                     raise self._timed_out(seconds or 0)
         self._waited_at = now
 
-    async def arrival(self, promise: Pending) -> None:
+    async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
         import asyncio
 
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        awaiting = getattr(self._threadwise, "awaiting", None)
+        if awaiting is None or awaiting.loop is not asyncio.get_running_loop():
+            from anabranch.vats.hosts.awaiting import Awaiting
 
-        def announce(result: Any) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(arrived.set)
-
-        self.client.listen(promise, announce)
-        while promise._result is None:
-            timer = loop.call_later(_CHECK, arrived.set)
-            try:
-                await arrived.wait()
-            finally:
-                timer.cancel()
-            arrived.clear()
-            if promise._result is None:
-                self._check(lambda: promise._result, promise._vat)
+            check = functools.partial(self._check, bool)
+            awaiting = self._threadwise.awaiting = Awaiting(check, self._timed_out)
+        await awaiting.arrival(promise, seconds)
 
     def _check(self, ready: Callable[[], object], vat: int) -> None:
         try:
