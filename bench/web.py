@@ -16,7 +16,7 @@ from anabranch import pubsub
 from anabranch.web.server import uvicorn_for
 from bench.measure import latencies, ratio
 from bench.vats import Counter, bare_commit, folder
-from bench.workflows import warm_cluster
+from bench.workflows import timed, warm_cluster
 
 
 def topic(cluster, place, subscribers, batch_size):
@@ -41,8 +41,12 @@ def delivery():
             waiting.append(agent.pull(page["cursor"]))
 
         ours, bare = latencies({"publish to delivery": deliver, "a bare commit": commit}).values()
+        paced = [[time.sleep(0.005) or timed(f)[1] for f in (deliver, commit)] for _ in range(300)]
         receiver.publish(None)
     ratio("delivery / commit, p50", ours / bare, at_most=20)
+    ours, bare = map(statistics.median, zip(*paced, strict=True))
+    print(f"  with 5 ms of quiet before each: {ours * 1e3:.2f} ms and {bare * 1e3:.2f} ms")
+    ratio("delivery / commit, p50", ours / bare)
 
 
 def fan_out(count=20_000):

@@ -27,6 +27,9 @@ class Account:
     def me(self):
         return ab.export(self)
 
+    def fail(self):
+        raise ValueError(ab.export(self))
+
     def where(self):
         return os.getpid()
 
@@ -51,9 +54,11 @@ def refused(promise, error=ab.RevokedError, match=None):
 def test_a_narrowed_reference_cannot_be_widened(seed):
     with Simulator(seed) as cluster:
         ann = cluster.spawn(Account, 5)
-        reader, _ = ab.wait(cluster.revocable(ann, only=["statement", "me"]))
+        reader, _ = ab.wait(cluster.revocable(ann, only=["statement", "me", "fail"]))
         wider, _ = ab.wait(cluster.revocable(reader, only=["statement", "deposit"]))
-        for ref in (reader, wider, reader.me()):
+        with pytest.raises(ValueError) as caught:
+            ab.wait(reader.fail())
+        for ref in (reader, wider, reader.me(), caught.value.args[0]):
             assert ab.wait(ref.statement()) == 5
             refused(ref.deposit(1), ab.UnknownMethodError, "does not allow deposit")
         refused(reader.revoke(), ab.UnknownMethodError)

@@ -73,6 +73,9 @@ class Desk:
     def in_drawer(self, other):
         return other.drawer().note("piped")
 
+    def me(self, payload=None):
+        return ab.export(self)
+
     def later(self):
         answer, self.kept = ab.promise()
         return answer
@@ -240,6 +243,23 @@ def test_unknown_and_revoked_keys_get_the_same_answers(served, desk):
     assert len(ab.wait(desk.all())) == 2
 
 
+def test_a_key_that_was_an_argument_ends_with_the_key(served, desk, url):
+    lent = served[1].webkey(served[0].spawn(Desk))
+    call(url, "keep", {"@": lent})
+    copy = call(url, "echo", {"@": lent})["@"]
+    assert [ab.wait(desk.tell(None)), call(copy, "note")] == [1, 2]
+    served[1].revoke(lent)
+    assert post(copy, "note")[0] == 401
+    with pytest.raises(ab.RevokedError):
+        ab.wait(desk.tell(None))
+
+
+def test_a_narrowed_web_key_stays_narrow(served, url):
+    narrow, _ = ab.wait(served[0].revocable(ab.connect(url), only=["me"]))
+    with pytest.raises(ab.UnknownMethodError):
+        ab.wait(narrow.me().note())
+
+
 def test_an_idempotency_key_gives_the_first_answer(served, desk, url):
     once = {"Idempotency-Key": "order 1"}
     with ThreadPoolExecutor(8) as pool:
@@ -271,6 +291,7 @@ def test_a_webhook_calls_its_one_method(served, desk):
     post(server.webhook(desk, "note", raw=True), raw=b"\xff", headers={"Signature": "s"})
     body, headers = ab.wait(desk.all())[-1]
     assert (body, headers["signature"]) == (b"\xff", "s")
+    assert post(server.webhook(desk, "me")) == (200, {"result": {"@": None}})
     assert server.revoke(hook) and post(hook)[0] == 401
 
 

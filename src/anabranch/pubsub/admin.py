@@ -48,16 +48,16 @@ class Admin:
         self, subscriber: str, batch_size: int = 1, batch_seconds: float = 1, push: Any = None
     ) -> Any:
         """Answer with its `SubscriberAgent`. With `push`, events go to `push.receive(events)`."""
+        if push is not None and not isinstance(push, ab.Ref):
+            raise ab.UsageError('push is a reference: in JSON, {"@": WEBKEY}.')
         if _name(subscriber) not in self._subscribers:
             timely = isinstance(batch_seconds, int | float) and 0 <= batch_seconds <= 86400
             if type(batch_size) is not int or batch_size < 1 or not timely:
                 raise ab.UsageError("batch_size is at least 1, and batch_seconds 0 to 86,400.")
-            if push is not None and not isinstance(push, ab.Ref):
-                raise ab.UsageError('push is a reference: in JSON, {"@": WEBKEY}.')
             file = self._file("subscriber", subscriber)
             vat = self._spawn(Batcher, file, batch_size, batch_seconds, push)
             self._subscribers[subscriber] = {"vat": vat, "file": file}
-        agent = self._subscribers[subscriber]["vat"].agent()
+        agent = self._subscribers[subscriber]["vat"].agent(push)
         return ab.when(agent, None, partial(_forget, self._subscribers, subscriber))
 
     def remove_subscriber(self, subscriber: str) -> ab.Promise[None]:

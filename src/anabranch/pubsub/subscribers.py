@@ -20,7 +20,8 @@ class Batcher:
         self._lines: ab.List[str] = ab.List()
         self._bytes, self._since, self._timed = 0, 0.0, False
 
-    def agent(self) -> ab.Ref[Any]:
+    def agent(self, push: Any) -> ab.Ref[Any]:
+        self._agent._push = self._agent._push and (push or self._agent._push)
         return ab.export(self._agent)
 
     def take(self, lines: list[str]) -> None:

@@ -153,7 +153,7 @@ class App:
         once = once_for(digest, _header(headers, "idempotency-key"), method, written)
         ref = (await self._grant(digest, scope, hooked=False)).ref
         if digests:
-            read = self._reader((await self._directory.look_up(digests)).get)
+            read = self._reader((await self._directory.office.as_arguments(digests)).get)
             try:
                 args, kwargs = wire.decode_call(
                     *written, lambda webkey: check_allowed(read(webkey), self._allowed)
@@ -164,27 +164,33 @@ class App:
         return await self._result(Method(ref, method, once)(*args, **kwargs), ref, digest)
 
     async def _hook(self, digest: bytes, scope: Message, headers: Headers, body: bytes) -> str:
-        ref, hook, _ = await self._grant(digest, scope, hooked=True)
+        ref, hook, *_ = await self._grant(digest, scope, hooked=True)
         assert hook is not None
         try:
             key = _header(headers, hook.once or "idempotency-key")
-            once = once_for(digest, key, hook.method, body.hex() if key else None)
+            once = once_for(digest, key, hook.method, body.hex() if key and not hook.once else None)
             named = {name.decode("latin-1"): v.decode("latin-1") for name, v in headers.items()}
             args = (body, named) if hook.raw else (payload_of(body, headers),)
         except Refusal:
             await self._settled(ping(ref), ref)
             raise
-        return await self._result(Method(ref, hook.method, once)(*args), ref, digest)
+        try:
+            value = await self._settled(Method(ref, hook.method, once)(*args), ref)
+        except Refusal as refusal:
+            if refusal.status == 403:
+                refusal.error["message"] = f"This webhook's object has no method {hook.method}."
+            raise
+        return f'{{"result":{wire.encode_result(value, lambda ref: None)}}}'
 
     async def _grant(self, digest: bytes, scope: Message, hooked: bool) -> Grant:
         if (grant := self._directory.cache.get(digest)) is None:
             self._rates.admit((scope.get("client") or [None])[0])  # guesses, by their address
-            grant = (await self._directory.look_up([digest])).get(digest)
+            grant = await self._directory.look_up(digest)
         if grant is None or hooked != (grant.hook is not None):
             raise wire.unknown_key()
         return grant
 
-    def _reader(self, look_up: Callable[[bytes], Grant | None]) -> Callable[[Any], Ref[Any]]:
+    def _reader(self, look_up: Callable[[bytes], Any]) -> Callable[[Any], Ref[Any]]:
         return lambda webkey: reference_from(webkey, look_up, self._directory.home, self._base)
 
     async def _settled(self, promise: Promise[Any], ref: Ref[Any]) -> Any:

@@ -22,6 +22,8 @@ from anabranch.web import transport, wire
 
 MAX_CALLS = 500
 """In one request, and of answers in one response."""
+CALLED = ""
+"""In an answer, stands for the web-key that was called, so that a gate before it knows it again."""
 _ROOM = wire.MAX_BODY - 16 * KB
 Answer = dict[str, Any]
 

@@ -16,7 +16,7 @@ from anabranch.vats.hosts.fleet import Fleet
 from anabranch.vats.hosts.runner import CLOCK
 from anabranch.vats.hosts.session import Session
 from anabranch.vats.references import FAR, Once, Promise, Ref
-from anabranch.web.channel import Answer, Channel, call_text, exchange, value_of
+from anabranch.web.channel import CALLED, Answer, Channel, call_text, exchange, value_of
 from anabranch.web.far import Far
 from anabranch.web.transport import ImpostorError
 
@@ -118,7 +118,7 @@ class WebClient(Client):
             with self.lock:
                 line.used_at = time.monotonic()
                 for promise, answer in channel.take(head, response):
-                    self._settle(promise, _result(answer))
+                    self._settle(promise, _result(answer, webkey))
             self.driver.stir()
 
     def _is_stale(self, line: _Line) -> bool:
@@ -135,9 +135,9 @@ class WebClient(Client):
             time.sleep(0.01)
 
 
-def _result(answer: Answer) -> Any:
+def _result(answer: Answer, called: str) -> Any:
     try:
-        value = value_of(answer, lambda webkey: Far(webkey, False))
+        value = value_of(answer, lambda webkey: Far(called if webkey == CALLED else webkey, False))
     except Exception as error:
         return Raise(error.with_traceback(None))
     return lambda: value

@@ -26,14 +26,14 @@ class Directory:
         self.home, self.office = home, Ref[Any](home, OFFICE)
         self.cache: dict[bytes, Grant] = {}
 
-    async def look_up(self, digests: list[bytes]) -> dict[bytes, Grant]:
+    async def look_up(self, digest: bytes) -> Grant | None:
         cache = self.cache  # a withdrawal replaces it, and so drops what is on its way
-        grants = await self.office.look_up(digests)
-        found = {digest: grant for digest, grant in zip(digests, grants, strict=True) if grant}
+        grant: Grant | None = await self.office.look_up(digest)
         if len(cache) > _CACHED:
             cache.clear()
-        cache.update(found)
-        return found
+        if grant:
+            cache[digest] = grant
+        return grant
 
     def issue(self, grant: Grant, name: str | None) -> str:
         if not isinstance(grant.ref, Ref):
@@ -44,6 +44,6 @@ class Directory:
 
     def withdraw(self, digest: bytes) -> bool:
         try:
-            return bool(verbs.wait(self.office.withdraw(digest)))
+            return bool(verbs.wait(self.office.withdraw(digest))[0])
         finally:
             self.cache = {}

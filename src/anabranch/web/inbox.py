@@ -13,7 +13,7 @@ from anabranch.vats.references import Method, Promise, Ref, ping
 from anabranch.vats.scope import thread
 from anabranch.web import wire
 from anabranch.web.addresses import Base, Origin
-from anabranch.web.channel import MAX_CALLS, OUT_OF_STEP
+from anabranch.web.channel import CALLED, MAX_CALLS, OUT_OF_STEP
 from anabranch.web.keys import check_allowed, reference_from
 from anabranch.web.once import once_for
 from anabranch.web.secret import seal, unseal
@@ -76,7 +76,7 @@ class Inbox:
 
     def _start(self, name: Name, target: Ref[Any], call: Any, base: Base, allowed: Any) -> None:
         def reference(webkey: Any) -> Ref[Any]:
-            found = reference_from(webkey, self._office.keys.grants.get, thread.scope.home, base)
+            found = reference_from(webkey, self._office.keys.as_argument, thread.scope.home, base)
             return check_allowed(found, allowed)
 
         failed = partial(self._failed, name, call["id"], target)
@@ -91,10 +91,12 @@ class Inbox:
         except Error as error:
             failed(error)
         else:
-            verbs.when(answer, partial(self._succeeded, name, call["id"], base), failed)
+            verbs.when(answer, partial(self._succeeded, name, call["id"], target, base), failed)
 
-    def _succeeded(self, name: Name, id: str, base: Base, value: Any) -> None:
-        webkey = partial(self._office.keys.webkey, base=base, name="", parent=name[0])
+    def _succeeded(self, name: Name, id: str, target: Ref[Any], base: Base, value: Any) -> None:
+        def webkey(ref: Ref[Any]) -> str:
+            return CALLED if ref == target else self._office.keys.webkey(ref, base, "", name[0])
+
         try:
             self._keep(name, id, f'"result":{wire.encode_result(value, webkey)}')
         except wire.Refusal as refusal:

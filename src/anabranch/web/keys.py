@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import UsageError
+from anabranch.vats import verbs
+from anabranch.vats.authority.gates import revocable
 from anabranch.vats.containers import Dict
 from anabranch.vats.core.messages import NOWHERE
-from anabranch.vats.references import Ref
+from anabranch.vats.references import Promise, Ref
 from anabranch.web import wire
 from anabranch.web.addresses import Base, Origin, digest_of, parse_webkey
 from anabranch.web.far import Far
@@ -30,12 +32,15 @@ class Grant(NamedTuple):
     hook: Hook | None = None
     parent: bytes | None = None
     """The hash of the key in whose answer it was given."""
+    gated: bool = True
+    """False for one that a vat sent by itself, which the owner never had, to withdraw."""
 
 
 class Keys:
     def __init__(self) -> None:
         self.grants: Dict[bytes, Grant] = Dict()
         self._salts: Dict[tuple[str, Grant], bytes] = Dict()
+        self._gates: Dict[bytes, tuple[Ref[Any], Ref[Any]]] = Dict()
 
     def issue(self, grant: Grant, name: str | None) -> str:
         """Under a name, the same grant gets the same key until that is withdrawn."""
@@ -51,16 +56,26 @@ class Keys:
     def webkey(self, ref: Ref[Any], base: Base, name: str, parent: bytes | None) -> str:
         if isinstance(ref, Far):
             return ref._webkey
-        return base.webkey(self.issue(Grant(ref, None, parent), name))
+        gated = parent is not None and parent in self.grants and self.grants[parent].gated
+        return base.webkey(self.issue(Grant(ref, None, parent, gated), name))
 
-    def withdraw(self, digest: bytes) -> bool:
-        """Withdraw the keys that were given in its answers too. Say whether it was there."""
+    def as_argument(self, digest: bytes) -> Ref[Any] | None:
+        """Give what one of our keys becomes in a call: a reference that ends with the key."""
+        if (grant := self.grants.get(digest)) is None or grant.hook:
+            return None
+        if grant.gated and digest not in self._gates:
+            self._gates[digest] = revocable(grant.ref)
+        return self._gates[digest][0] if grant.gated else grant.ref
+
+    def withdraw(self, digest: bytes) -> Promise[list[Any]]:
+        """Withdraw the keys that were given in its answers too. Say first if it was there."""
         known, gone = digest in self.grants, {digest}
         for own, grant in list(self.grants.items()):  # a parent comes before its children
             if own in gone or grant.parent in gone:
                 gone.add(own)
                 del self.grants[own]
-        return known
+        gates = [self._gates.pop(own) for own in sorted(gone) if own in self._gates]
+        return verbs.gather([known, *(revoker.revoke() for _, revoker in gates)])
 
 
 def _key_from(salt: bytes) -> str:
@@ -68,20 +83,20 @@ def _key_from(salt: bytes) -> str:
 
 
 def reference_from(
-    webkey: Any, look_up: Callable[[bytes], Grant | None], home: str, own: Base | None
+    webkey: Any, look_up: Callable[[bytes], Ref[Any] | None], home: str, own: Base | None
 ) -> Ref[Any]:
-    """One of our own keys becomes a plain reference. If it is unknown, that leads nowhere."""
+    """One of our own keys becomes a local reference. If it is unknown, that leads nowhere."""
     try:
         base, key = parse_webkey(webkey)
     except UsageError as error:
         raise wire.bad_request(f'In {{"@": ...}}: {error}') from None
-    if (grant := look_up(digest_of(key))) and grant.hook is None:
-        return grant.ref
+    if ref := look_up(digest_of(key)):
+        return ref
     return Ref(home, NOWHERE) if own and base[:2] == own[:2] else Far(webkey, True)
 
 
 def check_allowed(ref: Ref[Any], allowed: list[Origin]) -> Ref[Any]:
     if isinstance(ref, Far) and ref._foreign and not ref._base.origin.is_among(allowed):
-        message = f"The owner of this cluster has not let it call {ref._base.origin}, with allow=."
+        message = f"The cluster that was sent a web-key of {ref._base.origin} lacks that in allow=."
         raise wire.Refusal(403, "PermissionError", message)
     return ref

@@ -11,7 +11,7 @@ from anabranch.vats.core.outcomes import refusal
 from anabranch.vats.references import Once, Promise, Ref
 from anabranch.vats.scope import thread
 from anabranch.web import wire
-from anabranch.web.channel import Answer, Channel, call_text, exchange, value_of
+from anabranch.web.channel import CALLED, Answer, Channel, call_text, exchange, value_of
 from anabranch.web.far import Far, _far
 from anabranch.web.keys import check_allowed, reference_from
 from anabranch.web.secret import seal, unseal
@@ -93,8 +93,10 @@ class Links:
 
     def _reference(self, called: Far, webkey: Any) -> Ref[Any]:
         """An answer may lead back to the address that gave it. Any other must be allowed."""
+        if webkey == CALLED:
+            return called
         office = self._office
-        ref = reference_from(webkey, office.keys.grants.get, thread.scope.home, office.base)
+        ref = reference_from(webkey, office.keys.as_argument, thread.scope.home, office.base)
         if isinstance(ref, Far) and ref._base.origin == called._base.origin:
             return Far(ref._webkey, called._foreign)
         return ref

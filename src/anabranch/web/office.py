@@ -37,10 +37,13 @@ class Office(Interceptor):
     def webkeys(self, refs: list[Ref[Any]], base: Base, parent: bytes) -> bytes:
         return seal(" ".join(self.keys.webkey(ref, base, "", parent) for ref in refs))
 
-    def look_up(self, digests: list[bytes]) -> list[Grant | None]:
-        return list(map(self.keys.grants.get, digests))
+    def look_up(self, digest: bytes) -> Grant | None:
+        return dict.get(self.keys.grants, digest)
 
-    def withdraw(self, digest: bytes) -> bool:
+    def as_arguments(self, digests: list[bytes]) -> dict[bytes, Ref[Any] | None]:
+        return {digest: self.keys.as_argument(digest) for digest in digests}
+
+    def withdraw(self, digest: bytes) -> Promise[list[Any]]:
         return self.keys.withdraw(digest)
 
     def accept(self, digest: bytes, body: bytes, base: Base, allowed: list[Origin]) -> Any:

@@ -153,7 +153,10 @@ def read_lines(path: str, start: int, size: int, length: int) -> dict[str, Any]:
             raise UsageError(f"The line at {start:,} is too long. Take it in pieces, with read.")
         data = data[: data.find(b"\n") + 1]
     data = data[: data.rfind(b"\n") + 1]
-    return {"lines": data.decode().split("\n")[:-1], "next": start + len(data)}
+    try:
+        return {"lines": data.decode().split("\n")[:-1], "next": start + len(data)}
+    except UnicodeDecodeError as error:
+        raise UsageError(f"Byte {start + error.start:,} is not UTF-8. Use read.") from None
 
 
 def _shortened(path: str) -> WriteError:

@@ -94,7 +94,15 @@ class Gate(Interceptor):
             return verbs.when(ping(target), partial(_deny, text), partial(_failed, number, target))
         once = once and (f"{vat.id:x}.{number} {once[0]}", once[1])
         answer = vat.call(target, name, arguments, once)
-        return verbs.when(answer, self._narrowed, partial(_failed, number, target))
+        return verbs.when(answer, self._narrowed, partial(self._broken, number, target))
+
+    def _broken(self, number: int, target: Ref[Any], error: Exception) -> NoReturn:
+        cause = error.__cause__ or error.__context__
+        while cause:  # a copy has no causes, so they go if one holds a reference
+            if self._narrowed(cause) is not cause:
+                error.__cause__ = error.__context__ = None
+            cause = cause.__cause__ or cause.__context__
+        _failed(number, target, self._narrowed(error).with_traceback(error.__traceback__))
 
     def _narrowed(self, value: Any) -> Any:
         if type(value) in PLAIN:
