@@ -87,3 +87,13 @@ def postgres():
 def kafka():
     with Kafka() as server:
         yield server
+
+
+@pytest.fixture
+def schema(postgres):
+    return f"{postgres.url}?schema=s{os.urandom(4).hex()}"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_store(request, tmp_path):
+    return tmp_path / "store" if request.param == "sqlite" else request.getfixturevalue("schema")

@@ -111,11 +111,14 @@ class Server:
 
 
 class Postgres(Server):
+    def __init__(self, host="127.0.0.1"):
+        self.host = host
+
     def prepare(self):
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         self.bin = (debian[-1] if debian else program("initdb", "postgresql")).resolve().parent
         (self.port,) = free_ports(1)
-        self.url = f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/postgres"
+        self.url = f"postgresql://tester:{PASSWORD}@{self.host}:{self.port}/postgres"
         self.user = {} if os.geteuid() else {"user": "nobody"}  # it refuses to run as root
         if self.user:
             shutil.chown(self.folder, "nobody")
@@ -123,9 +126,11 @@ class Postgres(Server):
         options = ["-U", "tester", "--pwfile=password", "-A", "md5", "-E", "UTF8", "--no-locale"]
         self.launch([self.bin / "initdb", "--no-sync", *options, "data"], **self.user)
         assert self.process.wait() == 0, (self.folder / "log").read_text()
+        with open(self.folder / "data/pg_hba.conf", "a") as rules:
+            rules.write("host all all samenet md5\n")
 
     def start(self):
-        options = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
+        options = ["-h", self.host, "-p", self.port, "-k", ""]
         self.launch([self.bin / "postgres", "-D", "data", *options], **self.user)
         self.wait_until(self._answers)
 

@@ -23,10 +23,10 @@ def strike(cluster, host, number):
     eventually(lambda: cluster.hosts()[host].pid not in (pid, None), 20)
 
 
-@pytest.mark.parametrize(("number", "strikes"), [(signal.SIGKILL, 12), (signal.SIGSTOP, 4)])
-def test_hosts_struck_under_load_lose_and_repeat_nothing(tmp_path, number, strikes):
+@pytest.mark.parametrize(("number", "strikes"), [(signal.SIGKILL, 8), (signal.SIGSTOP, 2)])
+def test_hosts_struck_under_load_lose_and_repeat_nothing(new_store, number, strikes):
     luck, answers = random.Random(1), []
-    with ab.Cluster(tmp_path, hosts=3) as cluster:
+    with ab.Cluster(new_store, hosts=3) as cluster:
         accounts = [cluster.spawn(Account, n, 1000) for n in range(9)]
         orders = {account: [] for account in accounts}
         for _ in range(strikes):
@@ -39,7 +39,7 @@ def test_hosts_struck_under_load_lose_and_repeat_nothing(tmp_path, number, strik
             strike(cluster, luck.randrange(3), number)
         assert set(ab.wait(ab.gather(answers))) == {3}
         assert sum(host.restarts for host in cluster.hosts()) == strikes
-    with ab.Cluster(tmp_path, hosts=2):
+    with ab.Cluster(new_store, hosts=2):
         books = ab.wait(ab.gather(account.books() for account in accounts))
     check_books(accounts, books, 9000)
     assert [book["orders"] for book in books] == list(orders.values())

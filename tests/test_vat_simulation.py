@@ -77,13 +77,16 @@ def no_dedup(monkeypatch):
 
 
 def no_epoch_check(monkeypatch):
-    admit = Store._admit
+    write = Store.commit
 
-    def lax(self, sql, commit):
+    def lax(self, commit):
         [(epoch,)] = self.database.query("SELECT epoch FROM hosts WHERE host = ?", commit.host)
-        return epoch != commit.epoch or admit(self, sql, commit)
+        if epoch == commit.epoch:
+            return write(self, commit)
+        with self.database.transaction() as sql:
+            return self._write(commit, sql)
 
-    monkeypatch.setattr(Store, "_admit", lax)
+    monkeypatch.setattr(Store, "commit", lax)
 
 
 @pytest.mark.parametrize("plant", [send_before_commit, no_dedup, no_epoch_check])

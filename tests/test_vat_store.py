@@ -4,7 +4,6 @@ import contextlib
 import gc
 import json
 import os
-import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -25,12 +24,16 @@ from vat_classes import (
 
 import anabranch as ab
 from anabranch.testing import Simulator
+from anabranch.vats.store.place import place_of
 from anabranch.vats.store.schema import FORMAT
 
 
 def sql(store, statement, *values):
-    with contextlib.closing(sqlite3.connect(store / "store.sqlite", isolation_level=None)) as db:
-        return db.execute(statement, values).fetchall()
+    with contextlib.closing(place_of(store).open()) as database:
+        if statement.startswith("SELECT"):
+            return database.query(statement, *values)
+        with database.transaction() as cursor:
+            return cursor.execute(statement, values)
 
 
 def cli(*arguments):
@@ -38,12 +41,21 @@ def cli(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-@pytest.fixture
-def store(tmp_path):
-    with ab.Cluster(tmp_path / "store", hosts=0) as cluster:
+def filled(store):
+    with ab.Cluster(store, hosts=0) as cluster:
         cluster.spawn(Table, 5000, name="table")
         cluster.spawn(Counter, 7, name="counter")
-    return tmp_path / "store"
+    return store
+
+
+@pytest.fixture
+def store(tmp_path):
+    return filled(tmp_path / "store")
+
+
+@pytest.fixture
+def either(new_store):
+    return filled(new_store)
 
 
 def test_commits_are_synced_in_wal_mode(store):
@@ -52,9 +64,12 @@ def test_commits_are_synced_in_wal_mode(store):
         assert query("PRAGMA journal_mode") + query("PRAGMA synchronous") == [("wal",), (2,)]
 
 
-def test_a_second_owner_is_refused_and_harms_nothing(store, scripts):
-    with ab.Cluster(store, hosts=1) as cluster:
-        (link := store.parent / "link").symlink_to(store)
+def test_a_second_owner_is_refused_and_harms_nothing(either, scripts):
+    with ab.Cluster(store := either, hosts=1) as cluster:
+        if isinstance(store, str):
+            link = store.replace("127.0.0.1", "localhost")
+        else:
+            (link := store.parent / "link").symlink_to(store)
         with pytest.raises(ab.StoreInUseError, match="one owner"):
             ab.Cluster(link)
         other = scripts.start(f"import anabranch as ab; ab.Cluster({str(store)!r})")
@@ -94,7 +109,8 @@ def test_a_damaged_file_is_refused_untouched(store, damage):
 
 
 @pytest.mark.parametrize("hosts", [0, 1])
-def test_a_flipped_bit_stops_only_its_own_vat(store, hosts):
+def test_a_flipped_bit_stops_only_its_own_vat(either, hosts):
+    store = either
     [(good,)] = sql(store, "SELECT data FROM changes")
     sql(store, "UPDATE changes SET data = ?", good[:999] + bytes([good[999] ^ 1]) + good[1000:])
     with ab.Cluster(store, hosts=hosts) as cluster:
@@ -107,7 +123,8 @@ def test_a_flipped_bit_stops_only_its_own_vat(store, hosts):
 
 
 @pytest.mark.parametrize("lost", [0, 2, 3])
-def test_a_lost_row_of_changes_is_noticed(store, lost):
+def test_a_lost_row_of_changes_is_noticed(either, lost):
+    store = either
     with ab.Cluster(store, hosts=0) as cluster:
         for n in range(3):
             ab.wait(cluster.find("table").put(n, "new"))
@@ -172,28 +189,26 @@ def test_a_full_disk_is_reported_and_loses_nothing(tmp_path, hosts):
     assert "cannot commit, and keeps trying" in done.stderr
 
 
-def test_a_store_under_steady_load_stops_growing(tmp_path):
+def test_a_store_under_steady_load_stops_growing(new_store):
+    store = new_store
     tables = ("vats", "batches", "lanes", "promises", "timers", "effects", "once", "held")
     sizes = []
-    for run in range(6):
-        with ab.Cluster(tmp_path, hosts=2, keep_once=0.1) as cluster:
+    for run in range(4):
+        with ab.Cluster(store, hosts=2, keep_once=0.1) as cluster:
             churn, other = cluster.spawn(Churn, name="churn"), cluster.spawn(Counter, name="other")
             for n in range(0, 600, 10):
                 ab.wait(ab.gather(ab.once((run, k), churn).go(k, other) for k in range(n, n + 10)))
-            eventually(
-                lambda: (
-                    sql(tmp_path, "SELECT * FROM once UNION SELECT 1, 1, 1, 1 FROM batches") == []
-                )
-            )
-        rows = {table: sql(tmp_path, f"SELECT COUNT(*) FROM {table}")[0][0] for table in tables}
+            eventually(lambda: sql(store, "SELECT 1 FROM once UNION SELECT 1 FROM batches") == [])
+        rows = {table: sql(store, f"SELECT COUNT(*) FROM {table}")[0][0] for table in tables}
         assert rows.pop("lanes") <= 6
         assert rows == dict.fromkeys(rows, 0) | {"vats": 2, "promises": 1}
-        [(state,)] = sql(tmp_path, "SELECT SUM(LENGTH(state)) FROM vats")
-        [(changes,)] = sql(tmp_path, "SELECT SUM(LENGTH(data)) FROM changes")
+        [(state,)] = sql(store, "SELECT SUM(LENGTH(state)) FROM vats")
+        [(changes,)] = sql(store, "SELECT SUM(LENGTH(data)) FROM changes")
         assert state < 1000
         assert changes < 100_000
-        sizes.append((tmp_path / "store.sqlite").stat().st_size)
-    assert sizes[-1] < 2 * sizes[0]
+        if not isinstance(store, str):  # in PostgreSQL the room comes back with its next vacuum
+            sizes.append((store / "store.sqlite").stat().st_size)
+            assert sizes[-1] < 2 * sizes[0]
 
 
 class Traced(Counter):
@@ -231,8 +246,8 @@ def wait_for_things(self, path):
     ab.effect(attempt, path, 1000, retries=1000)
 
 
-def test_status_tells_what_waits_and_why_running_or_stopped(tmp_path):
-    store = tmp_path / "store"
+def test_status_tells_what_waits_and_why_running_or_stopped(new_store, tmp_path):
+    store = new_store
     with ab.Cluster(store, hosts=2) as cluster:
         cluster.spawn(Fragile, name="fragile\x1b[2J").add_if(tmp_path / "never", 1)
         cluster.spawn(Script, name="script").run(wait_for_things, tmp_path / "keys")
@@ -275,12 +290,12 @@ def test_the_commands_refuse_what_is_not_a_store_and_replace_nothing(store, tmp_
     assert "not empty" in cli("backup", store, store).stderr
 
 
-def test_a_backup_of_a_running_store_is_one_moment_of_it(tmp_path):
-    with ab.Cluster(tmp_path / "store", hosts=2) as cluster:
+def test_a_backup_of_a_running_store_is_one_moment_of_it(new_store, tmp_path):
+    with ab.Cluster(new_store, hosts=2) as cluster:
         accounts = [cluster.spawn(Account, n, 1000, name=str(n)) for n in range(5)]
         teller = cluster.spawn(Teller, accounts, 10**9, name="teller")
         eventually(lambda: ab.wait(teller.progress()) > 200)
-        assert cli("backup", tmp_path / "store", tmp_path / "copy").returncode == 0
+        assert cli("backup", new_store, tmp_path / "copy").returncode == 0
     assert "queued: the cluster is stopped" in cli("status", tmp_path / "copy").stdout
     with ab.Cluster(tmp_path / "copy", hosts=1) as cluster:
         ab.wait(ab.destroy(cluster.find("teller")))

@@ -23,19 +23,25 @@ def processes(tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture(params=["inside", "processes"])
+@pytest.fixture(scope="module")
+def on_postgres(postgres):
+    with ab.Cluster(postgres.url, hosts=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["inside", "processes", "on_postgres"])
 def real(request, tmp_path):
-    if request.param == "processes":
-        yield request.getfixturevalue("processes")
+    if request.param != "inside":
+        yield request.getfixturevalue(request.param)
     else:
         with ab.Cluster(tmp_path / "store", hosts=0) as cluster:
             yield cluster
 
 
-@pytest.fixture(params=[*range(12), "inside", "processes"])
+@pytest.fixture(params=[*range(12), "inside", "processes", "on_postgres"])
 def cluster(request, tmp_path):
-    if request.param == "processes":
-        yield request.getfixturevalue("processes")
+    if request.param in ("processes", "on_postgres"):
+        yield request.getfixturevalue(request.param)
     else:
         inside = request.param == "inside"
         with ab.Cluster(tmp_path / "store", hosts=0) if inside else Simulator(request.param) as c:

@@ -77,7 +77,7 @@ if TYPE_CHECKING:
     from anabranch.vats.containers import Dict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
     from anabranch.vats.references import Promise, Ref
-    from anabranch.vats.store.folders import backup
+    from anabranch.vats.store.place import backup
     from anabranch.vats.verbs import (
         after,
         destroy,
@@ -95,6 +95,7 @@ if TYPE_CHECKING:
         when,
     )
     from anabranch.web.far import connect
+    from anabranch.web.monitor import monitor
     from anabranch.web.server import serve
 
 __version__ = "0.1.0"
@@ -172,6 +173,7 @@ __all__ = [
     "export",
     "gather",
     "last_report",
+    "monitor",
     "now",
     "once",
     "operations",
@@ -220,10 +222,11 @@ _LAZY = {
     "vats.containers": "Dict List Matrix Set",
     "vats.core.outcomes": "Undo",
     "vats.references": "Promise Ref",
-    "vats.store.folders": "backup",
+    "vats.store.place": "backup",
     "vats.verbs": "after destroy effect effect_key export gather now once promise send spawn "
     "timeout wait when",
     "web.far": "connect",
+    "web.monitor": "monitor",
     "web.server": "serve",
 }
 

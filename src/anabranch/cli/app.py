@@ -42,6 +42,9 @@ EngineOption = Annotated[
     typer.Option("--engine", metavar="NAME", help="The default engine: inline, local, ..."),
 ]
 
+StoreArgument = Annotated[str, typer.Argument(help="A store's folder, or its postgresql:// URL.")]
+Destination = Annotated[str, typer.Argument(help="A folder or a schema that is new or empty.")]
+
 app = typer.Typer(
     help="Data processing on one machine or many.",
     no_args_is_help=True,
@@ -109,7 +112,7 @@ def run(
 
 @app.command()
 def status(
-    store: Annotated[str, typer.Argument(help="The store's folder.")],
+    store: StoreArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
     """Say what is waiting in a store and why, whether it is running or stopped."""
@@ -120,13 +123,18 @@ def status(
 
 
 @app.command()
-def backup(
-    store: Annotated[str, typer.Argument(help="The store's folder.")],
-    destination: Annotated[str, typer.Argument(help="A new or empty folder.")],
-) -> None:
+def backup(store: StoreArgument, destination: Destination) -> None:
     """Take a consistent copy of a store, even a running one. The copy is a store."""
+    from anabranch.vats.store.place import place_of
+
     ab.backup(store, destination)
-    print(f"copied to {destination}")
+    print(f"copied to {place_of(destination).home}")
+
+
+@app.command()
+def restore(copy: StoreArgument, destination: Destination) -> None:
+    """Make a store from a backup or a stopped store. It can move between SQLite and PostgreSQL."""
+    backup(copy, destination)
 
 
 @app.command()

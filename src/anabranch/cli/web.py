@@ -27,6 +27,7 @@ def serve(
         Path | None, Option(help="Write the web-key here, instead of printing it.")
     ] = None,
     hosts: int | None = None,
+    on: Annotated[str | None, Option(help="ray, for hosts on Ray.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: int = 0,
     url: Annotated[str | None, Option(help="Where clients reach it, if that differs.")] = None,
@@ -42,7 +43,9 @@ def serve(
     from anabranch.pubsub import Admin
 
     cls = load(root) if root else None
-    with ab.Cluster(store, hosts=hosts) as cluster:
+    if "://" in store and not (root or files):
+        raise ab.UsageError("A store in PostgreSQL has no folder for the archives. Give --files.")
+    with ab.Cluster(store, hosts=hosts, on=on) as cluster:
         if cls:
             ref = cluster.spawn(cls, name="root")
         else:

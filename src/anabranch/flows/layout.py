@@ -127,7 +127,8 @@ class Sites:
             slots = [self._slots[near] if near else self._placement.slot_on(host)]
         if label is not None and not self._placement.lenient:
             fitting = {h.name for h in self.hosts if label in _spellings(h.labels)}
-            if not (slots := [s for s in slots if host_name(peer_of(s)) in fitting]):
+            # The host's own slot, so that the worker stays there when hosts are added.
+            if not (slots := [peer_of(s) for s in slots if host_name(peer_of(s)) in fitting]):
                 raise UsageError(f"No host that it may use has the label {label!r}.")
         if away_from is not None:
             slots = [s for s in slots if peer_of(s) != peer_of(self._slots[away_from])] or slots

@@ -4,11 +4,13 @@ import atexit
 import contextlib
 import logging
 import os
+import pkgutil
 import signal
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from anabranch.base.errors import (
     Error,
@@ -30,13 +32,14 @@ from anabranch.vats.hosts.session import Session
 from anabranch.vats.owner import Labels, Owner
 from anabranch.vats.references import clients
 from anabranch.vats.status import HostInfo, Status, read_status
-from anabranch.vats.store.folders import home_of
-from anabranch.vats.store.ownership import Ownership
-from anabranch.vats.store.sqlite import SQLite
+from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
 from anabranch.vats.supplies import Supplies, by_home
 
+T = TypeVar("T")
 MAX_HOSTS = 64
+_RAY_FLEET = "anabranch.engines.ray.fleet:Actors"
+_RAY_GRACE = 60.0
 _LINGER = 10.0
 """How long closing waits for the answers to calls that are already safe in the store."""
 
@@ -47,6 +50,7 @@ class Cluster(Owner):
     `hosts` is the number of processes, by default one for each core up to 4; with 0, turns run in
     this process. A host that is silent for `turn_timeout` seconds is replaced. `ab.once` keys are
     kept for `keep_once` seconds. `labels` gives hosts, by name, labels for workflows to ask for.
+    With `on="ray"`, or an `engines.Ray`, hosts are actors, on machines that have their labels.
     """
 
     def __init__(
@@ -54,38 +58,46 @@ class Cluster(Owner):
         store: str | os.PathLike[str],
         *,
         hosts: int | None = None,
+        on: Any = None,
         turn_timeout: float = 30,
         keep_once: float = 24 * 3600,
         labels: Labels | None = None,
     ) -> None:
         super().__init__(labels)
-        if hosts is None:
-            hosts = min(os.cpu_count() or 1, 4)
-        require_count("hosts", hosts, 0)
-        if hosts > MAX_HOSTS:
-            raise UsageError(f"hosts can be at most {MAX_HOSTS}, not {hosts}.")
+        if hosts is not None:
+            _check_hosts(hosts, 0 if on is None else 1)
         patience = require_seconds("turn_timeout", turn_timeout)
         if patience < 1:
             raise UsageError(f"turn_timeout must be at least 1 second, not {turn_timeout!r}.")
         limits = Limits(once_seconds=require_seconds("keep_once", keep_once))
-        home, placement = home_of(store), Placement(int(hosts) or 1, lenient=not hosts)
-        self._pid = os.getpid()
+        self._place = place = place_of(store)
+        self._pid, home = os.getpid(), place.home
         self._word: list[Any] = []
         self._resuming: Any = None
+        self._grace = place.grace if on is None else _RAY_GRACE
+        self._blocked_since: dict[int, float] = {}
         self._stopping, self._closing = threading.Event(), threading.RLock()
         with contextlib.ExitStack() as undo:
-            self._ownership = Ownership(home)
+            self._ownership = place.own()
             undo.callback(self._ownership.release)
-            by_home[home] = Supplies()
+            by_home[home] = supplies = Supplies()
             undo.callback(by_home.pop, home)
-            SQLite.create(home)
-            database = undo.enter_context(contextlib.closing(SQLite(home)))
+            place.create()
+            database = undo.enter_context(contextlib.closing(place.open()))
             database.check()
             self._store = Store(database)
+            self._fleet: Fleet
+            if on is not None:
+                actors = pkgutil.resolve_name(_RAY_FLEET)
+                self._fleet = actors(on, self._labels, place, limits, patience, supplies)
+            elif hosts == 0:
+                self._fleet = Inside(place, limits)
+            else:
+                self._fleet = Processes(place, limits, patience, supplies)
+            undo.callback(self._fleet.close)
+            count = min(self._fleet.default_hosts(), MAX_HOSTS) if hosts is None else int(hosts)
+            placement = Placement(count or 1, lenient=not count)
             epoch = self._store.begin_run(placement)
-            self._fleet: Fleet = (
-                Processes(home, limits, patience, by_home[home]) if hosts else Inside(home, limits)
-            )
             self._session = Session(
                 self._fleet, self._raise_if_stuck, self._timed_out, self._do_chores
             )
@@ -115,6 +127,39 @@ class Cluster(Owner):
     def hosts(self) -> list[HostInfo]:
         self._open_client()
         return self._labelled(self._fleet.hosts())
+
+    def scale(self, hosts: int) -> None:
+        """Go on with this many hosts, spread over the machines that there now are. All vats pause
+        while they move, and calls wait."""
+        client = self._open_client()
+        if client.placement.lenient:
+            raise UsageError("A cluster with hosts=0 has no processes to add to.")
+        _check_hosts(hosts, 1)
+        placement = Placement(int(hosts))
+
+        def move() -> None:
+            progress = self._patiently(lambda: self._store.halt(client.address))
+            self._patiently(lambda: self._store.rescale(client.address, placement))
+            client.relocate(placement, progress)
+
+        with self._closing:
+            self._open_client()
+            try:
+                self._session.restart(move)
+            except BaseException:  # the store is whole, but it has no hosts
+                self.close(wait=False)
+                raise
+
+    def _patiently(self, work: Callable[[], T]) -> T:
+        deadline = time.monotonic() + self._place.grace
+        while True:
+            try:
+                with self._read():
+                    return work()
+            except StoreError as error:
+                if type(error) is not StoreError or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
 
     def status(self) -> Status:
         """Say what is waiting, and why. Print it, or read its fields."""
@@ -164,7 +209,8 @@ class Cluster(Owner):
                 block(lambda: not client.has_awaited(), 0, 0.05)
             if not client.has_awaited() or time.monotonic() > deadline:
                 break
-            with self._read() as store:
+            moving = True
+            with contextlib.suppress(StoreError), self._read() as store:
                 moving = store.is_moving(time.time() + 1)
             quiet = 0 if moving or client.uncommitted() or self._session.calling_back else quiet + 1
         if client.unreleased:
@@ -181,14 +227,22 @@ class Cluster(Owner):
         client = self._client
         vats = (vat, *self._dependents.get(vat, ()))
         for host in set(map(client.placement.peer_of, vats)) if vat > 0 else client.busy_hosts():
-            if blocker := self._fleet.blocker(host):
+            if blocker := self._lasting_blocker(host):
                 raise StuckError(
                     f"{host_name(host)} cannot go on: {blocker}\nIt keeps trying, and nothing that "
                     "was acknowledged is lost. This call may yet run."
                 )
-        self._offer_code()
-        if self._resuming is None or self._resuming._result is not None:
-            self._raise_if_held(vat)
+        with contextlib.suppress(StoreError):  # the hosts say so, if it lasts
+            self._offer_code()
+            if self._resuming is None or self._resuming._result is not None:
+                self._raise_if_held(vat)
+
+    def _lasting_blocker(self, host: int) -> str | None:
+        if (blocker := self._fleet.blocker(host)) is None:
+            self._blocked_since.pop(host, None)
+            return None
+        since = self._blocked_since.setdefault(host, time.monotonic())
+        return blocker if time.monotonic() >= since + self._grace else None
 
     def _offer_code(self) -> None:
         if self._fleet.has_new_code():
@@ -199,7 +253,15 @@ class Cluster(Owner):
     def _do_chores(self) -> None:
         with contextlib.suppress(StoreError, UsageError):
             self._offer_code()
+        for host in range(self._client.placement.hosts):
+            self._lasting_blocker(host)
         word = list(map(asdict, self._labelled(self._fleet.hosts())))
         if word != self._word:
             self._word = word
             self._ownership.leave_word(word)
+
+
+def _check_hosts(hosts: int, least: int) -> None:
+    require_count("hosts", hosts, least)
+    if hosts > MAX_HOSTS:
+        raise UsageError(f"hosts can be at most {MAX_HOSTS}, not {hosts}.")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self, TypeVar, cast, get_origin
 
-from anabranch.base.errors import StuckError, TimedOutError, UsageError
+from anabranch.base.errors import StoreError, StuckError, TimedOutError, UsageError
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.names import MissingCode, class_name, find
@@ -35,6 +35,8 @@ class Owner:
         self._labels = _check_labels(labels or {})
         self._dependents: dict[int, list[int]] = {}
         """For a vat, those that its answers wait for, so that a wait can say if one is stuck."""
+        self._jobs: dict[str, Any] = {}
+        """For each that this process has deployed, what gives its status."""
         self._checked: weakref.WeakSet[type] = weakref.WeakSet()
         self._reading = threading.RLock()
         self._naming = threading.RLock()
@@ -132,7 +134,7 @@ class Owner:
         client.driver.block(functools.partial(getattr, woken, "_result"), 0)
 
     def _labelled(self, hosts: list[HostInfo]) -> list[HostInfo]:
-        return [replace(host, labels=self._labels.get(host.name, {})) for host in hosts]
+        return [replace(h, labels=h.labels | self._labels.get(h.name, {})) for h in hosts]
 
     def _open_client(self) -> Client:
         if thread.scope is not None and thread.scope.in_turn:
@@ -160,7 +162,8 @@ class Owner:
             return store.named(name)
 
     def _timed_out(self, seconds: float) -> TimedOutError:
-        with self._read() as store:
+        held = []
+        with contextlib.suppress(StoreError), self._read() as store:
             held = [store.describe(vat) for vat, _ in store.holds()[:3]]
         hint = f"\nIt may be waiting for {', '.join(held)}, on hold: see cluster.status()."
         return TimedOutError(m.timed_out(seconds) + hint * bool(held))

@@ -10,9 +10,7 @@ from typing import Any
 
 from anabranch.base.text import printable
 from anabranch.vats.core.messages import Placement, describe_vat, host_name
-from anabranch.vats.store.folders import home_of
-from anabranch.vats.store.ownership import word_from_owner
-from anabranch.vats.store.sqlite import SQLite
+from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
 
 _LISTED = 50
@@ -64,7 +62,8 @@ class Status:
             f"{self.store}: " + (f"running, in process {self.owner}" if self.running else "stopped")
         ]
         for host in self.hosts:
-            state = f"process {host.pid}" if host.pid else "down"
+            where = f" on {host.machine}" * (len({host.machine for host in self.hosts}) > 1)
+            state = f"process {host.pid}{where}" if host.pid else "down"
             trouble = f": {host.trouble}" if host.trouble else ""
             lines.append(f"  {host.name}: {state}, {_count(host.restarts, 'restart')}{trouble}")
         counts = {"message": self.messages, "timer": self.timers, "effect": self.effects}
@@ -78,9 +77,9 @@ class Status:
 
 def status_of(store: str) -> Status:
     """Look at a store from outside its owner."""
-    home = home_of(store)
-    with contextlib.closing(SQLite(home)) as database:
-        return read_status(Store(database), home, word_from_owner(home))
+    place = place_of(store)
+    with contextlib.closing(place.open()) as database:
+        return read_status(Store(database), place.home, place.word())
 
 
 def read_status(

@@ -15,6 +15,7 @@ from anabranch.vats.core.records import Limits
 from anabranch.vats.hosts.fleet import Fleet
 from anabranch.vats.hosts.runner import CLOCK
 from anabranch.vats.hosts.session import Session
+from anabranch.vats.hosts.waking import Waking
 from anabranch.vats.references import FAR, Once, Promise, Ref
 from anabranch.web.channel import CALLED, Answer, Channel, call_text, exchange, value_of
 from anabranch.web.far import Far
@@ -151,14 +152,7 @@ def _nothing(vat: int) -> None:
     return None
 
 
-class _NoHosts:
+class _NoHosts(Waking):
     """As much of a `Fleet` as lets a session's threads wait."""
 
-    def __init__(self) -> None:
-        self._stirred = threading.Event()
-        self.wake, self.doze = self._stirred.set, self._stirred.wait
-        self.start = self.send = _nothing
-
-    def step(self, seconds: float) -> None:
-        self._stirred.wait(seconds)
-        self._stirred.clear()
+    start = send = staticmethod(_nothing)

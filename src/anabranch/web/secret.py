@@ -1,27 +1,16 @@
-"""The secret that is kept outside the store, and what is made from it.
+"""What is made from the secret: keys, and encrypted text.
 
 Stores hold what `seal` gives, so changing a purpose or a cipher here strands them.
 """
 
-import contextlib
 import functools
 import hmac
-import os
-import secrets
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from anabranch.base.errors import UsageError
 from anabranch.base.extras import import_extra
 from anabranch.base.home import user_folder
+from anabranch.base.secret import VARIABLE, secret
 from anabranch.vats.core.names import MissingCode
-
-VARIABLE, _SHORTEST = "ANABRANCH_SECRET", 32
-
-
-def secret() -> str:
-    return _checked(os.environ.get(VARIABLE) or _from_file(user_folder()))
 
 
 def derive(purpose: str, data: bytes = b"") -> bytes:
@@ -48,30 +37,3 @@ def unseal(sealed: bytes) -> str:
 @functools.cache
 def _cipher(key: bytes) -> Any:
     return import_extra("cryptography.hazmat.primitives.ciphers.aead", "web").AESSIV(key)
-
-
-def _checked(text: str) -> str:
-    if len(text) < _SHORTEST:
-        raise UsageError(
-            f"{VARIABLE}, or the file {user_folder()}/secret, must have at least {_SHORTEST} "
-            "random characters. Make them with `openssl rand -hex 32`."
-        )
-    return text
-
-
-@functools.cache
-def _from_file(folder: str) -> str:
-    path = Path(folder, "secret")
-    try:
-        if not path.exists():
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
-                print(secrets.token_hex(32), file=draft, flush=True)
-                os.fsync(draft.fileno())
-                with contextlib.suppress(FileExistsError):  # another process was first
-                    os.link(draft.name, path)
-            os.fsync(descriptor := os.open(folder, os.O_RDONLY))
-            os.close(descriptor)
-        return path.read_text().strip()
-    except OSError as error:
-        raise UsageError(f"{path} cannot hold the secret: {error}. Set {VARIABLE}.") from None

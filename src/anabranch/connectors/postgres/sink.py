@@ -7,9 +7,9 @@ from operator import itemgetter
 from typing import Any
 
 from anabranch.base.errors import UnavailableError, WriteError
+from anabranch.base.postgres import Server, Table, library, quoted, table_parts
 from anabranch.connectors.jsonl import to_json
 from anabranch.connectors.numbered import NumberedAppender
-from anabranch.connectors.postgres.server import Server, Table, library, quoted, table_parts
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
 from anabranch.connectors.sink import Appender
 from anabranch.connectors.transaction import TransactionalSink

@@ -7,9 +7,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError, UsageError, require_count, require_seconds
+from anabranch.base.postgres import Server, Table, library, quoted, table_parts
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.postgres.polling import ColumnFollower
-from anabranch.connectors.postgres.server import Server, Table, library, quoted, table_parts
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH, PARTITIONS, Batch, BatchSource, Track, cut_evenly
 

@@ -21,7 +21,7 @@ from anabranch.streams.handover import PlanEngine
 from anabranch.streams.plan import Label, Plan
 from anabranch.streams.registry import resolve
 from anabranch.vats.owner import Owner
-from anabranch.vats.store.folders import home_of
+from anabranch.vats.store.place import place_of
 
 
 class Live(PlanEngine):
@@ -54,7 +54,8 @@ class Live(PlanEngine):
         for argument, count, least in (("hosts", hosts, 0), ("readers", readers, 1)):
             require_count(argument, least if count is None else count, least)
         self._job_name, self._cluster, self.readers = Workflow(name).name, cluster, readers
-        self._home = None if store is None else home_of(store)
+        place = None if store is None else place_of(store)
+        self._home = None if place is None else str(store) if place.is_shared else place.home
         given = {"hosts": hosts, "turn_timeout": turn_timeout}
         self._options = {key: value for key, value in given.items() if value is not None}
         self._jobs: weakref.WeakSet[LiveJob] = weakref.WeakSet()

@@ -59,7 +59,7 @@ class Lease:
             if shared and not shared.cluster._closed and shared.options != options:
                 if not all(lease.idle for lease in shared.leases):
                     raise UsageError(
-                        f"A job of this process is running on {home} with {shared.options}.\n"
+                        f"A job of this process is using {shared.cluster} with {shared.options}.\n"
                         "Stop it first, or pass the same options."
                     )
                 shared.close()

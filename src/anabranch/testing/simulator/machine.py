@@ -78,7 +78,7 @@ class Machine:
     def _live(self, blame: int) -> Iterator[float | None]:
         """Pauses after each act, for a moment or for the seconds that it gives."""
         network, world, store = self._network, self._world, self._network.store
-        claimed = store.claim(self.number, self._fair(blame))
+        claimed = store.claim(self.number, network.client.address, self._fair(blame))
         yield None
         client, salt = network.client, f"{world.random.getrandbits(64):016x}"
         life = Life(client.home, self.number, client.placement, client.address, *claimed, salt)

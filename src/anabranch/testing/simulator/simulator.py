@@ -129,6 +129,16 @@ class Simulator(Owner):
         self._world.forget_events()
         self._start(self._client.placement.hosts if hosts is None else hosts)
 
+    def scale(self, hosts: int) -> None:
+        """As `Cluster.scale`, but the hosts get no time for a last commit."""
+        client = self._open_client()
+        require_count("hosts", hosts, 1)
+        progress = self._store.halt(client.address)
+        self._store.rescale(client.address, Placement(hosts))
+        client.relocate(Placement(hosts), progress)
+        self._world.forget_events()
+        self._connect()
+
     def hosts(self) -> list[HostInfo]:
         restarts = enumerate(self._network.restarts)
         return self._labelled(
@@ -153,11 +163,15 @@ class Simulator(Owner):
         epoch = self._store.begin_run(placement)
         driver = _Driver(self)
         self._client = Client(self._home, epoch, placement, world.clock, self._limits, driver)
-        self._network = Network(
-            world, self._store, self._client, self._limits, driver.notify, self._inspect
-        )
+        self._connect()
         self._unwritten.clear()
         clients[self._home], by_home[self._home] = self._client, Supplies()
+
+    def _connect(self) -> None:
+        client = self._client
+        self._network = Network(
+            self._world, self._store, client, self._limits, client.driver.notify, self._inspect
+        )
 
     def _inspect(self, host: Host) -> None:
         for vat in host.residents.touched.values() if self._check_aliases else ():

@@ -129,10 +129,11 @@ class Client(Scope):
 
     def flush(self) -> None:
         """Send the calls that wait for company."""
-        for host, lane in enumerate(self._lanes):
+        for host, lane in enumerate(lanes := self._lanes):
             if lane.unsent:
                 with self.lock:
-                    self._flush(host)
+                    if lanes is self._lanes:
+                        self._flush(host)
 
     def deadline(self) -> float:
         """Give the tick at which `attend` has work."""
@@ -168,6 +169,23 @@ class Client(Scope):
 
     def busy_hosts(self) -> list[int]:
         return [host for host, lane in enumerate(self._lanes) if lane.calls]
+
+    def relocate(self, placement: Placement, progress: dict[int, tuple[int, list[Batch]]]) -> None:
+        """Take what the halted hosts had committed, and route the other calls to the new ones."""
+        with self.lock:
+            for host, (received, batches) in progress.items():
+                for first, _, data in [Batch(0, 0, b""), *batches]:
+                    self.receive(Packet(host, self.address, received, first, data))
+            old, self._lanes = self._lanes, [_Lane(self._limits) for _ in range(placement.hosts)]
+            self.placement = self.ids.placement = placement
+            for lane in old:
+                done = lane.outlet.acknowledged
+                sent = [
+                    x for b in lane.batches for x in news(max(done, b.first - 1), b.first, b.data)
+                ]
+                for message in (*sent, *lane.unsent):
+                    self._enqueue(message, sum(len(x) for x in message if type(x) is bytes))
+                lane.calls = lane.bytes = 0
 
     def close(self) -> None:
         """Break the promises that are left, so that nothing waits for ever."""
@@ -237,7 +255,8 @@ class Client(Scope):
 
     def ask(self, kind: int, vat: int, details: tuple[Any, ...], size: int = 0) -> Pending:
         """Send a message that is answered. Waits while too much is uncommitted."""
-        lane = self._lanes[self.placement.peer_of(vat) if vat > 0 else 0]
+        lanes = self._lanes
+        lane = lanes[vat % m.SLOTS % len(lanes) if vat > 0 else 0]
         if lane.calls >= self._limits.client_calls or lane.bytes > _UNCOMMITTED_BYTES:
             calls = self._limits.client_calls * 3 // 4
             self.driver.block(lambda: lane.calls <= calls and lane.bytes <= _UNCOMMITTED_BYTES, vat)
@@ -264,8 +283,8 @@ class Client(Scope):
         return promise
 
     def resume_all(self) -> Promise[Any]:
-        promises: list[Promise[Any]] = [self._new_promise() for _ in self._lanes]
         with self.lock:
+            promises: list[Promise[Any]] = [self._new_promise() for _ in self._lanes]
             for host, promise in enumerate(promises):
                 self._enqueue((m.RESUME, 0, self.address, promise._id), 0, host)
         return self.gather(promises)

@@ -94,7 +94,7 @@ class VatIds:
     """Makes ids that are never used twice, since no two hosts or clients share an epoch."""
 
     def __init__(self, epoch: int, placement: Placement) -> None:
-        self._epoch, self._placement = epoch, placement
+        self._epoch, self.placement = epoch, placement
         self._serial = self._slot = 0
 
     def new(self, host: str | int | None) -> int:
@@ -104,7 +104,7 @@ class VatIds:
         elif type(host) is int:
             slot = host % SLOTS
         else:
-            slot = self._placement.slot_on(host)
+            slot = self.placement.slot_on(host)
         self._serial += 1
         if self._serial >= _SERIALS:
             raise UsageError("One process cannot spawn more vats than this. Restart the cluster.")

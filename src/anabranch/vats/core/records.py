@@ -145,6 +145,16 @@ class Commit:
     released: list[int] = field(default_factory=list)
     destroyed: dict[int, None] = field(default_factory=dict)
 
+    @property
+    def size(self) -> int:
+        """The bytes of its messages, state and promises."""
+        size = 0
+        for _, batch in self.batches:
+            size += len(batch.data)
+        for row in (*self.saved, *self.changes, *self.promises):
+            size += len(row[3] or b"")
+        return size
+
 
 class Reader(Protocol):
     """The committed contents of a store. Raises `StoreError` for what it cannot read."""

@@ -4,11 +4,14 @@ from typing import Protocol
 
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Packet
+from anabranch.vats.hosts.runner import Meters
 from anabranch.vats.status import HostInfo
 
 
 class Fleet(Protocol):
     """The hosts, as the owner sees them. They hand their packets and notices to the client."""
+
+    def default_hosts(self) -> int: ...
 
     def start(self, client: Client) -> None: ...
 
@@ -37,5 +40,10 @@ class Fleet(Protocol):
 
     def blocker(self, host: int) -> str | None:
         """Say what stops a host until somebody mends it."""
+
+    def meters(self) -> list[Meters]: ...
+
+    def stop(self, seconds: float) -> None:
+        """Give the hosts that long for their last commits, and end them. `start` may follow."""
 
     def close(self) -> None: ...

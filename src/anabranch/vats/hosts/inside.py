@@ -10,9 +10,9 @@ from collections import deque
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Packet, host_name
 from anabranch.vats.core.records import OUTSIDE_DEATH, Limits, Notice
-from anabranch.vats.hosts.runner import Runner, claim
+from anabranch.vats.hosts.runner import Meters, Runner, claim
 from anabranch.vats.status import HostInfo
-from anabranch.vats.store.sqlite import SQLite
+from anabranch.vats.store.place import Place
 from anabranch.vats.store.tables import Store
 
 _HEAD_START = 0.01
@@ -22,15 +22,18 @@ _HEAD_START = 0.01
 class Inside:
     """Implements `Fleet`."""
 
-    def __init__(self, home: str, limits: Limits) -> None:
-        self._home, self._limits = home, limits
-        self._store = Store(SQLite(home))
+    def __init__(self, place: Place, limits: Limits) -> None:
+        self._home, self._limits = place.home, limits
+        self._store = Store(place.open("host-0 ", place.grace))
         self._inbox: deque[Packet] = deque()
         self._stirred = threading.Event()
         self._runner: Runner | None = None
         self._lives = 0
         self._ready_at = 0.0
         self._program_size = self._measure_program()
+
+    def default_hosts(self) -> int:
+        return 0
 
     def start(self, client: Client) -> None:
         self._client = client
@@ -78,7 +81,10 @@ class Inside:
     def blocker(self, host: int) -> str | None:
         return self._runner.trouble if self._runner else None
 
-    def close(self) -> None:
+    def meters(self) -> list[Meters]:
+        return [self._runner.meters if self._runner else Meters()]
+
+    def stop(self, seconds: float) -> None:
         try:
             while (runner := self._runner) and not runner.stopped:
                 runner.stop()
@@ -86,7 +92,9 @@ class Inside:
         finally:
             if self._runner:
                 self._runner.close()
-            self._store.database.close()
+
+    def close(self) -> None:
+        self._store.database.close()
 
     def _revive(self) -> Runner:
         client = self._client

@@ -14,27 +14,23 @@ from anabranch.base.processes import Channel, Surroundings
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import Life, Limits, Notice
 from anabranch.vats.hosts import program
-from anabranch.vats.hosts.runner import Runner
+from anabranch.vats.hosts.runner import Runner, open_store
+from anabranch.vats.hosts.supervised import HEARTBEAT, Beat
 from anabranch.vats.hosts.wires import Poller, Wires
-from anabranch.vats.store.sqlite import SQLite
-from anabranch.vats.store.tables import Replaced, Store
+from anabranch.vats.store.place import Place
+from anabranch.vats.store.tables import Replaced
 from anabranch.vats.supplies import Name, Supplies, by_home
 
-HEARTBEAT = 0.25
 PEER = struct.Struct("<q")
 """Comes with the descriptor of each new wire."""
-STOP = "stop"
 _SPIN = 0.0003
 
 
 class Start(NamedTuple):
     life: Life
+    place: Place
     limits: Limits
     surroundings: Surroundings
-
-
-class Beat(NamedTuple):
-    trouble: str | None
 
 
 def serve(incoming: str, outgoing: str, wiring: str) -> None:
@@ -72,7 +68,7 @@ class _Process:
         wiring.set_inheritable(False)
         self._wires = Wires(start.life.host)
         self._wires.watch(wiring.fileno())
-        store = Store(SQLite(start.life.home))
+        store = open_store(start.place, start.life)
         self._runner = Runner(start.life, store, start.limits, self._emit, self._wires.wake)
         self._deferred: set[int] = set()
         for number in (signal.SIGTERM, signal.SIGINT):  # systemd signals every process
@@ -96,7 +92,7 @@ class _Process:
             runner.step()
             if time.monotonic() > beat_at:
                 beat_at = time.monotonic() + HEARTBEAT
-                wires.tell(self._owner, Beat(runner.trouble))
+                wires.tell(self._owner, Beat(runner.trouble, runner.meters))
         wires.finish(self._owner)
 
     def _rewire(self) -> None:

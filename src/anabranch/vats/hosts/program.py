@@ -33,6 +33,8 @@ class Lender:
         """What the host has under each name that its code reads."""
         self.retired = False
         """Set it to have the host stop cleanly, and another start with fresh code."""
+        self.outdated = False
+        """Set it if the host lacks modules."""
         self.wanted: set[str] = set()
         """Names that the host asked for before they were defined."""
 
@@ -65,7 +67,9 @@ class Lender:
         """Has something that the host holds been defined anew, as a notebook does?"""
         program = _program()
         supplied = list(self._supplied.items())
-        if any(self._supplies.get(name, code) is not code for name, code in supplied):
+        if self.outdated or any(
+            self._supplies.get(name, code) is not code for name, code in supplied
+        ):
             return True
         codes = [item for item in list(self.lent.items()) if item[1] is not _DATA]
         return any(program.get(name, code) is not code for name, code in codes)

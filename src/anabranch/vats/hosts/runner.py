@@ -7,24 +7,40 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from anabranch.base.errors import StoreError
 from anabranch.vats.core.effects import Finished, perform
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Packet, Placement, host_name
 from anabranch.vats.core.records import Clock, Commit, Effect, Life, Limits, Notice
+from anabranch.vats.store.place import Place
 from anabranch.vats.store.tables import Store
 
 CLOCK = Clock(time.time, time.monotonic)
 EFFECTS_GRACE = 5.0
 """How long a clean stop waits for effects that are running."""
-_RETRY_SECONDS = 0.2
+_RETRY_SECONDS, _READING_PATIENCE = 0.2, 10.0
 
 
 def claim(
     store: Store, home: str, host: int, placement: Placement, client: int, blame: int
 ) -> Life:
-    return Life(home, host, placement, client, *store.claim(host, blame), os.urandom(8).hex())
+    return Life(
+        home, host, placement, client, *store.claim(host, client, blame), os.urandom(8).hex()
+    )
+
+
+def open_store(place: Place, life: Life) -> Store:
+    return Store(place.open(f"{host_name(life.host)} ", _READING_PATIENCE))
+
+
+class Meters(NamedTuple):
+    """Counts of one life."""
+
+    commits: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
 
 
 class Runner:
@@ -41,7 +57,7 @@ class Runner:
         self.host = Host(life, store, CLOCK, limits)
         self.trouble: str | None = None
         """Why the store refuses the commit that is waiting. Until it is made, input must wait."""
-        self.stopped = False
+        self.stopped, self.meters = False, Meters()
         self._store, self._emit, self._wake = store, emit, wake
         self._commit: Commit | None = None
         self._retry_at = 0.0
@@ -87,6 +103,7 @@ class Runner:
         return self._stop_by is not None and time.monotonic() > self._stop_by
 
     def _try_commit(self, commit: Commit) -> None:
+        start = time.monotonic()
         try:
             self._store.commit(commit)
         except StoreError as error:
@@ -97,7 +114,10 @@ class Runner:
             self.stopped = self._stop_by is not None
         else:
             self._commit = self.trouble = None
-            self.stopped = commit.last
+            self.stopped, (commits, size, seconds) = commit.last, self.meters
+            self.meters = Meters(
+                commits + 1, size + commit.size, seconds + time.monotonic() - start
+            )
             self.host.committed()
 
     def _launch(self, effect: Effect) -> None:

@@ -17,11 +17,13 @@ from anabranch.vats.core.client import Client
 from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.fleet import Fleet
+from anabranch.vats.hosts.runner import EFFECTS_GRACE
 
 log = logging.getLogger("anabranch")
 _CHECK = 0.25
 """How often a long wait asks whether it is in vain."""
 _STAND_BY = 0.005
+_STOPPING_SECONDS = EFFECTS_GRACE + 2
 
 
 class Session:
@@ -43,7 +45,7 @@ class Session:
         self._followers = 0
         self._threadwise = threading.local()
         self._waited_at = 0.0
-        self._closed = self._in_callback = False
+        self._closed = self._in_callback = self._restarting = False
         self._said: set[str] = set()
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads = [
@@ -64,11 +66,24 @@ class Session:
             self._threads[0].join()
         with self._lead:
             try:
-                self._fleet.close()
+                self._fleet.stop(_STOPPING_SECONDS)
             finally:
                 self.client.close()
                 self._callbacks.put(None)
         self._announce()
+
+    def restart(self, meanwhile: Callable[[], None]) -> None:
+        """Stop the hosts, and start those that the client then has."""
+        self._restarting = True
+        try:
+            self._fleet.wake()
+            with self._lead:
+                self._fleet.stop(_STOPPING_SECONDS)
+                meanwhile()
+                self._fleet.start(self.client)
+        finally:
+            self._restarting = False
+            self._announce()
 
     def notify(self, notice: Notice) -> None:
         if notice.text not in self._said:
@@ -119,7 +134,7 @@ class Session:
                 raise
 
     def _take_part(self, ready: Callable[[], object], seconds: float) -> None:
-        if not self._closed and self._lead.acquire(blocking=False):
+        if not (self._closed or self._restarting) and self._lead.acquire(blocking=False):
             try:
                 if not ready() and not self._closed:
                     self._step(seconds)
@@ -131,7 +146,7 @@ class Session:
         with self._progress:
             self._followers += 1
             try:
-                if (self._closed or self._lead.locked()) and not ready():
+                if (self._closed or self._restarting or self._lead.locked()) and not ready():
                     self._progress.wait(seconds)
             finally:
                 self._followers -= 1

@@ -1,6 +1,6 @@
 """What the store needs from a database, and the checksum that ends each of its blobs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -12,8 +12,6 @@ _CHECKSUM = 8
 
 
 class Cursor(Protocol):
-    @property
-    def rowcount(self) -> int: ...
     def execute(self, sql: str, values: Sequence[Any] = (), /) -> Any: ...
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> Any: ...
 
@@ -24,10 +22,20 @@ class Database(Protocol):
     def query(self, sql: str, *values: Any) -> list[Any]: ...
 
     def scan(self, sql: str, *values: Any) -> Iterator[Any]:
-        """Like `query`, for a caller that may stop early."""
+        """Like `query`, for more rows than memory takes. Use it in a snapshot."""
 
     def transaction(self) -> AbstractContextManager[Cursor]:
-        """Write all or nothing, after earlier writers. It is on disk when the block ends."""
+        """Write all or nothing. It is on disk when the block ends."""
+
+    def write(self, guard: str, values: Sequence[Any], fill: Callable[[Cursor], None]) -> bool:
+        """A transaction that reads nothing. If the guard's UPDATE changes no row, it writes
+        nothing and gives False. After an error it may have been written."""
+
+    def evict(self, user: str) -> None:
+        """Free the locks of the connections whose user's name starts so."""
+
+    def check(self) -> None:
+        """Raise if it is known to be damaged."""
 
     def snapshot(self) -> AbstractContextManager[object]:
         """Have the queries in the block see one moment."""

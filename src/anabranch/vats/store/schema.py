@@ -1,10 +1,14 @@
 """The tables. A change here, or to anything pickled into them, needs a new `FORMAT`."""
 
+import re
+
 FORMAT = 1
 
 TABLES = """
-CREATE TABLE cluster (epoch INTEGER NOT NULL, hosts INTEGER NOT NULL);
-INSERT INTO cluster VALUES (0, 0);
+CREATE TABLE cluster (
+    epoch INTEGER NOT NULL, hosts INTEGER NOT NULL, owner INTEGER NOT NULL,
+    refused INTEGER NOT NULL);
+INSERT INTO cluster VALUES (0, 0, 0, 0);
 
 CREATE TABLE hosts (
     host INTEGER PRIMARY KEY, epoch INTEGER NOT NULL, commits INTEGER NOT NULL,
@@ -56,3 +60,7 @@ CREATE TABLE held (
     data BLOB NOT NULL);
 CREATE INDEX held_by_host ON held (host, number);
 """
+
+
+def table_names() -> list[str]:
+    return re.findall(r"CREATE TABLE (\w+)", TABLES)

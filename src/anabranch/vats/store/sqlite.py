@@ -4,12 +4,13 @@ import contextlib
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from anabranch.base.errors import DamagedStoreError, StoreError, StoreVersionError
 from anabranch.base.sizes import MB
+from anabranch.vats.store.database import Cursor
 from anabranch.vats.store.schema import FORMAT, TABLES
 
 FILE = "store.sqlite"
@@ -46,7 +47,7 @@ class SQLite:
             raise
 
     @classmethod
-    def create(cls, folder: str) -> None:
+    def create(cls, folder: str, fill: Callable[[Cursor], None] | None = None) -> None:
         """Make the file if there is none. It appears whole, so an empty one is damaged."""
         if os.path.exists(path := os.path.join(folder, FILE)):
             return
@@ -54,6 +55,9 @@ class SQLite:
             raise DamagedStoreError(f"{path} is missing, but its log is there. Restore a backup.")
         with _new_file(folder) as connection:
             _lay_out(connection)
+            if fill:
+                fill(connection.execute("BEGIN"))
+                connection.commit()
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         try:
@@ -67,6 +71,15 @@ class SQLite:
 
     def transaction(self) -> "SQLite":
         return self
+
+    def write(self, guard: str, values: Sequence[Any], fill: Callable[[Cursor], None]) -> bool:
+        with self as sql:
+            if admitted := bool(sql.execute(guard, values).rowcount):
+                fill(sql)
+        return admitted
+
+    def evict(self, user: str) -> None:
+        """Locks end with their processes, and those are killed."""
 
     def __enter__(self) -> sqlite3.Cursor:
         try:
@@ -110,11 +123,6 @@ class SQLite:
             [(verdict,)] = self.query("PRAGMA integrity_check(1)")
             if verdict != "ok":
                 raise _damaged(self._folder, verdict.splitlines()[-1])
-
-    def copy_to(self, folder: str) -> None:
-        """Copy one moment of the store, while others go on writing."""
-        with _new_file(folder) as copy:
-            self._connection.backup(copy)
 
     def close(self) -> None:
         self._connection.close()

@@ -1,10 +1,14 @@
 """Read and write the protocol's records, in SQL that any `Database` can run."""
 
+import contextlib
+import functools
+import hashlib
 import math
 import pickle
 from typing import Any
 
-from anabranch.vats.core.messages import SLOTS, Message, Placement, describe_vat
+from anabranch.base.errors import StoreError, StoreInUseError
+from anabranch.vats.core.messages import SLOTS, Message, Placement, describe_vat, host_name
 from anabranch.vats.core.records import Batch, Commit, Effect, Hold, OnceRow, VatRow
 from anabranch.vats.store.database import Cursor, Database, seal, unseal
 
@@ -26,22 +30,49 @@ class Store:
 
     def begin_run(self, placement: Placement) -> int:
         """End every host's epoch, and forget earlier clients. Give the new client's epoch."""
+        self.database.evict("host-")
         with self.database.transaction() as sql:
             sql.execute("UPDATE hosts SET epoch = 0")
-            sql.execute("DELETE FROM lanes WHERE peer < 0")
-            sql.execute("DELETE FROM batches WHERE peer < 0")
-            sql.execute("DELETE FROM holds")
-            if self._query("SELECT hosts FROM cluster") != [(placement.hosts,)]:
-                self._move_vats(sql, placement)
-            return self._next_epoch(sql)
+            sql.execute("UPDATE cluster SET owner = ?", (epoch := self._next_epoch(sql),))
+            self._restart(sql, placement, always_move=False)
+        return epoch
 
-    def claim(self, host: int, blame: int) -> tuple[int, int, str]:
-        """Start a host's next life. Give its epoch, the blame for a death, and its attempts."""
+    def halt(self, client: int) -> dict[int, tuple[int, list[Batch]]]:
+        """End every host's epoch. Give how many of the client's messages each has committed, and
+        what it has for the client."""
+        self.database.evict("host-")
         with self.database.transaction() as sql:
+            sql.execute("UPDATE hosts SET epoch = 0")
+            self._require_owner(client)
+        progress = {}
+        for host, received in self._query(
+            "SELECT host, received FROM lanes WHERE peer = ?", client
+        ):
+            batches: list[Batch] = []
+            while more := self.batches(host, client, batches[-1].last if batches else 0, 1 << 26):
+                batches += more
+            progress[host] = received, batches
+        return progress
+
+    def rescale(self, client: int, placement: Placement) -> None:
+        """After `halt`: start every lane afresh. It is safe to repeat."""
+        with self.database.transaction() as sql:
+            sql.execute("UPDATE hosts SET epoch = 0")
+            self._require_owner(client)
+            self._restart(sql, placement, always_move=True)
+
+    def claim(self, host: int, client: int, blame: int) -> tuple[int, int, str]:
+        """Start a host's next life. Give its epoch, the blame for a death, and its attempts."""
+        self._require_owner(client)
+        self.database.evict(f"{host_name(host)} ")
+        with self.database.transaction() as sql:
+            sql.execute("UPDATE hosts SET epoch = 0 WHERE host = ?", (host,))  # waits for a commit
+            epoch = self._next_epoch(sql)
+            self._require_owner(client)
             [(died, attempts)] = self._query(
                 "SELECT running, attempts FROM hosts WHERE host = ?", host
             )
-            epoch, blame = self._next_epoch(sql), blame if died else 0
+            blame = blame if died else 0
             sql.execute(
                 "UPDATE hosts SET epoch = ?, commits = 0, running = 1 WHERE host = ?", (epoch, host)
             )
@@ -51,6 +82,10 @@ class Store:
             )
             sql.execute("DELETE FROM holds WHERE host = ?", (host,))
         return epoch, blame, attempts
+
+    def refusals(self) -> int:
+        """Give how many hosts have tried to commit after they were replaced."""
+        return int(self._query("SELECT refused FROM cluster")[0][0])
 
     def named(self, name: str) -> tuple[int, str] | None:
         """Give the id and the class name of the vat of that name."""
@@ -83,7 +118,7 @@ class Store:
 
     def in_flight(self) -> list[Message]:
         """Give the messages to vats that are committed but not yet received, each lane in order."""
-        rows = self.database.scan(
+        rows = self._query(
             """SELECT a.first, COALESCE(b.received, 0), a.data FROM batches a
                 LEFT JOIN lanes b ON b.host = a.peer AND b.peer = a.host
                 WHERE a.peer >= 0 AND a.last > COALESCE(b.received, 0)
@@ -94,6 +129,20 @@ class Store:
             for first, received, data in rows
             for message in _load(data, "a batch of messages")[max(0, received + 1 - first) :]
         ]
+
+    def _require_owner(self, client: int) -> None:
+        if self._query("SELECT owner FROM cluster") != [(-client,)]:
+            raise StoreInUseError(
+                "Another program has opened the store while this one was cut off from it, and "
+                "owns it now. End this one."
+            )
+
+    def _restart(self, sql: Cursor, placement: Placement, always_move: bool) -> None:
+        sql.execute("DELETE FROM lanes WHERE peer < 0")
+        sql.execute("DELETE FROM batches WHERE peer < 0")
+        sql.execute("DELETE FROM holds")
+        if always_move or self._query("SELECT hosts FROM cluster") != [(placement.hosts,)]:
+            self._move_vats(sql, placement)
 
     def _next_epoch(self, sql: Cursor) -> int:
         sql.execute("UPDATE cluster SET epoch = epoch + 1")
@@ -115,45 +164,41 @@ class Store:
 
     def commit(self, commit: Commit) -> None:
         """Raises `Replaced`, or a `StoreError` after which the same commit may be tried again."""
-        host = commit.host
-        with self.database.transaction() as sql:
-            if not self._admit(sql, commit):
-                return
-            for lane in commit.lanes:
-                sql.execute(
-                    "INSERT INTO lanes VALUES (?, ?, ?, ?) ON CONFLICT (host, peer) "
-                    "DO UPDATE SET sent = excluded.sent, received = excluded.received",
-                    (host, *lane),
-                )
-            for peer, last in commit.acknowledged:
-                sql.execute(
-                    "DELETE FROM batches WHERE host = ? AND peer = ? AND last <= ?",
-                    (host, peer, last),
-                )
-            for peer, (first, last, data) in commit.batches:
-                sql.execute(
-                    "INSERT INTO batches VALUES (?, ?, ?, ?, ?)",
-                    (host, peer, first, last, seal(data)),
-                )
-            self._write_state(sql, commit)
-            self._write_waiting(sql, commit)
-            if commit.destroyed:
-                for table in ("vats", "changes", "promises", "timers", "once"):
-                    sql.executemany(f"DELETE FROM {table} WHERE vat = ?", zip(commit.destroyed))
-
-    def _admit(self, sql: Cursor, commit: Commit) -> bool:
-        """Check the epoch. Gives False if the commit has already been made."""
         mine = (commit.host, commit.epoch, commit.number)
-        sql.execute(
+        if self.database.write(
             "UPDATE hosts SET commits = commits + 1, attempts = ?, running = ? "
             "WHERE host = ? AND epoch = ? AND commits + 1 = ?",
             (commit.attempts, int(not commit.last), *mine),
-        )
-        if sql.rowcount:
-            return True
+            functools.partial(self._write, commit),
+        ):
+            return
         if self._query("SELECT 1 FROM hosts WHERE host = ? AND epoch = ? AND commits = ?", *mine):
-            return False
+            return  # an earlier try has made it
+        with contextlib.suppress(StoreError), self.database.transaction() as sql:
+            sql.execute("UPDATE cluster SET refused = refused + 1")
         raise Replaced
+
+    def _write(self, commit: Commit, sql: Cursor) -> None:
+        host = commit.host
+        for lane in commit.lanes:
+            sql.execute(
+                "INSERT INTO lanes VALUES (?, ?, ?, ?) ON CONFLICT (host, peer) "
+                "DO UPDATE SET sent = excluded.sent, received = excluded.received",
+                (host, *lane),
+            )
+        for peer, last in commit.acknowledged:
+            sql.execute(
+                "DELETE FROM batches WHERE host = ? AND peer = ? AND last <= ?", (host, peer, last)
+            )
+        for peer, (first, last, data) in commit.batches:
+            sql.execute(
+                "INSERT INTO batches VALUES (?, ?, ?, ?, ?)", (host, peer, first, last, seal(data))
+            )
+        self._write_state(sql, commit)
+        self._write_waiting(sql, commit)
+        if commit.destroyed:
+            for table in ("vats", "changes", "promises", "timers", "once"):
+                sql.executemany(f"DELETE FROM {table} WHERE vat = ?", zip(commit.destroyed))
 
     def _write_state(self, sql: Cursor, commit: Commit) -> None:
         if commit.created:
@@ -193,7 +238,7 @@ class Store:
             )
         for (vat, key), once in commit.once.items():
             answered = once.at if once.outcome else None
-            _replace(sql, "once", vat, key, (answered, _dump(tuple(once))), "key")
+            _replace(sql, "once", vat, _short(key), (answered, _dump(tuple(once))), "key")
         for vat, hold in commit.holds.items():
             sql.execute("DELETE FROM holds WHERE vat = ?", (vat,))
             if hold is not None:
@@ -216,16 +261,22 @@ class Store:
         return self._query("SELECT peer, sent, received FROM lanes WHERE host = ?", host)
 
     def batches(self, host: int, peer: int, after: int, size: int) -> list[Batch]:
-        found = []
-        for first, last, data in self.database.scan(
-            "SELECT first, last, data FROM batches WHERE host = ? AND peer = ? AND last > ? "
-            "ORDER BY last",
-            *(host, peer, after),
+        later, until = "FROM batches WHERE host = ? AND peer = ? AND last > ?", after
+        for until, length in self._query(  # noqa: B007
+            f"SELECT last, LENGTH(data) {later} ORDER BY last LIMIT 1000", host, peer, after
         ):
-            found.append(Batch(first, last, unseal(data, "a batch of messages")))
-            if (size := size - len(data)) <= 0:
+            if (size := size - length) <= 0:
                 break
-        return found
+        rows = self._query(
+            f"SELECT first, last, data {later} AND last <= ? ORDER BY last",
+            host,
+            peer,
+            after,
+            until,
+        )
+        return [
+            Batch(first, last, unseal(data, "a batch of messages")) for first, last, data in rows
+        ]
 
     def vat(self, vat: int) -> VatRow | None:
         rows = self._query(
@@ -240,7 +291,7 @@ class Store:
         return describe_vat(vat, *row or ())
 
     def changes(self, vat: int, generation: int) -> list[tuple[int, int, bytes]]:
-        rows = self.database.scan(
+        rows = self._query(
             "SELECT generation, number, data FROM changes WHERE vat = ? AND generation >= ? "
             "ORDER BY generation, number",
             *(vat, generation),
@@ -252,7 +303,9 @@ class Store:
         return [(number, unseal(data, "a promise")) for number, data in rows]
 
     def once(self, vat: int, key: str) -> OnceRow | None:
-        row = _first(self._query("SELECT data FROM once WHERE vat = ? AND key = ?", vat, key))
+        row = _first(
+            self._query("SELECT data FROM once WHERE vat = ? AND key = ?", vat, _short(key))
+        )
         return row and OnceRow(*_load(row[0], "a once key"))
 
     def has_once_before(self, time: float) -> bool:
@@ -292,6 +345,11 @@ def _replace(
     sql.execute(f"DELETE FROM {table} WHERE vat = ? AND {column} = ?", (vat, key))
     if rest:
         sql.execute(f"INSERT INTO {table} VALUES (?, ?{', ?' * len(rest)})", (vat, key, *rest))
+
+
+def _short(key: str) -> str:
+    """An index takes no long keys."""
+    return key if len(key) <= 200 else "#" + hashlib.sha256(key.encode()).hexdigest()
 
 
 def _first(rows: list[Any]) -> Any:

@@ -63,8 +63,14 @@ class Server:
     def __repr__(self) -> str:
         return "<PostgreSQL>"
 
+    @property
+    def address(self) -> str:
+        """Its URL, with no user or password."""
+        host, port, name = (self._options.get(part, "") for part in ("host", "port", "dbname"))
+        return f"postgresql://{host}{f':{port}' if port else ''}/{name}"
+
     def connect(self, **options: Any) -> Any:
-        return library().connect(**(_DEFAULTS | self._options), **options)
+        return library().connect(**(_DEFAULTS | self._options | options))
 
     @contextlib.contextmanager
     def naming_errors(self, kind: type[Error], what: str) -> Iterator[None]:

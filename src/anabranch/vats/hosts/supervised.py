@@ -1,0 +1,177 @@
+"""What fleets of separate processes share: a thread for each host, which starts life after life."""
+
+import contextlib
+import logging
+import threading
+import time
+from typing import NamedTuple
+
+from anabranch.base.errors import StoreError
+from anabranch.vats.core.client import Client
+from anabranch.vats.core.messages import host_name
+from anabranch.vats.core.records import OUTSIDE_DEATH, Life, Limits, Notice
+from anabranch.vats.hosts import program
+from anabranch.vats.hosts.runner import Meters, claim
+from anabranch.vats.status import HostInfo
+from anabranch.vats.store.place import Place
+from anabranch.vats.store.tables import Store
+from anabranch.vats.supplies import Supplies
+
+HEARTBEAT, TICK = 0.25, 0.1
+STOP = "stop"
+_SLOW_SECONDS = 3.0
+_STARTING_SECONDS = 30.0
+_LONGEST_PAUSE = 2.0
+Ending = tuple[str | None, int]
+"""How a life ended, unless cleanly, and how much that points at its work."""
+
+
+class Beat(NamedTuple):
+    trouble: str | None
+    meters: Meters
+
+
+class CannotStart(Exception):
+    """There is nowhere for the host to run."""
+
+
+class Supervised:
+    """Implements part of `Fleet`."""
+
+    def __init__(self, place: Place, limits: Limits, patience: float, supplies: Supplies) -> None:
+        self.place, self.limits, self.patience, self.supplies = place, limits, patience, supplies
+        self.supervisors: list[Supervisor] = []
+
+    def start(self, client: Client) -> None:
+        self.client, self.notify = client, client.driver.notify
+        self.supervisors = list(map(self._supervisor, range(client.placement.hosts)))
+        for supervisor in self.supervisors:
+            supervisor.thread.start()
+        for supervisor in self.supervisors:
+            supervisor.started.wait()
+
+    def _supervisor(self, host: int) -> "Supervisor":
+        raise NotImplementedError
+
+    def step(self, seconds: float) -> None:
+        raise NotImplementedError
+
+    def stop(self, seconds: float) -> None:
+        try:
+            for supervisor in self.supervisors:
+                supervisor.stop()
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline and any(s.is_running for s in self.supervisors):
+                self.step(0.005)
+            self.step(0)
+        finally:
+            for supervisor in self.supervisors:
+                supervisor.kill()
+            for supervisor in self.supervisors:
+                if supervisor.is_running:
+                    supervisor.thread.join()
+
+    def check(self, name: str, code: object) -> None:
+        program.check(name, code)
+
+    def refresh(self) -> None:
+        for supervisor, lender in self._retire_stale():
+            while supervisor.lender is lender and not supervisor.blocker and supervisor.is_running:
+                time.sleep(0.01)
+
+    def _retire_stale(self) -> list[tuple["Supervisor", program.Lender]]:
+        stale = [(s, lender) for s in self.supervisors if (lender := s.lender).is_stale()]
+        for _, lender in stale:
+            lender.retired = True
+        return stale
+
+    def has_new_code(self) -> bool:
+        self._retire_stale()
+        return any([supervisor.lender.take_arrivals() for supervisor in self.supervisors])  # noqa: C419
+
+    def hosts(self) -> list[HostInfo]:
+        return [supervisor.info() for supervisor in self.supervisors]
+
+    def meters(self) -> list[Meters]:
+        return [supervisor.meters for supervisor in self.supervisors]
+
+    def blocker(self, host: int) -> str | None:
+        return next((supervisor.blocker for supervisor in self.supervisors[host : host + 1]), None)
+
+
+class Supervisor:
+    """A thread of the owner. It also answers its host's requests for code."""
+
+    def __init__(self, host: int, fleet: Supervised) -> None:
+        self.host, self.name = host, host_name(host)
+        self.lender, self.meters = program.Lender(fleet.supplies), Meters()
+        self.blocker: str | None = None
+        self.pid: int | None = None
+        self.machine = ""
+        self.labels: dict[str, str] = {}
+        self.started = threading.Event()
+        self.thread = threading.Thread(target=self._run, name=f"anabranch-{self.name}", daemon=True)
+        self._supervised, self._lives = fleet, 0
+        self._silent = 0.0
+        """Counted in ticks, so that time in which the owner was suspended is left out."""
+        self._heard = False
+        self._ended = threading.Event()
+
+    @property
+    def is_running(self) -> bool:
+        return self.thread.is_alive()
+
+    def hear(self, beat: Beat) -> None:
+        self._silent, self._heard, self.blocker, self.meters = 0.0, True, *beat
+
+    def info(self) -> HostInfo:
+        trouble = self.blocker
+        if trouble is None and self._heard and self._silent > _SLOW_SECONDS:
+            trouble = f"it has not answered for {self._silent:.0f} s: {self._why_silent()}"
+        restarts = max(0, self._lives - 1)
+        return HostInfo(self.name, self.pid, self.machine, self.labels, restarts, trouble)
+
+    def stop(self) -> None:
+        """Have the host make its last commit and exit."""
+        self._ended.set()
+
+    def kill(self) -> None:
+        raise NotImplementedError
+
+    def _live(self, life: Life) -> Ending:
+        raise NotImplementedError
+
+    def _why_silent(self) -> str:
+        return "a turn is running long"
+
+    def _begin(self) -> None:
+        self.lender, self._silent = program.Lender(self._supervised.supplies), 0.0
+        self._lives += 1
+
+    def _is_overdue(self) -> bool:
+        patience = self._supervised.patience
+        return self._silent > (patience if self._heard else max(patience, _STARTING_SECONDS))
+
+    def _run(self) -> None:
+        blame, pause, false_starts = OUTSIDE_DEATH, 0.0, 0
+        while not self._ended.wait(pause):
+            self._heard = False
+            try:
+                how, blame = self._live(self._claim(blame))
+            except (StoreError, OSError, CannotStart) as error:
+                how, self.blocker = f"cannot start: {error}", str(error)
+            false_starts = 0 if self._heard or not how or "SIGKILL" in how else false_starts + 1
+            if false_starts > 5 and not self.blocker:
+                self.blocker = f"each time it is started, it {how}"
+            self.started.set()
+            if how and not self._ended.is_set() and pause < _LONGEST_PAUSE:
+                text = f"{self.name} {how.rstrip('.')}. Starting another."
+                self._supervised.notify(Notice(logging.WARNING, text))
+            # A host that dies in a turn is replaced at once. One that cannot start is not.
+            pause = min(max(2 * pause, TICK), _LONGEST_PAUSE) if self.blocker else 0.0
+
+    def _claim(self, blame: int) -> Life:
+        fleet, client = self._supervised, self._supervised.client
+        with contextlib.closing(fleet.place.open()) as database:
+            store, home = Store(database), fleet.place.home
+            return claim(store, home, self.host, client.placement, client.address, blame)
