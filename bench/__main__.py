@@ -4,10 +4,10 @@ import os
 import platform
 import sys
 
-from bench import federated, live, one_machine, programs, vats, web, workflows
+from bench import federated, live, machines, one_machine, programs, vats, web, workflows
 
 BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | workflows.BENCHMARKS
-BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS
+BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.BENCHMARKS
 
 
 def main(names):

@@ -144,6 +144,9 @@ class Postgres(Server):
             cursor = connection.execute(statement, values)
             return cursor.fetchall() if cursor.description else None
 
+    def processes(self):
+        return [(server := psutil.Process(self.process.pid)), *server.children()]
+
     def table(self, columns):
         self.run(f"CREATE TABLE {(name := f't{next(_numbers)}')} ({columns})")
         return name

@@ -144,6 +144,7 @@ def strike(machines):
     say("killing a machine")
     machines.kill(0)
     eventually(lambda: address_of(0) not in places(), 60)
+    eventually(lambda: address_of(0) not in machines.alive(), 60)
     machines.start(0)
     going_on()
 
@@ -154,6 +155,7 @@ def strike(machines):
     eventually(lambda: address_of(1) not in places(), 60)
     eventually(lambda: machines.postgres.run(refusals) != [(0,)], 30)
     say("the store has refused the replaced host")
+    eventually(lambda: address_of(1) not in machines.alive(), 60)
     machines.let_back(1)
     going_on()
 
@@ -164,11 +166,11 @@ def strike(machines):
     going_on()
 
     say("killing the driver")
-    machines.kill(1)  # Ray does not take back a machine that it has given up
+    assert machines.alive() == {address_of(0), address_of(2)}  # Ray takes no machine back
+    machines.kill(1)
     machines.start(1)
     driver.kill()
     driver.wait()
-    eventually(lambda: len(machines.alive()) == 3, 60)
     stop.set()
     writer.join()
     subprocess.run([*command, "last"], check=True, timeout=150)

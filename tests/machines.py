@@ -44,7 +44,7 @@ def address_of(number):
 class Machines(contextlib.ExitStack):
     def __init__(self, count=3, cores=1):
         super().__init__()
-        self._count, self._cores, self._processes, self._links = count, cores, {}, {}
+        self._count, self._cores, self._processes = count, cores, {}
 
     def __enter__(self):
         super().__enter__()
@@ -59,7 +59,8 @@ class Machines(contextlib.ExitStack):
             RAY_AUTH_TOKEN=os.urandom(16).hex(),
         )
         for bridge, address in (("ray", HEAD), ("store", STORE)):
-            ip(f"link add name {bridge} type bridge")
+            # Without an address of its own, a bridge's changes as machines come and go.
+            ip(f"link add name {bridge} address 02:00:00:00:ff:0{len(bridge)} type bridge")
             ip(f"address add {address}/24 dev {bridge}")
             ip(f"link set dev {bridge} up")
         self.postgres = self.enter_context(Postgres(STORE))
@@ -71,13 +72,12 @@ class Machines(contextlib.ExitStack):
         ]
         self.enter_context(running([*_RAY, *head], self.folder / "ray.log"))
         eventually(lambda: b"Ray runtime started" in (self.folder / "ray.log").read_bytes(), 90)
-        for number in range(self._count):
-            self.start(number)
         import ray
 
         ray.init(logging_level="ERROR", log_to_driver=False)
         self.callback(ray.shutdown)
-        eventually(lambda: len(self.alive()) == self._count, 90)
+        for number in range(self._count):
+            self.start(number)
         return self
 
     def alive(self):
@@ -94,7 +94,7 @@ class Machines(contextlib.ExitStack):
         process = self.enter_context(running(command, self.folder / "ray.log", **options))
         own = os.readlink("/proc/self/ns/net")
         eventually(lambda: os.readlink(f"/proc/{process.pid}/ns/net") != own)
-        self._processes[number], self._links[number] = process, f"ray{process.pid}"
+        self._processes[number] = process.pid, os.readlink(f"/proc/{process.pid}/ns/net")
         ip("link set dev lo up", process.pid)
         for network, bridge in enumerate(("ray", "store")):
             link = f"{bridge}{process.pid}"
@@ -104,20 +104,22 @@ class Machines(contextlib.ExitStack):
             ip(f"address add 10.9.{network}.{number + 10}/24 dev {bridge}", process.pid)
             ip(f"link set dev {bridge} up", process.pid)
         process.stdin.close()
+        # One at a time, since they choose the names of their sockets in one folder.
+        eventually(lambda: address_of(number) in self.alive(), 90)
 
     def kill(self, number):
         """As by a power cut: its peers are told nothing."""
-        pid = self._processes[number].pid
-        network = os.readlink(f"/proc/{pid}/ns/net")
+        pid, network = self._processes[number]
         for bridge in ("ray", "store"):
-            ip(f"link set dev {bridge}{pid} nomaster")
+            if f"{bridge}{pid}" in psutil.net_if_stats():
+                ip(f"link set dev {bridge}{pid} nomaster")
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.NoSuchProcess):
                 if os.readlink(f"/proc/{process.pid}/ns/net") == network:
                     process.kill()
 
     def cut_off(self, number):
-        ip(f"link set dev {self._links[number]} nomaster")
+        ip(f"link set dev ray{self._processes[number][0]} nomaster")
 
     def let_back(self, number):
-        ip(f"link set dev {self._links[number]} master ray")
+        ip(f"link set dev ray{self._processes[number][0]} master ray")

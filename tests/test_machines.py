@@ -249,14 +249,16 @@ ON_A_PRIVATE_RAY = """
         ab.wait(answers[0])
         os.kill(cluster.hosts()[1].pid, signal.SIGKILL)
         print(ab.wait(ab.gather(answers)) == list(range(1, 2001)), ab.wait(two.add()))
-        print([host.restarts for host in cluster.hosts()])
+        restarts = [host.restarts for host in cluster.hosts()]
+        cluster.scale(3)
+        print(restarts, ab.wait(one.add(two)), cluster._store.refusals())
 """
 
 
 def test_one_machine_of_ray_may_use_a_folder(scripts):
     (scripts.folder / "job.py").write_text(textwrap.dedent(ON_A_PRIVATE_RAY))
     output = subprocess.check_output(isolated(sys.executable, "job.py"), cwd=scripts.folder)
-    assert output.endswith(b"True 2001\n[0, 1]\n")
+    assert output.endswith(b"True 2001\n[0, 1] 2002 0\n")
 
 
 @pytest.mark.timeout(600)

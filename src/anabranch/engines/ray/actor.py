@@ -68,7 +68,8 @@ def actor_class(enter: Callable[..., Any]) -> type:
         def meet(self, actors: dict[int, Any]) -> None:
             self.host.meet(actors)
 
-        def give(self) -> bytes:
+        def give(self, data: bytes) -> bytes:
+            self.host.take(data)
             return bytes(self.host.give())
 
     return AnabranchHost
@@ -87,6 +88,8 @@ class _Host:
         self._outbox: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._lent: queue.SimpleQueue[Lent] = queue.SimpleQueue()
         self._couriers: dict[int, Courier] = {}
+        self._ordering, self._loads = threading.Lock(), 0
+        self._early: dict[int, list[Any]] = {}
         self._for_owner: list[Any] = []
         self._rays_main, sys.modules["__main__"] = (
             sys.modules["__main__"],
@@ -99,10 +102,21 @@ class _Host:
         threading.Thread(target=self._live, args=(start,), name="anabranch", daemon=True).start()
 
     def take(self, data: bytes) -> None:
-        arrivals = pickle.loads(data)
+        number, arrivals = pickle.loads(data)
+        with self._ordering:
+            if not number:
+                return self._admit(arrivals)
+            self._early[number] = arrivals
+            while self._loads + 1 in self._early:
+                self._loads += 1
+                self._admit(self._early.pop(self._loads))
+        return None
+
+    def _admit(self, arrivals: list[Any]) -> None:
         for lent in [arrival for arrival in arrivals if type(arrival) is Lent]:
             self._lent.put(lent)
-        self._inbox.put(arrivals)
+        if arrivals:
+            self._inbox.put(arrivals)
 
     def meet(self, actors: dict[int, Any]) -> None:
         self._inbox.put([_Peer(*peer) for peer in actors.items()])

@@ -33,6 +33,8 @@ from anabranch.vats.hosts.waking import Waking
 from anabranch.vats.store.place import Place
 from anabranch.vats.supplies import Supplies
 
+_NEXT_CALL = 0.001
+"""After an answer, a call that follows this soon saves a call of Ray's."""
 _SUSPECT_SECONDS = 60.0
 """For how long a machine that did not answer is the last choice."""
 
@@ -181,7 +183,7 @@ class _ActorSupervisor(Supervisor):
                 how, blame = self._watch(handle, courier)
             except Exception as error:
                 lines = str(error).strip().splitlines() or [repr(error)]
-                how = f"was lost on {self.machine}: {lines[-1][:300]}"
+                how = f"was lost on {self.machine}: {lines[-1].strip()[:300]}"
                 alive = any(n["NodeID"] == node["NodeID"] for n in _safely(fleet._alive))
                 blame = OUTSIDE_DEATH if alive else 0
                 if not isinstance(error, ray.exceptions.ActorDiedError):
@@ -192,7 +194,7 @@ class _ActorSupervisor(Supervisor):
 
     def _watch(self, handle: Any, courier: Courier) -> Ending:
         fleet, ray, stopping = self._fleet, self._fleet.ray, False
-        given = handle.give.remote()
+        given = handle.give.remote(courier.hand_over(0))
         while not self._killed:
             if self._broken:
                 raise self._broken[0]
@@ -209,6 +211,7 @@ class _ActorSupervisor(Supervisor):
                 self._silent += TICK
                 continue
             self._polled_at = time.monotonic()
+            courier.hold()
             for arrival in arrivals:
                 if type(arrival) is actor.Ended:
                     if arrival.why and arrival.why.startswith("cannot go on: "):
@@ -216,7 +219,7 @@ class _ActorSupervisor(Supervisor):
                     return arrival.why, OUTSIDE_DEATH
                 self._handle(arrival, courier)
             fleet.wake()
-            given = handle.give.remote()
+            given = handle.give.remote(courier.hand_over(_NEXT_CALL))
         return None, OUTSIDE_DEATH
 
     def _handle(self, arrival: Any, courier: Courier) -> None:
