@@ -21,7 +21,7 @@ bench: .venv/.dev
 
 # Needs uv.
 pins:
-	uv pip compile pyproject.toml requirements-dev.in --all-extras --universal --python-version 3.11 \
+	uv pip compile pyproject.toml requirements-dev.in --extra all --extra testing --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements-dev.txt
 
 $(BIN)/python:
@@ -34,4 +34,5 @@ $(BIN)/python:
 
 .venv/.dev: .venv/.core
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps coherence-client==2.0.4
 	@touch $@

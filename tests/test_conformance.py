@@ -1,3 +1,5 @@
+import pytest
+from hadoop import installed
 from servers import need_java
 
 from anabranch import engines
@@ -48,3 +50,13 @@ class TestSpark(EngineSuite):
     def make_engine(self):
         need_java()
         return engines.Spark(workers=2)
+
+
+class TestMapReduce(EngineSuite):
+    random_pipelines = 5
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls):
+        with installed(), engines.MapReduce(workers=2) as engine:
+            yield engine

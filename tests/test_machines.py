@@ -84,6 +84,7 @@ def test_postgres_refusals_name_the_cause_and_never_the_password(postgres, schem
         (schema, "format 99"),
         (f"{postgres.url}?schema=taken", "not empty"),
         (f'{postgres.url}?schema=a"b', "small letters"),
+        (f"host=127.0.0.1 password={PASSWORD}", "Give PostgreSQL as"),
         (schema.replace("tester", "nobody"), "authentication failed"),
         (schema.replace(str(postgres.port), "1"), "does not answer"),
     ]:
@@ -154,6 +155,36 @@ def test_waits_outlast_a_restart_of_postgres_and_health_tells_of_it(postgres, sc
         eventually(place_of(schema).word)
         with pytest.raises(ab.StoreInUseError):
             ab.Cluster(schema)
+
+
+def test_a_frozen_server_does_not_hang_the_owner(postgres, schema):
+    with ab.Cluster(schema, hosts=1) as cluster:
+        for process in (frozen := postgres.processes()):
+            process.suspend()
+        try:
+            with pytest.raises(ab.StoreError, match="does not answer"):
+                cluster.find("any")
+        finally:
+            for process in frozen:
+                process.resume()
+        assert ab.wait(cluster.spawn(Counter, name="any").add()) == 1
+
+
+def test_an_owner_whose_store_was_taken_over_ends(new_store):
+    with ab.Cluster(new_store, hosts=1) as cluster:
+        ab.wait((counter := cluster.spawn(Counter)).add())
+        with contextlib.closing(place_of(new_store).open()) as database:
+            Store(database).begin_run(Placement(1))
+        with pytest.raises(ab.StoreInUseError):
+            ab.wait(counter.add())
+        with pytest.raises(ab.StoreInUseError):
+            cluster.run()
+
+
+def test_a_copy_that_was_cut_off_is_no_store(tmp_path):
+    (tmp_path / "store.sqlite.copy").touch()
+    with pytest.raises(ab.DamagedStoreError, match="not finished"):
+        ab.Cluster(tmp_path)
 
 
 def test_a_store_moves_to_postgres_and_back(tmp_path, schema):

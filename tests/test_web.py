@@ -25,6 +25,7 @@ from servers import NO_ROUTE_OUT, eventually, need_namespaces
 import anabranch as ab
 from anabranch import operations as ops
 from anabranch import sources, web
+from anabranch.engines.remote.modules import packed_modules
 from anabranch.examples.key_value import Visits
 from anabranch.web import client, wire
 from anabranch.web.server import uvicorn_for
@@ -337,6 +338,12 @@ def test_under_another_secret_a_vat_sleeps_and_loses_nothing(tmp_path, url, monk
             ab.wait(holder.tell(None, "kept"))
     with ab.Cluster(tmp_path, hosts=1):
         eventually(lambda: call(url, "all") == [["kept"]])
+
+
+def test_streams_run_beside_a_server(served):
+    with ab.engines.Local(workers=1) as engine:
+        assert ab.stream([1]).with_engine(engine).map(str).to_list() == ["1"]
+    assert packed_modules()
 
 
 def test_mounted_in_fastapi(served, desk, caplog):

@@ -47,6 +47,7 @@ from anabranch.streams.collector import ByKeyCollector, Collector
 from anabranch.streams.reading import (
     divert,
     read,
+    read_coherence,
     read_csv,
     read_jsonl,
     read_kafka,
@@ -181,6 +182,7 @@ __all__ = [
     "partitioned",
     "promise",
     "read",
+    "read_coherence",
     "read_csv",
     "read_jsonl",
     "read_kafka",

@@ -1,5 +1,6 @@
 """The sinks, for `stream.write`, `ab.divert` and workflows."""
 
+from anabranch.connectors.coherence.sink import CoherenceSink as coherence
 from anabranch.connectors.csv.sink import CsvSink as csv
 from anabranch.connectors.discard import DiscardSink as discard
 from anabranch.connectors.function import FunctionSink as function
@@ -10,4 +11,15 @@ from anabranch.connectors.postgres.sink import PostgresSink as postgres
 from anabranch.connectors.text import TextSink as text
 from anabranch.streams.calls import CallSink as calls
 
-__all__ = ["calls", "csv", "discard", "function", "jsonl", "kafka", "parquet", "postgres", "text"]
+__all__ = [
+    "calls",
+    "coherence",
+    "csv",
+    "discard",
+    "function",
+    "jsonl",
+    "kafka",
+    "parquet",
+    "postgres",
+    "text",
+]

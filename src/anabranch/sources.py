@@ -1,5 +1,6 @@
 """The sources that `ab.stream` and `ab.read_*` wrap."""
 
+from anabranch.connectors.coherence.source import CoherenceSource as coherence
 from anabranch.connectors.csv.source import CsvSource as csv
 from anabranch.connectors.items import Items as items
 from anabranch.connectors.jsonl import JsonlSource as jsonl
@@ -8,4 +9,4 @@ from anabranch.connectors.parquet import ParquetSource as parquet
 from anabranch.connectors.postgres.source import PostgresSource as postgres
 from anabranch.connectors.text import TextSource as text
 
-__all__ = ["csv", "items", "jsonl", "kafka", "parquet", "postgres", "text"]
+__all__ = ["coherence", "csv", "items", "jsonl", "kafka", "parquet", "postgres", "text"]

@@ -17,6 +17,11 @@ Scope = Literal["process", "machine", "anywhere"]
 """From where some data can be reached."""
 
 _READ_AHEAD = 2 << 20
+_OURS = {
+    "hdfs": ("anabranch.connectors.hdfs:Hdfs", "hadoop"),
+    "coherence": ("anabranch.connectors.coherence.files:CoherenceFiles", "coherence"),
+}
+"""File systems that fsspec lacks or has another of, each with its extra."""
 _URL = re.compile(r"([A-Za-z][\w+.-]+)(://|::)")
 
 
@@ -68,11 +73,20 @@ class Location:
 
     def filesystem(self) -> tuple[Any, str]:
         """Give the fsspec file system and the path within it."""
+        import pkgutil
+
         from fsspec.core import url_to_fs
 
+        scheme = self.path.partition("://")[0]
         try:
+            if scheme in _OURS:
+                cls: Any = pkgutil.resolve_name(_OURS[scheme][0])
+                options = cls._get_kwargs_from_urls(self.path) | dict(self.options)
+                return cls(**options), cls._strip_protocol(self.path)
             system, path = url_to_fs(self.path, **self.options)
         except ImportError as error:
+            if scheme in _OURS:
+                raise missing_extra(_OURS[scheme][1], error) from error
             if self.path.startswith(("s3://", "s3a://")):
                 raise missing_extra("s3", error) from error
             raise MissingExtraError(f"{self} needs another package: {error}") from error

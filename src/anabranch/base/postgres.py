@@ -1,6 +1,7 @@
 """Connect to PostgreSQL, and turn its errors into ours, without the connection's secrets."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -57,7 +58,7 @@ class Server:
             raise UsageError(
                 "The connection string cannot be parsed, and is not shown, since it may hold a "
                 "password.\nWrite postgresql://user:password@host/database, with any @, / or % in "
-                "the password escaped as in a URL."
+                "the password escaped as in a URL, and only options that libpq knows."
             )
 
     def __repr__(self) -> str:
@@ -83,7 +84,8 @@ class Server:
             state = error.sqlstate or ("08" if isinstance(error, psycopg.OperationalError) else "")
             if state.startswith(_PASSING):
                 reason = " ".join(reason.split())
-                raise UnavailableError(f"PostgreSQL does not answer: {reason}") from None
+                how = "refuses" if re.search("FATAL|read-only", reason) else "does not answer"
+                raise UnavailableError(f"PostgreSQL {how}: {reason}") from None
             raise kind(f"{what}: {reason}") from None
 
 

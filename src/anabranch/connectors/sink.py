@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from anabranch.base.errors import UsageError
 from anabranch.base.locations import Scope
 
 T_contra = TypeVar("T_contra", contravariant=True)
+task_number = ContextVar("task_number", default=0)
+"""For a writer: the same in every attempt of a task, and in no other task of its job."""
 
 
 class Writer(ABC, Generic[T_contra]):

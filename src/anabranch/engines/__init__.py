@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from anabranch.engines.inline import Inline
     from anabranch.engines.live.engine import Live
     from anabranch.engines.local.engine import Local
+    from anabranch.engines.mapreduce.engine import MapReduce
     from anabranch.engines.ray.engine import Ray
     from anabranch.engines.spark.engine import Spark
 
@@ -23,6 +24,7 @@ __all__ = [
     "Inline",
     "Live",
     "Local",
+    "MapReduce",
     "Offer",
     "Program",
     "Ray",
@@ -37,6 +39,7 @@ _MODULES = {
     "Inline": "inline",
     "Live": "live.engine",
     "Local": "local.engine",
+    "MapReduce": "mapreduce.engine",
     "Ray": "ray.engine",
     "Spark": "spark.engine",
 }

@@ -1,6 +1,7 @@
 """Run stages on their engines, from the client. A job owns all that is temporary."""
 
 import contextlib
+import itertools
 import os
 import time
 import weakref
@@ -87,6 +88,7 @@ class Job:
         self._sessions: dict[Engine, Session] = {}
         self._runs: weakref.WeakSet[Generator[Done, None, None]] = weakref.WeakSet()
         self._scratch: Any = None
+        self._numbers = itertools.count(1)
         self._earlier: list[StageReport] = []
         self._stack = contextlib.ExitStack()
         """Unwinds when the job ends, after its tasks have been stopped."""
@@ -174,7 +176,8 @@ class Job:
         tasks = []
         for for_inlet, inputs, for_outlet in wave:
             rows = [given.rows for given in inputs]
-            work = Work(stage.number, for_inlet, for_outlet + arguments, rows, outputs, in_report)
+            given_to = for_inlet, for_outlet + arguments
+            work = Work(stage.number, *given_to, rows, outputs, in_report, next(self._numbers))
             tasks.append(Task(codec.dumps(work), [given.block for given in inputs], outputs))
         if stage.engine not in self._sessions:
             self._sessions[stage.engine] = stage.engine.open(program)

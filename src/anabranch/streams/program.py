@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
 from anabranch.base.failures import Failure, Serializer
+from anabranch.connectors.sink import task_number
 from anabranch.streams.context import Context, Report
 from anabranch.streams.frames import NoCodec
 from anabranch.streams.fusion import EnoughError, Loop, Outlet
@@ -39,6 +40,7 @@ class Work(NamedTuple):
     outputs: int
     in_report: int
     """The bytes for the client that may travel in the report, saving a trip for the block."""
+    task: int
 
 
 class Program:
@@ -87,7 +89,7 @@ class Program:
 
 
 def _run(stages: Mapping[int, StageCode], context: Context, work: Work, inputs: Inputs) -> Report:
-    stage, outlet = stages[work.stage], None
+    stage, outlet, outer = stages[work.stage], None, task_number.set(work.task)
     nested, in_task.active = getattr(in_task, "active", False), True
     try:
         with context.blaming(stage.outlet_label):
@@ -106,6 +108,7 @@ def _run(stages: Mapping[int, StageCode], context: Context, work: Work, inputs: 
         context.report.failure = error
     finally:
         in_task.active = nested
+        task_number.reset(outer)
     return context.report
 
 

@@ -221,3 +221,10 @@ def read_postgres(
         every=every,
     )
     return read(source)
+
+
+def read_coherence(cache: str, *, address: str | None = None, what: str = "entries") -> Stream[Any]:
+    """The "entries", "keys" or "values" of a NamedCache, through the gRPC proxy at `address`."""
+    from anabranch.connectors.coherence.source import CoherenceSource
+
+    return read(CoherenceSource(cache, address=address, what=what))

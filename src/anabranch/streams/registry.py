@@ -15,7 +15,7 @@ GROUP = "anabranch.engines"
 # Looking through the installed entry points takes longer than a small job, so ours come first.
 _BUILT_IN = {
     name: name.capitalize() for name in ("inline", "local", "ray", "spark", "dask", "live")
-}
+} | {"mapreduce": "MapReduce"}
 _engines: dict[str, Engine] = {}
 _lock = threading.RLock()
 

@@ -136,6 +136,8 @@ class Cluster(Owner):
             raise UsageError("A cluster with hosts=0 has no processes to add to.")
         _check_hosts(hosts, 1)
         placement = Placement(int(hosts))
+        with self._read() as store:
+            store.refusals()  # if the store is away, say so now, with the hosts still running
 
         def move() -> None:
             progress = self._patiently(lambda: self._store.halt(client.address))
@@ -151,13 +153,12 @@ class Cluster(Owner):
                 raise
 
     def _patiently(self, work: Callable[[], T]) -> T:
-        deadline = time.monotonic() + self._place.grace
         while True:
             try:
                 with self._read():
                     return work()
             except StoreError as error:
-                if type(error) is not StoreError or time.monotonic() > deadline:
+                if type(error) is not StoreError:
                     raise
                 time.sleep(0.2)
 
@@ -175,9 +176,11 @@ class Cluster(Owner):
                 for number in (signal.SIGTERM, signal.SIGINT):
                     previous = signal.signal(number, lambda *_: self._stopping.set())
                     restore.callback(signal.signal, number, previous)
-            while not self._stopping.is_set():
+            while not (self._stopping.is_set() or self._fleet.deposed):
                 time.sleep(0.05)
-        self.close()
+        self.close(wait=not self._fleet.deposed)
+        if self._fleet.deposed:
+            raise self._fleet.deposed
 
     def close(self, *, wait: bool = True) -> None:
         """Wait for this process's calls, and stop the hosts. The rest goes on at the next start.
@@ -224,6 +227,8 @@ class Cluster(Owner):
         self._fleet.refresh()
 
     def _raise_if_stuck(self, vat: int) -> None:
+        if self._fleet.deposed:
+            raise self._fleet.deposed
         client = self._client
         vats = (vat, *self._dependents.get(vat, ()))
         for host in set(map(client.placement.peer_of, vats)) if vat > 0 else client.busy_hosts():

@@ -49,7 +49,7 @@ def retire_if_stale() -> None:
     now = {
         name: object.__getattribute__(module, "__dict__").get("__spec__")  # wakes no lazy module
         for name, module in list(sys.modules.items())
-        if isinstance(module, type(sys))
+        if issubclass(type(module), type(sys))
     }
     with _lock:
         stale = any(name in now and now[name] is not spec for name, spec in _specs.items())

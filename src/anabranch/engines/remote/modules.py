@@ -59,7 +59,7 @@ def _loaded_packages() -> Files:
     """Each of the user's modules that is loaded, and the rest of its package."""
     files: Files = {}
     for name, module in sorted(sys.modules.copy().items()):
-        if not isinstance(module, type(sys)) or name in files or name.startswith("__m"):
+        if not issubclass(type(module), type(sys)) or name in files or name.startswith("__m"):
             continue
         path = object.__getattribute__(module, "__dict__").get("__file__")  # wakes no lazy module
         if not isinstance(path, str) or not is_users(path) or not os.path.isfile(path):

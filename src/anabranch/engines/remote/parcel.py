@@ -20,14 +20,18 @@ _THE_SYSTEMS_OWN = ("RAY_", "DASK_", "SPARK_", "PYSPARK_", "PYTHON", "OMP_", "TM
 
 def parcel(program: Program | None, *, private: bool) -> Parcel:
     """The workers of a private cluster also take the client's folder and environment."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(_THE_SYSTEMS_OWN)}
-    setting = (sys.path, sys.argv, os.getcwd(), environment) if private else None
+    setting = setting_of_client() if private else None
     data = pickle.dumps((PROCESS, packed_modules(), setting, pickle.dumps(program)))
-    return _bootstrap(), os.urandom(8).hex(), data
+    return bootstrap_source(), os.urandom(8).hex(), data
+
+
+def setting_of_client() -> tuple[Any, ...]:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(_THE_SYSTEMS_OWN)}
+    return sys.path, sys.argv, os.getcwd(), environment
 
 
 @cache
-def _bootstrap() -> str:
+def bootstrap_source() -> str:
     return Path(__file__).with_name("bootstrap.py").read_text("utf-8")
 
 

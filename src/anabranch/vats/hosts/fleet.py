@@ -11,6 +11,9 @@ from anabranch.vats.status import HostInfo
 class Fleet(Protocol):
     """The hosts, as the owner sees them. They hand their packets and notices to the client."""
 
+    deposed: Exception | None
+    """Set once another owner has taken the store."""
+
     def default_hosts(self) -> int: ...
 
     def start(self, client: Client) -> None: ...

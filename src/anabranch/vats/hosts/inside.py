@@ -22,6 +22,8 @@ _HEAD_START = 0.01
 class Inside:
     """Implements `Fleet`."""
 
+    deposed: Exception | None = None
+
     def __init__(self, place: Place, limits: Limits) -> None:
         self._home, self._limits = place.home, limits
         self._store = Store(place.open("host-0 ", place.grace))

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from anabranch.base.errors import StoreError
+from anabranch.base.errors import StoreError, StoreInUseError
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import host_name
 from anabranch.vats.core.records import OUTSIDE_DEATH, Life, Limits, Notice
@@ -41,6 +41,7 @@ class Supervised:
     def __init__(self, place: Place, limits: Limits, patience: float, supplies: Supplies) -> None:
         self.place, self.limits, self.patience, self.supplies = place, limits, patience, supplies
         self.supervisors: list[Supervisor] = []
+        self.deposed: Exception | None = None
 
     def start(self, client: Client) -> None:
         self.client, self.notify = client, client.driver.notify
@@ -158,6 +159,10 @@ class Supervisor:
             self._heard = False
             try:
                 how, blame = self._live(self._claim(blame))
+            except StoreInUseError as error:
+                self._supervised.deposed, self.blocker = error, str(error)
+                self.started.set()
+                return
             except (StoreError, OSError, CannotStart) as error:
                 how, self.blocker = f"cannot start: {error}", str(error)
             false_starts = 0 if self._heard or not how or "SIGKILL" in how else false_starts + 1

@@ -7,7 +7,7 @@ from typing import Any
 from anabranch.base.errors import StoreError
 from anabranch.vats.store.database import Cursor
 from anabranch.vats.store.ownership import Ownership, word_from_owner
-from anabranch.vats.store.sqlite import FILE, SQLite
+from anabranch.vats.store.sqlite import COPY, FILE, SQLite
 
 
 class Folder:
@@ -29,7 +29,7 @@ class Folder:
         if fill:
             try:
                 os.makedirs(self.home, 0o700, exist_ok=True)
-                others = [n for n in os.listdir(self.home) if not n.startswith(FILE + ".new")]
+                others = [n for n in os.listdir(self.home) if not n.startswith(FILE + COPY)]
             except OSError as error:
                 raise StoreError(f"{self.home} cannot take a copy: {error.strerror}.") from error
             if others:

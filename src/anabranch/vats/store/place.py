@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -48,12 +49,14 @@ def place_of(store: "str | os.PathLike[str]") -> Place:
     path = os.fspath(store) if isinstance(store, str | os.PathLike) else None
     if not path or not isinstance(path, str) or "\0" in path:
         raise UsageError(f'A store is a folder, such as "state/", or a URL, not {store!r}.')
-    if path.startswith(("postgresql://", "postgres://")):
+    if path.strip().startswith(("postgresql://", "postgres://")):
         from anabranch.vats.store.schemas import Schema
 
-        return Schema(path)
-    if ":/" in path and (scheme := path.partition(":")[0]).replace("+", "").isalnum():
-        raise UsageError(f"A store is a folder or a postgresql:// string, not a {scheme}:// URL.")
+        return Schema(path.strip())
+    if re.search(r"(^|\s)(host|dbname|user|password)\s*=|^postgres(ql)?:", path):
+        raise UsageError('Give PostgreSQL as a str, such as "postgresql://user@host/database".')
+    if scheme := re.match(r"\s*([\w+]+):/", path):
+        raise UsageError(f"A store is a folder or a postgresql:// URL, not a {scheme[1]}:// URL.")
     return Folder(path)
 
 

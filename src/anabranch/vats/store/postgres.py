@@ -18,6 +18,7 @@ from anabranch.vats.store.schema import FORMAT
 if TYPE_CHECKING:
     from anabranch.vats.store.schemas import Schema
 
+_SILENCE = 5
 _END_SESSIONS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE starts_with(application_name, %s) AND datname = current_database()
     AND usename = current_user AND pid <> pg_backend_pid()"""
@@ -85,10 +86,27 @@ class Postgres:
     def _open(self) -> Any:
         if self._connection is None or (self._connection.closed and not self._within):
             self._connection, self._prepared = self._schema.connect(self._name), {}
+            if not self._patience:  # a host has a supervisor instead
+                wait = self._connection.wait
+                self._connection.wait = lambda steps, **more: wait(self._limited(steps), **more)
             if self._was_connected:  # the server may still be waiting for the last one's rest
                 self._connection.execute(_END_SESSIONS, [self._name])
             self._was_connected = True
         return self._connection
+
+    def _limited(self, steps: Any) -> Any:
+        """psycopg has no time limit for a server that is frozen, but says when nothing came."""
+        try:
+            wanted, heard_at = next(steps), time.monotonic()
+            while True:
+                if ready := (yield wanted):
+                    heard_at = time.monotonic()
+                elif not self._within and time.monotonic() > heard_at + _SILENCE:
+                    self._connection.close()
+                    raise psycopg.OperationalError(f"it was silent for {_SILENCE} s")
+                wanted = steps.send(ready)
+        except StopIteration as end:
+            return end.value
 
     def _retrying(self, run: Callable[[], Any]) -> Any:
         """A connection may have died long ago, so a read always gets a second try."""

@@ -13,7 +13,7 @@ from anabranch.base.sizes import MB
 from anabranch.vats.store.database import Cursor
 from anabranch.vats.store.schema import FORMAT, TABLES
 
-FILE = "store.sqlite"
+FILE, COPY = "store.sqlite", ".copy"
 _APPLICATION = int.from_bytes(b"anab")
 _CHECKED_UP_TO = 256 * MB
 """Checking the structure reads the whole file. In a larger one, damage is found when it is met."""
@@ -53,7 +53,9 @@ class SQLite:
             return
         if os.path.exists(path + "-wal"):
             raise DamagedStoreError(f"{path} is missing, but its log is there. Restore a backup.")
-        with _new_file(folder) as connection:
+        if not fill and os.path.exists(path + COPY):
+            raise DamagedStoreError(f"{folder} holds a copy that was not finished. Make it again.")
+        with _new_file(folder, COPY if fill else ".new") as connection:
             _lay_out(connection)
             if fill:
                 fill(connection.execute("BEGIN"))
@@ -156,8 +158,8 @@ def _lay_out(connection: sqlite3.Connection) -> None:
 
 
 @contextlib.contextmanager
-def _new_file(folder: str) -> Iterator[sqlite3.Connection]:
-    draft = Path(folder, FILE + ".new")
+def _new_file(folder: str, suffix: str) -> Iterator[sqlite3.Connection]:
+    draft = Path(folder, FILE + suffix)
     try:
         for leftover in Path(folder).glob(draft.name + "*"):
             leftover.unlink()

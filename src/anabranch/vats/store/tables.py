@@ -134,7 +134,7 @@ class Store:
         if self._query("SELECT owner FROM cluster") != [(-client,)]:
             raise StoreInUseError(
                 "Another program has opened the store while this one was cut off from it, and "
-                "owns it now. End this one."
+                "owns it now."
             )
 
     def _restart(self, sql: Cursor, placement: Placement, always_move: bool) -> None:

@@ -1,0 +1,1 @@
+"""Oracle Coherence, through its Python client and a gRPC proxy."""

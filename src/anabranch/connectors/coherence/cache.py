@@ -1,0 +1,183 @@
+"""A NamedCache, with keys and values as JSON text.
+
+The client's own serializer builds whatever Python class a value names, so it is not used.
+"""
+
+import functools
+import json
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any
+
+from anabranch.base.errors import UnavailableError, UsageError, WriteError
+from anabranch.base.extras import import_extra
+
+DEFAULT_ADDRESS = "localhost:1408"
+_MARK, _FORMAT = b"\x15", "anabranch"
+_CONNECT_SECONDS, _REQUEST_SECONDS = 5, 60
+_AT_ONCE = 1 << 20
+_LONG = 1 << 63
+_starting = threading.Lock()
+
+
+class Cache:
+    def __init__(self, name: str, address: str | None) -> None:
+        if not isinstance(name, str) or not name:
+            raise UsageError(f"A cache's name is a string, not {name!r:.60}.")
+        self.name = name
+        self.address = address or os.environ.get("COHERENCE_SERVER_ADDRESS") or DEFAULT_ADDRESS
+        import_extra("coherence", "coherence")
+
+    def keys(self) -> Iterator[bytes]:
+        async def begin(cache: Any) -> Any:
+            return aiter(await cache.keys(by_page=True))
+
+        async def page(cache: Any) -> list[bytes]:
+            found: list[bytes] = []
+            while len(found) < 5000 and (key := await anext(keys, None)) is not None:
+                found.append(key)
+            return found
+
+        keys = self._run(begin)
+        while found := self._run(page):
+            yield from found
+            if len(found) < 5000:
+                return
+
+    def get_all(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
+        async def get(cache: Any) -> dict[bytes, bytes]:
+            return {entry.key: entry.value async for entry in await cache.get_all(set(keys))}
+
+        return dict(self._run(get))
+
+    def put_all(self, entries: Iterable[tuple[bytes, bytes]]) -> None:
+        """In pieces, since gRPC limits a message. A later entry of a key wins."""
+        piece, size = dict[bytes, bytes](), 0
+        for key, value in entries:
+            if piece and size + len(key) + len(value) > _AT_ONCE:
+                self._run(lambda cache, piece=piece: cache.put_all(piece))  # type: ignore[misc]
+                piece, size = {}, 0
+            piece[key], size = value, size + len(key) + len(value)
+        if piece:
+            self._run(lambda cache: cache.put_all(piece))
+
+    def remove_all(self, keys: Iterable[bytes]) -> None:
+        async def remove(cache: Any) -> None:
+            for key in keys:
+                await cache.remove(key)
+
+        self._run(remove)
+
+    def check(self) -> None:
+        self._run(lambda cache: cache.is_empty())
+
+    def _run(self, work: Callable[[Any], Awaitable[Any]]) -> Any:
+        import asyncio
+
+        with _starting:
+            loop, sessions = _background(os.getpid())
+
+        async def run() -> Any:
+            if self.address not in sessions:
+                sessions[self.address] = asyncio.create_task(_connect(self.address))
+            connecting = sessions[self.address]
+            try:
+                return await work(await (await connecting).get_cache(self.name))
+            except Exception as error:
+                if sessions.get(self.address) is connecting:
+                    del sessions[self.address]
+                reason = " ".join(str(error).split())[:400] or type(error).__name__
+                raise UnavailableError(
+                    f"The Coherence cache {self.name!r} at {self.address} cannot be used: {reason}"
+                    "\nCheck address=, and that a member runs the gRPC proxy with coherence-json."
+                ) from None
+
+        return asyncio.run_coroutine_threadsafe(run(), loop).result()
+
+
+@functools.cache
+def _background(process: int) -> tuple[Any, dict[str, Any]]:
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="anabranch-coherence", daemon=True).start()
+    return loop, {}
+
+
+class _AsItIs:
+    format = "json"
+
+    def serialize(self, text: bytes) -> bytes:
+        return _MARK + text
+
+    def deserialize(self, data: bytes) -> bytes:
+        return data.removeprefix(_MARK) or b"null"
+
+
+@functools.cache
+def _library() -> Any:
+    """Its registry of serializers empties itself at each use, so ours is put before it."""
+    import logging
+
+    coherence = import_extra("coherence", "coherence")
+    logging.getLogger("coherence").setLevel(logging.ERROR)
+    registry = coherence.serialization.SerializerRegistry
+    theirs = registry.serializer
+    registry.serializer = staticmethod(lambda name: _AsItIs() if name == _FORMAT else theirs(name))
+    return coherence
+
+
+async def _connect(address: str) -> Any:
+    import asyncio
+
+    coherence = _library()
+    secure = "COHERENCE_TLS_CERTS_PATH" in os.environ
+    options = coherence.Options(
+        request_timeout_seconds=_REQUEST_SECONDS,
+        ser_format=_FORMAT,
+        channel_options=[("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)],
+        tls_options=coherence.TlsOptions(enabled=True) if secure else None,
+    )
+    options._address = address  # its constructor prefers the environment's
+    return await asyncio.wait_for(coherence.Session.create(options), _CONNECT_SECONDS)
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return json.dumps(_for_java(value), allow_nan=False, separators=(",", ":")).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise WriteError(f"Coherence takes plain values, not {value!r:.100}: {error}.") from None
+
+
+def _for_java(value: Any) -> Any:
+    if isinstance(value, dict):
+        if not all(isinstance(key, str) and not key.startswith("@") for key in value):
+            raise TypeError("a dict's keys must be strings that do not start with @")
+        return {key: _for_java(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_for_java, value))
+    if type(value) is int and not -_LONG <= value < _LONG:
+        return {"@class": "math.BigInt", "value": str(value)}
+    return value
+
+
+def decode(text: bytes) -> Any:
+    return json.loads(text, object_hook=_from_java)
+
+
+def _from_java(fields: dict[str, Any]) -> Any:
+    kind = fields.get("@class", "")
+    if kind == "math.BigInt":
+        return int(fields["value"])
+    if kind == "math.BigDec":
+        import decimal
+
+        return decimal.Decimal(fields["value"])
+    if "entries" in fields and ("map" in kind.lower() or "@ordered" in fields):
+        return {as_key(entry["key"]): entry["value"] for entry in fields["entries"]}
+    return fields
+
+
+def as_key(value: Any) -> Any:
+    return tuple(map(as_key, value)) if isinstance(value, list) else value
