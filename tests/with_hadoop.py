@@ -8,7 +8,9 @@ from functools import partial
 from operator import itemgetter
 
 import hadoop
+import psutil
 import pytest
+from servers import is_alive
 
 import anabranch as ab
 from anabranch import collectors as c
@@ -95,8 +97,9 @@ def test_plain_values_go_both_ways_between_java_and_python(grid):
         "text=String é",
     ):
         assert entry in in_java("python")
-    with pytest.raises(ab.WriteError, match="plain values"):
-        ab.stream([(1, {2})]).write(pairs)
+    for wrong in ({2}, None, {1: 2}):
+        with pytest.raises(ab.WriteError, match="plain values"):
+            ab.stream([(1, wrong)]).write(pairs)
 
 
 def test_a_retried_task_overwrites_its_own_entries(grid, tmp_path):
@@ -143,3 +146,13 @@ def test_the_papers_k_means(yarn, hdfs, grid):
     assert centroids == [pytest.approx(centroid) for centroid in start]
     kept.drop()
     assert grid[1]("collections") == grid[1]("collections-data") == "[]"
+
+
+def test_a_cache_that_goes_away_is_an_error(grid):
+    assert ab.read_coherence("java", address=grid[0]).with_engine("inline").count()
+    children = filter(is_alive, psutil.Process().children())
+    (member,) = (child for child in children if "CacheClient" in str(child.cmdline()))
+    member.kill()
+    for _ in range(2):
+        with pytest.raises(ab.UnavailableError):
+            ab.read_coherence("java", address=grid[0]).with_engine("inline").count()

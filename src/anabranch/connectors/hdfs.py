@@ -1,8 +1,13 @@
 """hdfs:// through hdfs-native, which speaks Hadoop's protocol itself and needs no JVM."""
 
+import io
 from typing import Any
 
 from hdfs_native.fsspec import HdfsFileSystem
+
+from anabranch.connectors.ranged import RangedFile
+
+_BUFFER = 1 << 18
 
 
 class Hdfs(HdfsFileSystem):  # type: ignore[misc]
@@ -18,3 +23,38 @@ class Hdfs(HdfsFileSystem):  # type: ignore[misc]
 
     def mv(self, source: str, target: str, **options: Any) -> None:
         super().mv(source, target, overwrite=True)
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> Any:
+        """Its own files lack parts of Python's interface, such as what `seek` gives."""
+        if mode == "wb":
+            return io.BufferedWriter(_Writing(super()._open(path, mode)), _BUFFER)
+        return io.BufferedReader(_Reading(self.client.read(self._strip_protocol(path))), _BUFFER)
+
+
+class _Reading(RangedFile):
+    def __init__(self, file: Any) -> None:
+        super().__init__(len(file))
+        self._file = file
+
+    def fetch(self, start: int, size: int) -> bytes:
+        return bytes(self._file.read_range(start, size))
+
+
+class _Writing(io.RawIOBase):
+    def __init__(self, file: Any) -> None:
+        self._file, self._size = file, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._size
+
+    def write(self, data: Any) -> int:
+        self._size += (size := int(self._file.write(bytes(data))))
+        return size
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            self._file.close()

@@ -17,6 +17,7 @@ DEFAULT_ADDRESS = "localhost:1408"
 _MARK, _FORMAT = b"\x15", "anabranch"
 _CONNECT_SECONDS, _REQUEST_SECONDS = 5, 60
 _AT_ONCE = 1 << 20
+_THREAD = "anabranch-coherence"
 _LONG = 1 << 63
 _starting = threading.Lock()
 
@@ -84,10 +85,10 @@ class Cache:
             connecting = sessions[self.address]
             try:
                 return await work(await (await connecting).get_cache(self.name))
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
                 if sessions.get(self.address) is connecting:
                     del sessions[self.address]
-                reason = " ".join(str(error).split())[:400] or type(error).__name__
+                reason = " ".join(str(error).split())[:400] or "the connection was lost"
                 raise UnavailableError(
                     f"The Coherence cache {self.name!r} at {self.address} cannot be used: {reason}"
                     "\nCheck address=, and that a member runs the gRPC proxy with coherence-json."
@@ -101,7 +102,7 @@ def _background(process: int) -> tuple[Any, dict[str, Any]]:
     import asyncio
 
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="anabranch-coherence", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
     return loop, {}
 
 
@@ -121,11 +122,23 @@ def _library() -> Any:
     import logging
 
     coherence = import_extra("coherence", "coherence")
-    logging.getLogger("coherence").setLevel(logging.ERROR)
+    logging.getLogger("coherence").addFilter(_hear)
     registry = coherence.serialization.SerializerRegistry
     theirs = registry.serializer
     registry.serializer = staticmethod(lambda name: _AsItIs() if name == _FORMAT else theirs(name))
     return coherence
+
+
+def _hear(record: Any) -> bool:
+    """When a connection breaks, the client logs that in a loop that never yields. End it there."""
+    import asyncio
+
+    if record.threadName == _THREAD and "unexpected error from proxy" in record.getMessage():
+        _background(os.getpid())[1].clear()
+        for task in asyncio.all_tasks():
+            task.cancel()
+        raise asyncio.CancelledError
+    return bool(record.threadName != _THREAD)
 
 
 async def _connect(address: str) -> Any:
@@ -145,7 +158,11 @@ async def _connect(address: str) -> Any:
 
 def encode(value: Any) -> bytes:
     try:
-        return json.dumps(_for_java(value), allow_nan=False, separators=(",", ":")).encode()
+        if value is None:
+            raise TypeError("a cache does not give it back")
+        # An escaped character would become a Character in Java.
+        options: Any = {"ensure_ascii": False, "allow_nan": False, "separators": (",", ":")}
+        return json.dumps(_for_java(value), **options).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise WriteError(f"Coherence takes plain values, not {value!r:.100}: {error}.") from None
 

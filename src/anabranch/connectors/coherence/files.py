@@ -12,6 +12,7 @@ from fsspec import AbstractFileSystem
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.coherence.cache import Cache, decode, encode
+from anabranch.connectors.ranged import RangedFile
 
 _PIECE = 512 * 1024
 
@@ -123,27 +124,13 @@ class _Writing(io.RawIOBase):
         self._size += len(piece)
 
 
-class _Reading(io.RawIOBase):
+class _Reading(RangedFile):
     def __init__(self, path: str, entry: Any) -> None:
-        self._path, self._id, self._size, self._at = path, entry["id"], entry["size"], 0
+        super().__init__(entry["size"])
+        self._path, self._id = path, entry["id"]
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        if self._at >= self._size:
-            return 0
-        number, offset = divmod(self._at, _PIECE)
-        found = _locate(self._path)[1].get_all([_piece(self._id, number)])
-        if not found:
+    def fetch(self, start: int, size: int) -> bytes:
+        number, offset = divmod(start, _PIECE)
+        if not (found := _locate(self._path)[1].get_all([_piece(self._id, number)])):
             raise FileNotFoundError(self._path)
-        data = base64.b64decode(decode(*found.values()))[offset : offset + len(buffer)]
-        buffer[: len(data)], self._at = data, self._at + len(data)
-        return len(data)
+        return base64.b64decode(decode(*found.values()))[offset : offset + size]
