@@ -1,5 +1,6 @@
 PYTHON ?= python3
 INPUT ?= README.md docs
+JOBS ?= 2
 BIN := .venv/bin
 
 .PHONY: demo test lint bench pins
@@ -8,7 +9,7 @@ demo: .venv/.core
 	@$(BIN)/anabranch example wordcount $(INPUT) $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadscope $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ import psutil
 from servers import (
     ROOT,
     eventually,
+    fetching,
     free_ports,
     is_alive,
     listening,
@@ -27,13 +28,14 @@ KAFKA = "org.apache.kafka:kafka_2.13:4.4.0"
 _numbers = itertools.count()
 
 
+@fetching("jars")
 def maven_jars(*coordinates):
     """The folder of these artifacts and all that they need, fetched once into .cache."""
     folder = (
         ROOT
         / ".cache"
         / "jars"
-        / "+".join(c.split(":", 1)[1] for c in coordinates).replace(":", "-")
+        / "_".join(c.split(":", 1)[1] for c in coordinates).replace(":", "-")
     )
     if not folder.exists():
         need_java()

@@ -4,6 +4,7 @@ One that cannot be had skips its tests with the reason. Under CI=true that is a 
 """
 
 import contextlib
+import fcntl
 import functools
 import os
 import shutil
@@ -31,15 +32,25 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
+@contextlib.contextmanager
+def fetching(what):
+    """Tests run side by side, and share .cache."""
+    (ROOT / ".cache").mkdir(exist_ok=True)
+    with open(ROOT / ".cache" / f"{what}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def program(name, package):
     """A program from the PATH, or else from conda-forge into .cache."""
     prefix = ROOT / ".cache" / package.partition("=")[0]
-    if not shutil.which(name) and not (prefix / "bin" / name).exists():
-        installer = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
-        if installer is None:
-            unavailable(f"this needs `{name}` on the PATH, or micromamba or conda to fetch it")
-        options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-        subprocess.run([installer, "create", *options, "-p", prefix, package], check=True)
+    with fetching("programs"):
+        if not shutil.which(name) and not (prefix / "bin" / name).exists():
+            installer = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
+            if installer is None:
+                unavailable(f"this needs `{name}` on the PATH, or micromamba or conda to fetch it")
+            options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+            subprocess.run([installer, "create", *options, "-p", prefix, package], check=True)
     return Path(shutil.which(name) or prefix / "bin" / name)
 
 
