@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench pins
 
 demo: .venv/.core
-	@$(BIN)/anabranch example wordcount $(INPUT) $(ARGS)
+	@$(BIN)/anabranch example demo $(INPUT) $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadscope $(ARGS)

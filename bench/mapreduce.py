@@ -46,7 +46,7 @@ def wordcount():
     with engines.MapReduce(workers=2) as engine, tempfile.TemporaryDirectory() as folder:
 
         def peer(own):
-            jobs = engine.jobs()
+            jobs = engine._new_jobs()
             out = Path(jobs.folder.removeprefix("file:"), "out")
             common = {
                 "mapreduce.task.io.sort.mb": 100,  # Hadoop's default

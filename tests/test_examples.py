@@ -1,16 +1,20 @@
 """The paper's programs, through the command line."""
 
+import functools
 import itertools
 import math
 import random
+import re
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
+from servers import ROOT
 
 import anabranch as ab
 from anabranch import collectors as c
+from anabranch.cli.app import examples
 from anabranch.examples import cards, recommender
 from anabranch.examples.pagerank import pagerank
 
@@ -132,3 +136,20 @@ def test_the_programs_of_java2sdg():
     assert f"user 2: {visits[2]} visits" in command("example", "key-value", "--visits", 5000)
     assert command("example", "recommender").split()[:2] == [f"{score:,}", best]
     assert float(command("example", "logistic").split()[-1].rstrip("%")) > 90
+
+
+@pytest.mark.parametrize("name", [command.name for command in examples.registered_commands])
+def test_every_example_is_listed_and_runs_with_no_arguments(name):
+    assert name in listing()
+    assert command("example", name).strip()
+
+
+@functools.cache
+def listing():
+    return command("example")
+
+
+def test_the_demo_kills_a_host_in_mid_run():
+    output = command("example", "demo", ROOT / "README.md", ROOT / "docs")
+    seen, words = re.search(r"kill -9 .* after (\d+) of (\d+)", output.replace(",", "")).groups()
+    assert 0 < int(seen) < int(words) and "nothing was lost" in output

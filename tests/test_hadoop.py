@@ -51,6 +51,9 @@ def test_other_formats_and_their_errors(engine, tmp_path):
     assert not (tmp_path / "other").exists()
     with pytest.raises(ab.EngineError, match="not a SequenceFile"):
         engine.entry_stream(tmp_path / "out").count()
+    (tmp_path / "latin").write_bytes(b"caf\xe9 noir\n")
+    with pytest.raises(ab.EngineError, match="latin.* not UTF-8"):
+        engine.entry_stream(tmp_path / "latin", "TextInputFormat").count()
     with pytest.raises(ab.EngineError, match="does not exist"):
         engine.entry_stream(tmp_path / "none").count()
 

@@ -15,6 +15,7 @@ import anabranch as ab
 from anabranch import operations as ops
 from anabranch import sinks, sources
 from anabranch import strategies as s
+from anabranch.flows.throttle import Throttle
 from anabranch.testing import Collected, Crash, Simulator
 
 
@@ -654,3 +655,12 @@ def test_a_workflow_draws_itself_and_its_names_stay_text():
     assert '"source" -> "<b>\\"a\\\\\\" & b"' in flow.to_dot()
     texts = [node.text for node in xml.fromstring(flow._repr_svg_()).iter() if node.text]
     assert {name, "KeyedReduce", "Keyed(workers=4)"} <= set(texts)
+
+
+def test_a_sink_of_slow_and_uneven_writes_gets_large_batches():
+    throttle, landed = Throttle(), 0
+    for flight in range(60):
+        throttle.flying += (count := throttle.share(1000, 1))
+        throttle.landed(count, 0.1 if flight % 10 == 0 else 1.0)
+        landed += count
+    assert landed > 10_000

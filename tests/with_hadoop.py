@@ -56,6 +56,8 @@ def test_files_in_hdfs_need_no_job(hdfs, name):
         assert read(f"{hdfs}/?{name[1:]}").with_engine(local).count() == len(ROWS)
     with pytest.raises(ab.Error, match="missing"):
         read(f"{hdfs}/missing").count()
+    with pytest.raises(ab.Error, match="NameNode"):
+        read("hdfs://127.0.0.1:1/x").count()
 
 
 def test_word_count_and_a_query_of_two_stages_on_yarn(yarn, hdfs, tmp_path):
@@ -85,7 +87,11 @@ def test_plain_values_go_both_ways_between_java_and_python(grid):
     theirs = {"text": "é\n", "list": [1, 2.5, True], "map": {"a": 1}, "big": 10**30, 7: 1 << 40}
     assert dict(read("java").to_list()) == theirs
     assert set(read("java", what="keys").to_list()) == set(theirs)
-    ours = theirs | {"text": "é", ("a", 1): {"py/object": "os.system"}}
+    ours = theirs | {
+        "text": "é",
+        "nulls": {"a": None, "b": {"c": None}},
+        ("a", 1): {"py/object": "os.system"},
+    }
     pairs = sinks.coherence("python", address=address, key=itemgetter(0), value=itemgetter(1))
     ab.stream(ours.items()).write(pairs)
     assert dict(read("python").to_list()) == ours
@@ -94,10 +100,11 @@ def test_plain_values_go_both_ways_between_java_and_python(grid):
         f"big=BigInteger {10**30}",
         "list=List [1, 2.5, true]",
         "map=Map {a=1}",
+        "nulls=Map {a=null, b={c=null}}",
         "text=String é",
     ):
         assert entry in in_java("python")
-    for wrong in ({2}, None, {1: 2}):
+    for wrong in ({2}, None, {1: 2}, "x" * 5_000_000):
         with pytest.raises(ab.WriteError, match="plain values"):
             ab.stream([(1, wrong)]).write(pairs)
 

@@ -95,6 +95,7 @@ if TYPE_CHECKING:
         wait,
         when,
     )
+    from anabranch.web.dashboard import dashboard
     from anabranch.web.far import connect
     from anabranch.web.monitor import monitor
     from anabranch.web.server import serve
@@ -165,6 +166,7 @@ __all__ = [
     "collectors",
     "compile",
     "connect",
+    "dashboard",
     "deal",
     "destroy",
     "divert",
@@ -227,6 +229,7 @@ _LAZY = {
     "vats.store.place": "backup",
     "vats.verbs": "after destroy effect effect_key export gather now once promise send spawn "
     "timeout wait when",
+    "web.dashboard": "dashboard",
     "web.far": "connect",
     "web.monitor": "monitor",
     "web.server": "serve",

@@ -1,5 +1,6 @@
 """The commands. Our own errors print as a message; errors of user code keep their traceback."""
 
+import contextlib
 import functools
 import inspect
 import io
@@ -7,6 +8,7 @@ import json
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +24,7 @@ from anabranch.examples import (
     ads,
     bank,
     cards,
+    demo,
     groupings,
     key_value,
     kmeans,
@@ -51,8 +54,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-examples = typer.Typer(help="Run a program that ships with anabranch.", no_args_is_help=True)
+examples = typer.Typer(help="Run a program that ships with anabranch.")
 app.add_typer(examples, name="example")
+
+
+@examples.callback(invoke_without_command=True)
+def _list_examples(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        print(context.get_help(), end="")
 
 
 def _choose(engine: str | None) -> None:
@@ -84,6 +93,7 @@ def _with_engine_option(example: Callable[..., None]) -> Callable[..., None]:
 for _example in (wordcount, sample, pagerank, kmeans):
     examples.command(_example.__name__.rpartition(".")[2])(_with_engine_option(_example.main))
 for _example in (
+    demo,
     bank,
     spawn_gather,
     ring,
@@ -120,6 +130,14 @@ def status(
 
     found = status_of(store)
     print(json.dumps(found.to_dict(), indent=2) if as_json else found)
+
+
+@app.command()
+def dashboard(store: StoreArgument, port: int = 0) -> None:
+    """Show a store, running or stopped, on a page, until Ctrl-C. Prints its secret address."""
+    with ab.dashboard(store, port=port) as page, contextlib.suppress(KeyboardInterrupt):
+        print(page.url, flush=True)
+        threading.Event().wait()
 
 
 @app.command()

@@ -1,16 +1,33 @@
 """hdfs:// through hdfs-native, which speaks Hadoop's protocol itself and needs no JVM."""
 
+import contextlib
 import io
+import socket
+from collections.abc import Iterator
 from typing import Any
 
 from hdfs_native.fsspec import HdfsFileSystem
 
+from anabranch.base.errors import UnavailableError
 from anabranch.connectors.ranged import RangedFile
 
 _BUFFER = 1 << 18
 
 
 class Hdfs(HdfsFileSystem):  # type: ignore[misc]
+    def __init__(self, host: str | None = None, port: int | None = None, **options: Any) -> None:
+        """Its client would try for minutes, deaf to Ctrl-C."""
+        try:
+            if host and port:
+                socket.create_connection((host, port), 5).close()
+        except OSError as error:
+            raise UnavailableError(f"No NameNode answers at {host}:{port}: {error}.") from None
+        super().__init__(host, port, **options)
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        with _as_os_errors():
+            super().makedirs(path, exist_ok)
+
     @classmethod
     def _strip_protocol(cls, path: str) -> str:
         """Its own takes ? and # for the end of the path."""
@@ -22,13 +39,22 @@ class Hdfs(HdfsFileSystem):  # type: ignore[misc]
         return "/" if own.startswith("hdfs://") else own.rstrip("/") or "/"
 
     def mv(self, source: str, target: str, **options: Any) -> None:
-        super().mv(source, target, overwrite=True)
+        with _as_os_errors():
+            super().mv(source, target, overwrite=True)
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> Any:
         """Its own files lack parts of Python's interface, such as what `seek` gives."""
         if mode == "wb":
             return io.BufferedWriter(_Writing(super()._open(path, mode)), _BUFFER)
         return io.BufferedReader(_Reading(self.client.read(self._strip_protocol(path))), _BUFFER)
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # the NameNode's, with its Java stack
+        raise OSError(str(error).partition("\\n")[0]) from None
 
 
 class _Reading(RangedFile):

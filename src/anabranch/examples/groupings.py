@@ -8,6 +8,7 @@ from anabranch import operations as ops
 from anabranch import sinks, sources
 from anabranch import strategies as s
 from anabranch.base.text import printable
+from anabranch.examples.inputs import Files, invented_text
 
 GROUPINGS = (s.Keyed, s.Shuffle, s.PartialKey, s.WChoices, s.DChoices)
 
@@ -20,14 +21,15 @@ def workflow(lines: ab.Source[str], strategy: ab.Strategy, out: ab.Sink[object])
     return flow
 
 
-def main(files: list[str], workers: int = 32, hosts: int = 2, encoding: str | None = None) -> None:
+def main(
+    files: Files = None, workers: int = 32, hosts: int = 2, encoding: str | None = None
+) -> None:
     """Count words under each grouping, and print how evenly it spread them."""
+    lines = sources.text(files, encoding=encoding) if files else sources.items(invented_text())
     with tempfile.TemporaryDirectory() as folder, ab.Cluster(folder, hosts=hosts) as cluster:
         for grouping in GROUPINGS:
             out = f"{folder}/{grouping.__name__}.jsonl"
-            flow = workflow(
-                sources.text(files, encoding=encoding), grouping(workers), sinks.jsonl(out)
-            )
+            flow = workflow(lines, grouping(workers), sinks.jsonl(out))
             (job := flow.deploy(cluster)).wait()
             counts = ab.read_jsonl(out).with_engine("inline").to_list()
             top = sorted(counts, key=lambda pair: (-pair[1], pair[0]))[:3]

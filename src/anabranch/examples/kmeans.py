@@ -6,8 +6,12 @@ updates the centroids.
 
 import math
 import operator
+import random
 from collections.abc import Sequence
 from functools import partial
+from typing import Annotated
+
+import typer
 
 import anabranch as ab
 from anabranch import collectors as c
@@ -64,7 +68,7 @@ def kmeans(
 
 
 def main(
-    file: str,
+    file: Annotated[str | None, typer.Argument(help="By default, invented points.")] = None,
     k: int = 3,
     iterations: int = 20,
     seed: int = 1,
@@ -77,7 +81,9 @@ def main(
 
     The points are parsed on --engine, and clustered on --iterate-on if that is given.
     """
-    lines = ab.read_text(file, encoding=encoding)
+    luck = random.Random(1)
+    invented = [f"{luck.gauss(n % 3 * 10, 1)} {luck.gauss(0, 1)}" for n in range(900)]
+    lines = ab.read_text(file, encoding=encoding) if file else ab.stream(invented)
     rows = lines.skip(skip_rows) if skip_rows else lines
     points = rows.filter(str.strip).map(partial(parse, dimensions))
     for centroid in kmeans(

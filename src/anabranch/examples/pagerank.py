@@ -10,6 +10,7 @@ from operator import itemgetter
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch.base.text import printable
+from anabranch.examples.inputs import Files, lines_of
 
 Received = float | tuple[float, str]
 """The rank that a page has been sent, with its links once those have come too. The links stay in
@@ -62,7 +63,7 @@ def pagerank(
 
 
 def main(
-    files: list[str],
+    files: Files = None,
     iterations: int = 10,
     damping: float = 0.85,
     top: int = 20,
@@ -71,6 +72,6 @@ def main(
     """Print the highest ranks in a graph whose lines are `page link link ...`."""
     if iterations < 1 or not 0 <= damping <= 1:
         raise ab.UsageError("--iterations must be at least 1, and --damping is from 0 to 1.")
-    ranks = pagerank(ab.read_text(files, encoding=encoding), iterations, damping)
+    ranks = pagerank(lines_of(files, encoding), iterations, damping)
     for name, rank in ranks.sorted(key=lambda pair: (-pair[1], pair[0])).limit(top):
         print(f"{printable(name)} {rank:.10g}")

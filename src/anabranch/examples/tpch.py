@@ -1,11 +1,15 @@
 """TPC-H queries 5 and 7 under each join. The tables are the `.tbl` files of `tpchgen-cli`."""
 
 import operator
+import random
 import tempfile
 from collections.abc import Callable
 from decimal import Decimal
 from operator import itemgetter
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 import anabranch as ab
 from anabranch import operations as ops
@@ -75,15 +79,38 @@ def q7(q: Query, out: ab.Sink[object]) -> ab.Workflow:
 QUERIES = {5: q5, 7: q7}
 
 
+def invent(folder: str) -> str:
+    """Write a few rows, with only the columns that the queries read."""
+    pick, nations = random.Random(1).randrange, ["CHINA", "INDIA", "FRANCE", "GERMANY"]
+    dates = [f"{1994 + n % 3}-06-01" for n in range(2000)]
+    tables = {
+        "region": ["0|ASIA", "1|EUROPE"],
+        "nation": [f"{n}|{name}|{n // 2}" for n, name in enumerate(nations)],
+        "supplier": [f"{n}|||{n % 4}" for n in range(12)],
+        "customer": [f"{n}|||{pick(4)}" for n in range(50)],
+        "orders": [f"{n}|{pick(50)}|||{date}" for n, date in enumerate(dates[:500])],
+        "lineitem": [f"{pick(500)}||{pick(12)}|||{pick(999)}|0.05||||{date}" for date in dates],
+    }
+    for name, rows in tables.items():
+        Path(folder, f"{name}.tbl").write_text("|\n".join([*rows, ""]))
+    return folder
+
+
 def main(
-    folder: str, query: int = 5, join: str = "Keyed", workers: int = 4, hosts: int = 2
+    folder: Annotated[str | None, typer.Argument(help="By default, invented tables.")] = None,
+    query: int = 5,
+    join: str = "Keyed",
+    workers: int = 4,
+    hosts: int = 2,
 ) -> None:
     """Run TPC-H query 5 or 7 under Keyed, JoinMatrix, JoinBiclique or ContRand."""
     if query not in QUERIES or join not in JOINS:
         raise ab.UsageError(f"--query is 5 or 7, and --join is one of {', '.join(JOINS)}.")
     with tempfile.TemporaryDirectory() as store, ab.Cluster(store, hosts=hosts) as cluster:
         out = f"{store}/revenue.jsonl"
-        flow = QUERIES[query](Query("tpch", folder, JOINS[join](workers)), sinks.jsonl(out))
+        flow = QUERIES[query](
+            Query("tpch", folder or invent(store), JOINS[join](workers)), sinks.jsonl(out)
+        )
         flow.deploy(cluster).wait()
         for group, revenue in sorted(ab.read_jsonl(out).with_engine("inline")):
             print(*group, revenue)

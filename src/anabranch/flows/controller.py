@@ -273,7 +273,12 @@ class Controller:
         for node, timed in self._timed.items():
             mark, holder = self._marks.target(timed.stampers) if timed.stampers else (NEVER, "")
             marks[node] = max(mark, marks[node][0]), holder
-        return self._state, self._retired, marks
+        vats = {number: ref._vat for number, ref in dict.items(self._refs)}
+        outline = {
+            node: (x.shown, x.before, [(w.role, vats[w.number]) for w in x.workers])
+            for node, x in dict.items(self._layouts)
+        }
+        return self._state, self._retired, marks, outline, list(vats.values())
 
 
 def _tell(refs: Refs, method: str, arguments: tuple[Any, ...], result: object) -> Promise[Any]:

@@ -1,7 +1,6 @@
 """A workflow that has been deployed."""
 
 import contextlib
-from functools import partial
 from typing import Any
 
 from anabranch.base.errors import NoSuchVatError, StuckError, TimedOutError, UsageError
@@ -28,9 +27,6 @@ class Job:
         self.name = name
         self._cluster, self._controller = cluster, controller
         self._plan, self._stored = plan, stored
-        cluster._jobs[name] = self._status = partial(
-            _status, cluster, name, controller, plan, stored
-        )
         self._outcome: Any = None
         self._pushers = [
             Pusher(step.source, cluster, stored.refs[reader.number], stored.deployments)
@@ -81,7 +77,6 @@ class Job:
             self._drain(0 if self.status().state in ("paused", "waiting") else None)
         wait_for(self._controller.destroy_workers(), None)
         verbs.wait(verbs.destroy(self._controller))
-        self._cluster._jobs.pop(self.name, None)
         self._cluster._dependents.pop(self._controller._vat, None)
         supplies = by_home[self._controller._home]
         for name in [name for name in list(supplies) if name[:1] == program_name(self.name)]:
@@ -89,7 +84,9 @@ class Job:
 
     def status(self) -> JobStatus:
         """Give the counts of each node, as committed. Print it, or read its fields."""
-        return self._status()
+        now = self._cluster._open_client().now()
+        with self._cluster._read() as store, store.database.snapshot():
+            return read_job_status(store, self.name, self._controller._vat, self._plan, now)
 
     def _drain(self, timeout: float | None) -> None:
         for pusher in self._pushers:
@@ -104,14 +101,6 @@ class Job:
         """Have a wait for it raise if the job is paused, and closing not wait for it."""
         promise._vat = self._controller._vat
         self._cluster._open_client().endless.add(promise._id)
-
-
-def _status(
-    cluster: Owner, name: str, controller: Ref[Any], plan: Plan, stored: Stored
-) -> JobStatus:
-    client = cluster._open_client()
-    with cluster._read() as store, store.database.snapshot():
-        return read_job_status(store, client, name, controller, plan, stored)
 
 
 def job_vat_name(job: str) -> str:

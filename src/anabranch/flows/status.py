@@ -1,20 +1,20 @@
 """Add up what a job's workers have committed. It reads the store, so a paused job answers too."""
 
 import dataclasses
+import time
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from anabranch.base.errors import UsageError
 from anabranch.base.text import printable
-from anabranch.flows.controller import Stored
+from anabranch.flows.controller import Controller
 from anabranch.flows.plan import Plan
 from anabranch.flows.watermarks import NEVER
 from anabranch.flows.workflow import Step
-from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import host_name
+from anabranch.vats.core.names import class_name
 from anabranch.vats.core.outcomes import error_of
-from anabranch.vats.references import Ref
 from anabranch.vats.scope import Scope
 from anabranch.vats.store.tables import Store
 
@@ -51,6 +51,8 @@ class NodeStatus:
     watermark: float | None = None
     held_by: str | None = None
     """The partition that the watermark waits for."""
+    before: list[str] = dataclasses.field(default_factory=list)
+    """The nodes that lead to it."""
 
 
 @dataclass(frozen=True)
@@ -86,62 +88,67 @@ class JobStatus:
         return "\n".join(map(printable, lines))
 
 
-def read_job_status(
-    store: Store, client: Client, name: str, controller: Ref[Any], plan: Plan, stored: Stored
-) -> JobStatus:
-    if (summary := store.summary(controller._vat)) is None:
+def read_jobs(store: Store) -> list[JobStatus]:
+    """Give the status of every job, without advice, for which their code is needed."""
+    with store.database.snapshot():
+        rows = store.database.query(
+            "SELECT name, vat FROM vats WHERE name IS NOT NULL AND class = ? AND born = 1",
+            class_name(Controller),
+        )
+        return [
+            read_job_status(store, name.partition(" ")[2], vat, {}, time.time())
+            for name, vat in sorted(rows)
+        ]
+
+
+def read_job_status(store: Store, name: str, controller: int, plan: Plan, now: float) -> JobStatus:
+    if (summary := store.summary(controller)) is None:
         raise UsageError(f"The job {name!r} was deleted.")
-    state, retired, marks = summary
-    summaries: dict[int, Any] = {
-        n: store.summary(ref._vat) or ({}, {}, {}, {}) for n, ref in stored.refs.items()
-    }
+    (state, retired, marks, outline, vats), placement = summary, store.placement()
+    summaries: dict[int, Any] = {vat: store.summary(vat) or ({}, {}, {}, {}) for vat in vats}
     total: Counter[tuple[str, str]] = Counter(retired)
     for counts, *_ in summaries.values():
         total.update(counts)
     nodes = {}
-    for node, step in plan.items():
+    for node, (strategy, before, members) in outline.items():
         workers = [
             WorkerStatus(
-                worker.role,
-                host_name(client.placement.peer_of(stored.refs[worker.number]._vat)),
-                summaries[worker.number][0].get((node, "load"), 0),
+                role, host_name(placement.peer_of(vat)), summaries[vat][0].get((node, "load"), 0)
             )
-            for worker in stored.layouts[node].workers
+            for role, vat in members
         ]
         keys: Counter[str] = Counter()
         for counts, hot, *_ in summaries.values():
             keys.update({k: share * counts[node, "in"] for k, share in hot.get(node, {}).items()})
         seen = sum(counts.get((node, "in"), 0) for counts, *_ in summaries.values())
         hottest = [(key, n / seen) for key, n in keys.most_common(5) if n / seen >= 0.02]
-        imbalance, advice = _judge(step, workers, hottest)
+        imbalance, advice = _judge(plan.get(node), workers, hottest)
         flow = (
             total[node, "in"],
             total[node, "out"],
             total[node, "sent"] - total[node, "processed"],
         )
         mark, holder = marks.get(node, (NEVER, ""))
-        time = total[node, "late"], None if mark == NEVER else mark, holder or None
+        timing = total[node, "late"], None if mark == NEVER else mark, holder or None
         nodes[node] = NodeStatus(
-            node, repr(step.strategy), *flow, workers, imbalance, hottest, advice, *time
+            node, strategy, *flow, workers, imbalance, hottest, advice, *timing, before
         )
-    holds = (store.hold(ref._vat) for ref in (controller, *stored.refs.values()))
+    holds = map(store.hold, (controller, *vats))
     if hold := next(filter(None, holds), None):
-        cause = error_of((False, hold.cause), Scope(controller._home)) if hold.cause else None
+        cause = error_of((False, hold.cause), Scope("")) if hold.cause else None
         return JobStatus(
             name, "paused", "\n".join([hold.reason, *getattr(cause, "__notes__", ())]), nodes
         )
     troubles = [f"{n}: {why}" for *_, own, _ in summaries.values() for n, why in own.items()]
     asked = (item for *_, own in summaries.values() for item in own.items())
-    troubles += [
-        f"{n}: no answer in {_SILENCE} s" for n, at in asked if client.now() > at + _SILENCE
-    ]
+    troubles += [f"{n}: no answer in {_SILENCE} s" for n, at in asked if now > at + _SILENCE]
     if troubles and state == "running":
         return JobStatus(name, "waiting", "\n".join(dict.fromkeys(troubles)), nodes)
     return JobStatus(name, state, None, nodes)
 
 
 def _judge(
-    step: Step, workers: list[WorkerStatus], hottest: list[tuple[str, float]]
+    step: Step | None, workers: list[WorkerStatus], hottest: list[tuple[str, float]]
 ) -> tuple[float, str | None]:
     loads = [worker.load for worker in workers if worker.role == workers[0].role]
     if not sum(loads):
@@ -149,5 +156,7 @@ def _judge(
     share, fair = max(loads) / sum(loads), 1 / len(loads)
     if sum(loads) < _ENOUGH or share < _BOTTLENECK * fair:
         return share - fair, None
-    better = step.strategy.advise(step.operation, hottest[0][1] if hottest else 0.0, len(loads))
+    better = step and step.strategy.advise(
+        step.operation, hottest[0][1] if hottest else 0.0, len(loads)
+    )
     return share - fair, f"One worker has {share:.0%} of the load. {better or ''}".rstrip()

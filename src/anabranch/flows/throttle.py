@@ -15,6 +15,8 @@ class Throttle:
     def __init__(self) -> None:
         self.flying = 0
         self._window, self._quickest = float(_LEAST), math.inf
+        self._unavoidable = 0.0
+        """How long a flight took that was slow in the least window, as with a distant sink."""
 
     def begin(self) -> None:
         self._quickest = math.inf
@@ -33,7 +35,9 @@ class Throttle:
         a burst, so it grows no further than that pace would bear."""
         self._quickest = min(self._quickest, took) if count else self._quickest
         speedup = _QUEUEING / 2 / (took or 1e-9)
-        if took >= max(_QUEUEING, 3 * self._quickest):
+        self._unavoidable *= 0.9 if took < _QUEUEING else 1
+        if took >= max(_QUEUEING, 3 * self._quickest, 2 * self._unavoidable):
+            self._unavoidable = took if self._window <= _LEAST else self._unavoidable
             self._window = max(_LEAST, self._window - count / 2)
         elif self._window < 16 * self.flying * max(speedup, 1):
             self._window += min(max(speedup, 1), 30) * count

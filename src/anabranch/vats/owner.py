@@ -35,8 +35,6 @@ class Owner:
         self._labels = _check_labels(labels or {})
         self._dependents: dict[int, list[int]] = {}
         """For a vat, those that its answers wait for, so that a wait can say if one is stuck."""
-        self._jobs: dict[str, Any] = {}
-        """For each that this process has deployed, what gives its status."""
         self._checked: weakref.WeakSet[type] = weakref.WeakSet()
         self._reading = threading.RLock()
         self._naming = threading.RLock()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.base.text import printable
-from anabranch.vats.core.messages import Placement, describe_vat, host_name
+from anabranch.vats.core.messages import describe_vat, host_name
 from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
 
@@ -101,7 +101,7 @@ def read_status(
 class _Survey:
     def __init__(self, store: Store, running: bool, now: float) -> None:
         self._query, self._running, self._now = store.database.query, running, now
-        self._placement = Placement(max(1, self._query("SELECT hosts FROM cluster")[0][0]))
+        self._placement = store.placement()
         self.messages = Counter(message[1] for message in store.in_flight())
         self.messages.update(dict(self._query("SELECT vat, COUNT(*) FROM held GROUP BY vat")))
         self._held = {vat for (vat,) in self._query("SELECT vat FROM holds")}

@@ -1,15 +1,13 @@
 """`ab.monitor`: Prometheus metrics and a health check, which need no key and no extra."""
 
 import contextlib
-import http.server
 import json
-import socket
-import threading
 from collections.abc import Iterator
-from typing import Any, Self
 
 from anabranch.base.errors import Error, UsageError
+from anabranch.flows.status import JobStatus, read_jobs
 from anabranch.vats.cluster import Cluster
+from anabranch.web.pages import Page, Pages
 
 Sample = tuple[str, dict[str, str], float]
 _HELP = {
@@ -34,58 +32,16 @@ _HELP = {
 }
 
 
-class Monitor:
-    def __init__(self, cluster: Cluster, host: str, port: int) -> None:
-        class Handler(http.server.BaseHTTPRequestHandler):
-            timeout = 10
-
-            def do_GET(self) -> None:
-                status, kind, text = _page(cluster, self.path.partition("?")[0])
-                self.send_response(status)
-                self.send_header("Content-Type", kind)
-                self.end_headers()
-                self.wfile.write(text.encode(errors="replace"))
-
-            def log_message(self, *details: Any) -> None:
-                return None
-
-        class Server(http.server.ThreadingHTTPServer):
-            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
-            def server_bind(self) -> None:  # without the look-up of its own name
-                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                self.socket.bind(self.server_address)
-
-        try:
-            self._server = Server((host, port), Handler)
-        except (OSError, OverflowError, TypeError) as error:
-            raise UsageError(f"Cannot listen on port {port!r} of {host}: {error}.") from None
-        self.port: int = self._server.socket.getsockname()[1]
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/"
-        serve = self._server.serve_forever
-        threading.Thread(target=serve, args=(0.1,), name="anabranch-monitor", daemon=True).start()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
-
-
-def monitor(cluster: Cluster, *, port: int = 0, host: str = "127.0.0.1") -> Monitor:
+def monitor(cluster: Cluster, *, port: int = 0, host: str = "127.0.0.1") -> Pages:
     """Serve /metrics and /health in the background. They show names and counts, never data."""
     if not isinstance(cluster, Cluster):
         raise UsageError(f"monitor takes an ab.Cluster, not {cluster!r:.60}.")
-    return Monitor(cluster, host, port)
+    return Pages(lambda path, headers: _page(cluster, path), host, port)
 
 
-def _page(cluster: Cluster, path: str) -> tuple[int, str, str]:
+def _page(cluster: Cluster, path: str) -> Page:
     if path == "/metrics":
-        return 200, "text/plain; version=0.0.4; charset=utf-8", _exposition(cluster)
+        return 200, "text/plain; version=0.0.4", _exposition(cluster)
     if path == "/health":
         problems = list(_problems(cluster))
         text = json.dumps({"healthy": not problems, "problems": problems})
@@ -118,15 +74,14 @@ def _samples(cluster: Cluster) -> Iterator[Sample]:
         for name in ("vats", "held_vats", "messages", "timers", "effects"):
             yield name, {}, getattr(status, name)
         with cluster._read() as store:
-            refusals, reached = store.refusals(), True
+            refusals, jobs, reached = store.refusals(), read_jobs(store), True
         yield "refused_hosts_total", {}, refusals
+        for job in jobs:
+            yield from _of_job(job)
     yield "store_up", {}, reached
-    for status_of in list(cluster._jobs.values()) if reached else ():
-        with contextlib.suppress(Error):
-            yield from _of_job(status_of())
 
 
-def _of_job(status: Any) -> Iterator[Sample]:
+def _of_job(status: JobStatus) -> Iterator[Sample]:
     for state in ("running", "waiting", "paused", "stopped", "finished"):
         yield "job_state", {"job_name": status.name, "state": state}, status.state == state
     for node in status.nodes.values():

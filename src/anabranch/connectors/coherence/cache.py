@@ -18,6 +18,7 @@ _MARK, _FORMAT = b"\x15", "anabranch"
 _CONNECT_SECONDS, _REQUEST_SECONDS = 5, 60
 _AT_ONCE = 1 << 20
 _THREAD = "anabranch-coherence"
+_LARGEST = 3 << 20
 _LONG = 1 << 63
 _starting = threading.Lock()
 
@@ -162,7 +163,9 @@ def encode(value: Any) -> bytes:
             raise TypeError("a cache does not give it back")
         # An escaped character would become a Character in Java.
         options: Any = {"ensure_ascii": False, "allow_nan": False, "separators": (",", ":")}
-        return json.dumps(_for_java(value), **options).encode()
+        if len(text := json.dumps(_for_java(value), **options).encode()) > _LARGEST:
+            raise ValueError(f"a proxy takes at most {_LARGEST:,} bytes")
+        return text
     except (TypeError, ValueError, RecursionError) as error:
         raise WriteError(f"Coherence takes plain values, not {value!r:.100}: {error}.") from None
 
@@ -171,6 +174,9 @@ def _for_java(value: Any) -> Any:
     if isinstance(value, dict):
         if not all(isinstance(key, str) and not key.startswith("@") for key in value):
             raise TypeError("a dict's keys must be strings that do not start with @")
+        if any(item is None for item in value.values()):  # a proxy leaves out such fields
+            entries = [{"key": key, "value": _for_java(item)} for key, item in value.items()]
+            return {"@ordered": True, "entries": entries}
         return {key: _for_java(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_for_java, value))
@@ -192,7 +198,7 @@ def _from_java(fields: dict[str, Any]) -> Any:
 
         return decimal.Decimal(fields["value"])
     if "entries" in fields and ("map" in kind.lower() or "@ordered" in fields):
-        return {as_key(entry["key"]): entry["value"] for entry in fields["entries"]}
+        return {as_key(entry["key"]): entry.get("value") for entry in fields["entries"]}
     return fields
 
 

@@ -71,7 +71,7 @@ class MapReduce(Engine):
     @property
     def storage(self) -> Location | None:
         """By default `anabranch` in the user's home in HDFS, if that is Hadoop's file system."""
-        if self._storage is None and (home := self.hadoop().home).startswith("hdfs:"):
+        if self._storage is None and (home := self._submitter().home).startswith("hdfs:"):
             return Location(f"{home}/anabranch")
         return self._storage
 
@@ -80,17 +80,17 @@ class MapReduce(Engine):
         self._storage = location
 
     def parallelism(self) -> int:
-        hadoop = self.hadoop()
+        hadoop = self._submitter()
         return self._workers or (cores() if hadoop.is_local else 4 * max(1, hadoop.machines))
 
     def shares_disk(self) -> bool:
-        return self.hadoop().is_local if self._shared_disk is None else self._shared_disk
+        return self._submitter().is_local if self._shared_disk is None else self._shared_disk
 
     def offer(self) -> Offer:
         return Offer(self._workers or cores(), 0 if self._hadoop else 3, 5)
 
     def open(self, program: Program) -> Session:
-        hadoop, jobs = self.hadoop(), self.jobs()
+        hadoop, jobs = self._submitter(), self._new_jobs()
         setting = setting_of_client() if hadoop.is_local else None
         data = pickle.dumps((os.urandom(8).hex(), setting, pickle.dumps(program)))
         return Stages(hadoop, jobs, self._send_kit(), data, self._pythons)
@@ -113,7 +113,7 @@ class MapReduce(Engine):
             own["mapreduce.input.fileinputformat.inputdir"] = hadoop_path(path).replace(",", "\\,")
 
         def splits() -> list[Split]:
-            found = self.hadoop().ask("splits", *pairs(own))
+            found = self._submitter().ask("splits", *pairs(own))
             return [Split(framed(pairs(own)) + split) for split in found]
 
         return native_stream(self, format.rpartition(".")[2], splits)
@@ -138,7 +138,7 @@ class MapReduce(Engine):
 
     # For this package
 
-    def hadoop(self) -> Submitter:
+    def _submitter(self) -> Submitter:
         with self._lock:
             if self._hadoop is None or not self._hadoop.is_alive:
                 self.close()
@@ -146,16 +146,16 @@ class MapReduce(Engine):
                     hadoop = Submitter(stack, self._settings)
                     self._stack, self._hadoop = stack.pop_all(), hadoop
                 self._name = f".anabranch/{os.urandom(8).hex()}"
-                self._stack.callback(_remove, hadoop, self.scratch())
+                self._stack.callback(_remove, hadoop, self._scratch())
                 atexit.register(self.close)
             return self._hadoop
 
-    def scratch(self) -> str:
-        hadoop = self.hadoop()
+    def _scratch(self) -> str:
+        hadoop = self._submitter()
         return f"file:{hadoop.scratch}/jobs" if hadoop.is_local else f"{hadoop.home}/{self._name}"
 
-    def jobs(self) -> Jobs:
-        hadoop, defaults = self.hadoop(), dict[str, Any]({"mapreduce.job.name": "anabranch"})
+    def _new_jobs(self) -> Jobs:
+        hadoop, defaults = self._submitter(), dict[str, Any]({"mapreduce.job.name": "anabranch"})
         if hadoop.is_local:
             defaults |= {
                 "mapreduce.local.map.tasks.maximum": self.parallelism(),
@@ -164,14 +164,14 @@ class MapReduce(Engine):
                 "mapreduce.cluster.local.dir": f"{hadoop.scratch}/local",
                 "mapreduce.jobtracker.staging.root.dir": f"{hadoop.scratch}/staging",
             }
-        return Jobs(hadoop, self.scratch(), defaults | self._settings)
+        return Jobs(hadoop, self._scratch(), defaults | self._settings)
 
     def _send_kit(self) -> str:
         """Give the file of our modules and the user's. It is sent again only when they change."""
         with self._lock:
             if (modules := packed_modules()) != self._kit[0]:
-                path = f"{self.scratch()}/kit-{os.urandom(4).hex()}"
-                self.hadoop().ask("put", path, pickle.dumps((bootstrap_source(), modules), 2))
+                path = f"{self._scratch()}/kit-{os.urandom(4).hex()}"
+                self._submitter().ask("put", path, pickle.dumps((bootstrap_source(), modules), 2))
                 self._kit = modules, path
             return self._kit[1]
 

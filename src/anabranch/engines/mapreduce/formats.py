@@ -65,14 +65,14 @@ class FormatSink(Sink[tuple[Any, Any]]):
 
     @property
     def scope(self) -> Scope:
-        return "machine" if self._engine.scratch().startswith("file:") else "anywhere"
+        return "machine" if self._engine._scratch().startswith("file:") else "anywhere"
 
     def begin(self) -> Location:
         if self._path:
             parent, _, name = self._path.rstrip("/").rpartition("/")
-            if name in self._engine.hadoop().sizes(f"{parent}/"):
+            if name in self._engine._submitter().sizes(f"{parent}/"):
                 raise OutputExistsError(f"{self._path} exists, and Hadoop replaces no output.")
-        jobs = self._engine.jobs()
+        jobs = self._engine._new_jobs()
         self._jobs[ticket := Location(jobs.folder.removeprefix("file:"))] = jobs
         return ticket
 

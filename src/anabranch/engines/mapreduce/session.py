@@ -207,7 +207,8 @@ def _failure(job: str, state: str, reason: str) -> EngineError:
             f"A task of {job} died on every attempt that Hadoop allows. {reason.strip()}\n"
             "Look for os._exit, a crash in native code or a lack of memory."
         )
+    logs = f"\nSee `yarn logs -applicationId {job.replace('job', 'application')}`."
     return EngineError(
-        f"The Hadoop job {job} {state.lower()}: {reason.strip()[:2000]}\n"
-        f"On YARN, see `yarn logs -applicationId {job.replace('job', 'application')}`."
+        f"The Hadoop job {job} {state.lower()}: {reason.strip()[:2000]}"
+        + logs * ("local" not in job)
     )

@@ -83,6 +83,9 @@ class Store:
             sql.execute("DELETE FROM holds WHERE host = ?", (host,))
         return epoch, blame, attempts
 
+    def placement(self) -> Placement:
+        return Placement(max(1, self._query("SELECT hosts FROM cluster")[0][0]))
+
     def refusals(self) -> int:
         """Give how many hosts have tried to commit after they were replaced."""
         return int(self._query("SELECT refused FROM cluster")[0][0])

@@ -48,8 +48,12 @@ public class Formats {
           DataOutputBuffer out = new DataOutputBuffer();
           out.write('(');
           for (; more && out.getLength() < 1 << 16; more = reader.nextKeyValue()) {
-            pickle(reader.getCurrentKey(), out);
-            pickle(reader.getCurrentValue(), out);
+            try {
+              pickle(reader.getCurrentKey(), out);
+              pickle(reader.getCurrentValue(), out);
+            } catch (java.nio.charset.MalformedInputException error) {
+              throw new IOException(split + " has Text that is not UTF-8. Use ab.read_text(encoding=).");
+            }
             out.write(0x86); // a pair
           }
           out.writeBytes("l.");
@@ -64,6 +68,7 @@ public class Formats {
   private static void pickle(Object value, DataOutputStream out) throws IOException {
     if (value instanceof BinaryComparable) {
       BinaryComparable data = (BinaryComparable) value;
+      if (value instanceof Text) Text.validateUTF8(data.getBytes(), 0, data.getLength());
       out.write(value instanceof Text ? 'X' : 'B');
       out.writeInt(Integer.reverseBytes(data.getLength()));
       out.write(data.getBytes(), 0, data.getLength());
