@@ -359,7 +359,11 @@ def observe(self, counter):
     bad = ab.when(counter.add("x"), self.note, describe)
     passed = ab.when(ab.when(counter.add("x"), self.note), None, describe)
     onward = ab.when(counter.get(), counter.add)
-    return ab.gather([good, bad, passed, onward, "plain", ab.gather([])])
+    return ab.gather([good, bad, passed, onward, "plain", ab.gather([good])])
+
+
+def gather_nothing(self):
+    return ab.gather([])
 
 
 def describe(error):
@@ -368,11 +372,12 @@ def describe(error):
 
 def test_observers_take_values_and_errors(cluster):
     vat = cluster.spawn(Script)
-    expected = [1, "TypeError", "TypeError", 4, "plain", []]
+    expected = [1, "TypeError", "TypeError", 4, "plain", [1]]
     assert ab.wait(vat.run(observe, cluster.spawn(Counter))) == expected
     assert ab.wait(vat.get()) == [("value", 2)]
     assert ab.wait(observe(local := Script(), cluster.spawn(Counter))) == expected
     assert local.seen == [("value", 2)]
+    assert ab.wait(ab.gather([])) == ab.wait(vat.run(gather_nothing)) == []
 
 
 class Helper:

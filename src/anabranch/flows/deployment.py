@@ -39,7 +39,8 @@ def deploy(flow: Workflow, cluster: Owner, drop: Iterable[str], kind: type[J]) -
     bind_late_names()
     for step in plan.values():
         cluster._check_code(f"The {step}", step)
-    found = cluster.find(job_vat_name(flow.name))
+    if found := cluster.find(job_vat_name(flow.name)):
+        cluster._dependents.pop(found._vat, None)  # they may sleep until their code is supplied
     stored: Stored = verbs.wait(found.stored()) if found else Stored({}, {}, 0, 0)
     old, hosts = stored.layouts, cluster.hosts()
     tracks = {
