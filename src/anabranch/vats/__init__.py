@@ -2,7 +2,7 @@
 
 cluster, verbs, status   what users call
 hosts                    the drivers: processes, sockets, threads and supervision
-store                    SQLite
+store                    SQLite and PostgreSQL
 core                     the protocol, with no I/O, clock or randomness of its own
 containers               state that saves only what changed
 references               references, promises, and how values are copied

@@ -15,7 +15,7 @@ from anabranch.base.extras import import_extra
 
 DEFAULT_ADDRESS = "localhost:1408"
 _MARK, _FORMAT = b"\x15", "anabranch"
-_CONNECT_SECONDS, _REQUEST_SECONDS = 5, 60
+_CONNECT_SECONDS, _REQUEST_SECONDS, _LISTING_SECONDS = 5, 60, 900
 _AT_ONCE = 1 << 20
 _THREAD = "anabranch-coherence"
 _LARGEST = 3 << 20
@@ -31,25 +31,16 @@ class Cache:
         self.address = address or os.environ.get("COHERENCE_SERVER_ADDRESS") or DEFAULT_ADDRESS
         import_extra("coherence", "coherence")
 
-    def keys(self) -> Iterator[bytes]:
-        async def begin(cache: Any) -> Any:
-            return aiter(await cache.keys(by_page=True))
+    def keys(self) -> list[bytes]:
+        async def list_all(cache: Any) -> list[bytes]:
+            async with _library().request_timeout(seconds=_LISTING_SECONDS):
+                return await _all(await cache.keys(by_page=True))
 
-        async def page(cache: Any) -> list[bytes]:
-            found: list[bytes] = []
-            while len(found) < 5000 and (key := await anext(keys, None)) is not None:
-                found.append(key)
-            return found
-
-        keys = self._run(begin)
-        while found := self._run(page):
-            yield from found
-            if len(found) < 5000:
-                return
+        return list(self._run(list_all))
 
     def get_all(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
         async def get(cache: Any) -> dict[bytes, bytes]:
-            return {entry.key: entry.value async for entry in await cache.get_all(set(keys))}
+            return {entry.key: entry.value for entry in await _all(await cache.get_all(set(keys)))}
 
         return dict(self._run(get))
 
@@ -96,6 +87,18 @@ class Cache:
                 ) from None
 
         return asyncio.run_coroutine_threadsafe(run(), loop).result()
+
+
+async def _all(answers: Any) -> list[Any]:
+    """The client's iterator holds one answer, and loses it if the next arrives first. So each is
+    taken as it is decoded."""
+    if (decoder := getattr(answers, "_transformer", None)) is None:  # the older protocol is safe
+        return [answer async for answer in answers]
+    found, transform = list[Any](), decoder.transform
+    decoder.transform = lambda response: found.append(transform(response))
+    async for _ in answers:
+        pass
+    return found
 
 
 @functools.cache
