@@ -176,6 +176,20 @@ def test_a_far_file_holds_each_append_once(seed, tmp_path):
         assert ab.wait(cluster.spawn(ab.FarFile, path).append(b"!")) == len(data) + 1
 
 
+@seeds
+def test_appends_that_are_not_waited_for_reach_the_file_unasked(seed, tmp_path):
+    with Simulator(seed) as cluster:
+        file = cluster.spawn(ab.FarFile, tmp_path / "log")
+        for n in range(1, 40):
+            assert ab.wait(file.append(chr(64 + n), wait=n % 9 == 0)) == n
+            if n % 13 == 0:
+                cluster.restart()
+        cluster.drain()
+        cluster.advance(1)
+        cluster.drain()
+        assert (tmp_path / "log").read_bytes() == bytes(range(65, 104))
+
+
 def test_a_far_file_under_real_kills(tmp_path):
     with ab.Cluster(tmp_path / "store", hosts=1) as cluster:
         file = cluster.spawn(ab.FarFile, tmp_path / "log")

@@ -20,7 +20,7 @@ from anabranch.flows.controller import Controller, Stored
 from anabranch.flows.job import Job, job_vat_name, wait_for
 from anabranch.flows.layout import Layout, Sites, check_names, lay_out, must_be_replaced, way_of
 from anabranch.flows.plan import Plan, plan_of
-from anabranch.flows.program import Deployed, Program, Reading, program_name, reading_name
+from anabranch.flows.supply import Deployed, Reading, Supply, reading_name, supply_name
 from anabranch.flows.workflow import Step, Workflow
 from anabranch.vats import verbs
 from anabranch.vats.nicknames import local_classes
@@ -164,7 +164,7 @@ def _supply(
     samples = [_sample(t) for own in tracks.values() for t in islice(own.values(), 100)]
     classes = local_classes([*plan.values(), samples])
     codes.update((nickname.name, nickname) for nickname in classes)
-    codes[program_name(job)] = Program(
+    codes[supply_name(job)] = Supply(
         nodes, stored.deployments, stored.next_worker, controller, classes
     )
     cluster._dependents[controller._vat] = [ref._vat for ref in stored.refs.values()]

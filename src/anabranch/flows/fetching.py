@@ -12,7 +12,7 @@ from typing import Any
 from anabranch.base.errors import ReadError, UnavailableError
 from anabranch.connectors.following import News, Positions
 from anabranch.connectors.source import Batch, Place
-from anabranch.flows.program import Reading, reading_name
+from anabranch.flows.supply import Reading, reading_name
 from anabranch.vats.supplies import supplied
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from anabranch.base.errors import NoSuchVatError, StuckError, TimedOutError, UsageError
 from anabranch.flows.controller import Stored
 from anabranch.flows.plan import Plan
-from anabranch.flows.program import program_name
 from anabranch.flows.pushing import Pushed, Pusher
 from anabranch.flows.status import JobStatus, read_job_status
 from anabranch.flows.strategy import Strategy
+from anabranch.flows.supply import supply_name
 from anabranch.vats import verbs
 from anabranch.vats.owner import Owner
 from anabranch.vats.references import Promise, Ref
@@ -79,7 +79,7 @@ class Job:
         verbs.wait(verbs.destroy(self._controller))
         self._cluster._dependents.pop(self._controller._vat, None)
         supplies = by_home[self._controller._home]
-        for name in [name for name in list(supplies) if name[:1] == program_name(self.name)]:
+        for name in [name for name in list(supplies) if name[:1] == supply_name(self.name)]:
             del supplies[name]
 
     def status(self) -> JobStatus:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from anabranch.base.errors import UnavailableError
 from anabranch.base.sizes import MB
 from anabranch.connectors.sink import Appender
-from anabranch.flows.program import Program, program_name
+from anabranch.flows.supply import Supply, supply_name
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
 from anabranch.vats.core.outcomes import Undo
@@ -96,13 +96,13 @@ class Outbox:
         self._write()
 
     def _deployment(self) -> int:
-        return int(supplied(program_name(self._job)).number)
+        return int(supplied(supply_name(self._job)).number)
 
 
 def write_to_sink(job: str, node: str, *batch: Any) -> tuple[Any, str | None]:
     """Give the next position, or why the sink must be waited for."""
-    program: Program = supplied(program_name(job))
-    appender = program.nodes[node].step.appender if node in program.nodes else None
+    supply: Supply = supplied(supply_name(job))
+    appender = supply.nodes[node].step.appender if node in supply.nodes else None
     try:
         return appender and appender.append(*batch), None
     except UnavailableError as error:

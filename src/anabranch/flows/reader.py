@@ -15,10 +15,10 @@ from anabranch.connectors.following import News
 from anabranch.connectors.items import Items
 from anabranch.connectors.source import Batch, joined, sliced
 from anabranch.flows import fetching
-from anabranch.flows.context import Turn
-from anabranch.flows.program import Deployed, Reading, reading_name
 from anabranch.flows.strategy import Worker
+from anabranch.flows.supply import Deployed, Reading, reading_name
 from anabranch.flows.throttle import Throttle
+from anabranch.flows.turn import Turn
 from anabranch.flows.watermarks import Progress, Report, Times, times_in
 from anabranch.flows.worker import WorkerVat
 from anabranch.vats import verbs
@@ -103,7 +103,7 @@ class ReaderVat(WorkerVat):
     def offer(self, deployment: int, news: News | Exception | None) -> Promise[Any] | None:
         """Answer when more is wanted, with how much and the positions, which show whether the
         news was taken. A client of an earlier deployment gets None."""
-        if deployment != self._program().number:
+        if deployment != self._supply().number:
             return None
         if news is not None and not (self._halted or self._ended):
             self._fly([news])
@@ -119,12 +119,12 @@ class ReaderVat(WorkerVat):
         self.tally.asked_at[self.node] = verbs.now()
         positions = None if self._following else dict(self._positions)
         news = verbs.effect(fetching.fetch, *self._address(), positions, count, retries=0)
-        then = functools.partial(self._fetched, self._program().number, verbs.now(), count)
+        then = functools.partial(self._fetched, self._supply().number, verbs.now(), count)
         verbs.when(news, then, then)
 
     def _fetched(self, deployment: int, since: float, count: int, news: Any) -> None:
         self.tally.asked_at.pop(self.node, None)
-        current = deployment == self._program().number and not self._ended
+        current = deployment == self._supply().number and not self._ended
         self._following = current and isinstance(news, News) and news.behind is not None
         rest = 0.0
         if isinstance(news, MessageTooLargeError) and count > 1:
@@ -169,7 +169,7 @@ class ReaderVat(WorkerVat):
             return
         way, most = self._reading().way, 8 * self._node().step.batch_size
         if way == "pushed":
-            if self._pusher and self._pusher[0] == self._program().number:
+            if self._pusher and self._pusher[0] == self._supply().number:
                 self._pusher[1].resolve((self._wanted(most), dict(self._positions)))
                 self._pusher = None
             return
@@ -260,7 +260,7 @@ class ReaderVat(WorkerVat):
         self._throttle.landed(flight.records, verbs.now() - flight.at)
         times = {(node, at[1]): t for (node, at), t in times_in(answer).items()}
         self._early[flight.number] = flight, times
-        timings = self._node().step.timings if self.node in self._program().nodes else {}
+        timings = self._node().step.timings if self.node in self._supply().nodes else {}
         while self._landings + 1 in self._early:
             self._landings += 1
             flight, times = self._early.pop(self._landings)
@@ -280,8 +280,8 @@ class ReaderVat(WorkerVat):
             self._go_on()
 
     def _report(self, final: bool = False) -> None:
-        program, known = self._program(), self._loading is not None or (final and self._ended)
-        if not known or self.node not in program.nodes or (self._reporting_since and not final):
+        supply, known = self._supply(), self._loading is not None or (final and self._ended)
+        if not known or self.node not in supply.nodes or (self._reporting_since and not final):
             return
         step, ended = self._node().step, self._ended and self._flights == self._landings
         reports = {
@@ -290,7 +290,7 @@ class ReaderVat(WorkerVat):
         }
         if reports != self._reported:
             self._reported, self._reporting_since = reports, verbs.now()
-            verbs.when(program.controller.report(self.identity.number, reports), self._heard)
+            verbs.when(supply.controller.report(self.identity.number, reports), self._heard)
 
     def _heard(self, result: object) -> None:
         self._reporting_since = None
@@ -299,7 +299,7 @@ class ReaderVat(WorkerVat):
             self._go_on()
 
     def _node(self) -> Deployed:
-        return self._program().nodes[self.node]
+        return self._supply().nodes[self.node]
 
     def _reading(self) -> Reading:
         reading: Reading = supplied(reading_name(self.job, self.identity.number))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from anabranch.base.errors import UsageError
-from anabranch.flows.program import Program, program_name
+from anabranch.flows.supply import Supply, supply_name
 from anabranch.vats.references import Promise
 from anabranch.vats.supplies import supplied
 
@@ -16,8 +16,8 @@ class StateView:
         self._job, self._node = job, node
 
     def get(self, key: Any, default: Any = None) -> Promise[Any]:
-        program: Program = supplied(program_name(self._job))
-        if (node := program.nodes.get(self._node)) is None:
+        supply: Supply = supplied(supply_name(self._job))
+        if (node := supply.nodes.get(self._node)) is None:
             raise UsageError(f"The job {self._job!r} no longer has a node {self._node!r}.")
         worker = node.step.strategy.locate(node.deployment, key)
         return node.workers[worker.number].look_up(key, default)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from anabranch.flows.alarms import Alarms
-from anabranch.flows.context import Turn
 from anabranch.flows.operation import DROP, has
 from anabranch.flows.outbox import Outbox
-from anabranch.flows.program import Deployed, Program, program_name
 from anabranch.flows.strategy import Batch, Worker
+from anabranch.flows.supply import Deployed, Supply, supply_name
 from anabranch.flows.tally import Counts, Tally
+from anabranch.flows.turn import Turn
 from anabranch.flows.watermarks import NEVER, times_in
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict
@@ -48,7 +48,7 @@ class WorkerVat:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._program()  # without the code, sleep now rather than fail in a turn
+        self._supply()  # without the code, sleep now rather than fail in a turn
 
     def process(self, port: str, records: list[Any], origin: Hashable) -> Promise[Any] | None:
         self.tally.add(self.node, "processed", len(records))
@@ -56,7 +56,7 @@ class WorkerVat:
         return self._hook("process", port, Batch(records, port), origin=origin)
 
     def look_up(self, key: Any, default: Any) -> Any:
-        operation = self._program().nodes[self.node].step.operation
+        operation = self._supply().nodes[self.node].step.operation
         if (state := dict.get(self.state, as_key(key), DROP)) is not DROP and has(
             operation, "view"
         ):
@@ -69,7 +69,7 @@ class WorkerVat:
 
     def advance(self, watermark: float) -> Promise[list[Any]]:
         """Wake the keys that are due. Answer first with the next watermark that would matter."""
-        self.watermark, node = max(watermark, self.watermark), self._program().nodes.get(self.node)
+        self.watermark, node = max(watermark, self.watermark), self._supply().nodes.get(self.node)
         following = node.step.operation.next_watermark(self.watermark) if node else watermark
         return verbs.gather([following, self._ringing, self._wake(None, None)])
 
@@ -103,7 +103,7 @@ class WorkerVat:
 
     def _resume(self, name: str, origin: Hashable, payload: Any, ready: Any) -> Promise[Any] | None:
         def work(turn: Turn, own: Deployed) -> None:
-            if (node := turn.program.nodes.get(name)) is not None:
+            if (node := turn.supply.nodes.get(name)) is not None:
                 if isinstance(ready, Exception):
                     raise ready
                 turn.origin, resume = origin, node.step.operation.resume
@@ -120,11 +120,11 @@ class WorkerVat:
         done = verbs.gather([self._hook("on_watermark", None, keys)])
         return verbs.when(done, functools.partial(self._wake, times))
 
-    def _program(self) -> Program:
-        program: Program = supplied(program_name(self.job))
-        if self.identity.number >= program.next_worker:  # this host has yet to hear of it
+    def _supply(self) -> Supply:
+        supply: Supply = supplied(supply_name(self.job))
+        if self.identity.number >= supply.next_worker:  # this host has yet to hear of it
             raise NotSupplied(f"The workflow {self.job!r} is being deployed.")
-        return program
+        return supply
 
     def _hook(
         self, name: str, port: str | None, *args: Any, keep: bool = True, origin: Hashable = None
@@ -140,10 +140,10 @@ class WorkerVat:
         return done
 
     def _take_turn(self, work: Callable[[Turn, Deployed], None]) -> Promise[Any] | None:
-        turn = Turn(self, self._program())
-        if self.node in turn.program.nodes:  # otherwise it was dropped, and so are its records
+        turn = Turn(self, self._supply())
+        if self.node in turn.supply.nodes:  # otherwise it was dropped, and so are its records
             try:
-                work(turn, turn.program.nodes[self.node])
+                work(turn, turn.supply.nodes[self.node])
             except PASS_THROUGH:
                 raise
             except BaseException as error:

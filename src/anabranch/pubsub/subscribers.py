@@ -104,7 +104,7 @@ class SubscriberAgent:
         }
 
     def _deliver(self, lines: list[str]) -> None:
-        self._file.append(data := "\n".join([*lines, ""]))
+        self._file.append(data := "\n".join([*lines, ""]), wait=False)
         self._recent.extend(lines)
         self._length += len(data)  # JSON is ASCII
         self._forget(self._length - PAGE)

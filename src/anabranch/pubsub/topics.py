@@ -44,7 +44,7 @@ class Topic:
         numbered = enumerate(texts, self._count + 1)
         lines = [f'{head}, "number": {number}, "data": {text}}}' for number, text in numbered]
         if lines:
-            self._archive.append(data := "\n".join([*lines, ""]).encode())
+            self._archive.append(data := "\n".join([*lines, ""]).encode(), wait=False)
             self._count, self._length = self._count + len(lines), self._length + len(data)
             for subscription in self._subscriptions.values():
                 if subscription.replayed is None:

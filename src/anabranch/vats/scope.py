@@ -89,7 +89,7 @@ class Scope:
             raise
         except Exception as error:
             raise ShippingError(
-                f"{what} cannot be sent: {blame(value, error, name)}.\n"
+                f"{what} cannot be sent: {why_unpicklable(value, error, name)}.\n"
                 "Send plain data, references, and classes and functions that have a name."
             ) from None
         return within_limit(data, what)
@@ -119,7 +119,9 @@ def within_limit(data: bytes, what: str) -> bytes:
     return data
 
 
-def blame(value: object, error: Exception, name: str = "", fine: tuple[type, ...] = ()) -> str:
+def why_unpicklable(
+    value: object, error: Exception, name: str = "", fine: tuple[type, ...] = ()
+) -> str:
     """Say which part of a value does not pickle. Instances of `fine` are not at fault."""
 
     def fails(part: object, ancestors: set[int]) -> bool:

@@ -7,7 +7,7 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from anabranch.base.errors import UnavailableError, UsageError, WriteError
@@ -179,7 +179,7 @@ def _for_java(value: Any) -> Any:
             raise TypeError("a dict's keys must be strings that do not start with @")
         if any(item is None for item in value.values()):  # a proxy leaves out such fields
             entries = [{"key": key, "value": _for_java(item)} for key, item in value.items()]
-            return {"@ordered": True, "entries": entries}
+            return {"@class": "java.util.LinkedHashMap", "@ordered": True, "entries": entries}
         return {key: _for_java(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_for_java, value))

@@ -21,7 +21,7 @@ from anabranch.base.secret import VARIABLE
 from anabranch.engines.ray.courier import Courier
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import Life, Limits, Notice
-from anabranch.vats.hosts import program
+from anabranch.vats.hosts import lending
 from anabranch.vats.hosts.runner import Runner, open_store
 from anabranch.vats.hosts.supervised import HEARTBEAT, STOP, Beat
 from anabranch.vats.store.place import Place
@@ -95,7 +95,7 @@ class _Host:
             sys.modules["__main__"],
             types.ModuleType("__main__"),
         )
-        program.borrow_from(self._ask, by_home.setdefault(start.life.home, Supplies()))
+        lending.borrow_from(self._ask, by_home.setdefault(start.life.home, Supplies()))
         gc.freeze()
         gc.set_threshold(100_000, 20, 20)
         self._outbox.put([os.getpid()])

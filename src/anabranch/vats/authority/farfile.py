@@ -19,6 +19,8 @@ from anabranch.vats.scope import thread
 
 MAX_PIECE = 16 * MB
 _FOR_EVER = 1 << 62
+_REST_SECONDS = 0.02
+"""Appends that nobody waits for gather for this long after a write, and share the next sync."""
 Mark = tuple[int, int]
 """A file's size, and when it last changed."""
 
@@ -36,20 +38,27 @@ class FarFile:
         self._pieces: List[bytes] = List()
         self._waiting: List[tuple[int, Ref[Any]]] = List()
         """Resolvers, each with the length that it waits for."""
-        self._busy, self._checked = False, True
+        self._busy, self._resting, self._checked = False, False, True
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checked": False}
 
-    def append(self, data: bytes | str) -> Promise[int]:
-        """Add bytes, or text as UTF-8. Answer with the new length, once it is on the disk."""
+    def append(self, data: bytes | str, *, wait: bool = True) -> Promise[int] | int:
+        """Add bytes, or text as UTF-8. Answer with the new length, once the file has them.
+
+        Without `wait`, answer once the store has them. That is as safe, and the file follows.
+        """
         if not isinstance(data, bytes | bytearray | str):
             raise UsageError(f"append takes bytes or text, not a {type(data).__name__}.")
         piece = data.encode() if isinstance(data, str) else bytes(data)
         _check_size(len(piece))
         self._pieces.append(piece)
         self._length += len(piece)
-        return self.length()
+        if wait:
+            return self.length()
+        if not (self._busy or self._resting):
+            self._go_on()
+        return self._length
 
     def length(self) -> Promise[int]:
         """Answer once the file has exactly what was appended until now."""
@@ -105,8 +114,18 @@ class FarFile:
             text = f"{self._path} has {tail:,} bytes that were never committed. They are cut off."
             thread.scope.notify(logging.WARNING, text)
             self._write(b"", found)
-        else:
-            self._answer()
+            return
+        self._busy = False
+        self._answer()
+        if self._waiting:
+            self._go_on()
+        elif not self._resting:
+            self._resting = True
+            verbs.after(_REST_SECONDS, self._rested)
+
+    def _rested(self) -> None:
+        self._resting = False
+        if not self._busy:
             self._go_on()
 
     def _answer(self) -> None:

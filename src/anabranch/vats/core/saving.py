@@ -18,7 +18,7 @@ from anabranch.vats.core.records import Notice
 from anabranch.vats.core.site import Site
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.references import Promise
-from anabranch.vats.scope import blame
+from anabranch.vats.scope import why_unpicklable
 
 LARGE = 128 * KB
 MAX_SAVE = 900 * MB
@@ -66,7 +66,9 @@ def _why(vat: Vat, error: Exception) -> str:
         return str(error)
     places = [("self" if n == ROOT else type(x).__name__, x) for n, x in vat.heap.objects.items()]
     reasons = (
-        blame(thing, error, name, fine=(Promise,)) for name, thing in places if _fails(thing)
+        why_unpicklable(thing, error, name, fine=(Promise,))
+        for name, thing in places
+        if _fails(thing)
     )
     return next(reasons, str(error))
 

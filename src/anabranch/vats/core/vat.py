@@ -36,7 +36,7 @@ from anabranch.vats.core.outcomes import (
 from anabranch.vats.core.records import Effect, Notice, OnceRow, VatRow
 from anabranch.vats.core.site import Site
 from anabranch.vats.references import Once, Promise, Ref, caller_for
-from anabranch.vats.scope import Scope, blame, within_limit
+from anabranch.vats.scope import Scope, why_unpicklable, within_limit
 
 
 class Interceptor:
@@ -368,7 +368,7 @@ class Vat(Scope):
             raise
         except Exception as error:
             raise ShippingError(
-                f"A callback cannot be stored: {blame(callbacks, error, 'callbacks')}.\n"
+                f"A callback cannot be stored: {why_unpicklable(callbacks, error, 'callbacks')}.\n"
                 "The store holds names, never code. Use a method or a named function, with "
                 "functools.partial for its data."
             ) from None

@@ -13,7 +13,7 @@ from anabranch.base.errors import StoreError, UsageError
 from anabranch.base.processes import Channel, Surroundings
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import Life, Limits, Notice
-from anabranch.vats.hosts import program
+from anabranch.vats.hosts import lending
 from anabranch.vats.hosts.runner import Runner, open_store
 from anabranch.vats.hosts.supervised import HEARTBEAT, Beat
 from anabranch.vats.hosts.wires import Poller, Wires
@@ -43,7 +43,7 @@ def serve(incoming: str, outgoing: str, wiring: str) -> None:
         answer: bytes | str | None = channel.receive()
         return answer
 
-    program.borrow_from(ask, by_home.setdefault(start.life.home, Supplies()))
+    lending.borrow_from(ask, by_home.setdefault(start.life.home, Supplies()))
     gc.freeze()
     gc.set_threshold(100_000, 20, 20)  # state is large and long-lived, and messages make no cycles
     sys.breakpointhook = _refuse_breakpoint

@@ -10,7 +10,7 @@ from anabranch.base.errors import StoreError, StoreInUseError
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import host_name
 from anabranch.vats.core.records import OUTSIDE_DEATH, Life, Limits, Notice
-from anabranch.vats.hosts import program
+from anabranch.vats.hosts import lending
 from anabranch.vats.hosts.runner import Meters, claim
 from anabranch.vats.status import HostInfo
 from anabranch.vats.store.place import Place
@@ -73,14 +73,14 @@ class Supervised:
                     supervisor.thread.join()
 
     def check(self, name: str, code: object) -> None:
-        program.check(name, code)
+        lending.check(name, code)
 
     def refresh(self) -> None:
         for supervisor, lender in self._retire_stale():
             while supervisor.lender is lender and not supervisor.blocker and supervisor.is_running:
                 time.sleep(0.01)
 
-    def _retire_stale(self) -> list[tuple["Supervisor", program.Lender]]:
+    def _retire_stale(self) -> list[tuple["Supervisor", lending.Lender]]:
         stale = [(s, lender) for s in self.supervisors if (lender := s.lender).is_stale()]
         for _, lender in stale:
             lender.retired = True
@@ -105,7 +105,7 @@ class Supervisor:
 
     def __init__(self, host: int, fleet: Supervised) -> None:
         self.host, self.name = host, host_name(host)
-        self.lender, self.meters = program.Lender(fleet.supplies), Meters()
+        self.lender, self.meters = lending.Lender(fleet.supplies), Meters()
         self.blocker: str | None = None
         self.pid: int | None = None
         self.machine = ""
@@ -146,7 +146,7 @@ class Supervisor:
         return "a turn is running long"
 
     def _begin(self) -> None:
-        self.lender, self._silent = program.Lender(self._supervised.supplies), 0.0
+        self.lender, self._silent = lending.Lender(self._supervised.supplies), 0.0
         self._lives += 1
 
     def _is_overdue(self) -> bool:

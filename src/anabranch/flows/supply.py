@@ -22,7 +22,7 @@ class Deployed:
     """Changes when the node gets new workers, so that senders forget how they routed to it."""
 
 
-class Program(NamedTuple):
+class Supply(NamedTuple):
     nodes: dict[str, Deployed]
     number: int
     """Counts the job's deployments."""
@@ -44,9 +44,9 @@ class Reading:
     """In a host: its follower while no effect is using it, and the fetch that comes next."""
 
 
-def program_name(job: str) -> Name:
+def supply_name(job: str) -> Name:
     return (f"The workflow {job!r}",)
 
 
 def reading_name(job: str, reader: int) -> Name:
-    return (*program_name(job), str(reader))
+    return (*supply_name(job), str(reader))
