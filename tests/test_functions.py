@@ -44,6 +44,13 @@ def test_a_global_keeps_its_value_through_helpers(monkeypatch):
     assert stream.to_list() == [36]
 
 
+def test_a_helper_given_as_a_default_keeps_its_bindings(monkeypatch):
+    positional = ab.stream([1]).map(lambda x, helper=scaled: helper(x))
+    keyword = ab.stream([1]).map(lambda x, *, helper=scaled: helper(x))
+    monkeypatch.setitem(globals(), "FACTOR", 2)
+    assert positional.to_list() == keyword.to_list() == [1]
+
+
 def test_a_modules_own_lock_and_sentinel_still_work():
     assert ab.stream([1]).map(lambda x: locked(x) + 1).to_list() == [2]
     assert ab.stream([1]).map(is_absent).to_list() == [True]

@@ -149,7 +149,8 @@ class _Snapshot:
         copy.__qualname__, copy.__module__ = function.__qualname__, function.__module__
         copy.__dict__.update(function.__dict__)
         copy.__defaults__ = function.__defaults__ and tuple(map(self.copy, function.__defaults__))
-        copy.__kwdefaults__ = function.__kwdefaults__
+        if function.__kwdefaults__:
+            copy.__kwdefaults__ = {k: self.copy(v) for k, v in function.__kwdefaults__.items()}
         for old, new in zip(old_cells, cells, strict=True):
             if new is not old:
                 new.cell_contents = self.copy(old.cell_contents)
