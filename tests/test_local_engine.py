@@ -40,6 +40,22 @@ def test_a_worker_that_died_while_idle_is_replaced():
     assert ab.stream([0]).map(lambda _: os.getpid()).first() != pid
 
 
+def test_a_worker_that_died_between_tasks_leaves_nothing_running():
+    def start(_):
+        return os.getpid(), subprocess.Popen(["sleep", "600"]).pid
+
+    for pids in ab.stream([0]).map(start):
+        worker, sleeper = map(psutil.Process, pids)
+        worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+    eventually(lambda: not is_alive(sleeper))
+
+
+def test_a_death_by_a_signal_without_a_name_is_reported():
+    with pytest.raises(ab.WorkerLostError, match=f"signal {signal.SIGRTMIN + 1}"):
+        ab.stream([0]).for_each(lambda _: os.kill(os.getpid(), signal.SIGRTMIN + 1))
+
+
 def test_warm_workers_follow_the_clients_folder_and_environment(tmp_path, monkeypatch):
     probe = ab.stream([0]).map(lambda _: (os.getcwd(), os.environ.get("COLOUR")))
     probe.first()

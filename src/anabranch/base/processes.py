@@ -224,4 +224,7 @@ class Child:
         self.kill()
         self._channel.close()
         code = self._process.returncode
-        return f"exit code {code}" if code >= 0 else f"signal {signal.Signals(-code).name}"
+        if code >= 0:
+            return f"exit code {code}"
+        names = {known.value: known.name for known in signal.Signals}  # not the real-time ones
+        return f"signal {names.get(-code, -code)}"

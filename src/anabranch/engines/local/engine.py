@@ -137,8 +137,8 @@ class _LocalSession(Session):
             for thread in self._threads:
                 thread.join()
             if not interrupted:  # else what finished tasks started must go too
-                pool.give_back([worker for worker in self._workers if worker.alive])
-                self._workers = []
+                pool.give_back(alive := [worker for worker in self._workers if worker.alive])
+                self._workers = [worker for worker in self._workers if worker not in alive]
         finally:
             for worker in self._workers[:]:
                 worker.close()
