@@ -7,9 +7,9 @@ file: each output's frames, then its report with where those lie, then the lengt
 import pickle
 import struct
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
-from anabranch.engines.remote.blocks import run_task
+from anabranch.engines.remote.blocks import Inputs, run_task
 from anabranch.streams.program import Program
 
 TRAILER = struct.Struct(">q")
@@ -49,24 +49,16 @@ def read_framed(file: IO[bytes]) -> bytes:
     return data
 
 
-class _Inputs:
-    def __init__(self, incoming: IO[bytes]) -> None:
-        self._incoming, self._next = incoming, read_count(incoming)
-
-    def __getitem__(self, number: float) -> Iterator[Any]:
-        while 0 <= self._next <= number:
-            own, data = self._next == number, read_framed(self._incoming)
-            self._next = read_count(self._incoming)
-            if own:
-                yield pickle.loads(data)
+def _received(incoming: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    while (number := read_count(incoming)) >= 0:
+        yield number, read_framed(incoming)
 
 
 def task(program: Program, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
-    inputs = _Inputs(incoming)
+    inputs = Inputs(_received(incoming))
     [(work, count, outputs)] = inputs[0]
     report, blocks = run_task(program, work, outputs, [inputs[n + 1] for n in range(count)])
-    for _ in inputs[float("inf")]:
-        pass
+    inputs.skip_rest()  # Java reads the answer only once it has written all of the input
     ends = [0]
     for frames in blocks:
         ends.append(ends[-1])

@@ -10,6 +10,23 @@ from anabranch.base.sizes import MB
 from anabranch.streams.program import Program
 
 
+class Inputs:
+    """Splits (input, frame) pairs that come sorted by input. The inputs are read in that order."""
+
+    def __init__(self, pairs: Iterator[tuple[int, Any]]) -> None:
+        self._pairs, self._next = pairs, next(pairs, None)
+
+    def __getitem__(self, wanted: int) -> Iterator[Any]:
+        while self._next and self._next[0] <= wanted:
+            (number, frame), self._next = self._next, next(self._pairs, None)
+            if number == wanted:
+                yield pickle.loads(frame) if isinstance(frame, bytes) else frame
+
+    def skip_rest(self) -> None:
+        for _ in self._pairs:
+            pass
+
+
 class Outputs:
     """A task's frames, pickled. They wait, on disk if they are many, until the task is done."""
 

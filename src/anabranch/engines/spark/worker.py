@@ -11,7 +11,7 @@ from typing import Any
 from anabranch.base.errors import WriteError
 from anabranch.connectors.arrow import table_of_any, unified
 from anabranch.connectors.source import BATCH, chunked
-from anabranch.engines.remote.blocks import run_task
+from anabranch.engines.remote.blocks import Inputs, run_task
 from anabranch.streams.natives import exported_records
 from anabranch.streams.program import Program
 
@@ -25,27 +25,13 @@ def task(
     program: Program, reports: Any, items: Iterator[Keyed]
 ) -> Iterator[tuple[int, int, bytes]]:
     (index, _, _), (work, input_count, outputs) = next(items)
-    inputs = _Inputs(items)
+    inputs = Inputs((key[1], frame) for key, frame in items)
     report, blocks = run_task(program, work, outputs, [inputs[n] for n in range(input_count)])
-    for _ in items:  # Spark replaces a Python worker that leaves input unread
-        pass
+    inputs.skip_rest()  # Spark replaces a Python worker that leaves input unread
     for output, frames in enumerate(blocks):
         for number, frame in enumerate(frames):
             yield output, number, frame
     reports.add({index: report})
-
-
-class _Inputs:
-    """Splits one sorted iterator into the task's inputs, which are read in order."""
-
-    def __init__(self, items: Iterator[Keyed]) -> None:
-        self._items, self._next = items, next(items, None)
-
-    def __getitem__(self, position: int) -> Iterator[Any]:
-        while self._next and self._next[0][1] <= position:
-            (key, frame), self._next = self._next, next(self._items, None)
-            if key[1] == position:
-                yield pickle.loads(frame) if isinstance(frame, bytes) else frame
 
 
 def records(
