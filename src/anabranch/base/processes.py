@@ -21,6 +21,12 @@ _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _LENGTH = struct.Struct("<Q")
 
 
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def python_command(module: str, function: str, *arguments: str) -> list[str]:
     """Give the command that calls one of our functions, without running the user's script."""
     script = (

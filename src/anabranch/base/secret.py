@@ -9,6 +9,7 @@ from pathlib import Path
 
 from anabranch.base.errors import UsageError
 from anabranch.base.home import user_folder
+from anabranch.base.locations import Location
 
 VARIABLE, _SHORTEST = "ANABRANCH_SECRET", 32
 
@@ -37,8 +38,7 @@ def _from_file(folder: str) -> str:
                 os.fsync(draft.fileno())
                 with contextlib.suppress(FileExistsError):  # another process was first
                     os.link(draft.name, path)
-            os.fsync(descriptor := os.open(folder, os.O_RDONLY))
-            os.close(descriptor)
+            Location(os.path.abspath(folder)).sync()
         return path.read_text().strip()
     except OSError as error:
         raise UsageError(f"{path} cannot hold the secret: {error}. Set {VARIABLE}.") from None

@@ -35,6 +35,15 @@ def is_importable(thing: object) -> bool:
     return found is thing
 
 
+def loaded_modules(attribute: str) -> dict[str, object]:
+    """Give this attribute of each loaded module, or None, without waking a lazy module."""
+    return {
+        name: object.__getattribute__(module, "__dict__").get(attribute)
+        for name, module in sys.modules.copy().items()
+        if issubclass(type(module), type(sys))
+    }
+
+
 def calling_line() -> str:
     """Give "file:line" of the nearest caller outside anabranch."""
     frame = sys._getframe(1)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
 from anabranch.base.keys import canonical_all, stable_hashes
-from anabranch.connectors.source import BATCH, Batch, Source
+from anabranch.connectors.source import BATCH, Batch, Source, chunked
 from anabranch.streams.collector import ByKeyCollector, Collector
 from anabranch.streams.context import Context
 from anabranch.streams.frames import Frame
@@ -109,7 +109,7 @@ def in_order(reverse: bool, context: Context, inputs: Inputs) -> Partitions:
 
 
 def _batched(records: Iterator[Any]) -> Iterator[Batch]:
-    return map(Batch, iter(lambda: list(islice(records, BATCH)), []))
+    return map(Batch, chunked(records, BATCH, first=BATCH))
 
 
 class _Side(NamedTuple):

@@ -71,17 +71,17 @@ def _collecting(flow: Flow, label: Label, collector: Collector[Any, Any]) -> lis
     return delivered(collected(flow, label, collector, buckets), label)
 
 
+def _result(collector: Collector[Any, Any], records: list[Any]) -> Any:
+    """The records are (key, result) pairs, or the one result of a collector that has no keys."""
+    return collector.settled(dict(records)) if isinstance(collector, ByKeyCollector) else records[0]
+
+
 def collect(plan: Plan, label: Label, collector: Collector[Any, Any]) -> Any:
     if plan_engine(plan):
-        records = to_list(plan.then(Collect(label, collector, whole=True)), label)
-        by_key = isinstance(collector, ByKeyCollector)
-        return collector.settled(dict(records)) if by_key else records[0]  # type: ignore[attr-defined]
+        return _result(collector, to_list(plan.then(Collect(label, collector, whole=True)), label))
     stages = _collecting(flow_of(plan), label, collector)
     if not collector.light:
-        records = _all_records(stages)
-        if isinstance(collector, ByKeyCollector):
-            return collector.settled(dict(records))
-        return records[0]
+        return _result(collector, _all_records(stages))
     with Job(stages) as job:
         payloads = chain.from_iterable(result.payloads() for result in job.results(stages))
         try:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from anabranch.base.errors import EngineError, WorkerLostError, require_count
 from anabranch.base.locations import PathLike
-from anabranch.base.processes import Child, Surroundings
+from anabranch.base.processes import Child, Surroundings, cores
 from anabranch.base.scratch import Scratch
 from anabranch.engines.local import pool
 from anabranch.engines.local.blocks import FileBlock
@@ -47,7 +47,7 @@ class Local(Engine):
         if workers is not None:
             require_count("workers", workers, 1)
         require_count("retries", retries, 0)
-        self.workers, self.retries = workers or pool.cores(), retries
+        self.workers, self.retries = workers or cores(), retries
 
     def parallelism(self) -> int:
         return self.workers

@@ -3,20 +3,14 @@
 import atexit
 import contextlib
 import os
-import sys
 import threading
 
-from anabranch.base.processes import Child
+from anabranch.base.processes import Child, cores
+from anabranch.base.usercode import loaded_modules
 
 _lock = threading.Lock()
 _idle: list[Child] = []
 _specs: dict[str, object] = {}
-
-
-def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def is_warm() -> bool:
@@ -46,11 +40,7 @@ def give_back(workers: list[Child]) -> None:
 
 def retire_if_stale() -> None:
     """Start afresh once the client has reloaded a module, of which a worker may hold the old."""
-    now = {
-        name: object.__getattribute__(module, "__dict__").get("__spec__")  # wakes no lazy module
-        for name, module in list(sys.modules.items())
-        if issubclass(type(module), type(sys))
-    }
+    now = loaded_modules("__spec__")
     with _lock:
         stale = any(name in now and now[name] is not spec for name, spec in _specs.items())
         _specs.update(now)

@@ -12,8 +12,8 @@ from typing import Any
 
 from anabranch.base.errors import UsageError, require_count
 from anabranch.base.locations import Location, PathLike
+from anabranch.base.processes import cores
 from anabranch.connectors.sink import Sink
-from anabranch.engines.local.pool import cores
 from anabranch.engines.mapreduce.formats import FormatSink, class_name, hadoop_path
 from anabranch.engines.mapreduce.session import Jobs, Split, Stages
 from anabranch.engines.mapreduce.submitter import Submitter, framed, pairs

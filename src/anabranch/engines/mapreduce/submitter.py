@@ -107,12 +107,15 @@ class Submitter:
     def get(self, path: str, start: int, stop: int) -> bytes:
         return self.ask("get", path, start, stop - start)[0]
 
-    def outcome(self, job: str, pause: float = 0.0) -> tuple[str, str] | None:
-        """Give the state and Hadoop's reason, once the job is over. Ask no more after that."""
+    def outcome(self, job: str) -> tuple[str, str] | None:
+        """Give the state and Hadoop's reason, once the job is over. Ask no more after that.
+
+        Until then it pauses before it answers, so that a caller may ask in a loop.
+        """
         state, reason = self.texts("state", job)
         if state in ("SUCCEEDED", "FAILED", "KILLED"):
             return state, reason
-        time.sleep(pause or (0.01 if self.is_local else 0.2))
+        time.sleep(0.01 if self.is_local else 0.2)
         return None
 
     def _console(self, stack: contextlib.ExitStack) -> str:

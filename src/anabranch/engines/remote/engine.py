@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from anabranch.base.errors import EngineError, require_count
 from anabranch.base.locations import PathLike
-from anabranch.engines.local.pool import cores
+from anabranch.base.processes import cores
 from anabranch.streams.engine import Engine, Offer
 
 _CONNECT_SECONDS = 3

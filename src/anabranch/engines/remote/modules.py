@@ -12,7 +12,7 @@ from pathlib import Path
 
 from anabranch.base.errors import ShippingError
 from anabranch.base.sizes import MB, format_size
-from anabranch.base.usercode import is_users
+from anabranch.base.usercode import is_users, loaded_modules
 
 LIMIT = 32 * MB
 _DEPENDENCIES = ("cloudpickle", "xxhash")
@@ -58,10 +58,9 @@ def _installed(package: str) -> Files:
 def _loaded_packages() -> Files:
     """Each of the user's modules that is loaded, and the rest of its package."""
     files: Files = {}
-    for name, module in sorted(sys.modules.copy().items()):
-        if not issubclass(type(module), type(sys)) or name in files or name.startswith("__m"):
+    for name, path in sorted(loaded_modules("__file__").items()):
+        if name in files or name.startswith("__m"):  # __main__, and multiprocessing's __mp_main__
             continue
-        path = object.__getattribute__(module, "__dict__").get("__file__")  # wakes no lazy module
         if not isinstance(path, str) or not is_users(path) or not os.path.isfile(path):
             continue
         if path.endswith("/__init__.py"):
