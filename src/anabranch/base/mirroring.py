@@ -42,9 +42,8 @@ def settings_of(
                     if _is_code(value):
                         pending.append(value)
                     elif type(value) is not object:  # a sentinel is only ever itself
-                        with contextlib.suppress(
-                            Exception
-                        ):  # a lock or a connection is the worker's
+                        # What cannot be pickled, such as a lock, stays the worker's own.
+                        with contextlib.suppress(Exception):
                             settings.append((owner, name, dumps(value, pending)))
     return settings
 

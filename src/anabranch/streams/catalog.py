@@ -176,8 +176,6 @@ class FileCatalog(Catalog):
 
     def _drop(self, name: str, folder: Location) -> None:
         manifest = self._read(name)
-        if (
-            manifest and manifest["folder"] == folder.name
-        ):  # else the name has been given to another
+        if manifest and manifest["folder"] == folder.name:  # else another has the name by now
             self._manifest(name).remove()
         folder.remove()

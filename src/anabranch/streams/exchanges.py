@@ -1,6 +1,7 @@
 """Feed a stage from earlier stages on the same engine."""
 
 import contextlib
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from operator import itemgetter
@@ -44,8 +45,8 @@ class Blocking(Exchange):
         if self._tasks is None:
             self._tasks = self._run_upstream(job)
 
-    def _run_upstream(self, job: "Job") -> Wave:
-        raise NotImplementedError
+    @abstractmethod
+    def _run_upstream(self, job: "Job") -> Wave: ...
 
     def waves(self, job: "Job", stage: Stage, paced: bool) -> Iterator[Wave]:
         tasks, self._tasks = self._tasks, []  # the blocks go when the tasks have run
@@ -159,8 +160,8 @@ class Sliced(Exchange):
         super().__init__(label, label.text, upstream)
         self._count = count
 
-    def _slices(self, job: "Job", paced: bool) -> Iterator[list[_Slice]]:
-        raise NotImplementedError
+    @abstractmethod
+    def _slices(self, job: "Job", paced: bool) -> Iterator[list[_Slice]]: ...
 
     def waves(self, job: "Job", stage: Stage, paced: bool) -> Iterator[Wave]:
         for slices in self._slices(job, paced):

@@ -66,10 +66,8 @@ class SessionFolder(Folder):
             yield start, end, self.collector.finish(state)
 
     def _join(self, sessions: list[Session], new: Session, *, fresh: bool) -> Session:
-        first, stop = (
-            bisect_right(sessions, new[0], key=_END),
-            bisect_left(sessions, new[1], key=_START),
-        )
+        first = bisect_right(sessions, new[0], key=_END)
+        stop = bisect_left(sessions, new[1], key=_START)
         met, ordered = sessions[first:stop], self.collector.ordered
         states = [session[2] for session in met] + ([] if fresh else [new[2]])
         if met:

@@ -232,11 +232,8 @@ if len({records}) >= {size}: {code.bind(self._flush)}()""")
         self._first = self._source.position()
 
     def _flush(self) -> None:
-        records, (first, start), (last, stop) = (
-            self._records[:],
-            self._first,
-            self._source.position(),
-        )
+        (first, start), (last, stop) = self._first, self._source.position()
+        records = self._records[:]
         self._records.clear()
 
         def locate(_: int) -> Place | None:

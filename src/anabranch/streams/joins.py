@@ -31,10 +31,8 @@ def join_step(
         raise UsageError(f"how must be one of {get_args(How)}, not {how!r:.60}.")
     plain = Label.here("join"), other, freeze(left_key, "left_key"), freeze(right_key, "right_key")
     node: dict[str, Any] = {"strategy": options.get("strategy"), "name": options.get("name")}
-    time, rest = (
-        options.get("time"),
-        (options.get("lateness", 0), options.get("idle"), options.get("late")),
-    )
+    time = options.get("time")
+    rest = options.get("lateness", 0), options.get("idle"), options.get("late")
     left, right = (Clock.of(t, *rest) for t in (time if isinstance(time, tuple) else (time, time)))
     if (within := options.get("within")) is not None:
         return TimedJoin(*plain, how, bounds_of(within), (left, right), **node)

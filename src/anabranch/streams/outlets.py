@@ -1,6 +1,7 @@
 """The ways a stage can end. Each outlet turns a task's records into blocks, files or a summary."""
 
 import os
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import islice, repeat
@@ -36,8 +37,8 @@ class Buffered(Outlet):
     def emit(self, code: Code, record: str) -> None:
         code.add(f"{code.bind(self.records)}.append({record})")
 
-    def flush(self, records: list[Any], weight: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def flush(self, records: list[Any], weight: int) -> None: ...
 
     def relieve(self) -> None:
         new = self.records[self._weighed :]

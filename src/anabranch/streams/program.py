@@ -127,7 +127,7 @@ def _feed(stage: StageCode, partitions: Partitions, loop: Loop, context: Context
 
 @contextlib.contextmanager
 def _worker_settings() -> Iterator[None]:
-    # By default the collector would walk a growing table of records again and again.
+    # By default the garbage collector would walk a growing table of records again and again.
     thresholds = gc.get_threshold()
     gc.set_threshold(_GC_THRESHOLD, *thresholds[1:])
     try:

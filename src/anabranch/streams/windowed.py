@@ -65,10 +65,8 @@ class WindowedStream(Generic[T]):
         self, collector: Collector[T, Any], *, strategy: Any = None, name: str | None = None
     ) -> "Stream[Any]":
         """Give `(window, result)`, or for a by-key collector `((window, key), result)`."""
-        label, key = (
-            Label.here("window", f"{self._windows}, {check_collector(collector).name}"),
-            None,
-        )
+        label = Label.here("window", f"{self._windows}, {check_collector(collector).name}")
+        key = None
         if isinstance(collector, ByKeyCollector):
             key, collector = collector.key or _itself, collector.downstream
         return self._stream._then(

@@ -5,7 +5,7 @@ Inside, a time is seconds since 1970, with a *form* that says how to show a wind
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from typing import Any, NamedTuple
@@ -80,9 +80,8 @@ class Grid(Windows):
     offset: float = 0
 
     def __str__(self) -> str:
-        more = f", in {self.zone}" * bool(self.zone) + f", offset {self.offset} s" * bool(
-            self.offset
-        )
+        more = f", in {self.zone}" if self.zone else ""
+        more += f", offset {self.offset} s" if self.offset else ""
         if self.every == self.size:
             return f"tumbling({self.size} s{more})"
         return f"sliding({self.size} s, every {self.every} s{more})"
@@ -152,10 +151,8 @@ def sliding(
     offset: Duration = 0,
 ) -> Windows:
     """Windows that start `every` so many seconds, and so may overlap."""
-    length, step = (
-        _length("A window's size", size, seconds, minutes, hours, days),
-        _length("every", every),
-    )
+    length = _length("A window's size", size, seconds, minutes, hours, days)
+    step = _length("every", every)
     if length / step > MAX_OVERLAP:
         raise UsageError(
             f"Each record would be in {length / step:,.0f} windows, and the limit is "
@@ -205,8 +202,7 @@ def bounds_of(within: Duration | Iterable[Duration]) -> tuple[float, float]:
     """Give how much later than the left record of a pair the right one may be: least and most."""
     if not isinstance(within, tuple | list):
         return -(reach := require_seconds("within", within)), reach
-    seconds: Callable[[Any], Any] = lambda x: x.total_seconds() if isinstance(x, timedelta) else x  # noqa: E731
-    bounds = list(map(seconds, within))
+    bounds: list[Any] = [x.total_seconds() if isinstance(x, timedelta) else x for x in within]
     numeric = all(isinstance(x, numbers.Real) and math.isfinite(x) for x in bounds)
     if len(bounds) != 2 or not numeric or bounds[0] > bounds[1]:
         raise UsageError(f"within is a duration, or (least, most) in seconds, not {within!r:.60}.")

@@ -53,11 +53,8 @@ class MapReduce(Engine):
         require_count("workers", 1 if workers is None else workers, 1)
         if not isinstance(settings or {}, Mapping):
             raise UsageError(f"settings is a dict of Hadoop's properties, not {settings!r:.60}.")
-        self._settings, self._workers, self._shared_disk = (
-            dict(settings or {}),
-            workers,
-            shared_disk,
-        )
+        self._settings = dict(settings or {})
+        self._workers, self._shared_disk = workers, shared_disk
         usual = [
             sys.executable,
             f"python{sys.version_info.major}.{sys.version_info.minor}",

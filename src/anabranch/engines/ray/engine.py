@@ -109,12 +109,10 @@ class Ray(RemoteEngine):
         self._task = self._ray.remote(anabranch_task)
 
     def _everywhere(self, function: Callable[[], Any]) -> Iterable[Any]:
-        on_node = import_extra(
-            "ray.util.scheduling_strategies", "ray"
-        ).NodeAffinitySchedulingStrategy
+        on = import_extra("ray.util.scheduling_strategies", "ray").NodeAffinitySchedulingStrategy
         probe = self._ray.remote(num_cpus=0)(function)
-        nodes = [node["NodeID"] for node in self._ray.nodes() if node["Alive"]]
-        asked = [probe.options(scheduling_strategy=on_node(node, soft=True)) for node in nodes]
+        machines = [machine["NodeID"] for machine in self._ray.nodes() if machine["Alive"]]
+        asked = [probe.options(scheduling_strategy=on(machine, soft=True)) for machine in machines]
         return list(self._ray.get([task.remote() for task in asked]))
 
     def _slots(self) -> float:
