@@ -56,11 +56,11 @@ def test_new_files_and_half_written_lines(tail):
     tail.add("b.log", b"\xef\xbb\xbfone\r\ntw")
     assert tail.has("one")
     tail.add("b.log", b"o \xe2\x82")
-    tail.add("a.log", "new\nhalf\r")
+    tail.add("a.log", "new\nhalf")
     assert tail.has("one", "new")
     tail.add("b.log", b"\xac\n")
     assert tail.has("one", "new", "two €")
-    tail.add("a.log", "\n\n")
+    tail.add("a.log", "\r\n\n")
     assert tail.has("one", "new", "two €", "half", "")
 
 
@@ -116,6 +116,45 @@ def test_a_csv_row_waits_for_its_closing_quote(tail):
     assert tail.has({"id": 1, "t": "a"})
     tail.add("t.csv", '3;y"\n4;b\n')
     assert tail.has({"id": 1, "t": "a"}, {"id": 2, "t": "x\n3;y"}, {"id": 4, "t": "b"})
+
+
+@pytest.mark.parametrize(
+    ("read", "lines"),
+    [
+        (ab.read_text, ["a", "", "b", "c"]),
+        (ab.read_jsonl, ["1", "", '{"a": 2}', "3"]),
+        (ab.read_csv, ["id,t", "1,a", '2,"x\ry"', "3,c"]),
+    ],
+)
+def test_lines_that_end_in_cr_alone_do_not_wait(tail, tmp_path, read, lines):
+    tail.follow("mac", read)
+    for some in (lines[:3], lines[3:]):
+        tail.add("mac", "".join(f"{line}\r" for line in some))
+        assert tail.has(*read(tmp_path / "in/mac").with_engine("inline"))
+
+
+def test_an_lf_that_comes_after_its_cr_is_not_another_line(tail):
+    tail.follow("in.jsonl", ab.read_jsonl)
+    tail.add("in.jsonl", "1\r")
+    assert tail.has(1)
+    tail.add("in.jsonl", "\n2\r")
+    assert tail.has(1, 2)
+    tail.add("in.jsonl", "\n{oops\r\n")
+    with pytest.raises(ab.ReadError, match="in.jsonl, line 3: This is not valid JSON"):
+        tail.start().wait(10)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(("above", "skip_rows"), [("Sales", 1), ("sep=;", None), ("", None)])
+def test_a_csv_header_may_come_after_the_first_look(tmp_path, above, skip_rows, end):
+    path, found = tmp_path / "t.csv", []
+    follower = ab.sources.csv(path, follow=True, skip_rows=skip_rows).follower(None, {})
+    for byte in end.join([above, "id;t", "1;a", "2;b", ""]).encode():
+        with path.open("ab") as file:
+            file.write(bytes([byte]))
+        for piece in follower.poll(10, 0).pieces:
+            found += [record for batch in piece.batches for record in batch.records]
+    assert found == [{"id": "1", "t": "a"}, {"id": "2", "t": "b"}]
 
 
 def test_a_bad_line_pauses_the_job_until_it_is_diverted(tail, tmp_path):

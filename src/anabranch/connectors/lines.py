@@ -71,14 +71,11 @@ class TextFile:
             return None
         if start <= mark:
             return mark if stop > mark else None
-        position, held = start - 1, b""
-        for piece in self.opening.read(position):
-            data = held + piece
-            held = b"\r" if data.endswith(b"\r") else b""
-            if found := _LINE_END.search(data, 0, len(data) - len(held)):
+        position = start - 1
+        for piece in _whole_line_ends(self.opening.read(position)):
+            if found := _LINE_END.search(piece):
                 return position + found.end() if position + found.end() < stop else None
-            position += len(data) - len(held)
-            if position >= stop:
+            if (position := position + len(piece)) >= stop:
                 break
         return None
 
@@ -124,7 +121,10 @@ class TextFile:
 
     def rebase(self, offset: int, lines: int) -> None:
         """Hear how many lines come before `offset`, so that they need not be counted."""
-        self._lines_before = {self.opening.mark: 0, max(offset, self.opening.mark): lines}
+        mark = self.opening.mark
+        if offset > mark and next(self.opening.read(offset - 1), b"").startswith(b"\r\n"):
+            offset += 1  # that line was counted at its CR
+        self._lines_before = {mark: 0, max(offset, mark): lines}
 
     def place(self, offset: int, lines_on: int, index: int = 0) -> Place:
         return Place(self.name, self.line_number(offset) + lines_on + index)

@@ -21,6 +21,7 @@ from anabranch.base.sizes import KB, MB
 from anabranch.connectors.cursor import Position
 from anabranch.connectors.following import Follower, News, Piece, Positions
 from anabranch.connectors.lines import END, ByteRange, LineSource, TextFile
+from anabranch.connectors.source import Batch
 
 LINGER = 5.0
 """How long a file that was rotated away must be still, before it is let go."""
@@ -208,22 +209,25 @@ class Tail(Follower):
         if not now or now.inode != found.inode or now.size < stop or grown or not _fits(now, mark):
             raise FileNotFoundError  # rotated while it was being read
         track.mark = Mark(mark.name, found.path, found.inode, found.modified, stop, *after)
-        track.text = text
+        if any(isinstance(batch, Batch) and batch.records for batch in batches):
+            track.text = text  # no sooner, since a CSV file's header may be yet to come
         if stop == found.size:
             track.exhausted = found
         return Piece(name, track.mark, batches)
 
 
 def _line_end(found: _Found, start: int, wanted: int) -> int | None:
-    """Give the end of the last whole line within `wanted` bytes, or else of the first beyond."""
+    """Give the end of the last whole line within `wanted` bytes, or else of the first beyond.
+
+    A line is whole at its CR. If an LF follows, no line starts there, so the next range skips it.
+    """
     with open(found.path, "rb") as file:
         while start < found.size:
             file.seek(start)
-            data = file.read(min(wanted + 1, found.size - start))
-            # A CR at the very end may be half of a CRLF.
-            if cut := max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1:
+            data = file.read(min(wanted, found.size - start))
+            if cut := max(data.rfind(b"\n"), data.rfind(b"\r")) + 1:
                 return start + cut
-            start, wanted = start + max(1, len(data) - 1), max(wanted, 4 * KB)
+            start, wanted = start + wanted, max(wanted, 4 * KB)
     return None
 
 
