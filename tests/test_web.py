@@ -329,6 +329,11 @@ def test_keys_outlast_restarts_and_moves_and_are_never_stored_or_logged(tmp_path
         assert call(url, "drawer", **once)["@"] == drawer and call(drawer, "note") == 1
 
 
+def test_the_name_of_a_key_is_a_string(served, desk):
+    with pytest.raises(ab.UsageError, match="name is a string"):
+        served[1].webkey(desk, name=desk)
+
+
 def test_under_another_secret_a_vat_sleeps_and_loses_nothing(tmp_path, url, monkeypatch):
     with ab.Cluster(tmp_path, hosts=1) as cluster:
         ab.wait((holder := cluster.spawn(Desk)).keep(ab.connect(url)))

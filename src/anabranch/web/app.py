@@ -62,7 +62,7 @@ class App:
 
     def webkey(self, ref: Ref[Any], *, name: str | None = None) -> str:
         """Give a new secret URL for the reference, or the one that it has under this name."""
-        return self._base.webkey(self._directory.issue(Grant(ref), name and f"named {name}"))
+        return self._base.webkey(self._directory.issue(Grant(ref), name))
 
     def webhook(
         self,
@@ -79,7 +79,7 @@ class App:
             raise UsageError(f"webhook takes a method's name, not {method!r:.60}.")
         require_public(method)
         grant = Grant(ref, Hook(method, once and once.lower(), bool(raw)))
-        return f"{self.url}hook/{self._directory.issue(grant, name and f'named {name}')}"
+        return f"{self.url}hook/{self._directory.issue(grant, name)}"
 
     def revoke(self, url: str) -> bool:
         """End a web-key or a webhook, and the keys given in its answers. Say if it was in use."""

@@ -40,7 +40,7 @@ class Directory:
             raise UsageError(f"A web-key is for a reference, not {grant.ref!r:.80}.")
         if name is not None and not isinstance(name, str):
             raise UsageError(f"name is a string, not {name!r:.80}.")
-        return unseal(verbs.wait(self.office.issue(grant, name)))
+        return unseal(verbs.wait(self.office.issue(grant, name and f"named {name}")))
 
     def withdraw(self, digest: bytes) -> bool:
         try:
