@@ -30,6 +30,11 @@ class File(NamedTuple):
     folders: tuple[str, ...] = ()
     """The folders between the last that the user spelled out and the file."""
 
+    @property
+    def track(self) -> str:
+        """The name under which stores keep its position."""
+        return "/".join([*self.folders, self.location.name])
+
 
 class FileSource(BatchSource[T]):
     """What every file reader shares. Paths are expanded anew each time a job starts."""
@@ -64,7 +69,7 @@ class FileSource(BatchSource[T]):
         paths: dict[str, str] = {}
         for index, location in enumerate(self._locations):
             for file in _local(location, passing=True):
-                name = "/".join([*file.folders, file.location.name])
+                name = file.track
                 paths[str((name, index)) if name in paths else name] = file.location.path
         return paths
 
@@ -78,7 +83,7 @@ class FileSource(BatchSource[T]):
             for partition in one.partitions():
                 partitions[partition.location].append(partition)
             for file in files:
-                name = "/".join([*file.folders, file.location.name])
+                name = file.track
                 own = partitions[file.location]
                 tracks[(name, index) if name in tracks else name] = Track(own, file.size)
         return tracks

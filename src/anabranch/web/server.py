@@ -57,7 +57,8 @@ def serve(
     it speaks TLS: with the `certificate`, or with its own. `url` is the address for web-keys to
     carry, where that differs. For `allow` and `rate`, see `App`.
     """
-    import_extra("uvicorn", "web"), import_extra("cryptography", "web")
+    import_extra("uvicorn", "web")
+    import_extra("cryptography", "web")
     from anabranch.web.tls import own_context, users_context
 
     if private_key and not certificate:

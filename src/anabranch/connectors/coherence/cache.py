@@ -16,7 +16,7 @@ from anabranch.base.extras import import_extra
 DEFAULT_ADDRESS = "localhost:1408"
 _MARK, _FORMAT = b"\x15", "anabranch"
 _CONNECT_SECONDS, _REQUEST_SECONDS = 5, 60
-_AT_ONCE = 1 << 20
+_KEYS_AT_ONCE, _BYTES_AT_ONCE = 5000, 1 << 20
 _THREAD = "anabranch-coherence"
 _LARGEST = 3 << 20
 _LONG = 1 << 63
@@ -37,14 +37,14 @@ class Cache:
 
         async def page(cache: Any) -> list[bytes]:
             found: list[bytes] = []
-            while len(found) < 5000 and (key := await anext(keys, None)) is not None:
+            while len(found) < _KEYS_AT_ONCE and (key := await anext(keys, None)) is not None:
                 found.append(key)
             return found
 
         keys = self._run(begin)
         while found := self._run(page):
             yield from found
-            if len(found) < 5000:
+            if len(found) < _KEYS_AT_ONCE:
                 return
 
     def get_all(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
@@ -57,7 +57,7 @@ class Cache:
         """In pieces, since gRPC limits a message. A later entry of a key wins."""
         piece, size = dict[bytes, bytes](), 0
         for key, value in entries:
-            if piece and size + len(key) + len(value) > _AT_ONCE:
+            if piece and size + len(key) + len(value) > _BYTES_AT_ONCE:
                 self._run(lambda cache, piece=piece: cache.put_all(piece))  # type: ignore[misc]
                 piece, size = {}, 0
             piece[key], size = value, size + len(key) + len(value)
