@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.base.extras import import_extra
 from anabranch.testing.collected import Collected
-from anabranch.testing.simulator.machine import Crash
+from anabranch.testing.simulator.process import Crash
 from anabranch.testing.simulator.simulator import Simulator
 
 if TYPE_CHECKING:

@@ -1,9 +1,9 @@
-"""One run of a simulated cluster: its machines, and a network that does its worst."""
+"""One run of a simulated cluster: its processes, and a network that does its worst."""
 
 import functools
 from collections.abc import Callable
 
-from anabranch.testing.simulator.machine import Machine
+from anabranch.testing.simulator.process import Process
 from anabranch.testing.simulator.world import World
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.host import Host
@@ -24,9 +24,9 @@ class Network:
     ) -> None:
         self.world, self.store, self.client, self.limits = world, store, client, limits
         self.notify, self.inspect = notify, inspect
-        self.machines = [Machine(n, self, OUTSIDE_DEATH) for n in range(client.placement.hosts)]
-        self.restarts = [0] * len(self.machines)
-        self._old: list[Machine] = []
+        self.processes = [Process(n, self, OUTSIDE_DEATH) for n in range(client.placement.hosts)]
+        self.restarts = [0] * len(self.processes)
+        self._old: list[Process] = []
 
     def send(self, packet: Packet) -> None:
         """Every packet takes its own time, so they overtake each other even without faults."""
@@ -36,23 +36,23 @@ class Network:
                 typical = 0.05 if world.strikes("delayed") else 0.0005
                 world.soon(functools.partial(self._deliver, packet), typical)
 
-    def replace(self, machine: Machine, blame: int) -> None:
-        self._old = [old for old in (*self._old, machine) if old.alive]
-        self.machines[machine.number] = Machine(machine.number, self, blame)
-        self.restarts[machine.number] += 1
+    def replace(self, process: Process, blame: int) -> None:
+        self._old = [old for old in (*self._old, process) if old.alive]
+        self.processes[process.number] = Process(process.number, self, blame)
+        self.restarts[process.number] += 1
 
     def announce(self, number: int) -> None:
         """Tell the peers of a new host, unless that is lost too."""
         if not self.world.strikes("lost"):
             self.client.reconnected(number)
-            for machine in self.machines:
-                if machine.number != number:
-                    machine.post(lambda host: host.reconnected(number))
+            for process in self.processes:
+                if process.number != number:
+                    process.post(lambda host: host.reconnected(number))
 
     def _deliver(self, packet: Packet) -> None:
         if packet.receiver < 0:
             self.client.receive(packet)
             return
-        for machine in (self.machines[packet.receiver], *self._old):
-            if machine.number == packet.receiver and machine.alive:
-                machine.receive(packet)
+        for process in (self.processes[packet.receiver], *self._old):
+            if process.number == packet.receiver and process.alive:
+                process.receive(packet)

@@ -120,8 +120,8 @@ class Simulator(Owner):
 
     def crash(self) -> None:
         """Kill every host now. They start again by themselves, with the code as it then is."""
-        for machine in list(self._network.machines):
-            machine.kill()
+        for process in list(self._network.processes):
+            process.kill()
 
     def restart(self, hosts: int | None = None) -> None:
         """Kill the whole program and start it again. References last, but promises do not."""

@@ -24,7 +24,7 @@ class Crash(Fatal):
     """Raise it in a turn or an effect to kill the simulated host, as `os._exit` would."""
 
 
-class Machine:
+class Process:
     def __init__(self, number: int, network: "Network", blame: int) -> None:
         self.number, self._network, self._world = number, network, network.world
         self.alive, self.replaced = True, False
