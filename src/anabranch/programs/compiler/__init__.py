@@ -3,7 +3,9 @@
 Dataflow construction:
     source      read each function, and give its variables names of their own
     accesses    find where it touches state, and at which key
-    flatten     inline helpers, and split expressions until each statement touches one place
+    flatten     split expressions until each statement touches one place, with the help of
+      inlining    for helpers that touch state, and
+      sweeps      for comprehensions, whole fields and all replicas
     control     make a graph of operations, leaving whole what stays at one place
     cutting     cut that into tasks, and find the variables that are live between them
     aliases     refuse a change to state through a variable that has crossed a cut

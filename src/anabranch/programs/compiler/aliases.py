@@ -14,7 +14,6 @@ from anabranch.programs.compiler.cutting import Cut, forward
 Aliases = frozenset[tuple[str, str, bool]]
 """(variable, attribute of self, whether changing it would now be lost)"""
 _READERS = ("get", "setdefault", "items", "values")
-_STORERS = ("append", "appendleft", "insert", "setdefault")
 
 
 class AliasCheck:
@@ -66,7 +65,8 @@ class AliasCheck:
                 case ast.For(target=target, iter=value) | ast.NamedExpr(target=target, value=value):
                     aliases = self._bind([target], value, aliases)
                 case ast.Call(func=ast.Attribute(value=target, attr=name), args=[*_, value]):
-                    aliases |= self._stored(target, value) if name in _STORERS else frozenset()
+                    if name in trees.STORERS:
+                        aliases |= self._stored(target, value)
         return aliases
 
     def _bind(self, targets: list[ast.expr], value: ast.expr, aliases: Aliases) -> Aliases:

@@ -20,7 +20,6 @@ TOOLS = "_END _bind _keep _lend _numbers _replica _same _super _take _touch".spl
 """What the runtime gives the generated code, before an `_outer` for each function."""
 _OWNED = ("copy", "most_common", "multiply", "pop", "popitem", "popleft", "row")
 """Methods whose result is no part of the state."""
-_KEEPING = ("append", "appendleft", "insert", "setdefault")
 
 
 class Generator:
@@ -168,7 +167,7 @@ class _Rewriter(ast.NodeTransformer):
         key, guard = accesses.key_of(node), None if method in _OWNED else self._guard(node)
         is_cell = key is not None and key is not accesses.keyed(node)[1]  # type: ignore[index]
         stores = any(map(self._is_state, getattr(node, "targets", ()))) and hasattr(node, "value")
-        keeps = method in _KEEPING and node.args and self._is_state(node)
+        keeps = method in trees.STORERS and node.args and self._is_state(node)
         self._note_parts(node)
         node = super().visit(node)
         if key is not None and (self._computed or not _is_names(key)):

@@ -13,6 +13,8 @@ MUTATORS = frozenset(
     "intersection_update pop popitem popleft remove reverse rotate setdefault sort subtract "
     "symmetric_difference_update update".split()
 )
+STORERS = ("append", "appendleft", "insert", "setdefault")
+"""The mutators that keep their last argument itself."""
 _MUTATING_FUNCTIONS = frozenset(
     "heapify heappop heappush heappushpop heapreplace insort insort_left insort_right "  # noqa: SIM905
     "shuffle".split()
