@@ -19,12 +19,16 @@ from anabranch.vats.scope import MAX_MESSAGE, thread
 __all__ = ["Call", "Filter", "FlatMap", "Join", "KeyedReduce", "Map", "Print"]
 
 
-class _OfFunction(Operation):
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self.function = freeze(function)
+class Stateless(Operation):
+    """It is written for whole batches: a subclass needs `apply`."""
 
     def react(self, state: None, record: Any, ctx: Context) -> None:
         self.apply([record], ctx)
+
+
+class _OfFunction(Stateless):
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = freeze(function)
 
 
 class Map(_OfFunction):
@@ -65,7 +69,7 @@ class Print(Operation):
         ctx.emit(record)
 
 
-class Call(Operation):
+class Call(Stateless):
     """Calls a service's or a vat's `method(record)` exactly once, and emits the results in order.
 
     With `star`, a record is the arguments. A call that fails pauses the job.
@@ -73,9 +77,6 @@ class Call(Operation):
 
     def __init__(self, method: Any, *, star: bool = False, results: bool = True) -> None:
         self.method, self.star, self.results = bulk.check_method(method), star, results
-
-    def react(self, state: None, record: Any, ctx: Context) -> None:
-        self.apply([record], ctx)
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
         try:

@@ -9,6 +9,7 @@ from anabranch.base.errors import ReadError
 from anabranch.connectors.source import Batch, Place
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
+from anabranch.operations import Stateless
 from anabranch.streams import context as task
 from anabranch.streams import plan
 from anabranch.streams.code import Code
@@ -16,13 +17,6 @@ from anabranch.streams.collector import Collector
 from anabranch.streams.frames import NoCodec
 from anabranch.streams.fusion import EnoughError, Loop, Outlet
 from anabranch.streams.plan import Divert, Label, RecordStep
-
-
-class Stateless(Operation):
-    """A subclass needs `apply`."""
-
-    def react(self, state: None, record: Any, ctx: Context) -> None:
-        self.apply([record], ctx)
 
 
 def divert(
@@ -143,7 +137,7 @@ class Call(operations.Call):
         return divert(ctx, self._on_error, self._label, error, record, None)
 
 
-class Unreadable(Stateless):
+class Unreadable(Operation):
     """Turns a source's errors into diverted records."""
 
     def __init__(self, label: Label) -> None:
@@ -151,5 +145,3 @@ class Unreadable(Stateless):
 
     def react(self, state: None, record: ReadError, ctx: Context) -> None:
         ctx.emit(task.diverted_entry(self._label, record, record.text, task.place_of(record)))
-
-    apply = Operation.apply

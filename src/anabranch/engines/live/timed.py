@@ -8,12 +8,13 @@ from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
-from anabranch.engines.live.chain import Stateless, divert
+from anabranch.engines.live.chain import divert
 from anabranch.engines.live.keyed import Collecting, Mapping
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP
 from anabranch.flows.strategy import keys_of
 from anabranch.flows.watermarks import NEVER, Timing
+from anabranch.operations import Stateless
 from anabranch.streams import plan
 from anabranch.streams.folding import Folder, SessionFolder
 from anabranch.streams.screening import try_collecting
