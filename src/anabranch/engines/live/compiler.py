@@ -27,8 +27,6 @@ from anabranch.streams.screening import by_time_and_key
 from anabranch.streams.windows import Grid
 
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"
-
-
 _CALLS_IN_A_BATCH = 4000
 """Each batch of calls takes several promises, so these are larger than others."""
 
@@ -45,11 +43,21 @@ class Line(NamedTuple):
     in_branch: bool = False
 
 
+class _Output(NamedTuple):
+    """A sink that `finish` will add, and the nodes that lead to it."""
+
+    sink: Any
+    label: Label
+    kind: str
+    name: str | None
+    ends: list[Node]
+
+
 class Compiler:
     def __init__(self, engine: Engine, name: str, readers: int | None) -> None:
         self.flow, self._engine, self._readers = Workflow(name), engine, readers
         self.functions: list[tuple[Label, Any]] = []
-        self._outputs: list[tuple[Any, Label, str, str | None, list[Node]]] = []
+        self._outputs: list[_Output] = []
         self._limited: dict[plan.Divert, tuple[Label, list[Node]]] = {}
 
     def compile(self, whole_plan: Plan, inherited: Engine | None = None) -> Line:
@@ -90,11 +98,8 @@ class Compiler:
         source, on_error = head.source, head.on_error
         if head.steps or not _is_for_hosts(source):
             source, on_error = _pushed(head, inherited), None
-        readers = (
-            self._readers
-            if source.spreads or not (source.polled or source is not head.source)
-            else None
-        )
+        scanned = source is head.source and not source.polled
+        readers = self._readers if scanned or source.spreads else None
         node = self.flow.source(source, name=head.name, readers=readers)
         self.flow._steps[node.name].line = head.label.line
         if on_error is not None:
@@ -168,9 +173,8 @@ class Compiler:
                     first.ends + then.ends,
                     first.sources + then.sources,
                     then.endless,
-                    False,
-                    (),
-                    line.in_branch,
+                    single=False,
+                    in_branch=line.in_branch,
                 )
             case plan.Join():
                 return self._join(line, step, self._fused(self.compile(step.other, self._engine)))
@@ -279,11 +283,11 @@ class Compiler:
         return self._limited.setdefault(to, (label, []))[1]
 
     def _output(self, sink: Any, label: Label, kind: str, name: str | None) -> list[Node]:
-        for other, _, other_kind, _, ends in self._outputs:
-            if kind == other_kind != "tee" and _place(other) == _place(sink):
-                return ends
-        self._outputs.append((sink, label, kind, name, []))
-        return self._outputs[-1][-1]
+        for other in self._outputs:
+            if kind == other.kind != "tee" and _place(other.sink) == _place(sink):
+                return other.ends
+        self._outputs.append(output := _Output(sink, label, kind, name, []))
+        return output.ends
 
 
 def _place(sink: Any) -> Hashable:

@@ -12,16 +12,16 @@ from anabranch.flows.status import JobStatus
 from anabranch.vats.core.outcomes import Terminated
 
 _DRAIN_SECONDS = 5.0
-_running: set[object] = set()
+_running: set[Lease] = set()
 
 
 def _exit(*details: object) -> NoReturn:
     raise Terminated(0)
 
 
-def catch_sigterm(job: object, on: bool) -> None:
+def catch_sigterm(lease: Lease, on: bool) -> None:
     """While jobs run, SIGTERM unwinds the program, unless it has a handler of its own."""
-    (_running.add if on else _running.discard)(job)
+    (_running.add if on else _running.discard)(lease)
     if threading.current_thread() is threading.main_thread():
         handlers: list[Any] = [signal.SIG_DFL, _exit]
         old, new = handlers if _running else handlers[::-1]
