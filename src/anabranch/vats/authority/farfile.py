@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from anabranch.base.errors import UsageError, WriteError, require_count
+from anabranch.base.locations import Location
 from anabranch.base.sizes import KB, MB, format_size
 from anabranch.vats import verbs
 from anabranch.vats.authority.gates import revocable
@@ -31,8 +32,7 @@ class FarFile:
         os.makedirs(folder := os.path.dirname(self._path), exist_ok=True)
         with open(self._path, "ab") as file:
             self._length = self._written = file.tell()
-        os.fsync(descriptor := os.open(folder, os.O_RDONLY))
-        os.close(descriptor)
+        Location(folder).sync()
         self._pieces: List[bytes] = List()
         self._waiting: List[tuple[int, Ref[Any]]] = List()
         """Resolvers, each with the length that it waits for."""

@@ -16,6 +16,10 @@ class Cursor(Protocol):
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> Any: ...
 
 
+Fill = Callable[[Cursor], None]
+"""Writes a transaction's statements."""
+
+
 class Database(Protocol):
     """One connection, for one thread at a time. Every failure is a `StoreError`."""
 
@@ -27,7 +31,7 @@ class Database(Protocol):
     def transaction(self) -> AbstractContextManager[Cursor]:
         """Write all or nothing. It is on disk when the block ends."""
 
-    def write(self, guard: str, values: Sequence[Any], fill: Callable[[Cursor], None]) -> bool:
+    def write(self, guard: str, values: Sequence[Any], fill: Fill) -> bool:
         """A transaction that reads nothing. If the guard's UPDATE changes no row, it writes
         nothing and gives False. After an error it may have been written."""
 

@@ -1,12 +1,11 @@
 """A store in a folder."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from anabranch.base.errors import StoreError
-from anabranch.vats.store.database import Cursor
-from anabranch.vats.store.ownership import Ownership, word_from_owner
+from anabranch.vats.store.database import Fill
+from anabranch.vats.store.ownership import FileLock, word_from_owner
 from anabranch.vats.store.sqlite import COPY, FILE, SQLite
 
 
@@ -22,10 +21,10 @@ class Folder:
             advice = f"Give its folder, {os.path.dirname(path)}." if inside else "Give a folder."
             raise StoreError(f"{path} is a file, but a store is a folder. {advice}")
 
-    def own(self) -> Ownership:
-        return Ownership(self.home)
+    def own(self) -> FileLock:
+        return FileLock(self.home)
 
-    def create(self, fill: Callable[[Cursor], None] | None = None) -> None:
+    def create(self, fill: Fill | None = None) -> None:
         if fill:
             try:
                 os.makedirs(self.home, 0o700, exist_ok=True)

@@ -19,7 +19,9 @@ _ROOM = 4096
 """Taken at the start, so that there is room to say that the disk is full."""
 
 
-class Ownership:
+class FileLock:
+    """Implements `Ownership`, for a folder."""
+
     def __init__(self, folder: str) -> None:
         try:
             os.makedirs(folder, 0o700, exist_ok=True)
@@ -75,9 +77,9 @@ def _try_lock(descriptor: int, kind: int) -> bool:
 
 
 def _leave_to_parent() -> None:
-    for ownership in _held:
-        ownership.release()
+    for lock in _held:
+        lock.release()
 
 
-_held: weakref.WeakSet[Ownership] = weakref.WeakSet()
+_held: weakref.WeakSet[FileLock] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_leave_to_parent)

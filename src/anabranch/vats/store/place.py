@@ -3,20 +3,18 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from anabranch.base.errors import UsageError
-from anabranch.vats.store.database import Cursor, Database
+from anabranch.vats.store.database import Cursor, Database, Fill
 from anabranch.vats.store.folders import Folder
 from anabranch.vats.store.schema import table_names
 
 Word = dict[str, Any]
-Fill = Callable[[Cursor], None]
 _ROWS_AT_ONCE_BYTES = 1 << 22
 
 
-class Hold(Protocol):
+class Ownership(Protocol):
     """Being the owner. It is lost with the process, however that ends."""
 
     def leave_word(self, hosts: list[Any]) -> None: ...
@@ -33,7 +31,7 @@ class Place(Protocol):
     grace: float
     """For how many seconds trouble is taken as passing, and nobody's wait fails of it."""
 
-    def own(self) -> Hold: ...
+    def own(self) -> Ownership: ...
 
     def create(self, fill: Fill | None = None) -> None:
         """Make the store, whole or not at all, unless it is there. To `fill` it, it must not be."""
@@ -50,7 +48,7 @@ def place_of(store: "str | os.PathLike[str]") -> Place:
     if not path or not isinstance(path, str) or "\0" in path:
         raise UsageError(f'A store is a folder, such as "state/", or a URL, not {store!r}.')
     if path.strip().startswith(("postgresql://", "postgres://")):
-        from anabranch.vats.store.schemas import Schema
+        from anabranch.vats.store.postgres_schema import Schema
 
         return Schema(path.strip())
     if re.search(r"(^|\s)(host|dbname|user|password)\s*=|^postgres(ql)?:", path):

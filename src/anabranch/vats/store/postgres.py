@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import psycopg
 from psycopg import pq
 
-from anabranch.base.errors import StoreError, StoreVersionError
-from anabranch.vats.store.database import Cursor
-from anabranch.vats.store.schema import FORMAT
+from anabranch.base.errors import StoreError
+from anabranch.vats.store.database import Cursor, Fill
+from anabranch.vats.store.schema import require_readable
 
 if TYPE_CHECKING:
-    from anabranch.vats.store.schemas import Schema
+    from anabranch.vats.store.postgres_schema import Schema
 
 _SILENCE = 5
 _END_SESSIONS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -57,7 +57,7 @@ class Postgres:
     def snapshot(self) -> contextlib.AbstractContextManager[None]:
         return self._block("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
 
-    def write(self, guard: str, values: Sequence[Any], fill: Callable[[Cursor], None]) -> bool:
+    def write(self, guard: str, values: Sequence[Any], fill: Fill) -> bool:
         """One round trip: the statements go as a pipeline, which is one transaction, and a guard
         that changes no row fails it."""
         script = _Script()
@@ -172,11 +172,7 @@ class Postgres:
         if self.query("SELECT to_regclass('anabranch_format')::text") == [(None,)]:
             raise StoreError(f"There is no store in {home}.")
         [(version,)] = self.query("SELECT version FROM anabranch_format")
-        if version > FORMAT:
-            raise StoreVersionError(
-                f"The store in {home} has format {version}, and this anabranch reads up to "
-                f"{FORMAT}. Nothing was changed. Upgrade anabranch."
-            )
+        require_readable(version, home)
 
 
 class Styled:

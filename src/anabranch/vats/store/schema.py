@@ -2,6 +2,8 @@
 
 import re
 
+from anabranch.base.errors import StoreVersionError
+
 FORMAT = 1
 
 TABLES = """
@@ -60,6 +62,14 @@ CREATE TABLE held (
     data BLOB NOT NULL);
 CREATE INDEX held_by_host ON held (host, number);
 """
+
+
+def require_readable(version: int, home: str | None) -> None:
+    if version > FORMAT:
+        raise StoreVersionError(
+            f"The store in {home} has format {version}, and this anabranch reads up to {FORMAT}. "
+            "Nothing was changed. Upgrade anabranch."
+        )
 
 
 def table_names() -> list[str]:

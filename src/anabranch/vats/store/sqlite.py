@@ -4,14 +4,15 @@ import contextlib
 import fcntl
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from anabranch.base.errors import DamagedStoreError, StoreError, StoreVersionError
+from anabranch.base.errors import DamagedStoreError, StoreError
+from anabranch.base.locations import Location
 from anabranch.base.sizes import MB
-from anabranch.vats.store.database import Cursor
-from anabranch.vats.store.schema import FORMAT, TABLES
+from anabranch.vats.store.database import Fill
+from anabranch.vats.store.schema import FORMAT, TABLES, require_readable
 
 FILE, COPY = "store.sqlite", ".copy"
 _APPLICATION = int.from_bytes(b"anab")
@@ -47,7 +48,7 @@ class SQLite:
             raise
 
     @classmethod
-    def create(cls, folder: str, fill: Callable[[Cursor], None] | None = None) -> None:
+    def create(cls, folder: str, fill: Fill | None = None) -> None:
         """Make the file if there is none. It appears whole, so an empty one is damaged."""
         if os.path.exists(path := os.path.join(folder, FILE)):
             return
@@ -74,7 +75,7 @@ class SQLite:
     def transaction(self) -> "SQLite":
         return self
 
-    def write(self, guard: str, values: Sequence[Any], fill: Callable[[Cursor], None]) -> bool:
+    def write(self, guard: str, values: Sequence[Any], fill: Fill) -> bool:
         with self as sql:
             if admitted := bool(sql.execute(guard, values).rowcount):
                 fill(sql)
@@ -136,11 +137,7 @@ class SQLite:
         if self.query("PRAGMA application_id") != [(_APPLICATION,)]:
             raise _damaged(self._folder, f"{FILE} is empty, or another program's database")
         [(version,)] = self.query("PRAGMA user_version")
-        if version > FORMAT:
-            raise StoreVersionError(
-                f"The store in {self._folder} has format {version}, and this anabranch reads up "
-                f"to {FORMAT}. Nothing was changed. Upgrade anabranch."
-            )
+        require_readable(version, self._folder)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -172,11 +169,7 @@ def _new_file(folder: str, suffix: str) -> Iterator[sqlite3.Connection]:
         draft.rename(Path(folder, FILE))
         for parent in (folder, os.path.dirname(folder)):
             with contextlib.suppress(PermissionError):
-                descriptor = os.open(parent, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                Location(parent).sync()
     except (sqlite3.Error, OSError) as error:
         raise _explain(error, folder) from error
     finally:
