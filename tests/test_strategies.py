@@ -163,6 +163,29 @@ def test_a_join_sends_each_record_as_often_as_it_should(strategy, copies, probes
     assert sum(worker.load for worker in node.workers) == 1200 * (copies + probes)
 
 
+class Expiring(ab.Operation):
+    strategy, key = s.Keyed(2), str
+
+    def react(self, state, record, ctx):
+        ctx.wake_at(ab.now() + 1)
+        ctx.set_timer(60)
+
+    def on_watermark(self, state, ctx):
+        ctx.emit(("expired", ctx.key))
+        return ab.DROP
+
+    def on_timer(self, state, ctx):
+        ctx.emit(("rang", ctx.key))
+
+
+def test_a_key_that_is_dropped_at_a_watermark_loses_its_timer():
+    flow, out = ab.Workflow("expiring"), Collected()
+    flow.source(sources.items(["a", "b"])) >> flow.node(Expiring()) >> flow.sink(out)
+    with Simulator(1) as sim:
+        flow.deploy(sim).wait()
+    assert sorted(out.records) == [("expired", "a"), ("expired", "b")]
+
+
 def test_the_strategies_use_only_what_a_user_could():
     for name in ("choices", "joins", "keyed", "splitting", "stateless"):
         source = inspect.getsource(getattr(s, name))

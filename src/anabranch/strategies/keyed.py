@@ -60,11 +60,14 @@ class Keyed(Strategy):
 
     def on_watermark(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
         wake, (keys, get, put) = ctx.operation.on_watermark, states.edit(keys)
+        timers = ctx.timers
         for ctx.key in keys:
             if (state := get(ctx.key, DROP)) is not DROP:
                 put(ctx.key, state := wake(state, ctx))
                 if state is DROP:
                     del states[ctx.key]
+                    if timers:  # windows drop many keys, and set no timers
+                        ctx.cancel_timer()
 
     def locate(self, deployment: Any, key: Any) -> Worker:
         worker: Worker = deployment[stable_hash(key) % len(deployment)]
