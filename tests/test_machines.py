@@ -292,6 +292,43 @@ def test_one_machine_of_ray_may_use_a_folder(scripts):
     assert output.endswith(b"True 2001\n[0, 1] 2002 0\n")
 
 
+WITH_A_TABLE_THAT_CANNOT_BE_READ = """
+    import json, os, signal, sqlite3, time
+    import anabranch as ab
+
+    class Echo:
+        def say(self, word):
+            return word
+
+    with ab.Cluster("state", on="ray", hosts=1) as cluster:
+        ab.wait((echo := cluster.spawn(Echo)).say("first"))
+        database = sqlite3.connect("state/store.sqlite", timeout=30)
+        database.executescript(
+            "BEGIN IMMEDIATE; ALTER TABLE changes RENAME TO away; CREATE VIEW changes AS "
+            "SELECT vat, generation, 0 number, abs(-1 << 63) data FROM vats; COMMIT"  # overflows
+        )
+        os.kill(cluster.hosts()[0].pid, signal.SIGKILL)
+        while cluster.hosts()[0].restarts < 1:
+            time.sleep(0.05)
+        answer = echo.say("second")
+        while cluster.hosts()[0].restarts < 4:
+            time.sleep(0.05)
+        [(attempts,)] = database.execute("SELECT attempts FROM hosts")
+        database.executescript(
+            "BEGIN IMMEDIATE; DROP VIEW changes; ALTER TABLE away RENAME TO changes; COMMIT"
+        )
+        while not cluster.hosts()[0].pid or cluster.hosts()[0].trouble:
+            time.sleep(0.05)
+        print(json.loads(attempts or "[0, {}]")[1], ab.wait(answer))
+"""
+
+
+def test_on_ray_no_call_is_blamed_for_the_stores_trouble(scripts):
+    (scripts.folder / "job.py").write_text(textwrap.dedent(WITH_A_TABLE_THAT_CANNOT_BE_READ))
+    output = subprocess.check_output(isolated(sys.executable, "job.py"), cwd=scripts.folder)
+    assert output.endswith(b"{} second\n")
+
+
 @pytest.mark.timeout(600)
 def test_four_programs_come_through_the_loss_of_machines_the_store_and_the_driver():
     command = isolated(sys.executable, ROOT / "tests/failover.py")

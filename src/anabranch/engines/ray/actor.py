@@ -48,6 +48,8 @@ class Lent(NamedTuple):
 class Ended(NamedTuple):
     why: str | None
     """None after a clean stop."""
+    blocker: str | None
+    """The store's error, if that is why."""
 
 
 class _Peer(NamedTuple):
@@ -91,6 +93,7 @@ class _Host:
         self._ordering, self._loads = threading.Lock(), 0
         self._early: dict[int, list[Any]] = {}
         self._for_owner: list[Any] = []
+        # Ray's own is kept alive, since Ray is running in it.
         self._rays_main, sys.modules["__main__"] = (
             sys.modules["__main__"],
             types.ModuleType("__main__"),
@@ -129,7 +132,7 @@ class _Host:
         return self._lent.get().code
 
     def _live(self, start: Start) -> None:
-        why = None
+        why = blocker = None
         try:
             store = open_store(start.place, start.life)
             self._run(Runner(start.life, store, start.limits, self._emit, self._wake))
@@ -137,12 +140,12 @@ class _Host:
             why = "was replaced, and the store refused its commit"
             print(f"anabranch: host-{start.life.host} {why}.", file=sys.stderr, flush=True)
         except StoreError as error:
-            why = f"cannot go on: {error}"
+            why, blocker = f"cannot go on: {error}", str(error)
         except BaseException:
             why = f"failed: {traceback.format_exc()}"
         for courier in self._couriers.values():
             courier.close()
-        self._outbox.put([*self._for_owner, Ended(why)])
+        self._outbox.put([*self._for_owner, Ended(why, blocker)])
 
     def _run(self, runner: Runner) -> None:
         host, beat_at, new_peers = runner.host, 0.0, set[int]()

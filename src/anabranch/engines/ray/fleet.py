@@ -62,7 +62,7 @@ class Actors(Waking, Supervised):
         self._actors: dict[int, Any] = {}
         self._couriers: dict[int, Courier] = {}
         self._machines: dict[int, str] = {}
-        self.suspected: dict[str, float] = {}
+        self._suspected: dict[str, float] = {}
         self._imported, self._modules = len(sys.modules), packed_modules()
         made = actor.actor_class(entry(actor.begin))
         made.give = self.ray.method(concurrency_group="giving")(made.give)  # type: ignore[attr-defined]
@@ -115,13 +115,23 @@ class Actors(Waking, Supervised):
 
             def burden(node: dict[str, Any]) -> tuple[Any, ...]:
                 cores = node["Resources"].get("CPU", 0)
-                suspect = self.suspected.get(node["NodeID"], 0) > time.monotonic()
+                suspect = self._suspected.get(node["NodeID"], 0) > time.monotonic()
                 unlike = not supervisor.labels.items() <= node["Labels"].items()
                 load = (counts[node["NodeID"]] + 1) / (cores or 1)
                 return suspect, not cores, unlike, load, node["NodeManagerAddress"]
 
             self._machines[supervisor.host] = (node := min(nodes, key=burden))["NodeID"]
         return node
+
+    def suspect(self, host: int) -> None:
+        """Make its machine the last choice for a while."""
+        self._suspected[self._machines[host]] = time.monotonic() + _SUSPECT_SECONDS
+
+    def is_machine_alive(self, host: int) -> bool:
+        try:
+            return any(node["NodeID"] == self._machines[host] for node in self._alive())
+        except Exception:  # Ray itself is out of reach
+            return False
 
     def connect(self, host: int, handle: Any, courier: Courier) -> None:
         with self._lock:
@@ -180,17 +190,15 @@ class _ActorSupervisor(Supervisor):
             undo.callback((courier := Courier(handle, self._broken.append)).close)
             try:
                 fleet.connect(self.host, handle, courier)
-                how, blame = self._watch(handle, courier)
+                return self._watch(handle, courier)
             except Exception as error:
                 lines = str(error).strip().splitlines() or [repr(error)]
                 how = f"was lost on {self.machine}: {lines[-1].strip()[:300]}"
-                alive = any(n["NodeID"] == node["NodeID"] for n in _safely(fleet._alive))
-                blame = OUTSIDE_DEATH if alive else 0
-                if not isinstance(error, ray.exceptions.ActorDiedError):
-                    blame = 0
-            if how and not blame:
-                fleet.suspected[node["NodeID"]] = time.monotonic() + _SUSPECT_SECONDS
-        return how, blame
+                died = isinstance(error, ray.exceptions.ActorDiedError)
+                if died and fleet.is_machine_alive(self.host):
+                    return how, OUTSIDE_DEATH
+                fleet.suspect(self.host)
+                return how, 0
 
     def _watch(self, handle: Any, courier: Courier) -> Ending:
         fleet, ray, stopping = self._fleet, self._fleet.ray, False
@@ -203,7 +211,7 @@ class _ActorSupervisor(Supervisor):
                 courier.send(STOP)
             if self._is_overdue():
                 blame = OWN_DEATH if self._is_in_reach() else OUTSIDE_DEATH
-                fleet.suspected[fleet._machines[self.host]] = time.monotonic() + _SUSPECT_SECONDS
+                fleet.suspect(self.host)
                 return f"did not answer for {fleet.patience:g} s", blame
             try:
                 arrivals = pickle.loads(ray.get(given, timeout=TICK))
@@ -214,9 +222,10 @@ class _ActorSupervisor(Supervisor):
             courier.hold()
             for arrival in arrivals:
                 if type(arrival) is actor.Ended:
-                    if arrival.why and arrival.why.startswith("cannot go on: "):
-                        self.blocker = arrival.why.partition(": ")[2]
-                    return arrival.why, OUTSIDE_DEATH
+                    if arrival.blocker is None:
+                        return arrival.why, OUTSIDE_DEATH
+                    self.blocker = arrival.blocker
+                    return arrival.why, 0  # what it was running is not at fault
                 self._handle(arrival, courier)
             fleet.wake()
             given = handle.give.remote(courier.hand_over(_NEXT_CALL))
@@ -239,10 +248,3 @@ class _ActorSupervisor(Supervisor):
 def _end(ray: Any, handle: Any) -> None:
     with contextlib.suppress(Exception):
         ray.kill(handle)
-
-
-def _safely(ask: Any) -> list[Any]:
-    try:
-        return list(ask())
-    except Exception:
-        return []
