@@ -337,3 +337,19 @@ def test_an_async_function_is_awaited():
     seen = []
     ab.stream("ab").with_engine("inline").write(sinks.function(post))
     assert seen == ["a", "b"]
+
+
+def test_a_query_whose_run_fails_raises_rather_than_ending_early(monkeypatch):
+    monkeypatch.setattr("anabranch.flows.reader.ReaderVat.read", lambda self: 1 / 0)
+    with engines.Live(hosts=0) as live, pytest.raises(ZeroDivisionError):
+        ab.stream([1]).with_engine(live).to_list()
+
+
+def test_another_inner_collector_is_refused(tmp_path):
+    def start(inner):
+        live = ab.stream("ab").with_engine(engines.Live(tmp_path, hosts=0))
+        live.group_by(str, c.group_by(str, inner), name="counts").write(sinks.discard())
+
+    start(c.count())
+    with pytest.raises(ab.UsageError, match="has the state of"):
+        start(c.to_list())

@@ -21,6 +21,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from servers import NO_ROUTE_OUT, eventually, need_namespaces
+from vat_classes import Counter
 
 import anabranch as ab
 from anabranch import operations as ops
@@ -546,3 +547,15 @@ def test_two_clusters_keep_their_books_while_each_is_killed(scripts):
     paid, got = list(range(1, 901)), list(range(1, 601))
     assert ab.wait(a.state()) == [sum(got) - sum(paid), paid, got]
     assert ab.wait(b.state()) == [sum(paid) - sum(got), got, paid]
+
+
+def test_serving_again_keeps_the_address_of_web_keys(tmp_path, caplog):
+    with ab.Cluster(tmp_path, hosts=0) as cluster:
+        url = ab.serve(cluster).webkey(cluster.spawn(Counter))
+        port = ab.serve(cluster).port
+        with pytest.raises(ab.StoreInUseError, match="This process"):
+            ab.Cluster(tmp_path)
+    with ab.Cluster(tmp_path, hosts=0) as cluster:
+        assert ab.serve(cluster).port == port and ab.wait(ab.connect(url).add(2)) == 2
+    with ab.Cluster(tmp_path, hosts=0) as cluster, socket.create_server(("127.0.0.1", port)):
+        assert ab.serve(cluster).port != port and f"Port {port} is taken" in caplog.text

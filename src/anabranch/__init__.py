@@ -78,7 +78,7 @@ if TYPE_CHECKING:
     from anabranch.vats.containers import Dict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
     from anabranch.vats.references import Promise, Ref
-    from anabranch.vats.store.place import backup
+    from anabranch.vats.store.backups import backup
     from anabranch.vats.verbs import (
         after,
         destroy,
@@ -226,7 +226,7 @@ _LAZY = {
     "vats.containers": "Dict List Matrix Set",
     "vats.core.outcomes": "Undo",
     "vats.references": "Promise Ref",
-    "vats.store.place": "backup",
+    "vats.store.backups": "backup",
     "vats.verbs": "after destroy effect effect_key export gather now once promise send spawn "
     "timeout wait when",
     "web.dashboard": "dashboard",

@@ -150,7 +150,7 @@ class KeyedReduce(Operation):
 
 def _snapshot(state: Any) -> Any:
     """`reduce` may go on changing a state that was emitted, and so may a later node."""
-    return pickle.loads(thread.scope.dumps(state)) if is_mutable(state) else state
+    return thread.scope.copy(state) if is_mutable(state) else state
 
 
 class Join(Operation):

@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from anabranch.base import mirroring
+from anabranch.base import hints, mirroring
 from anabranch.base.bindings import CACHED_FUNCTION, originals
 from anabranch.base.culprit import find_culprit
 from anabranch.base.errors import ShippingError
@@ -182,6 +182,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.dispatch_table.update(table)
         self.dispatch_table[types.CodeType] = _reduce_code
         self.dispatch_table[functools.cached_property] = _reduce_cached_property
+        self.dispatch_table.update(hints.REDUCERS)
         super().__init__(file, protocol=5)
         self.met: list[Any] = []
         """The functions, classes and modules that were pickled."""
@@ -200,11 +201,12 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if type(thing) is CACHED_FUNCTION and not is_importable(thing):
             return _cache_again, (thing.__wrapped__, thing.cache_parameters())
-        return super().reducer_override(thing)
-
-
-def _same(thing: object) -> object:
-    return thing
+        try:
+            return super().reducer_override(thing)
+        except NameError:
+            if not isinstance(thing, types.FunctionType):
+                raise
+            return super().reducer_override(hints.with_plain_annotations(thing))
 
 
 class ImportingPickler(CodePickler):
@@ -213,7 +215,7 @@ class ImportingPickler(CodePickler):
     def reducer_override(self, thing: Any) -> Any:
         original = originals.get(thing) if isinstance(thing, types.FunctionType) else None
         if is_importable(original) and _failure(thing, CodePickler):
-            return _same, (original,)
+            return hints.same, (original,)
         return super().reducer_override(thing)
 
 

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Collection, Iterable
 from itertools import chain, islice
 
-from anabranch.base.errors import UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import UsageError
 
 KB, MB, GB = 1 << 10, 1 << 20, 1 << 30
 

@@ -18,6 +18,7 @@ import typer
 import anabranch as ab
 from anabranch.base import scratch
 from anabranch.base.errors import Error
+from anabranch.base.hints import signature_of
 from anabranch.cli import web
 from anabranch.cli.loading import load
 from anabranch.examples import (
@@ -126,10 +127,18 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
     """Say what is waiting in a store and why, whether it is running or stopped."""
+    from anabranch.flows.status import read_jobs
     from anabranch.vats.status import status_of
+    from anabranch.vats.store.place import place_of
+    from anabranch.vats.store.tables import Store
 
     found = status_of(store)
-    print(json.dumps(found.to_dict(), indent=2) if as_json else found)
+    with contextlib.closing(place_of(store).open()) as database:
+        jobs = read_jobs(Store(database))
+    if as_json:
+        print(json.dumps(found.to_dict() | {"jobs": [job.to_dict() for job in jobs]}, indent=2))
+    else:
+        print(*(f"job {job}" for job in jobs), found, sep="\n")
 
 
 @app.command()
@@ -168,7 +177,7 @@ def graph(
     found = load(target)
     if isinstance(found, type):
         try:
-            inspect.signature(found).bind()
+            signature_of(found).bind()
         except TypeError:
             raise ab.UsageError(
                 f"{found.__name__} takes arguments. In its module, write `graph = ab.compile("

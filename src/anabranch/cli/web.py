@@ -62,6 +62,8 @@ def _hand_over(webkey: str, file: Path | None) -> None:
         return print(webkey, flush=True)
     try:
         with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as opened:
+            if file.is_file():  # it may have been there, for all to read
+                file.chmod(0o600)
             print(webkey, file=opened)
     except OSError as error:
         raise ab.WriteError(f"{file} cannot be written: {error.strerror}.") from None

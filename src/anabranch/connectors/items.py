@@ -5,19 +5,12 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from anabranch.base.errors import UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.chunks import chunked, cut_evenly
+from anabranch.base.errors import UsageError
 from anabranch.base.sizes import MB, weigh
 from anabranch.base.usercode import is_importable
-from anabranch.connectors.source import (
-    BATCH,
-    PARTITIONS,
-    Batch,
-    BatchSource,
-    Place,
-    Track,
-    chunked,
-    cut_evenly,
-)
+from anabranch.connectors.source import BATCH, PARTITIONS, Batch, BatchSource, Place, Track
 
 T = TypeVar("T")
 

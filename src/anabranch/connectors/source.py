@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
+from anabranch.base.chunks import chunked
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.locations import Scope
 
@@ -143,24 +144,3 @@ def joined(batches: list[Batch]) -> Batch:
         return batches[part].locate(index - starts[part])
 
     return Batch([record for batch in batches for record in batch.records], locate)
-
-
-def chunked(records: Iterable[T], largest: int, first: int = 1) -> Iterator[list[T]]:
-    """Cut into lists that start small, so that a slow or failing iterator is barely read ahead."""
-    iterator, size = iter(records), first
-    while True:
-        chunk: list[T] = []
-        try:
-            chunk.extend(islice(iterator, size))
-        except Exception:
-            if chunk:
-                yield chunk
-            raise
-        if not chunk:
-            return
-        yield chunk
-        size = min(largest, size * 2)
-
-
-def cut_evenly(count: int, parts: int) -> list[range]:
-    return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from anabranch.base.errors import UsageError, require_seconds
+from anabranch.base.checks import require_seconds
+from anabranch.base.errors import UsageError
 from anabranch.connectors.source import Place
 from anabranch.flows.strategy import Worker
 from anabranch.flows.supply import Deployed

@@ -244,7 +244,7 @@ class ReaderVat(WorkerVat):
         records = batch.records
         # Items are read again after an undone turn, so an operation must not change the originals.
         if isinstance(self._reading().source, Items) and any(map(is_mutable, records)):
-            records = list(thread.scope.loads(thread.scope.dumps(records)))
+            records = list(thread.scope.copy(records))
         self._total += len(records)
         turn.read = Batch(records, batch.locate)
         try:

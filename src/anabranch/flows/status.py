@@ -67,6 +67,9 @@ class JobStatus:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
     def __str__(self) -> str:
         lines = [f"{self.name}: {self.state}", *(f"  {x}" for x in (self.error or "").splitlines())]
         for node in self.nodes.values():

@@ -1,10 +1,11 @@
 """How an operation is spread over workers: the hooks of a strategy, and its tools."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from anabranch.base.errors import UnroutableKeyError, UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import UnroutableKeyError, UsageError
+from anabranch.base.hints import signature_of
 from anabranch.base.keys import stable_hash, stable_hashes
 from anabranch.flows.operation import is_stateful
 
@@ -59,7 +60,7 @@ class Strategy:
 
     def __repr__(self) -> str:
         """With the arguments that differ from their defaults."""
-        parameters = inspect.signature(type(self)).parameters.values()
+        parameters = signature_of(type(self)).parameters.values()
         values = ((p, getattr(self, p.name, p.default)) for p in parameters)
         given = (f"{p.name}={value!r:.40}" for p, value in values if repr(value) != repr(p.default))
         return f"{type(self).__name__}({', '.join(given)})"

@@ -60,7 +60,7 @@ class WorkerVat:
         if (state := dict.get(self.state, as_key(key), DROP)) is not DROP and has(
             operation, "view"
         ):
-            state = operation.view(thread.scope.loads(thread.scope.dumps(state)))
+            state = operation.view(thread.scope.copy(state))
         return default if state is DROP else state
 
     def start(self, watermark: float) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from anabranch.base.errors import UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import UsageError
 from anabranch.base.usercode import calling_line
 from anabranch.connectors.sink import Appender, Sink
 from anabranch.connectors.source import Source

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anabranch.base.errors import UsageError
+from anabranch.base.hints import signature_of
 from anabranch.base.keys import stable_hash
 from anabranch.programs.compiler import cutting, trees
 from anabranch.programs.compiler.accesses import Accesses
@@ -157,7 +158,7 @@ def _compile(unit: Unit, deep: set[str]) -> Method:
     accesses.check(body)
     ops = control_graph(Flattener(accesses).block(body), accesses, definition_of(function))
     cut = cutting.cut(ops, list(names.values()), accesses)
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     mutable = {
         names[p.name] for p in parameters if p.default is not p.empty and is_mutable(p.default)
     }

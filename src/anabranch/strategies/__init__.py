@@ -1,4 +1,4 @@
-"""The built-in distribution strategies. They use only what a user's own could."""
+"""The built-in distribution strategies. They have the same hooks and context as a user's own."""
 
 from anabranch.flows.strategy import Local, Single
 from anabranch.strategies.choices import DChoices, PartialKey, WChoices

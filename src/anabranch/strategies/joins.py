@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from anabranch.base.errors import UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import UsageError
 from anabranch.flows.context import Context
 from anabranch.flows.layout import Deploying
 from anabranch.flows.strategy import Batch, Strategy, Worker, deal, keys_of, scatter

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from anabranch.base.errors import UsageError, require_seconds
+from anabranch.base.checks import require_seconds
+from anabranch.base.errors import UsageError
 from anabranch.flows.context import Context
 from anabranch.flows.layout import Deploying
 from anabranch.flows.operation import has, is_stateful

@@ -137,6 +137,10 @@ class ByKeyCollector(Collector[T, dict[K, V]]):
         self.ordered = downstream.ordered
         return self
 
+    @property
+    def shape(self) -> str:
+        return f"{self.name}({self.downstream.shape})"
+
     def start(self) -> dict[Any, Any]:
         return {}
 

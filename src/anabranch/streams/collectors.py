@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, TypeVar, overload
 
 from anabranch.base.bindings import freeze
-from anabranch.base.errors import UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import UsageError
 from anabranch.streams import reductions
 from anabranch.streams.collector import ByKeyCollector, Collector, check_collector, optional
 from anabranch.streams.reductions import Nothing

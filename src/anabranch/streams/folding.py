@@ -14,7 +14,7 @@ Session = list[Any]
 _START, _END = itemgetter(0), itemgetter(1)
 
 
-class Folder:
+class Folding:
     def __init__(self, collector: Collector[Any, Any]) -> None:
         self.collector = collector
 
@@ -38,7 +38,7 @@ class Folder:
         return code.compile("state, record")[0], code.on_partition
 
 
-class SessionFolder(Folder):
+class SessionFolding(Folding):
     """A record may join two sessions, and their states are then combined. For a collector that
     depends on order, a session keeps its numbered records instead, and is collected at its end."""
 

@@ -11,9 +11,10 @@ from itertools import chain, groupby, islice
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
+from anabranch.base.chunks import chunked
 from anabranch.base.errors import ReadError
 from anabranch.base.keys import canonical_all, stable_hashes
-from anabranch.connectors.source import BATCH, Batch, Source, chunked
+from anabranch.connectors.source import BATCH, Batch, Source
 from anabranch.streams.collector import ByKeyCollector, Collector
 from anabranch.streams.context import Context
 from anabranch.streams.frames import Frame

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from anabranch.base.bindings import bind_late_names
+from anabranch.base.chunks import chunked
 from anabranch.base.errors import WorkerLostError
 from anabranch.base.failures import Serializer
 from anabranch.base.locations import Location
 from anabranch.base.sizes import MB
 from anabranch.connectors.sink import Sink
-from anabranch.connectors.source import chunked
 from anabranch.streams.collection import shipping_to
 from anabranch.streams.context import Report
 from anabranch.streams.diverting import Diversions, Output

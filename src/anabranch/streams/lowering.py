@@ -11,7 +11,7 @@ from anabranch.base.keys import canonical
 from anabranch.streams import plan
 from anabranch.streams.code import Code
 from anabranch.streams.collector import ByKeyCollector, Collector
-from anabranch.streams.folding import Folder, Session, SessionFolder
+from anabranch.streams.folding import Folding, Session, SessionFolding
 from anabranch.streams.fusion import check_pair
 from anabranch.streams.plan import Function, Label
 from anabranch.streams.reductions import Nothing, Reduce, ToList
@@ -25,7 +25,7 @@ def screens(step: plan.Step) -> Sequence[plan.Step]:
     """Give the steps that divert, ahead of this one, what it could not divert itself."""
     found = by_time_and_key(step) if isinstance(step, plan.Windowed | plan.StatefulMap) else []
     if found and isinstance(step, plan.Windowed):
-        collect = partial(try_collecting, Folder(step.collector))
+        collect = partial(try_collecting, Folding(step.collector))
         found.append(plan.Peek(step.label, collect, step.on_error))
     return found
 
@@ -41,7 +41,7 @@ def lowered(step: plan.Step) -> Sequence[plan.Step] | None:
             return steps if step.key else [*steps, plan.Map(silent, _without_key)]
         case plan.Windowed():
             stamp = partial(_stamp, step.clock.time, step.key or _no_key, None)
-            split = partial(_sessions, step.windows, SessionFolder(step.collector))
+            split = partial(_sessions, step.windows, SessionFolding(step.collector))
             steps = [plan.Map(label, stamp), _grouped(label), plan.FlatMap(silent, split)]
             return steps if step.key else [*steps, plan.Map(silent, _without_key)]
         case plan.StatefulMap(clock=plan.Clock(time=when)) if when:
@@ -109,11 +109,11 @@ def _without_key(result: Any) -> Any:
     return result[0][0], result[1]
 
 
-def _sessions(windows: Windows, folder: SessionFolder, group: Any) -> Iterator[Any]:
+def _sessions(windows: Windows, folding: SessionFolding, group: Any) -> Iterator[Any]:
     (key, stamped), sessions = group, list[Session]()
     for number, (seconds, _, _, record) in enumerate(stamped):
-        folder.take(sessions, (seconds, seconds + windows.size), number, record)
-    for start, end, result in folder.results(sessions):
+        folding.take(sessions, (seconds, seconds + windows.size), number, record)
+    for start, end, result in folding.results(sessions):
         yield (windows.show(start, end, stamped[0][1]), key), result
 
 

@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from anabranch.base.bindings import freeze
-from anabranch.base.errors import UsageError, require_count, require_seconds
+from anabranch.base.checks import require_count, require_seconds
+from anabranch.base.errors import UsageError
 from anabranch.base.usercode import calling_line, name_of
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source

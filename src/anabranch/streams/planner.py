@@ -19,7 +19,6 @@ from anabranch.streams.engine import Chooser, Engine, Situation
 from anabranch.streams.exchanges import Gather, Limited, Positioned, Ranged, Shuffle, Skipped
 from anabranch.streams.feeds import SourceFeed
 from anabranch.streams.handoff import ThroughClient, ThroughFiles, negotiate
-from anabranch.streams.handover import PlanEngine, QueryFeed, Segment, segments
 from anabranch.streams.lowering import lowered, screens
 from anabranch.streams.pieces import EngineSource
 from anabranch.streams.plan import Label, Plan, RecordStep
@@ -27,6 +26,7 @@ from anabranch.streams.reductions import First
 from anabranch.streams.registry import resolve
 from anabranch.streams.stages import End, Feed, Stage
 from anabranch.streams.tee import Branch, Fork
+from anabranch.streams.whole_plans import PlanEngine, QueryFeed, Segment, segments
 
 if TYPE_CHECKING:
     from anabranch.streams.diverting import Output

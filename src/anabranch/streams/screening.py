@@ -5,7 +5,7 @@ from typing import Any
 
 from anabranch.base.keys import canonical
 from anabranch.streams import plan
-from anabranch.streams.folding import Folder
+from anabranch.streams.folding import Folding
 from anabranch.streams.windows import Windows, read_time
 
 
@@ -17,8 +17,8 @@ def by_time_and_key(step: plan.Windowed | plan.StatefulMap) -> list[plan.Peek]:
     return [plan.Peek(step.label, check, step.on_error)]
 
 
-def try_collecting(folder: Folder, record: Any) -> None:
-    folder.add(folder.collector.start(), record)
+def try_collecting(folding: Folding, record: Any) -> None:
+    folding.add(folding.collector.start(), record)
 
 
 def _check(when: Any, key: Any, windows: Windows | None, record: Any) -> None:

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any, Generic, Literal, TypeGuard, TypeVar, Unpack, overload
 
 from anabranch.base.bindings import freeze
-from anabranch.base.errors import EmptyError, UsageError, require_count, require_seconds
+from anabranch.base.checks import require_count, require_seconds
+from anabranch.base.errors import EmptyError, UsageError
 from anabranch.base.extras import import_extra
 from anabranch.connectors.discard import DiscardSink
 from anabranch.connectors.sink import Sink
@@ -15,12 +16,12 @@ from anabranch.streams.calls import CallSink
 from anabranch.streams.collection import Collection
 from anabranch.streams.collector import ByKeyCollector, Collector, check_collector, optional
 from anabranch.streams.engine import Chooser, Engine
-from anabranch.streams.handover import plan_engine
 from anabranch.streams.joins import JoinOptions, join_step
 from anabranch.streams.plan import Clock, Divert, How, Label, Plan, check_divert, check_sink
 from anabranch.streams.reductions import Nothing, Reduce
 from anabranch.streams.registry import check_engine
 from anabranch.streams.tee import Branch
+from anabranch.streams.whole_plans import plan_engine
 from anabranch.streams.windowed import WindowedStream
 from anabranch.streams.windows import Duration, Windows
 

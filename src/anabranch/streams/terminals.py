@@ -11,12 +11,12 @@ from anabranch.streams import outlets
 from anabranch.streams.collection import Collection
 from anabranch.streams.collector import ByKeyCollector, Collector
 from anabranch.streams.engine import Engine
-from anabranch.streams.handover import plan_engine
 from anabranch.streams.inlets import combine
 from anabranch.streams.job import Job
 from anabranch.streams.plan import Collect, Label, Plan, check_sink
 from anabranch.streams.planner import Flow, accumulated, collected, delivered, flow_of, writing
 from anabranch.streams.stages import End, Input, Stage, explain
+from anabranch.streams.whole_plans import plan_engine
 
 R = TypeVar("R")
 

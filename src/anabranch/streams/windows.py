@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from typing import Any, NamedTuple
 
-from anabranch.base.errors import UsageError, require_seconds
+from anabranch.base.checks import require_seconds
+from anabranch.base.errors import UsageError
 
 Duration = float | timedelta
 NUMBER, AWARE, NAIVE = range(3)

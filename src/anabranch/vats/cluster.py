@@ -12,14 +12,14 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NoReturn, TypeVar
 
+from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import (
     Error,
     StoreError,
+    StoreInUseError,
     StuckError,
     TimedOutError,
     UsageError,
-    require_count,
-    require_seconds,
 )
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Placement, host_name
@@ -72,6 +72,11 @@ class Cluster(Owner):
         limits = Limits(once_seconds=require_seconds("keep_once", keep_once))
         self._place = place = place_of(store)
         self._pid, home = os.getpid(), place.home
+        if home in clients:
+            raise StoreInUseError(
+                f"This process already has a Cluster open on {home}, and a store has one owner.\n"
+                "Use that one, or close it first. In a notebook, open it in a cell of its own."
+            )
         self._word: list[Any] = []
         self._resuming: Any = None
         self._grace = place.grace if on is None else _RAY_GRACE
@@ -192,6 +197,8 @@ class Cluster(Owner):
                 return
             self._stopping.set()
             try:
+                for server in self._servers[:]:
+                    server.close()
                 if wait:
                     self._drain()
             finally:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, Self, TypeVar, cast, get_origin
 
 from anabranch.base.errors import StoreError, StuckError, TimedOutError, UsageError
+from anabranch.base.hints import signature_of
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.names import MissingCode, class_name, find
@@ -40,6 +41,8 @@ class Owner:
         self._naming = threading.RLock()
         self._unwritten: dict[str, tuple[int, str]] = {}
         """Names whose vats are on their way to the store."""
+        self._servers: list[Any] = []
+        """They are closed with it."""
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -186,7 +189,7 @@ def check_constructor(cls: type[T], args: tuple[Any, ...], kwargs: dict[str, Any
     cls = get_origin(cls) or cls
     if not isinstance(cls, type):
         raise UsageError(f"spawn takes a class and its arguments, not {cls!r:.80}.")
-    if signature := _signature_of(cast(type, cls)):
+    if signature := _constructor_of(cast(type, cls)):
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -199,7 +202,7 @@ def check_constructor(cls: type[T], args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 @functools.lru_cache(maxsize=256)
-def _signature_of(cls: type) -> inspect.Signature | None:
+def _constructor_of(cls: type) -> inspect.Signature | None:
     if "<locals>" in cls.__qualname__:
         raise UsageError(
             f"{cls.__name__} is defined inside a function, so it could not be found again after "
@@ -210,7 +213,7 @@ def _signature_of(cls: type) -> inspect.Signature | None:
         if inspect.iscoroutinefunction(method) and not name.startswith("_"):
             raise UsageError(m.not_async(f"{cls.__qualname__}.{name}"))
     try:
-        return inspect.signature(cls)
+        return signature_of(cls)
     except ValueError:
         return None
 

@@ -81,6 +81,9 @@ class Scope:
         finally:
             thread.scope = outer
 
+    def copy(self, value: object, /) -> Any:
+        return self.loads(self.dumps(value))
+
     def pack(self, value: object, what: str, name: str) -> bytes:
         """Pickle a message's value, or raise an error that names the part at fault."""
         try:

@@ -57,6 +57,9 @@ class Status:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
     def __str__(self) -> str:
         lines = [
             f"{self.store}: " + (f"running, in process {self.owner}" if self.running else "stopped")

@@ -6,7 +6,8 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
-from anabranch.base.errors import UsageError, require_count, require_seconds
+from anabranch.base.checks import require_count, require_seconds
+from anabranch.base.errors import UsageError
 from anabranch.base.keys import fingerprint
 from anabranch.base.usercode import name_of
 from anabranch.vats.core.effects import performing

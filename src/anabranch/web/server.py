@@ -13,12 +13,14 @@ from anabranch.base.extras import import_extra
 from anabranch.vats import verbs
 from anabranch.vats.owner import Owner
 from anabranch.web.addresses import Origin, is_loopback
-from anabranch.web.app import RATE, App
+from anabranch.web.app import RATE, App, log
 from anabranch.web.directory import directory_of
 
 
 class Server(App):
     port: int
+    _address: tuple[str, bool]
+    """The host that it was asked for, and whether it speaks TLS."""
 
     def __enter__(self) -> Self:
         return self
@@ -30,6 +32,8 @@ class Server(App):
         """Stop listening. Requests get a second to finish, and the web-keys stay good."""
         self._uvicorn.should_exit = True
         self._thread.join()
+        with contextlib.suppress(ValueError):
+            self._cluster._servers.remove(self)
 
     def _start(self, listener: socket.socket, context: Any) -> None:
         self.port, self._uvicorn = listener.getsockname()[1], uvicorn_for(self, context)
@@ -37,6 +41,7 @@ class Server(App):
             target=self._uvicorn.run, args=([listener],), name="anabranch-server", daemon=True
         )
         self._thread.start()
+        self._cluster._servers.append(self)
 
 
 def serve(
@@ -51,9 +56,12 @@ def serve(
     allow: Iterable[str] = (),
     rate: float | None = RATE,
 ) -> Server:
-    """Serve the cluster's web-keys in the background, until the server is closed.
+    """Serve the cluster's web-keys in the background, until it or the server is closed.
 
-    Port 0 is the one that this store last had, or else a free one. Beyond loopback, or with `tls`,
+    Port 0 is the one that this store last had, or else a free one. An earlier server of the
+    cluster at the same address gives way, as when a notebook's cell is run again.
+
+    Beyond loopback, or with `tls`,
     it speaks TLS: with the `certificate`, or with its own. `url` is the address for web-keys to
     carry, where that differs. For `allow` and `rate`, see `App`.
     """
@@ -69,12 +77,17 @@ def serve(
         context = users_context(certificate, private_key)
     elif tls or not is_loopback(host):
         context, pin = own_context(identity)
+    address = host, context is not None
+    for earlier in cluster._servers[:]:
+        if (earlier._address, earlier.port) == (address, port or last_port):
+            earlier.close()
     listener = _listen(host, port, last_port)
     try:
         port = listener.getsockname()[1]
         name = platform.node() if host in ("0.0.0.0", "::", "") else host
         url = url or str(Origin("https" if context else "http", name, port))
         server = Server(cluster, url, allow=allow, rate=rate, _pin=pin, _port=port)
+        server._address = address
         server._start(listener, context)
     except BaseException:
         listener.close()
@@ -98,6 +111,7 @@ def _listen(host: str, port: int, last_port: int) -> socket.socket:
     if port == 0 and last_port:
         with contextlib.suppress(UsageError):
             return _listen(host, last_port, 0)
+        log.warning("Port %d is taken, so web-keys that carry it will not lead here.", last_port)
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError, TypeError) as error:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from anabranch.base.chunks import chunked
 from anabranch.base.errors import UsageError
 from anabranch.connectors.coherence.cache import Cache, as_key, decode
-from anabranch.connectors.source import PARTITIONS, Source, chunked
+from anabranch.connectors.source import PARTITIONS, Source
 
 _AT_ONCE = 1000
 

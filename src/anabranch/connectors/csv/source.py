@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from anabranch.base.errors import ReadError, UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.sizes import KB, format_size
 from anabranch.connectors.csv.cells import CellTypes, Converter
 from anabranch.connectors.csv.layout import Options, find_layout

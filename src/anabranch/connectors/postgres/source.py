@@ -6,12 +6,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from anabranch.base.errors import ReadError, UsageError, require_count, require_seconds
+from anabranch.base.checks import require_count, require_seconds
+from anabranch.base.chunks import cut_evenly
+from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.postgres import Server, Table, library, quoted, table_parts
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.postgres.polling import ColumnFollower
 from anabranch.connectors.rows import check_columns
-from anabranch.connectors.source import BATCH, PARTITIONS, Batch, BatchSource, Track, cut_evenly
+from anabranch.connectors.source import BATCH, PARTITIONS, Batch, BatchSource, Track
 
 _PAGE, _LEAST_PAGES, _LEAST_ROWS = 8192, 256, 20_000
 _SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any
 
-from anabranch.connectors.source import BATCH, chunked
+from anabranch.base.chunks import chunked
+from anabranch.connectors.source import BATCH
 from anabranch.engines.remote.blocks import frames_in, run_task
 from anabranch.streams.natives import exported_records
 from anabranch.streams.program import Program

@@ -20,10 +20,10 @@ from anabranch.strategies import Keyed, RepartitionedOutput
 from anabranch.streams import plan, terminals
 from anabranch.streams.collector import ByKeyCollector
 from anabranch.streams.engine import Engine
-from anabranch.streams.handover import segments
 from anabranch.streams.pieces import EngineSource
 from anabranch.streams.plan import Label, Plan, RecordStep
 from anabranch.streams.screening import by_time_and_key
+from anabranch.streams.whole_plans import segments
 from anabranch.streams.windows import Grid
 
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"

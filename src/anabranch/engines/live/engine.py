@@ -5,7 +5,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from anabranch.base.errors import UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import UsageError
 from anabranch.base.usercode import calling_line
 from anabranch.connectors.discard import DiscardSink
 from anabranch.connectors.sink import Sink
@@ -17,9 +18,9 @@ from anabranch.flows.deployment import deploy
 from anabranch.flows.workflow import Workflow
 from anabranch.streams.catalog import FileCatalog
 from anabranch.streams.engine import Engine
-from anabranch.streams.handover import PlanEngine
 from anabranch.streams.plan import Label, Plan
 from anabranch.streams.registry import resolve
+from anabranch.streams.whole_plans import PlanEngine
 from anabranch.vats.owner import Owner
 from anabranch.vats.store.place import place_of
 

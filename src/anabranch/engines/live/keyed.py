@@ -10,7 +10,7 @@ from anabranch.flows.operation import DROP, Operation
 from anabranch.strategies import Keyed
 from anabranch.streams import plan
 from anabranch.streams.collector import Collector
-from anabranch.streams.folding import Folder
+from anabranch.streams.folding import Folding
 from anabranch.streams.fusion import check_pair
 from anabranch.vats.scope import thread
 from anabranch.vats.verbs import now
@@ -113,8 +113,8 @@ class Collecting(Operation):
 
     strategy = Keyed()
 
-    def __init__(self, key: plan.Function, folder: Folder) -> None:
-        self.key, self.folder, self.collector = key, folder, folder.collector
+    def __init__(self, key: plan.Function, folding: Folding) -> None:
+        self.key, self.folding, self.collector = key, folding, folding.collector
         self.shape = f"group_by({self.collector.shape})"
         if self.collector.ordered:
             self.merge = None  # type: ignore[assignment]
@@ -125,27 +125,27 @@ class Collecting(Operation):
 
     def seed(self, ctx: Context) -> None:
         ctx.local["drawn"] = number = ctx.local.get("drawn", 0) + 1
-        for seed in self.folder.seeders:
+        for seed in self.folding.seeders:
             seed((ctx.worker.number, number))
 
 
 class GroupBy(Collecting):
     def __init__(self, key: plan.Function | None, collector: Collector[Any, Any]) -> None:
-        super().__init__(key or same, Folder(collector))
+        super().__init__(key or same, Folding(collector))
 
     def initial(self) -> Any:
         return self.collector.start()
 
     def react(self, state: Any, record: Any, ctx: Context) -> Any:
-        if self.folder.seeders:
+        if self.folding.seeders:
             self.seed(ctx)
-        return self.folder.add(state, record)
+        return self.folding.add(state, record)
 
     def report(self, state: Any, ctx: Context) -> None:
         """Results wait for the end."""
 
     def finish(self, state: Any, ctx: Context) -> None:
-        ctx.emit((ctx.key, self.view(thread.scope.loads(thread.scope.dumps(state)))))
+        ctx.emit((ctx.key, self.view(thread.scope.copy(state))))
 
     def view(self, state: Any) -> Any:
         return self.collector.finish(state)

@@ -13,9 +13,9 @@ from anabranch.flows.job import PAUSED, Job, wait_for
 from anabranch.flows.outbox import Sender
 from anabranch.streams import job as batch
 from anabranch.streams.engine import Engine
-from anabranch.streams.handover import Query
 from anabranch.streams.plan import Plan
 from anabranch.streams.report import StageReport
+from anabranch.streams.whole_plans import Query
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
 from anabranch.vats.references import Promise, Ref
@@ -123,13 +123,16 @@ class LiveQuery(Query):
             stack.callback(running.delete)
             stack.callback(mailbox.close)
             mailbox.watch(running._controller)
-            while parcels := self._take(mailbox, running):
+            while parcels := self._wait(running, mailbox.take()):
                 for output, data in parcels:
                     records = cluster._open_client().loads(data)
                     if output:
                         outputs[output - 1].write(records)
                     else:
                         yield records
+            self._wait(
+                running, running._controller.outcome()
+            )  # the mailbox closes on a failure too
             job.add_figures(self._figures(running, time.perf_counter() - start))
 
     def _stand_in(self, sink: Any) -> Any:
@@ -139,12 +142,10 @@ class LiveQuery(Query):
         self._senders.append(_ToCaller(len(self._sinks)))
         return self._senders[-1]
 
-    def _take(self, mailbox: Ref[Any], running: Job) -> list[tuple[int, bytes]]:
-        taking: Any = mailbox.take()
-        running._watch(taking)
+    def _wait(self, running: Job, promise: Promise[Any]) -> Any:
+        running._watch(promise)
         try:
-            parcels: list[tuple[int, bytes]] = wait_for(taking, None)
-            return parcels
+            return wait_for(promise, None)
         except PoisonError as error:
             raise WorkerLostError(str(error)) from None
         except Exception as error:

@@ -16,7 +16,7 @@ from anabranch.flows.strategy import keys_of
 from anabranch.flows.watermarks import NEVER, Timing
 from anabranch.operations import Stateless
 from anabranch.streams import plan
-from anabranch.streams.folding import Folder, SessionFolder
+from anabranch.streams.folding import Folding, SessionFolding
 from anabranch.streams.screening import try_collecting
 from anabranch.streams.windows import NUMBER, Grid, Windows, read_time
 from anabranch.vats.verbs import now
@@ -63,8 +63,8 @@ def arrival(ctx: Context) -> float:
 
 
 class _Windowing(Collecting):
-    def __init__(self, step: plan.Windowed, folder: Folder) -> None:
-        super().__init__(KEY, folder)
+    def __init__(self, step: plan.Windowed, folding: Folding) -> None:
+        super().__init__(KEY, folding)
         self.windows, self._keyed = step.windows, step.key is not None
         self.shape = f"{step.windows}, {self.collector.shape}"
         self._label, self._on_error = step.label, step.on_error
@@ -74,7 +74,7 @@ class _Windowing(Collecting):
         """Divert it, if the user has asked for that and the collector cannot take it."""
         if self._on_error is not None:
             try:
-                try_collecting(self.folder, record)
+                try_collecting(self.folding, record)
             except Exception as error:
                 divert(ctx, self._on_error, self._label, error, record, None)
                 return True
@@ -91,7 +91,7 @@ class Window(_Windowing):
     windows: Grid
 
     def __init__(self, step: plan.Windowed) -> None:
-        super().__init__(step, Folder(step.collector))
+        super().__init__(step, Folding(step.collector))
         self._recent: tuple[float, float, int, list[Any]] = (0, 0, 0, [])
         """A stretch of time, and the windows that all of it is in."""
 
@@ -104,7 +104,7 @@ class Window(_Windowing):
         return windows or DROP
 
     def react_all(self, keyed: Any, get: Any, put: Any, ctx: Context) -> None:
-        add, start, seeded = self.folder.add, self.collector.start, self.folder.seeders
+        add, start, seeded = self.folding.add, self.collector.start, self.folding.seeders
         watermark, arrived, screened = ctx.watermark, arrival(ctx), self._on_error
         since, until, usual, spans = self._recent
         for key, (_, time, form, record) in keyed:
@@ -159,10 +159,10 @@ class Window(_Windowing):
 class Session(_Windowing):
     """A key's state is [form, how many records it has had, its open sessions]."""
 
-    folder: SessionFolder
+    folding: SessionFolding
 
     def __init__(self, step: plan.Windowed) -> None:
-        super().__init__(step, SessionFolder(step.collector))
+        super().__init__(step, SessionFolding(step.collector))
 
     def react(self, state: list[Any] | None, stamped: Any, ctx: Context) -> Any:
         _, time, form, record = stamped
@@ -174,12 +174,12 @@ class Session(_Windowing):
             return state or DROP
         state = state or [form, 0, []]
         state[1] += 1
-        session = self.folder.take(state[2], (time, time + self.windows.size), state[1], record)
+        session = self.folding.take(state[2], (time, time + self.windows.size), state[1], record)
         ctx.wake_at(session[1])
         return state
 
     def merge(self, left: list[Any], right: list[Any]) -> list[Any]:
-        self.folder.merge(left[2], right[2])
+        self.folding.merge(left[2], right[2])
         return left
 
     def report(self, state: list[Any], ctx: Context) -> None:
@@ -189,7 +189,7 @@ class Session(_Windowing):
     def on_watermark(self, state: list[Any], ctx: Context) -> Any:
         form, _, sessions = state
         closed = sum(end <= ctx.watermark for _, end, _ in sessions)
-        for start, end, result in self.folder.results(sessions[:closed]):
+        for start, end, result in self.folding.results(sessions[:closed]):
             self.emit(ctx, start, end, form, result)
         del sessions[:closed]
         if not sessions:
@@ -198,7 +198,7 @@ class Session(_Windowing):
         return state
 
     def view(self, state: list[Any]) -> dict[Any, Any]:
-        results = self.folder.results(state[2])
+        results = self.folding.results(state[2])
         return {self.windows.show(start, end, state[0]): result for start, end, result in results}
 
 

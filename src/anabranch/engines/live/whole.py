@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from anabranch.connectors.source import cut_evenly
+from anabranch.base.chunks import cut_evenly
 from anabranch.flows.context import Context
 from anabranch.flows.layout import Deploying
 from anabranch.flows.operation import Operation
@@ -32,7 +32,7 @@ class Whole(Strategy):
         ctx.operation.take(items, batch, ctx)
 
     def finish(self, ctx: Context, items: List[Any], role: str) -> None:
-        ctx.operation.end(thread.scope.loads(thread.scope.dumps(list(items))), ctx)
+        ctx.operation.end(thread.scope.copy(list(items)), ctx)
 
 
 class _Gathering(Operation):

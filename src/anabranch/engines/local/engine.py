@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from anabranch.base.errors import EngineError, WorkerLostError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import EngineError, WorkerLostError
 from anabranch.base.locations import PathLike
 from anabranch.base.processes import Child, Surroundings, cores
 from anabranch.base.scratch import Scratch

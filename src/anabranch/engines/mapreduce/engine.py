@@ -10,7 +10,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from anabranch.base.errors import UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import UsageError
 from anabranch.base.locations import Location, PathLike
 from anabranch.base.processes import cores
 from anabranch.connectors.sink import Sink

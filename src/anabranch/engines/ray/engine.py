@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from anabranch.base.errors import EngineError, UsageError, WorkerLostError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import EngineError, UsageError, WorkerLostError
 from anabranch.base.extras import import_extra
 from anabranch.base.locations import PathLike
 from anabranch.connectors.arrow import unified

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
-from anabranch.base.errors import EngineError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import EngineError
 from anabranch.base.locations import PathLike
 from anabranch.base.processes import cores
 from anabranch.streams.engine import Engine, Offer

@@ -8,9 +8,10 @@ import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from anabranch.base.chunks import chunked
 from anabranch.base.errors import WriteError
 from anabranch.connectors.arrow import table_of_any, unified
-from anabranch.connectors.source import BATCH, chunked
+from anabranch.connectors.source import BATCH
 from anabranch.engines.remote.blocks import Inputs, run_task
 from anabranch.streams.natives import exported_records
 from anabranch.streams.program import Program

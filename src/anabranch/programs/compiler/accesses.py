@@ -23,7 +23,7 @@ CONSUMERS |= {"sum", "tuple", "Counter", "extend", "fsum", "join", "mean", "prod
 
 
 @dataclass(frozen=True)
-class Place:
+class Spot:
     """Where a statement must run. Two are the same if their keys read the same."""
 
     element: str
@@ -33,7 +33,7 @@ class Place:
     """For a global access, the number of one replica."""
 
 
-ELSEWHERE = Place("", "global")
+ELSEWHERE = Spot("", "global")
 """Stands for what is no single place: a whole field, all replicas, or a helper."""
 
 
@@ -110,20 +110,20 @@ class Accesses:
             )
         return inner
 
-    def places(self, node: ast.AST) -> Iterator[Place]:
+    def places(self, node: ast.AST) -> Iterator[Spot]:
         if (key := self.key_of(node)) is not None:
             element, _ = self.keyed(node)  # type: ignore[misc]
-            place = Place(element.name, "partitioned", ast.unparse(key), key)
+            place = Spot(element.name, "partitioned", ast.unparse(key), key)
             yield place if self.is_pure(key) else ELSEWHERE
             held = node.func if isinstance(node, ast.Call) else None
             parts = [p for p in ast.iter_child_nodes(node) if p is not held and not self.whole(p)]
             parts += [p for p in getattr(node, "args", ()) if self.whole(p)]
         elif trees.called(node) == "_replica":
             held_, number = node.args  # type: ignore[attr-defined]
-            yield Place(held_.attr, "global", number.id, number)
+            yield Spot(held_.attr, "global", number.id, number)
             return
         elif own := self.element(node):
-            yield ELSEWHERE if own.partitioned else Place(own.name, "local")
+            yield ELSEWHERE if own.partitioned else Spot(own.name, "local")
             return
         elif trees.called(node) in ("_replicas", "_assign_replicas", "_everywhere") or self.helper(
             node

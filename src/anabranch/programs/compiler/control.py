@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch.programs.compiler import trees
-from anabranch.programs.compiler.accesses import ELSEWHERE, Accesses, Place
+from anabranch.programs.compiler.accesses import ELSEWHERE, Accesses, Spot
 from anabranch.programs.compiler.trees import assign, at, call, load
 
 
@@ -17,7 +17,7 @@ class Op:
     """A statement and what follows it; or a test, and what follows if it is true and if not."""
 
     node: Any
-    place: Place | None
+    place: Spot | None
     next: list["Op"] = field(default_factory=list)
 
     @property

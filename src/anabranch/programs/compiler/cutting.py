@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from anabranch.programs.compiler import trees
-from anabranch.programs.compiler.accesses import ELSEWHERE, Accesses, Place
+from anabranch.programs.compiler.accesses import ELSEWHERE, Accesses, Spot
 from anabranch.programs.compiler.control import Op
 
 F = TypeVar("F")
@@ -19,7 +19,7 @@ F = TypeVar("F")
 @dataclass(eq=False)
 class Task:
     first: Op
-    place: Place | None
+    place: Spot | None
     live: list[str]
     """The variables that it is given."""
     unsure: set[str]
@@ -74,7 +74,7 @@ def _flow(op: Op, known: frozenset[str] = frozenset()) -> tuple[set[str], set[st
 def cut(ops: list[Op], parameters: list[str], accesses: Accesses) -> Cut:
     opening, routing = _opening(ops, accesses)
 
-    def moved(op: Op, place: Place) -> Place:
+    def moved(op: Op, place: Spot) -> Spot:
         place = op.place or place
         return (
             ELSEWHERE if place.key and trees.read(place.key) & trees.disturbed(op.node) else place

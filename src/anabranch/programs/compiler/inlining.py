@@ -6,6 +6,7 @@ import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from anabranch.base.hints import signature_of
 from anabranch.programs.compiler import trees
 from anabranch.programs.compiler.source import definition_of
 from anabranch.programs.compiler.trees import assign, at, call, load
@@ -104,7 +105,7 @@ class Inliner:
 
 def _matched(function: types.FunctionType, node: ast.Call) -> dict[str, ast.expr] | None:
     """Give each parameter's argument, or None if only running the call can tell."""
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     kinds = {parameter.kind for parameter in signature.parameters.values()}
     if kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}:
         return None

@@ -5,7 +5,8 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 
-from anabranch.base.errors import TimedOutError, UsageError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import TimedOutError, UsageError
 from anabranch.flows.strategy import MAX_WORKERS
 from anabranch.flows.workflow import check_name
 from anabranch.programs.graph import Graph

@@ -6,7 +6,6 @@ then changed, the plain class would have seen that in both. So the call fails, a
 
 import contextlib
 import gc
-import inspect
 import io
 import itertools
 import pickle
@@ -15,6 +14,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import AliasError, UsageError
+from anabranch.base.hints import signature_of
 from anabranch.base.keys import PLAIN
 from anabranch.vats.containers import tracking
 from anabranch.vats.scope import thread
@@ -92,7 +92,7 @@ class Tools:
 
     def given(self, functions: list[types.FunctionType]) -> dict[str, Any]:
         def bind(index: int, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-            found = inspect.signature(functions[index]).bind(None, *args, **kwargs)
+            found = signature_of(functions[index]).bind(None, *args, **kwargs)
             found.apply_defaults()
             return tuple(found.arguments.values())[1:]
 

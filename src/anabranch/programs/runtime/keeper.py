@@ -13,9 +13,9 @@ from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
 from anabranch.programs.elements import Partitioned, tracked, untracked
 from anabranch.programs.runtime.batches import calls_in
+from anabranch.programs.runtime.executor import Executor, Holdings, Progress
 from anabranch.programs.runtime.frames import pack, unpack
 from anabranch.programs.runtime.loading import Loaded, Stamp, Supply, supply_name
-from anabranch.programs.runtime.machine import Holdings, Machine, Progress
 from anabranch.vats import verbs
 from anabranch.vats.bulk import Outcome
 from anabranch.vats.containers import Dict, List
@@ -40,7 +40,7 @@ class Keeper:
         """Of the first batch in the queue."""
         self._asked_at = 0.0
         self._idlers: list[Ref[Any]] = []
-        self._running: tuple[Supply, Machine] | None = None
+        self._running: tuple[Supply, Executor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_running": None}
@@ -49,10 +49,10 @@ class Keeper:
         vars(self).update(state)
         supplied(supply_name(self._service))  # without the code, sleep now
 
-    def _machine(self) -> Machine:
+    def _executor(self) -> Executor:
         supply: Supply = supplied(supply_name(self._service))
         if self._running is None or self._running[0] is not supply:
-            self._running = supply, Machine(supply.graph, self._own)
+            self._running = supply, Executor(supply.graph, self._own)
         return self._running[1]
 
     # Calls
@@ -72,29 +72,29 @@ class Keeper:
         return done
 
     def hop(self, name: str, clock: int, frames: list[bytes], wanted: bool) -> Outcomes:
-        machine, progress = self._arrive(clock), Progress()
-        method = machine.code[name]
+        executor, progress = self._arrive(clock), Progress()
+        method = executor.code[name]
         for frame in frames:
-            machine.advance(method, unpack(method, frame), wanted, progress)
+            executor.advance(method, unpack(method, frame), wanted, progress)
         return self._send(method, progress, wanted)
 
     def part(self, name: str, clock: int, task: int, arguments: tuple[Any, ...]) -> Any:
-        machine = self._arrive(clock)
+        executor = self._arrive(clock)
         if len(self._queue):
             self._asked_at = verbs.now()
         try:
-            return machine.part(machine.code[name], task, arguments)
+            return executor.part(executor.code[name], task, arguments)
         except Exception as error:
-            raise machine.code[name].failure(error).exception(thread.scope) from None
+            raise executor.code[name].failure(error).exception(thread.scope) from None
 
-    def _arrive(self, clock: int) -> Machine:
+    def _arrive(self, clock: int) -> Executor:
         self._own.clock = max(self._own.clock, clock)
-        return self._machine()
+        return self._executor()
 
     def _start(self, name: str, stamp: Stamp, calls: Any, kwargs: Any, wanted: bool) -> Outcomes:
-        method = (machine := self._machine()).code[name]
+        method = (executor := self._executor()).code[name]
         routed = stamp == (method.method.version, self._own.count)
-        outcomes = self._send(method, machine.start(method, calls, kwargs, routed, wanted), wanted)
+        outcomes = self._send(method, executor.start(method, calls, kwargs, routed, wanted), wanted)
         if not isinstance(outcomes, Promise):
             return outcomes
         self._open[which := (name, method.method.version)] += 1
@@ -135,9 +135,9 @@ class Keeper:
         return verbs.when(verbs.gather([progress.outcomes, *later]), _flattened)
 
     def _gathered(self, name: str, frame: bytes, wanted: bool, parts: list[Any]) -> Outcomes:
-        method, progress = (machine := self._machine()).code[name], Progress()
-        resumed = machine.resume(method, unpack(method, frame), parts)
-        machine.advance(method, resumed, wanted, progress)
+        method, progress = (executor := self._executor()).code[name], Progress()
+        resumed = executor.resume(method, unpack(method, frame), parts)
+        executor.advance(method, resumed, wanted, progress)
         return self._send(method, progress, wanted)
 
     # The queue
@@ -206,7 +206,7 @@ class Keeper:
 
     def furnish(self, peers: list[Ref[Any]], known: list[str]) -> None:
         """Make the fields that are missing. One that other workers `known` starts with no keys."""
-        own, elements = self._own, self._machine().elements
+        own, elements = self._own, self._executor().elements
         self._peers, own.count, self._running = peers, len(peers), None
         for name in [name for name in own.fields if name not in elements]:
             del own.fields[name]
@@ -228,7 +228,7 @@ class Keeper:
     def move(self, peers: list[Ref[Any]]) -> Promise[Any]:
         """Send each key to its owner among the new workers; and if this is none, the replicas."""
         own, sent = self._own, []
-        for name, element in self._machine().elements.items():
+        for name, element in self._executor().elements.items():
             if not isinstance(element, Partitioned):
                 if own.index >= len(peers):
                     sent.append(
@@ -251,14 +251,14 @@ class Keeper:
         return verbs.gather(sent)
 
     def take(self, name: str, entries: list[tuple[int, Any, Any]]) -> None:
-        element = self._machine().elements[name]
+        element = self._executor().elements[name]
         assert isinstance(element, Partitioned)
         element.put(self._own.fields[name], [entry[1:] for entry in entries])
         if name in self._own.orders:
             self._own.orders[name].update((key, inserted) for inserted, key, _ in entries)
 
     def merge(self, name: str, replica: Any) -> None:
-        merge, own = self._machine().elements[name].merge, untracked(self._own.fields[name])
+        merge, own = self._executor().elements[name].merge, untracked(self._own.fields[name])
         try:
             assert merge is not None
             merged = merge(own, replica)

@@ -8,11 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 
-from anabranch.base.errors import (
-    StuckError,
-    require_count,
-    require_seconds,
-)
+from anabranch.base.checks import require_count, require_seconds
+from anabranch.base.errors import StuckError
 from anabranch.testing.simulator.aliases import check_aliases
 from anabranch.testing.simulator.network import Network
 from anabranch.testing.simulator.world import World

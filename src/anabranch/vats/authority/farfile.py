@@ -9,7 +9,8 @@ import os
 from functools import partial
 from typing import Any
 
-from anabranch.base.errors import UsageError, WriteError, require_count
+from anabranch.base.checks import require_count
+from anabranch.base.errors import UsageError, WriteError
 from anabranch.base.locations import Location
 from anabranch.base.sizes import KB, MB, format_size
 from anabranch.vats import verbs

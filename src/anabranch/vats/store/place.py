@@ -1,17 +1,14 @@
 """Where a store is: a folder, or a schema in PostgreSQL."""
 
-import contextlib
 import os
 import re
 from typing import Any, Protocol
 
 from anabranch.base.errors import UsageError
-from anabranch.vats.store.database import Cursor, Database, Fill
+from anabranch.vats.store.database import Database, Fill
 from anabranch.vats.store.folders import Folder
-from anabranch.vats.store.schema import table_names
 
 Word = dict[str, Any]
-_ROWS_AT_ONCE_BYTES = 1 << 22
 
 
 class Ownership(Protocol):
@@ -56,30 +53,3 @@ def place_of(store: "str | os.PathLike[str]") -> Place:
     if scheme := re.match(r"\s*([\w+]+):/", path):
         raise UsageError(f"A store is a folder or a postgresql:// URL, not a {scheme[1]}:// URL.")
     return Folder(path)
-
-
-def backup(store: "str | os.PathLike[str]", destination: "str | os.PathLike[str]") -> None:
-    """Copy one moment of a store, running or not, to a folder or a schema that is new or empty."""
-    target = place_of(destination)
-    with contextlib.closing(place_of(store).open()) as source:
-        source.check()
-        with source.snapshot():
-            target.create(lambda sql: _copy(source, sql))
-
-
-def _copy(source: Database, sql: Cursor) -> None:
-    sql.execute("DELETE FROM cluster")
-    for table in table_names():
-        rows, size = [], 0
-        for row in source.scan(f"SELECT * FROM {table}"):
-            rows.append(row)
-            size += 100 + sum(len(value) for value in row if isinstance(value, bytes))
-            if size > _ROWS_AT_ONCE_BYTES:
-                _insert(sql, table, rows)
-                rows, size = [], 0
-        _insert(sql, table, rows)
-
-
-def _insert(sql: Cursor, table: str, rows: list[Any]) -> None:
-    if rows:
-        sql.executemany(f"INSERT INTO {table} VALUES (?{', ?' * (len(rows[0]) - 1)})", rows)

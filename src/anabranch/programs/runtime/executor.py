@@ -53,7 +53,7 @@ class _Unroutable:
         return self._refuse
 
 
-class Machine:
+class Executor:
     def __init__(self, graph: Graph, holdings: Holdings) -> None:
         self.code, self.elements, self._own = Code(graph), graph.elements, holdings
         self._attributes = vars(self.code.instance)

@@ -1,0 +1,38 @@
+"""Copy a store, from either kind of place to either."""
+
+import contextlib
+import os
+from typing import Any
+
+from anabranch.vats.store.database import Cursor, Database
+from anabranch.vats.store.place import place_of
+from anabranch.vats.store.schema import table_names
+
+_ROWS_AT_ONCE_BYTES = 1 << 22
+
+
+def backup(store: "str | os.PathLike[str]", destination: "str | os.PathLike[str]") -> None:
+    """Copy one moment of a store, running or not, to a folder or a schema that is new or empty."""
+    target = place_of(destination)
+    with contextlib.closing(place_of(store).open()) as source:
+        source.check()
+        with source.snapshot():
+            target.create(lambda sql: _copy(source, sql))
+
+
+def _copy(source: Database, sql: Cursor) -> None:
+    sql.execute("DELETE FROM cluster")
+    for table in table_names():
+        rows, size = [], 0
+        for row in source.scan(f"SELECT * FROM {table}"):
+            rows.append(row)
+            size += 100 + sum(len(value) for value in row if isinstance(value, bytes))
+            if size > _ROWS_AT_ONCE_BYTES:
+                _insert(sql, table, rows)
+                rows, size = [], 0
+        _insert(sql, table, rows)
+
+
+def _insert(sql: Cursor, table: str, rows: list[Any]) -> None:
+    if rows:
+        sql.executemany(f"INSERT INTO {table} VALUES (?{', ?' * (len(rows[0]) - 1)})", rows)
