@@ -182,7 +182,7 @@ def test_a_job_can_begin_and_cease_to_follow(tail):
     assert tail.has("1", "2", "3")
 
 
-@pytest.mark.parametrize("data", [gzip.compress(b"a\n"), "a\n".encode("utf-16")])
+@pytest.mark.parametrize("data", [gzip.compress(b"a\n", mtime=0), "a\n".encode("utf-16")])
 def test_a_file_that_cannot_be_followed_is_named(tmp_path, data):
     (tmp_path / "a.log").write_bytes(data)
     with pytest.raises(ab.ReadError, match=r"a\.log: .* cannot be followed"):

@@ -62,7 +62,7 @@ EQUAL = [
 ]
 
 
-@pytest.mark.parametrize("keys", EQUAL, ids=lambda keys: ascii(keys[0]))
+@pytest.mark.parametrize("keys", EQUAL, ids=lambda keys: type(keys[0]).__name__)
 def test_equal_keys_meet(keys):
     copies = pickle.loads(pickle.dumps(keys))
     assert len({*stable_hashes(keys), *map(stable_hash, copies), *stable_hashes(keys[:1])}) == 1
