@@ -1,5 +1,5 @@
 PYTHON ?= python3
-INPUT ?= README.md docs
+INPUT ?= README.md docs/*.md
 JOBS ?= 2
 BIN := .venv/bin
 

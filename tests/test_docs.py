@@ -28,9 +28,11 @@ def test_examples_print_what_they_show(page, scripts):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
-        target = (page.parent / path if path else page).read_text()
-        headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
-        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor
+        target = page.parent / path if path else page
+        assert target.is_file(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [h.lower().replace(" ", "-") for h in headings]
 
 
 def test_the_example_engine_passes_the_suite(tmp_path):

@@ -150,6 +150,6 @@ def listing():
 
 
 def test_the_demo_kills_a_host_in_mid_run():
-    output = command("example", "demo", ROOT / "README.md", ROOT / "docs")
+    output = command("example", "demo", ROOT / "README.md", *ROOT.glob("docs/*.md"))
     seen, words = re.search(r"kill -9 .* after (\d+) of (\d+)", output.replace(",", "")).groups()
     assert 0 < int(seen) < int(words) and "nothing was lost" in output
