@@ -556,6 +556,8 @@ def test_serving_again_keeps_the_address_of_web_keys(tmp_path, caplog):
         with pytest.raises(ab.StoreInUseError, match="This process"):
             ab.Cluster(tmp_path)
     with ab.Cluster(tmp_path, hosts=0) as cluster:
-        assert ab.serve(cluster).port == port and ab.wait(ab.connect(url).add(2)) == 2
+        assert ab.serve(cluster).port == port != ab.serve(cluster, rate=5).port
+        assert ab.wait(ab.connect(url).add(2)) == 2 and not caplog.text
+        assert ab.serve(cluster).port == ab.serve(cluster, port=port, rate=9).port == port
     with ab.Cluster(tmp_path, hosts=0) as cluster, socket.create_server(("127.0.0.1", port)):
         assert ab.serve(cluster).port != port and f"Port {port} is taken" in caplog.text

@@ -19,8 +19,8 @@ from anabranch.web.directory import directory_of
 
 class Server(App):
     port: int
-    _address: tuple[str, bool]
-    """The host that it was asked for, and whether it speaks TLS."""
+    _host: str
+    _options: tuple[object, ...]
 
     def __enter__(self) -> Self:
         return self
@@ -59,11 +59,11 @@ def serve(
     """Serve the cluster's web-keys in the background, until it or the server is closed.
 
     Port 0 is the one that this store last had, or else a free one. An earlier server of the
-    cluster at the same address gives way, as when a notebook's cell is run again.
+    cluster gives way if it has the port that is named, or was started with the same arguments, as
+    when a notebook's cell is run again.
 
-    Beyond loopback, or with `tls`,
-    it speaks TLS: with the `certificate`, or with its own. `url` is the address for web-keys to
-    carry, where that differs. For `allow` and `rate`, see `App`.
+    Beyond loopback, or with `tls`, it speaks TLS: with the `certificate`, or with its own. `url` is
+    the address for web-keys to carry, where that differs. For `allow` and `rate`, see `App`.
     """
     import_extra("uvicorn", "web")
     import_extra("cryptography", "web")
@@ -77,17 +77,21 @@ def serve(
         context = users_context(certificate, private_key)
     elif tls or not is_loopback(host):
         context, pin = own_context(identity)
-    address = host, context is not None
+    allow = allow if isinstance(allow, str) else list(allow)
+    options = port, url, tls, certificate, private_key, allow, rate
     for earlier in cluster._servers[:]:
-        if (earlier._address, earlier.port) == (address, port or last_port):
+        if earlier._host == host and (earlier.port == port or earlier._options == options):
             earlier.close()
+            last_port = earlier.port
+    if any(other.port == last_port for other in cluster._servers):
+        last_port = 0
     listener = _listen(host, port, last_port)
     try:
         port = listener.getsockname()[1]
         name = platform.node() if host in ("0.0.0.0", "::", "") else host
         url = url or str(Origin("https" if context else "http", name, port))
         server = Server(cluster, url, allow=allow, rate=rate, _pin=pin, _port=port)
-        server._address = address
+        server._host, server._options = host, options
         server._start(listener, context)
     except BaseException:
         listener.close()
