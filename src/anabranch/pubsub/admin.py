@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ class Admin:
     def add_topic(self, topic: str) -> ab.Promise[None]:
         if _name(topic) not in self._topics:
             file = self._file("topic", topic)
-            vat = self._spawn(Topic, topic, file)
+            vat = self._spawn(topic, Topic, topic, file)
             self._topics[topic] = {"vat": vat, "file": file, "publishers": {}, "subscribers": []}
         return ab.when(self._topics[topic]["vat"], _nothing, partial(_forget, self._topics, topic))
 
@@ -36,7 +37,7 @@ class Admin:
         """Answer with the publisher's `EventReceiver`."""
         publishers = (found := _find(self._topics, topic, "topic"))["publishers"]
         if _name(publisher) not in publishers:
-            publishers[publisher] = self._spawn(EventReceiver, found["vat"], publisher)
+            publishers[publisher] = self._spawn(topic, EventReceiver, found["vat"], publisher)
         return publishers[publisher]
 
     def remove_publisher(self, topic: str, publisher: str) -> ab.Promise[None]:
@@ -55,7 +56,7 @@ class Admin:
             if type(batch_size) is not int or batch_size < 1 or not timely:
                 raise ab.UsageError("batch_size is at least 1, and batch_seconds 0 to 86,400.")
             file = self._file("subscriber", subscriber)
-            vat = self._spawn(Batcher, file, batch_size, batch_seconds, push)
+            vat = self._spawn(subscriber, Batcher, file, batch_size, batch_seconds, push)
             self._subscribers[subscriber] = {"vat": vat, "file": file}
         agent = self._subscribers[subscriber]["vat"].agent(push)
         return ab.when(agent, None, partial(_forget, self._subscribers, subscriber))
@@ -102,10 +103,12 @@ class Admin:
         while not path or os.path.exists(path):
             self._files += 1
             path = os.path.join(self._folder, f"{kind}-{slug}-{self._files}.jsonl")
-        return self._spawn(ab.FarFile, path)
+        return self._spawn(name, ab.FarFile, path)
 
-    def _spawn(self, cls: type, *args: Any) -> ab.Promise[Any]:
-        return ab.when(ab.gather(args), partial(_spawn, self._maker, cls))
+    def _spawn(self, name: str, cls: type, *args: Any) -> ab.Promise[Any]:
+        """The vats of one topic, or of one subscriber, share a host, and so their commits."""
+        ready = ab.gather([self._maker.hosts(), *args])
+        return ab.when(ready, partial(_spawn, self._maker, name, cls))
 
 
 def _in_turn(topic: dict[str, Any], batcher: Any, change: Any) -> ab.Promise[None]:
@@ -115,8 +118,9 @@ def _in_turn(topic: dict[str, Any], batcher: Any, change: Any) -> ab.Promise[Non
     return changed
 
 
-def _spawn(maker: ab.Ref[Any], cls: type, args: list[Any]) -> Any:
-    return maker.spawn(cls, *args)
+def _spawn(maker: ab.Ref[Any], name: str, cls: type, ready: list[Any]) -> Any:
+    hosts, *args = ready
+    return maker.spawn(cls, *args, host=hosts[zlib.crc32(ascii(name).encode()) % len(hosts)])
 
 
 def _subscribe(subscriber: str, replay: bool, refs: list[Any]) -> Any:
