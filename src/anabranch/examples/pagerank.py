@@ -25,8 +25,8 @@ def send(name: str, rank: float, links: str) -> list[tuple[str, Received]]:
 
 
 def merge(left: Received, right: Received) -> Received:
-    if type(left) is float and type(right) is float:
-        return left + right
+    if isinstance(right, float):
+        return left + right if isinstance(left, float) else (left[0] + right, left[1])
     (rank, links), (more_rank, more_links) = whole(left), whole(right)
     return (
         rank + more_rank,

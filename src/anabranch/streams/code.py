@@ -71,6 +71,9 @@ class Code:
         if isinstance(function, types.BuiltinFunctionType) and function in _OPERATORS:
             if len(arguments) == 2:
                 return _OPERATORS[function].format(*arguments)
+        elif len(arguments) == 1 and type(function) is operator.itemgetter:
+            if len(items := function.__reduce__()[1]) == 1:
+                return f"({arguments[0]})[{self.bind(items[0])}]"
         elif len(arguments) == 1 and (only := _only_instruction(function)):
             return arguments[0] if "FAST" in only.opname else self.bind(only.argval)
         return f"{self.bind(function)}({', '.join(arguments)})"
