@@ -1,5 +1,6 @@
 """Call one method for many records, and learn how each call went."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,23 @@ from anabranch.vats.references import Method, Promise, Ref, caller_for
 
 Outcome = tuple[int, bool, Any]
 """(the record's index, whether its call succeeded, the result or a `Failure`)"""
+
+
+class Singles(Sequence[Any]):
+    """The arguments of calls that take one each. Without their tuples they move much faster."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __iter__(self) -> Iterator[tuple[Any]]:
+        return zip(self.values)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.values[index]
+        return Singles(found) if isinstance(index, slice) else (found,)
 
 
 def check_method(method: Any) -> Method:
@@ -27,7 +45,7 @@ def call_all(
 
     With `star`, a record is the arguments.
     """
-    calls = list(map(_arguments, records) if star else zip(records))
+    calls = list(map(_arguments, records)) if star else Singles(records)
     if hasattr(type(method), "_call_all"):
         return method._call_all(calls, wanted)  # type: ignore[attr-defined,no-any-return]
     return verbs.gather(

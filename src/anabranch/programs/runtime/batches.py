@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.programs.runtime.loading import Code, Stamp
-from anabranch.vats.bulk import Outcome
+from anabranch.vats.bulk import Outcome, Singles
 from anabranch.vats.scope import thread
 
 Part = tuple[int, bytes]
@@ -13,19 +13,15 @@ Part = tuple[int, bytes]
 
 
 def divide(
-    router: Code, name: str, calls: list[Any], count: int, caller: int
+    router: Code, name: str, calls: Sequence[Any], count: int, caller: int
 ) -> tuple[Sequence[int], Stamp, list[Part]]:
     """Give the worker of each call, the stamp, and the parts."""
     router.turn += len(calls)
     workers, stamp = router.route(name, calls, {}, count, caller, router.turn - len(calls))
-    single = set(map(len, calls)) == {1}  # without their tuples they pickle much faster
+    single, items = (True, calls.values) if isinstance(calls, Singles) else (False, calls)
     shares: list[list[Any]] = [[] for _ in range(count)]
-    if single:
-        for worker, (only,) in zip(workers, calls, strict=True):
-            shares[worker].append(only)
-    else:
-        for worker, call in zip(workers, calls, strict=True):
-            shares[worker].append(call)
+    for worker, item in zip(workers, items, strict=True):
+        shares[worker].append(item)
     parts = [
         (worker, thread.scope.pack((single, share), f"The calls of {name}()", "calls"))
         for worker, share in enumerate(shares)
@@ -34,9 +30,9 @@ def divide(
     return bytes(workers) if count <= 256 else array("H", workers), stamp, parts
 
 
-def calls_in(part: bytes) -> list[Any]:
+def calls_in(part: bytes) -> Sequence[Any]:
     single, share = thread.scope.loads(part)
-    return list(zip(share)) if single else list(share)
+    return Singles(share) if single else list(share)
 
 
 def reunite(workers: Sequence[int], answers: list[list[Outcome]]) -> list[Outcome]:

@@ -12,7 +12,7 @@ from anabranch.programs.graph import Graph
 from anabranch.programs.runtime.frames import Frame, pack
 from anabranch.programs.runtime.guards import END, Guard
 from anabranch.programs.runtime.loading import Code, Loaded
-from anabranch.vats.bulk import Outcome
+from anabranch.vats.bulk import Outcome, Singles
 from anabranch.vats.containers import Dict
 from anabranch.vats.containers.tracking import Container, is_mutable, restored
 from anabranch.vats.scope import thread
@@ -131,13 +131,14 @@ class Executor:
         instance, arity, checks = self.code.instance, method.arity, method.method.checks_keys
         keys = method.keys_of(calls) if method.is_keyed else []
         tools.begin(element or "", END, [])
-        quick = not (wanted or checks) and set(map(len, calls)) == {arity}
+        quick = not (wanted or checks) and method.takes_unbound(calls)
         lent = self.borrow(element, keys, None, to_write=quick)
-        left = iter(calls)
+        bare = calls.values if quick and isinstance(calls, Singles) else None
+        left = iter(bare or list(calls))
         while length_hint(left):
             try:
-                if quick and arity == 1:
-                    for (only,) in left:
+                if bare:
+                    for only in left:
                         function(instance, only)
                 for args in left:
                     if checks:

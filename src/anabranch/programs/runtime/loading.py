@@ -16,6 +16,7 @@ from anabranch.programs.compiler.source import LINES, Outer, look_up
 from anabranch.programs.fields import Field
 from anabranch.programs.graph import Graph, Method
 from anabranch.programs.runtime.guards import Tools
+from anabranch.vats.bulk import Singles
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import Name
 
@@ -49,9 +50,14 @@ class Loaded:
         self._key_at = parameters.index(key) if key in parameters else None
 
     def keys_of(self, calls: Sequence[Any]) -> list[Any]:
-        if self._key_at is not None and set(map(len, calls)) == {self.arity}:
-            return list(map(itemgetter(self._key_at), calls))
-        return list(starmap(self.route, calls))
+        if self._key_at is None or not self.takes_unbound(calls):
+            return list(starmap(self.route, calls))
+        if isinstance(calls, Singles):
+            return calls.values
+        return list(map(itemgetter(self._key_at), calls))
+
+    def takes_unbound(self, calls: Sequence[Any]) -> bool:
+        return ({1} if isinstance(calls, Singles) else set(map(len, calls))) == {self.arity}
 
     def failure(self, error: BaseException) -> Failure:
         """Give it with the true file, line and name of each frame of an inlined helper."""

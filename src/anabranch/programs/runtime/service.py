@@ -3,6 +3,7 @@ first worker, which saves the commit that passing through the steward would take
 
 import itertools
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -63,7 +64,7 @@ class ServiceMethod(Method):
             )
             return routes.keepers[worker].call(self._name, stamp, args, kwargs)
 
-    def _call_all(self, calls: list[Any], wanted: bool) -> Promise[list[Outcome]]:
+    def _call_all(self, calls: Sequence[Any], wanted: bool) -> Promise[list[Outcome]]:
         caller: Any = caller_for(self._steward)
         with caller:
             supply: Supply = supplied(supply_name(self._service))
