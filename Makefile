@@ -8,7 +8,9 @@ BIN := .venv/bin
 demo: .venv/.core
 	@$(BIN)/anabranch example demo $(INPUT) $(ARGS)
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package anew.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadscope $(ARGS)
 
 lint: .venv/.dev
