@@ -10,6 +10,8 @@ from servers import ROOT
 
 # A stray call to Ray must fail, not start a Ray with defaults that call out.
 os.environ.update(RAY_ENABLE_AUTO_CONNECT="0", RAY_USAGE_STATS_ENABLED="0")
+# The tests' JVMs are short-lived: with the default compiler and collector they take twice the CPU.
+os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 
 settings.register_profile(
     "seeded",

@@ -17,7 +17,6 @@ FOR_THE_MINI_CLUSTER = ["org.mockito:mockito-core:4.11.0", "junit:junit:4.13.2"]
 COHERENCE = [
     f"com.oracle.coherence.ce:coherence{part}:25.03.2" for part in ("", "-grpc-proxy", "-json")
 ]
-_QUICK = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
 
 
 def fetch():
@@ -31,7 +30,7 @@ def installed():
         (command := Path(home, "bin/hadoop")).parent.mkdir()
         command.write_text(f"#!/bin/sh\necho '{maven_jars(*HADOOP)}/*'\n")
         command.chmod(0o700)
-        with environment(HADOOP_HOME=home, HADOOP_CLIENT_OPTS=" ".join(_QUICK)):
+        with environment(HADOOP_HOME=home):
             yield
 
 
@@ -44,7 +43,7 @@ def mini_cluster(folder):
     _require_no_route()
     folder.mkdir()
     jars = [str(jar) for source in fetch()[:2] for jar in sorted(source.iterdir())]
-    options = [*_QUICK, "--add-opens=java.base/java.lang=ALL-UNNAMED", "-cp", ":".join(jars)]
+    options = ["--add-opens=java.base/java.lang=ALL-UNNAMED", "-cp", ":".join(jars)]
     command = [java("java"), *options, ROOT / "tests/java/MiniCluster.java", folder]
     env = os.environ | {"JAVA_HOME": str(Path(java("java")).resolve().parents[1])}
     with installed(), running(command, folder / "log", cwd=folder, env=env) as process:
@@ -62,7 +61,7 @@ def coherence(folder):
     settings = {"wka": "127.0.0.1", "localhost": "127.0.0.1", "ttl": 0, "log.level": 2}
     settings |= {"grpc.server.address": "127.0.0.1", "grpc.server.port": port}
     options = [f"-Dcoherence.{name}={value}" for name, value in settings.items()]
-    options += [*_QUICK, "-Dfile.encoding=UTF-8", "-cp", f"{fetch()[2]}/*"]
+    options += ["-Dfile.encoding=UTF-8", "-cp", f"{fetch()[2]}/*"]
     command = [java("java"), *options, ROOT / "tests/java/CacheClient.java"]
     with running(command, log := folder / "coherence.log", stdin=subprocess.PIPE) as process:
 
