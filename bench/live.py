@@ -25,7 +25,7 @@ from bench.measure import ratio
 from bench.vats import folder
 from bench.workflows import EVENTS, ours, rates, timed, warm_cluster
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support"))
 from data_servers import Kafka
 from servers import eventually
 

@@ -17,7 +17,7 @@ from bench.measure import latencies, ratio
 from bench.vats import Counter, counting
 from bench.workflows import EVENTS, ours, rates, run_job
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 _schemas = itertools.count()
 
 

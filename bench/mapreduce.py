@@ -12,7 +12,7 @@ from anabranch import engines
 from bench import inputs
 from bench.measure import race, ratio
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 MAPPER = """
 import sys
 write = sys.stdout.write

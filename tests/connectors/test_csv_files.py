@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_text_files import diverted, saved
+from input_files import diverted, saved
 
 import anabranch as ab
 from anabranch.connectors import opening

@@ -8,13 +8,13 @@ import subprocess
 import sys
 
 import pytest
-from servers import NO_ROUTE_OUT, ROOT, fetching, need_namespaces, unavailable
+from servers import NO_ROUTE_OUT, ROOT, SUPPORT, fetching, need_namespaces, unavailable
 
 PROGRAM = """
 import subprocess, sys, time
 import anabranch as ab
 from anabranch import operations as ops, sinks, sources, strategies as s
-from servers import eventually
+from servers import SUPPORT, eventually
 from vat_classes import Fragile
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -60,7 +60,7 @@ def need_chromium():
 def test_it_shows_jobs_hosts_and_what_is_stuck_as_text(tmp_path):
     need_chromium()
     need_namespaces()
-    env = os.environ | {"PYTHONPATH": f"{ROOT / 'src'}:{ROOT / 'tests'}"}
+    env = os.environ | {"PYTHONPATH": f"{ROOT / 'src'}:{SUPPORT}"}
     command = [*NO_ROUTE_OUT, sys.executable, "-c", PROGRAM]
     output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
     running, wrong_key, stopped, _ = output.split("\f")

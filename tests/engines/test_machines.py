@@ -15,7 +15,7 @@ import pytest
 from data_servers import PASSWORD
 from machines import isolated
 from prometheus_client.parser import text_string_to_metric_families
-from servers import ROOT, eventually
+from servers import SUPPORT, eventually
 from vat_classes import Account, Counter, Fragile, Table, Teller, check_books
 
 import anabranch as ab
@@ -331,6 +331,6 @@ def test_on_ray_no_call_is_blamed_for_the_stores_trouble(scripts):
 
 @pytest.mark.timeout(600)
 def test_four_programs_come_through_the_loss_of_machines_the_store_and_the_driver():
-    command = isolated(sys.executable, ROOT / "tests/failover.py")
+    command = isolated(sys.executable, SUPPORT / "failover.py")
     output = subprocess.check_output(command, text=True)
     assert "the store has refused the replaced host" in output and "came through" in output

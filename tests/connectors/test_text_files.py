@@ -4,7 +4,6 @@ import bz2
 import gzip
 import http.server
 import io
-import json
 import lzma
 import os
 import re
@@ -16,6 +15,7 @@ from functools import partial
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from input_files import diverted, saved
 
 import anabranch as ab
 from anabranch import collectors as c
@@ -25,19 +25,6 @@ from anabranch.connectors import opening
 pytestmark = pytest.mark.usefixtures("inline")
 
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
-
-
-def saved(folder, content, name="in.txt"):
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
-
-
-def diverted(folder, read):
-    bad = folder / "bad.jsonl"
-    records = read(on_error=ab.divert(sinks.jsonl(bad, overwrite=True))).to_list()
-    return records, [json.loads(line) for line in bad.read_text().splitlines()]
 
 
 @settings(max_examples=400)

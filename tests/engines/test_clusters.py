@@ -8,7 +8,7 @@ import psutil
 import pytest
 from servers import (
     NO_ROUTE_OUT,
-    ROOT,
+    SUPPORT,
     eventually,
     is_alive,
     need_java,
@@ -34,7 +34,7 @@ def java(request):
 def test_a_cluster_that_was_started_apart(system, tmp_path):
     need_namespaces()
     weed()  # fetched while there is a route
-    command = [*NO_ROUTE_OUT, sys.executable, ROOT / "tests" / "clusters.py", system, tmp_path]
+    command = [*NO_ROUTE_OUT, sys.executable, SUPPORT / "clusters.py", system, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-6000:]
     assert "second passed" in done.stdout

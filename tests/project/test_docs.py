@@ -5,13 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from manual import blocks
 from servers import ROOT, need_java
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 # The page on connectors needs servers, so it runs with their tests.

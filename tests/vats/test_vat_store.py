@@ -9,7 +9,7 @@ import sys
 import textwrap
 
 import pytest
-from servers import ROOT, eventually, need_namespaces
+from servers import ROOT, SUPPORT, eventually, need_namespaces
 from vat_classes import (
     Account,
     Churn,
@@ -180,7 +180,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(tmp_path, hosts):
     done = subprocess.run(
         [*command, textwrap.dedent(FULL_DISK), str(hosts)],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(ROOT / "tests")},
+        env={**os.environ, "PYTHONPATH": str(SUPPORT)},
         capture_output=True,
         text=True,
         check=False,

@@ -22,7 +22,7 @@ from anabranch import strategies as s
 from anabranch.vats.store.schema import FORMAT
 
 SECRET = "a secret for the released stores only"
-FOLDER = Path(__file__).with_name("released")
+FOLDER = Path(__file__).parents[1] / "released"
 
 
 class Desk:

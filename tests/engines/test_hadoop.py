@@ -79,5 +79,12 @@ def test_what_is_missing_or_dies_is_named(engine, monkeypatch):
 @pytest.mark.timeout(600)
 def test_on_real_hdfs_yarn_and_coherence():
     hadoop.fetch()
-    tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", ROOT / "tests/with_hadoop.py"]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        ROOT / "tests/engines/with_hadoop.py",
+    ]
     assert "10 passed" in subprocess.check_output(isolated(*tests), text=True)

@@ -1,4 +1,4 @@
-"""The public API, read from the code. `python tests/public_api.py` writes docs/api.md."""
+"""The public API, read from the code. `python tests/support/public_api.py` writes docs/api.md."""
 
 import functools
 import importlib
@@ -14,7 +14,7 @@ RETURNED = {
     "a hook's ctx": "flows.context:Context",
     "a deploy hook's ctx": "flows.layout:Deploying",
 }
-PAGE = Path(__file__).parent.parent / "docs/api.md"
+PAGE = Path(__file__).parents[2] / "docs/api.md"
 
 
 def sections():

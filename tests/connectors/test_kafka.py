@@ -12,8 +12,8 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
 from data_servers import PASSWORD
 from live_jobs import holds, written
+from manual import blocks
 from servers import ROOT, eventually, is_alive, running
-from test_docs import blocks
 
 import anabranch as ab
 from anabranch import collectors as c

@@ -61,7 +61,7 @@ def test_nothing_that_was_offered_has_gone():
 
 
 def test_the_reference_is_up_to_date():
-    assert public_api.PAGE.read_text() == public_api.page(), "run tests/public_api.py"
+    assert public_api.PAGE.read_text() == public_api.page(), "run tests/support/public_api.py"
 
 
 @pytest.mark.parametrize("format", range(1, FORMAT + 1))

@@ -17,7 +17,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
+SUPPORT = Path(__file__).parent
 
 _LOOPBACK_UP = (
     "import fcntl, os, socket, struct, sys; "

@@ -44,7 +44,7 @@ def mini_cluster(folder):
     folder.mkdir()
     jars = [str(jar) for source in fetch()[:2] for jar in sorted(source.iterdir())]
     options = ["--add-opens=java.base/java.lang=ALL-UNNAMED", "-cp", ":".join(jars)]
-    command = [java("java"), *options, ROOT / "tests/java/MiniCluster.java", folder]
+    command = [java("java"), *options, ROOT / "tests/support/java/MiniCluster.java", folder]
     env = os.environ | {"JAVA_HOME": str(Path(java("java")).resolve().parents[1])}
     with installed(), running(command, folder / "log", cwd=folder, env=env) as process:
         eventually(lambda: process.poll() is not None or (folder / "core-site.xml").exists(), 120)
@@ -62,7 +62,7 @@ def coherence(folder):
     settings |= {"grpc.server.address": "127.0.0.1", "grpc.server.port": port}
     options = [f"-Dcoherence.{name}={value}" for name, value in settings.items()]
     options += ["-Dfile.encoding=UTF-8", "-cp", f"{fetch()[2]}/*"]
-    command = [java("java"), *options, ROOT / "tests/java/CacheClient.java"]
+    command = [java("java"), *options, ROOT / "tests/support/java/CacheClient.java"]
     with running(command, log := folder / "coherence.log", stdin=subprocess.PIPE) as process:
 
         def shown():

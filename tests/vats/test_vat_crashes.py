@@ -8,12 +8,12 @@ import time
 
 import psutil
 import pytest
-from servers import ROOT, eventually, is_alive
+from servers import SUPPORT, eventually, is_alive
 from vat_classes import Account, Counter, Fragile, Table, check_books, die_at_first
 
 import anabranch as ab
 
-TESTS = {"PYTHONPATH": str(ROOT / "tests")}
+TESTS = {"PYTHONPATH": str(SUPPORT)}
 
 
 def strike(cluster, host, number):
