@@ -7,6 +7,7 @@ import pytest
 from anabranch.engines import Engine
 from anabranch.testing.engine.collecting import CollectorTests
 from anabranch.testing.engine.errors import ErrorTests
+from anabranch.testing.engine.event_time import EventTimeTests
 from anabranch.testing.engine.faults import FaultTests
 from anabranch.testing.engine.pipelines import RandomPipelineTests
 from anabranch.testing.engine.steps import StepTests
@@ -14,7 +15,13 @@ from anabranch.testing.engine.storage import StorageTests
 
 
 class EngineSuite(
-    StepTests, CollectorTests, StorageTests, ErrorTests, RandomPipelineTests, FaultTests
+    StepTests,
+    CollectorTests,
+    EventTimeTests,
+    StorageTests,
+    ErrorTests,
+    RandomPipelineTests,
+    FaultTests,
 ):
     """Every engine must pass the result tests. Others apply to the `capabilities` it declares:
 
