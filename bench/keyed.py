@@ -16,7 +16,7 @@ from operator import itemgetter
 import anabranch as ab
 from anabranch import sinks
 from anabranch import strategies as s
-from anabranch.connectors.source import Batch
+from anabranch.connectors.source import SourceBatch
 
 BATCH, PARTITIONS = 1000, 2
 KEYS, PER_SECOND, WINDOW = 1000, 1000, 60
@@ -57,7 +57,7 @@ class Events(ab.Source):
         return (event for batch in self.batches(partition) for event in batch.records)
 
     def batches(self, partition):
-        return (Batch(events(start, self.keys)) for start in starts(partition, self.count))
+        return (SourceBatch(events(start, self.keys)) for start in starts(partition, self.count))
 
 
 class CountAndSum(ab.Operation):

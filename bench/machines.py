@@ -35,7 +35,7 @@ def keyed_job(machines):
 
     def totals(cluster):
         time.sleep(0.6)  # for the hosts' next beat
-        commits, size, _ = map(sum, zip(*cluster._fleet.meters(), strict=True))
+        commits, size, _ = map(sum, zip(*cluster.fleet.meters(), strict=True))
         times = (p.cpu_times() for p in machines.postgres.processes())
         cpu = sum(t.user + t.system + t.children_user + t.children_system for t in times)
         return commits, size, int(machines.postgres.run(wal)[0][0]), cpu

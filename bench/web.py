@@ -13,7 +13,7 @@ import time
 
 import anabranch as ab
 from anabranch import pubsub
-from anabranch.web.server import uvicorn_for
+from anabranch.web.server.serving import uvicorn_for
 from bench.measure import latencies, ratio
 from bench.vats import Counter, bare_commit, folder
 from bench.workflows import timed, warm_cluster

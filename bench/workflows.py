@@ -267,7 +267,7 @@ def joins():
         for name, strategy in tpch.JOINS.items():
             with warm_cluster() as (cluster, path):
                 flow = query(
-                    tpch.Query("tpch", str(tables), strategy(8)), sinks.jsonl(f"{path}/out")
+                    tpch.TpchQuery("tpch", str(tables), strategy(8)), sinks.jsonl(f"{path}/out")
                 )
                 job, seconds = run_job(cluster, flow)
                 nodes = [

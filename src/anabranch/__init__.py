@@ -9,6 +9,8 @@ ab.read_text("books/*.txt").flat_map(str.split).collect(c.frequencies())
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from anabranch import stored_names
+from anabranch.base import plugins
 from anabranch.base.errors import (
     AliasError,
     CollectionError,
@@ -42,8 +44,8 @@ from anabranch.base.errors import (
 )
 from anabranch.connectors.sink import Appender, Sink, Writer
 from anabranch.connectors.source import Source
+from anabranch.streams.collecting.collector import ByKeyCollector, Collector
 from anabranch.streams.collection import Collection
-from anabranch.streams.collector import ByKeyCollector, Collector
 from anabranch.streams.reading import (
     divert,
     read,
@@ -56,10 +58,10 @@ from anabranch.streams.reading import (
     read_text,
     stream,
 )
-from anabranch.streams.report import last_report
+from anabranch.streams.running.report import last_report
 from anabranch.streams.stream import Stream
+from anabranch.streams.time.windows import Window, session, sliding, tumbling
 from anabranch.streams.windowed import WindowedStream
-from anabranch.streams.windows import Window, session, sliding, tumbling
 
 if TYPE_CHECKING:
     from anabranch import collectors, engines, operations, sinks, sources, strategies
@@ -67,13 +69,16 @@ if TYPE_CHECKING:
     from anabranch.connectors.kafka.formats import KafkaMessage
     from anabranch.flows.job import Job
     from anabranch.flows.operation import DROP, Operation
-    from anabranch.flows.strategy import Strategy, deal, scatter
-    from anabranch.flows.watermarks import Timing
+    from anabranch.flows.routing import deal, scatter
+    from anabranch.flows.strategy import Strategy
+    from anabranch.flows.timing import Timing
     from anabranch.flows.workflow import Workflow
+    from anabranch.monitoring.dashboard import dashboard
+    from anabranch.monitoring.metrics import monitor
     from anabranch.programs.fields import assign_replicas, partial, partitioned, replicas
     from anabranch.programs.graph import Graph, compile
     from anabranch.vats.authority.farfile import FarFile
-    from anabranch.vats.authority.gates import revocable
+    from anabranch.vats.authority.proxies import revocable
     from anabranch.vats.cluster import Cluster
     from anabranch.vats.containers import Dict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
@@ -95,10 +100,8 @@ if TYPE_CHECKING:
         wait,
         when,
     )
-    from anabranch.web.dashboard import dashboard
-    from anabranch.web.far import connect
-    from anabranch.web.monitor import monitor
-    from anabranch.web.server import serve
+    from anabranch.web.client.references import connect
+    from anabranch.web.server.serving import serve
 
 __version__ = "0.1.0"
 
@@ -209,19 +212,30 @@ __all__ = [
     "when",
 ]
 
+stored_names.install()
+
+plugins.engines.update(
+    (name.lower(), f"{__name__}.engines:{name}")
+    for name in ("Dask", "Inline", "Live", "Local", "MapReduce", "Ray", "Spark")
+)
+plugins.fleets["ray"] = f"{__name__}.engines.ray.fleet:Actors"
+plugins.file_systems["hdfs"] = f"{__name__}.connectors.files.hdfs:Hdfs"
+plugins.file_systems["coherence"] = f"{__name__}.connectors.coherence.files:CoherenceFiles"
+
 # Imported at first use, so that a small batch job does not pay for them.
 _LAZY = {
     "connectors.following": "PolledSource",
     "connectors.kafka.formats": "KafkaMessage",
     "flows.job": "Job",
     "flows.operation": "DROP Operation",
-    "flows.strategy": "Strategy deal scatter",
-    "flows.watermarks": "Timing",
+    "flows.routing": "deal scatter",
+    "flows.strategy": "Strategy",
+    "flows.timing": "Timing",
     "flows.workflow": "Workflow",
     "programs.fields": "assign_replicas partial partitioned replicas",
     "programs.graph": "Graph compile",
     "vats.authority.farfile": "FarFile",
-    "vats.authority.gates": "revocable",
+    "vats.authority.proxies": "revocable",
     "vats.cluster": "Cluster",
     "vats.containers": "Dict List Matrix Set",
     "vats.core.outcomes": "Undo",
@@ -229,10 +243,10 @@ _LAZY = {
     "vats.store.backups": "backup",
     "vats.verbs": "after destroy effect effect_key export gather now once promise send spawn "
     "timeout wait when",
-    "web.dashboard": "dashboard",
-    "web.far": "connect",
-    "web.monitor": "monitor",
-    "web.server": "serve",
+    "monitoring.dashboard": "dashboard",
+    "web.client.references": "connect",
+    "monitoring.metrics": "monitor",
+    "web.server.serving": "serve",
 }
 
 if not TYPE_CHECKING:

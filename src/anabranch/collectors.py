@@ -1,4 +1,4 @@
 """The standard collectors: `from anabranch import collectors as c`."""
 
-from anabranch.streams.collectors import *  # noqa: F403
-from anabranch.streams.collectors import __all__ as __all__
+from anabranch.streams.collecting.standard import *  # noqa: F403
+from anabranch.streams.collecting.standard import __all__ as __all__

@@ -5,11 +5,12 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from anabranch.base.bindings import freeze
+from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import MessageTooLargeError, UsageError
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
-from anabranch.flows.strategy import keys_of
+from anabranch.flows.routing import keys_of
+from anabranch.shipping.bindings import freeze
 from anabranch.strategies import JoinMatrix, Keyed
 from anabranch.strategies.joins import appended
 from anabranch.vats import bulk
@@ -79,19 +80,15 @@ class Call(Stateless):
         self.method, self.star, self.results = bulk.check_method(method), star, results
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
-        try:
-            kept = thread.scope.pack(records := list(batch), "A batch of calls", "records")
-        except MessageTooLargeError:
-            if len(records) == 1:
-                raise
-            kept = b""
-        if len(records) > 1 and not 0 < len(kept) < MAX_MESSAGE // 4:
-            self.apply(records[: len(records) // 2], ctx)
-            self.apply(records[len(records) // 2 :], ctx)
-        else:
+        def call(records: list[Any]) -> None:
+            kept = thread.scope.pack(records, "A batch of calls", "records")
+            if len(records) > 1 and len(kept) >= MAX_MESSAGE // 4:
+                raise MessageTooLargeError("The calls and their results need room too.")
             ctx.then(bulk.call_all(self.method, records, self.star, self.results), kept)
 
-    def resume(self, kept: bytes, outcomes: list[bulk.Outcome], ctx: Context) -> None:
+        send_in_pieces(list(batch), call)
+
+    def resume(self, kept: bytes, outcomes: list[bulk.CallOutcome], ctx: Context) -> None:
         records = [] if all(outcome[1] for outcome in outcomes) else thread.scope.loads(kept)
         for index, succeeded, result in sorted(outcomes, key=lambda outcome: outcome[0]):
             if not succeeded:

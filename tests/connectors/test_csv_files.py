@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from input_files import diverted, saved
 
 import anabranch as ab
-from anabranch.connectors import opening
-from anabranch.connectors.csv import quotes
+from anabranch.connectors.files import opening
+from anabranch.connectors.files.csv import quotes
 
 pytestmark = pytest.mark.usefixtures("inline")
 

@@ -10,7 +10,7 @@ from servers import eventually
 
 import anabranch as ab
 from anabranch import engines, sinks
-from anabranch.connectors import tailing
+from anabranch.connectors.files import tailing
 
 
 class Tailer:

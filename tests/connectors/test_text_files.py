@@ -20,7 +20,7 @@ from input_files import diverted, saved
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch import sinks
-from anabranch.connectors import opening
+from anabranch.connectors.files import opening
 
 pytestmark = pytest.mark.usefixtures("inline")
 

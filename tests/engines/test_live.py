@@ -340,7 +340,7 @@ def test_an_async_function_is_awaited():
 
 
 def test_a_query_whose_run_fails_raises_rather_than_ending_early(monkeypatch):
-    monkeypatch.setattr("anabranch.flows.reader.ReaderVat.read", lambda self: 1 / 0)
+    monkeypatch.setattr("anabranch.flows.runtime.reader.ReaderVat.read", lambda self: 1 / 0)
     with engines.Live(hosts=0) as live, pytest.raises(ZeroDivisionError):
         ab.stream([1]).with_engine(live).to_list()
 

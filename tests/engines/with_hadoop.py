@@ -15,7 +15,7 @@ from servers import is_alive
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch import engines, sinks
-from anabranch.base.locations import Location
+from anabranch.base.system.locations import Location
 from anabranch.examples import kmeans
 from anabranch.testing.engine.faults import DyingSink
 

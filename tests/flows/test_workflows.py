@@ -15,7 +15,7 @@ import anabranch as ab
 from anabranch import operations as ops
 from anabranch import sinks, sources
 from anabranch import strategies as s
-from anabranch.flows.throttle import Throttle
+from anabranch.flows.runtime.throttle import Throttle
 from anabranch.testing import Collected, Crash, Simulator
 
 
@@ -539,7 +539,7 @@ def test_a_running_job_gains_and_drops_nodes_and_loses_nothing(sim):
 
 
 def test_files_are_read_once_as_they_grow_arrive_and_move(sim, tmp_path, monkeypatch):
-    monkeypatch.setattr("anabranch.connectors.files._TRACK_BLOCK", 16)
+    monkeypatch.setattr("anabranch.connectors.files.finding._TRACK_BLOCK", 16)
     (folder := tmp_path / "in").mkdir()
     out, written = Collected(), []
     for round in range(4):

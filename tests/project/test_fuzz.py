@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import anabranch as ab
 from anabranch.vats.store.database import seal, unseal
-from anabranch.web import wire
-from anabranch.web.addresses import parse_webkey
-from anabranch.web.inbox import check_request
-from anabranch.web.keys import reference_from
-from anabranch.web.requests import payload_of
+from anabranch.web.channels.incoming import check_request
+from anabranch.web.channels.keys import reference_from
+from anabranch.web.protocol import wire
+from anabranch.web.protocol.addresses import parse_webkey
+from anabranch.web.server.requests import payload_of
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ", "150")))
 KEY = "0" * 40

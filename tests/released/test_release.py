@@ -18,7 +18,7 @@ from vat_classes import Account, check_books
 import anabranch as ab
 from anabranch.cli.app import app
 from anabranch.vats.store.schema import FORMAT
-from anabranch.web import transport
+from anabranch.web.protocol import transport
 
 
 def commands(command, path="anabranch"):

@@ -15,7 +15,7 @@ import anabranch as ab
 from anabranch import operations as ops
 from anabranch import sinks, sources
 from anabranch import strategies as s
-from anabranch.flows.hotkeys import HotKeys
+from anabranch.flows.status.hotkeys import HotKeys
 from anabranch.strategies.choices import fewest_choices
 from anabranch.testing import Collected, Simulator, StrategySuite
 

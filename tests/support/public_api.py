@@ -9,10 +9,10 @@ from pathlib import Path
 MODULES = "collectors engines operations pubsub sinks sources strategies testing web"
 RETURNED = {
     "a live job": "engines.live.job:LiveJob",
-    "a server": "web.server:Server",
+    "a server": "web.server.serving:Server",
     "a maker": "vats.authority.makers:VatMaker",
     "a hook's ctx": "flows.context:Context",
-    "a deploy hook's ctx": "flows.layout:Deploying",
+    "a deploy hook's ctx": "flows.context:Deploying",
 }
 PAGE = Path(__file__).parents[2] / "docs/api.md"
 

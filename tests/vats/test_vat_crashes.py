@@ -106,7 +106,7 @@ def test_a_kill_during_compaction_loses_nothing(tmp_path):
         for n in range(100_000):
             model[n % 50] = f"{n:20000}"
             ab.wait(table.put(n % 50, model[n % 50]))
-            with cluster._read() as store:
+            with cluster.reading() as store:
                 if store.database.query(generations) == [(1,)]:
                     break
         strike(cluster, 0, signal.SIGKILL)

@@ -52,7 +52,7 @@ def test_money_is_conserved_and_order_kept(first):
 
 
 def send_before_commit(monkeypatch):
-    seal = host.Host._seal
+    seal = host.Host._build_commit
 
     def hasty(self):
         group = seal(self)
@@ -61,14 +61,14 @@ def send_before_commit(monkeypatch):
                 self._output.append(Packet(group.host, peer, 0, batch.first, batch.data))
         return group
 
-    monkeypatch.setattr(host.Host, "_seal", hasty)
+    monkeypatch.setattr(host.Host, "_build_commit", hasty)
 
 
 def no_dedup(monkeypatch):
     receive = host.Host.receive
 
     def gullible(self, packet):
-        inlet = self._inlets[packet.sender]
+        inlet = self._receivers[packet.sender]
         if packet.sender >= 0 and 0 < packet.first <= inlet.received + len(inlet.queue):
             self._site.local.extend(pickle.loads(packet.data))
         receive(self, packet)

@@ -60,7 +60,7 @@ def either(new_store):
 
 def test_commits_are_synced_in_wal_mode(store):
     with ab.Cluster(store, hosts=0) as cluster:
-        query = cluster._fleet._store.database.query
+        query = cluster.fleet._store.database.query
         assert query("PRAGMA journal_mode") + query("PRAGMA synchronous") == [("wal",), (2,)]
 
 

@@ -28,8 +28,9 @@ from anabranch import operations as ops
 from anabranch import sources, web
 from anabranch.engines.remote.modules import packed_modules
 from anabranch.examples.key_value import Visits
-from anabranch.web import client, wire
-from anabranch.web.server import uvicorn_for
+from anabranch.web.client import calling
+from anabranch.web.protocol import wire
+from anabranch.web.server.serving import uvicorn_for
 
 
 class Refused(Exception):
@@ -429,7 +430,7 @@ def test_with_the_users_certificate(served, desk, tmp_path, monkeypatch):
 
 
 def test_a_server_that_is_not_there_is_an_error(monkeypatch):
-    monkeypatch.setattr(client, "PATIENCE", 0.2)
+    monkeypatch.setattr(calling, "PATIENCE", 0.2)
     with socket.socket() as unused, pytest.raises(ab.UnavailableError, match="cannot be reached"):
         unused.bind(("127.0.0.1", 0))
         ab.wait(ab.connect(f"http://127.0.0.1:{unused.getsockname()[1]}/#{'0' * 40}").note())

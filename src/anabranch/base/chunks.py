@@ -1,10 +1,13 @@
 """Cut records into lists, and a count into ranges."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
+from anabranch.base.errors import MessageTooLargeError
+
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def chunked(records: Iterable[T], largest: int, first: int = 1) -> Iterator[list[T]]:
@@ -22,6 +25,17 @@ def chunked(records: Iterable[T], largest: int, first: int = 1) -> Iterator[list
             return
         yield chunk
         size = min(largest, size * 2)
+
+
+def send_in_pieces(records: list[T], send: Callable[[list[T]], R]) -> list[R]:
+    """Call `send(records)`. While a message is too large, send its halves instead, in order."""
+    try:
+        return [send(records)]
+    except MessageTooLargeError:
+        if len(records) <= 1:
+            raise
+    half = len(records) // 2
+    return send_in_pieces(records[:half], send) + send_in_pieces(records[half:], send)
 
 
 def cut_evenly(count: int, parts: int) -> list[range]:

@@ -16,9 +16,8 @@ from typing import Annotated, Any
 import typer
 
 import anabranch as ab
-from anabranch.base import scratch
 from anabranch.base.errors import Error
-from anabranch.base.hints import signature_of
+from anabranch.base.system import scratch
 from anabranch.cli import web
 from anabranch.cli.loading import load
 from anabranch.examples import (
@@ -39,6 +38,7 @@ from anabranch.examples import (
     tpch,
     wordcount,
 )
+from anabranch.shipping.hints import signature_of
 from anabranch.streams.registry import check_engine
 
 EngineOption = Annotated[
@@ -127,7 +127,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
 ) -> None:
     """Say what is waiting in a store and why, whether it is running or stopped."""
-    from anabranch.flows.status import read_jobs
+    from anabranch.flows.status.report import read_jobs
     from anabranch.vats.status import status_of
     from anabranch.vats.store.place import place_of
     from anabranch.vats.store.tables import Store

@@ -80,8 +80,8 @@ def call(
     once: Annotated[str | None, Option(help="A key that makes it safe to repeat.")] = None,
 ) -> None:
     """Call a method through a web-key, and print its result as JSON."""
-    from anabranch.web import transport, wire
-    from anabranch.web.app import ANSWER_SECONDS
+    from anabranch.web.protocol import transport, wire
+    from anabranch.web.server.app import ANSWER_SECONDS
 
     if wrong := [pair for pair in kw or () if "=" not in pair]:
         raise ab.UsageError(f"--kw takes NAME=VALUE, not {wrong[0]!r}.")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
 from anabranch.base.keys import fingerprint
-from anabranch.connectors.following import News, Piece, Positions
-from anabranch.connectors.source import Batch, Source, Track, sliced
+from anabranch.connectors.following import PollResult, Positions, TrackRecords
+from anabranch.connectors.source import Source, SourceBatch, Track, sliced
 
 
 class Position(NamedTuple):
@@ -20,7 +20,7 @@ class Position(NamedTuple):
     """The track's extent when its end was reached."""
 
 
-class _Unreadable:
+class _UnreadableRecord:
     """Counts as a record, so that a position can lie beyond it."""
 
     def __init__(self, error: ReadError) -> None:
@@ -30,17 +30,17 @@ class _Unreadable:
         return self.error.text
 
 
-class Cursor:
+class TrackCursor:
     def __init__(self, source: Source[Any], name: object, track: Track, position: Position) -> None:
         self._source, self._name, self._track = source, name, track
         self.position = position
         self._batches = self._resume()
-        self._batch, self._taken = Batch([]), 0
+        self._batch, self._taken = SourceBatch([]), 0
 
-    def read(self, count: int) -> Batch | ReadError | None:
+    def read(self, count: int) -> SourceBatch | ReadError | None:
         """Give up to `count` records, or None at the end. While it catches up, it gives none."""
         if self._taken == len(self._batch.records):
-            self._batch, self._taken = next(self._batches, None) or Batch([]), 0
+            self._batch, self._taken = next(self._batches, None) or SourceBatch([]), 0
             if self._ended:
                 self.position = self.position._replace(ended_at=self._track.extent)
                 return None
@@ -51,9 +51,9 @@ class Cursor:
             first = self.position.first
             first = fingerprint(records[0]) if first is None else first
             self.position = Position(self._partition, self._before, first, fingerprint(records[-1]))
-        return records[0].error if records and type(records[0]) is _Unreadable else taken
+        return records[0].error if records and type(records[0]) is _UnreadableRecord else taken
 
-    def _resume(self) -> Iterator[Batch]:
+    def _resume(self) -> Iterator[SourceBatch]:
         start, skip, first, last, ended_at = self.position
         self._ended = False
         if first is not None and first != self._first_fingerprint():
@@ -72,9 +72,9 @@ class Cursor:
             raise self._changed("is shorter than")
         self._ended = True
 
-    def _read(self, index: int) -> Iterator[Batch]:
+    def _read(self, index: int) -> Iterator[SourceBatch]:
         for batch in self._source.batches(self._track.partitions[index]):
-            yield Batch([_Unreadable(batch)]) if isinstance(batch, ReadError) else batch
+            yield SourceBatch([_UnreadableRecord(batch)]) if isinstance(batch, ReadError) else batch
 
     def _first_fingerprint(self) -> int | None:
         batches = (b for index in range(len(self._track.partitions)) for b in self._read(index))
@@ -96,17 +96,17 @@ class Scan:
         self, source: Source[Any], tracks: list[tuple[Hashable, Track]], positions: Positions
     ) -> None:
         self._source, self._left, self._positions = source, tracks[::-1], positions
-        self._cursor: Cursor | None = None
+        self._cursor: TrackCursor | None = None
 
-    def read(self, count: int, is_late: Callable[[], bool]) -> News:
+    def read(self, count: int, is_late: Callable[[], bool]) -> PollResult:
         """Give up to `count` records of one track."""
         if not self._left:
-            return News([], ended=True)
+            return PollResult([], ended=True)
         name, track = self._left[-1]
         if self._cursor is None:
             position = Position(*self._positions.get(name, ()))
-            self._cursor = Cursor(self._source, name, track, position)
-        cursor, batches = self._cursor, list[Batch | ReadError]()
+            self._cursor = TrackCursor(self._source, name, track, position)
+        cursor, batches = self._cursor, list[SourceBatch | ReadError]()
         while count and not (batches and is_late()):
             if (batch := cursor.read(count)) is None:
                 self._cursor = None
@@ -114,5 +114,5 @@ class Scan:
                 break
             batches.append(batch)
             count -= 1 if isinstance(batch, ReadError) else len(batch.records)
-        piece = Piece(name, tuple(cursor.position), batches, self._cursor is None)
-        return News([piece], [name for name, _ in self._left[-2:]], not self._left)
+        piece = TrackRecords(name, tuple(cursor.position), batches, self._cursor is None)
+        return PollResult([piece], [name for name, _ in self._left[-2:]], not self._left)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.keys import stable_hash
-from anabranch.connectors.source import Batch, Source
+from anabranch.connectors.source import Source, SourceBatch
 
 T_co = TypeVar("T_co", covariant=True)
 Positions = Mapping[Hashable, Any]
@@ -27,18 +27,18 @@ class Share(NamedTuple):
         return (stable_hash(name) + turn) % self.readers == self.reader
 
 
-class Piece(NamedTuple):
+class TrackRecords(NamedTuple):
     """The next records of one track, and its position after them."""
 
     track: Hashable
     position: Any
-    batches: Sequence[Batch | ReadError] = ()
+    batches: Sequence[SourceBatch | ReadError] = ()
     last: bool = False
     """Whether the track ends here. If its position is then None, it is forgotten."""
 
 
-class News(NamedTuple):
-    pieces: list[Piece]
+class PollResult(NamedTuple):
+    pieces: list[TrackRecords]
     behind: Collection[Hashable] | None = ()
     """The tracks that may have more to read right now. None says that the follower is closed."""
     ended: bool = False
@@ -50,7 +50,7 @@ class Follower(ABC):
     """One reader's connection to a source. It runs outside turns, so it may block."""
 
     @abstractmethod
-    def poll(self, count: int, seconds: float) -> News:
+    def poll(self, count: int, seconds: float) -> PollResult:
         """Give about `count` records at most, waiting up to `seconds` for the first.
 
         A new track is announced by a piece, even an empty one, before any other track's records
@@ -91,7 +91,7 @@ class PolledSource(Source[T_co]):
             records, position = _poll(self, partition, position)
 
     def follower(self, share: Share, positions: Positions) -> Follower:
-        return _Poller(self, share, positions)
+        return _PollingFollower(self, share, positions)
 
 
 def _poll(source: PolledSource[Any], partition: Hashable, position: Any) -> tuple[list[Any], Any]:
@@ -101,7 +101,7 @@ def _poll(source: PolledSource[Any], partition: Hashable, position: Any) -> tupl
     return list(answer[0]), answer[1]
 
 
-class _Poller(Follower):
+class _PollingFollower(Follower):
     _LOOK_EVERY = 2.0
 
     def __init__(self, source: PolledSource[Any], share: Share, positions: Positions) -> None:
@@ -110,7 +110,7 @@ class _Poller(Follower):
         """When to poll each track next, or 0 while it is behind. The longest unserved is first."""
         self._look_at = 0.0
 
-    def poll(self, count: int, seconds: float) -> News:
+    def poll(self, count: int, seconds: float) -> PollResult:
         deadline = time.monotonic() + seconds
         # With no time to wait, as in the simulator, the real clock decides nothing.
         pieces = self._look() if not seconds or time.monotonic() >= self._look_at else []
@@ -122,19 +122,19 @@ class _Poller(Follower):
                 del self._due[track]
                 self._due[track] = 0.0 if records else time.monotonic() + self._source.every
                 if records or position != self._positions[track]:
-                    pieces.append(Piece(track, position, [Batch(records)]))
+                    pieces.append(TrackRecords(track, position, [SourceBatch(records)]))
                     self._positions[track] = position
                 if (count := count - len(records)) <= 0:
                     break
             if pieces or time.monotonic() >= deadline:
                 behind = [track for track, due in self._due.items() if not due]
-                return News(pieces, behind, self._source.endless is False and not behind)
+                return PollResult(pieces, behind, self._source.endless is False and not behind)
             time.sleep(max(0.0, min([deadline, *self._due.values()]) - time.monotonic()))
 
-    def _look(self) -> list[Piece]:
+    def _look(self) -> list[TrackRecords]:
         self._look_at = time.monotonic() + self._LOOK_EVERY
         named = {track: None for track in self._source.partitions() if self._share.has(track)}
-        pieces = [Piece(track, None) for track in named if track not in self._positions]
+        pieces = [TrackRecords(track, None) for track in named if track not in self._positions]
         for piece in pieces:
             self._positions[piece.track], self._due[piece.track] = None, 0.0
         return pieces

@@ -5,9 +5,10 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from anabranch.base.bindings import freeze
+from anabranch.base import stored
 from anabranch.base.usercode import name_of
 from anabranch.connectors.sink import Appender, Sink, Writer
+from anabranch.shipping.bindings import freeze
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class _Calls(Writer[Any], Appender[Any]):
         """Nothing is held."""
 
     def encode(self, records: Sequence[Any], memo: None) -> tuple[bytes, None]:
-        return pickle.dumps(list(records), 5), None
+        return stored.dumps(list(records)), None
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: None) -> None:
         self.write([record for piece in pieces for record in pickle.loads(piece)])

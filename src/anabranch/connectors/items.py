@@ -10,11 +10,11 @@ from anabranch.base.chunks import chunked, cut_evenly
 from anabranch.base.errors import UsageError
 from anabranch.base.sizes import MB, weigh
 from anabranch.base.usercode import is_importable
-from anabranch.connectors.source import BATCH, PARTITIONS, Batch, BatchSource, Place, Track
+from anabranch.connectors.source import BATCH, PARTITIONS, BatchSource, Place, SourceBatch, Track
 
 T = TypeVar("T")
 
-_Part = tuple[int, Sequence[Any]]
+_ItemRun = tuple[int, Sequence[Any]]
 _LARGEST_PART = 100_000
 _HEAVIEST_PART = 2 * MB
 
@@ -51,22 +51,22 @@ class Items(BatchSource[T]):
     def __str__(self) -> str:
         return f"stream({type(self._iterable).__name__})"
 
-    def partitions(self) -> Iterable[_Part]:
+    def partitions(self) -> Iterable[_ItemRun]:
         items = self._iterable
         if isinstance(items, list | tuple | range | str):
             return self._cut(items)
         return self._as_they_come() if self.comes_one_by_one else self._cut(list(items))
 
-    def size(self, partition: _Part) -> int:
+    def size(self, partition: _ItemRun) -> int:
         records = partition[1]
         sample = list(records[:: len(records) // 4 + 1])
         return weigh(sample) * len(records) // max(1, len(sample))
 
-    def batches(self, partition: Any) -> Iterator[Batch]:
+    def batches(self, partition: Any) -> Iterator[SourceBatch]:
         first, records, *stride = partition
         step = stride[0] if stride else 1
         for start in range(0, len(records), BATCH):
-            yield Batch(
+            yield SourceBatch(
                 list(records[start : start + BATCH]), partial(_place, first + start * step, step)
             )
 
@@ -87,11 +87,11 @@ class Items(BatchSource[T]):
         strides = [items[reader::readers] for reader in range(readers)]
         return {n: Track([(n, stride, readers)], len(stride)) for n, stride in enumerate(strides)}
 
-    def _cut(self, items: Sequence[T]) -> list[_Part]:
+    def _cut(self, items: Sequence[T]) -> list[_ItemRun]:
         count = self._count or max(1, min(len(items), PARTITIONS))
         return [(run.start, items[run.start : run.stop]) for run in cut_evenly(len(items), count)]
 
-    def _as_they_come(self) -> Iterator[_Part]:
+    def _as_they_come(self) -> Iterator[_ItemRun]:
         items = self.iterator()
         if self._count:
             head = list(islice(items, _LARGEST_PART))

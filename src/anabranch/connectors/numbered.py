@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from xxhash import xxh3_64_hexdigest
 
+from anabranch.base import stored
 from anabranch.base.errors import WriteError
 from anabranch.connectors.sink import Appender
 
@@ -42,7 +43,7 @@ class NumberedAppender(Appender[Any]):
 
     def encode(self, records: Sequence[Any], memo: str | None) -> tuple[bytes, str]:
         name = memo or os.urandom(12).hex()
-        return pickle.dumps((name, self.rows(records)), 5), name
+        return stored.dumps((name, self.rows(records))), name
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: None) -> None:
         rows: list[Any] = []

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from anabranch.base.errors import UsageError
-from anabranch.base.locations import Scope
+from anabranch.base.system.locations import Reach
 
 T_contra = TypeVar("T_contra", contravariant=True)
 task_number = ContextVar("task_number", default=0)
@@ -87,7 +87,7 @@ class Sink(ABC, Generic[T_contra]):
         raise UsageError(f"A workflow cannot write to {self}, which has no appender().")
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> Reach:
         """Say from where the destination can be reached. The client writes for other workers."""
         return "anywhere"
 

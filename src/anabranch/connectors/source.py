@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from anabranch.base.chunks import chunked
 from anabranch.base.errors import ReadError, UsageError
-from anabranch.base.locations import Scope
+from anabranch.base.system.locations import Reach
 
 if TYPE_CHECKING:
     from anabranch.connectors.following import Follower, Positions, Share
@@ -40,7 +40,7 @@ def _nowhere(index: int) -> None:
     return None
 
 
-class Batch(NamedTuple):
+class SourceBatch(NamedTuple):
     """Consecutive records. `locate(index)` is called only for errors, so it may be slow."""
 
     records: list[Any]
@@ -87,13 +87,13 @@ class Source(ABC, Generic[T_co]):
         return 0
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> Reach:
         """Say from where the data can be read. The client reads it for workers that cannot."""
         return "anywhere"
 
-    def batches(self, partition: Any) -> Iterator[Batch | ReadError]:
+    def batches(self, partition: Any) -> Iterator[SourceBatch | ReadError]:
         """Give the records in batches, and in place of each unreadable one a `ReadError`."""
-        return map(Batch, chunked(self.read(partition), BATCH))
+        return map(SourceBatch, chunked(self.read(partition), BATCH))
 
     def tracks(self, readers: int) -> dict[Hashable, Track]:
         """For a workflow: name the tracks, in order. A name means the same at every deployment.
@@ -119,7 +119,7 @@ class BatchSource(Source[T_co]):
     """A source that defines `batches` instead of `read`."""
 
     @abstractmethod
-    def batches(self, partition: Any) -> Iterator[Batch | ReadError]: ...
+    def batches(self, partition: Any) -> Iterator[SourceBatch | ReadError]: ...
 
     def read(self, partition: Any) -> Iterator[T_co]:
         for batch in self.batches(partition):
@@ -128,13 +128,15 @@ class BatchSource(Source[T_co]):
             yield from batch.records
 
 
-def sliced(batch: Batch, start: int, count: int) -> Batch:
+def sliced(batch: SourceBatch, start: int, count: int) -> SourceBatch:
     if not start and count >= len(batch.records):
         return batch
-    return Batch(batch.records[start : start + count], lambda index: batch.locate(start + index))
+    return SourceBatch(
+        batch.records[start : start + count], lambda index: batch.locate(start + index)
+    )
 
 
-def joined(batches: list[Batch]) -> Batch:
+def joined(batches: list[SourceBatch]) -> SourceBatch:
     if len(batches) == 1:
         return batches[0]
     starts = [0, *accumulate(len(batch.records) for batch in batches)]
@@ -143,4 +145,4 @@ def joined(batches: list[Batch]) -> Batch:
         part = bisect(starts, index) - 1
         return batches[part].locate(index - starts[part])
 
-    return Batch([record for batch in batches for record in batch.records], locate)
+    return SourceBatch([record for batch in batches for record in batch.records], locate)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
-from anabranch.base.locations import Scope
+from anabranch.base.system.locations import Reach
 from anabranch.connectors.sink import Sink, Writer
 
 T_contra = TypeVar("T_contra", contravariant=True)
@@ -24,7 +24,7 @@ class TransactionalSink(Sink[T_contra]):
     def begin(self) -> Transaction: ...
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> Reach:
         return "process"
 
     def writer(self, ticket: Transaction) -> Writer[T_contra]:

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from anabranch.streams.engine import Done, Engine, Offer, Session, Task
-from anabranch.streams.program import Program
+from anabranch.streams.tasks.program import Program
 
 if TYPE_CHECKING:
     from anabranch.engines.auto import Auto

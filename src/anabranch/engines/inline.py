@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from anabranch.streams.engine import Done, Engine, Offer, Session, Task
-from anabranch.streams.program import Program
+from anabranch.streams.tasks.program import Program
 
 
 class Inline(Engine):

@@ -13,7 +13,7 @@ from anabranch import collectors as c
 from anabranch import engines, sinks
 from anabranch import strategies as s
 from anabranch.base.text import printable
-from anabranch.examples.inputs import Files, lines_of
+from anabranch.examples.inputs import FilesArgument, lines_of
 
 
 def counts(
@@ -28,7 +28,7 @@ def slowly(pause: float, lines: list[str]) -> list[str]:
 
 
 def main(
-    files: Files = None,
+    files: FilesArgument = None,
     top: int = 10,
     encoding: str | None = None,
     seconds: Annotated[float, typer.Option(help="About how long the live job is slowed to.")] = 3,

@@ -8,7 +8,7 @@ from anabranch import operations as ops
 from anabranch import sinks, sources
 from anabranch import strategies as s
 from anabranch.base.text import printable
-from anabranch.examples.inputs import Files, invented_text
+from anabranch.examples.inputs import FilesArgument, invented_text
 
 GROUPINGS = (s.Keyed, s.Shuffle, s.PartialKey, s.WChoices, s.DChoices)
 
@@ -22,7 +22,7 @@ def workflow(lines: ab.Source[str], strategy: ab.Strategy, out: ab.Sink[object])
 
 
 def main(
-    files: Files = None, workers: int = 32, hosts: int = 2, encoding: str | None = None
+    files: FilesArgument = None, workers: int = 32, hosts: int = 2, encoding: str | None = None
 ) -> None:
     """Count words under each grouping, and print how evenly it spread them."""
     lines = sources.text(files, encoding=encoding) if files else sources.items(invented_text())

@@ -7,7 +7,7 @@ import typer
 
 import anabranch as ab
 
-Files = Annotated[list[str] | None, typer.Argument(help="By default, invented input.")]
+FilesArgument = Annotated[list[str] | None, typer.Argument(help="By default, invented input.")]
 _WORDS = "the river leaves and joins a channel of water again bank slow stone reed bend island"
 
 

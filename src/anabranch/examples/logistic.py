@@ -12,7 +12,7 @@ from typing import Any
 
 import anabranch as ab
 
-Sample = tuple[Sequence[float], int]
+LabelledPoint = tuple[Sequence[float], int]
 """The features, and the label: 0 or 1."""
 
 
@@ -22,7 +22,7 @@ class LogisticRegression:
     def __init__(self, features: int, delta: float = 0.01) -> None:
         self.features, self.delta = features, delta
 
-    def train(self, batch: list[Sample]) -> None:
+    def train(self, batch: list[LabelledPoint]) -> None:
         weights = self.weights or [0.0] * self.features
         for sample, label in batch:
             step = (label - self._classify(sample, weights)) * self.delta
@@ -41,7 +41,7 @@ class LogisticRegression:
         return 0.5 + 0.5 * math.tanh(z / 2)  # the logistic function, in a form that cannot overflow
 
 
-def fit(service: Any, samples: list[Sample], epochs: int, size: int = 32) -> None:
+def fit(service: Any, samples: list[LabelledPoint], epochs: int, size: int = 32) -> None:
     for _ in range(epochs):
         ab.wait(
             ab.gather(service.train(samples[n : n + size]) for n in range(0, len(samples), size))
@@ -49,13 +49,13 @@ def fit(service: Any, samples: list[Sample], epochs: int, size: int = 32) -> Non
         ab.wait(service.synchronise())
 
 
-def accuracy(service: Any, samples: list[Sample]) -> float:
+def accuracy(service: Any, samples: list[LabelledPoint]) -> float:
     answers = ab.wait(ab.gather(service.test(sample) for sample, _ in samples))
     right = sum((p > 0.5) == label for p, (_, label) in zip(answers, samples, strict=True))
     return float(right / len(samples))
 
 
-def invent(count: int, features: int) -> list[Sample]:
+def invent(count: int, features: int) -> list[LabelledPoint]:
     luck = random.Random(1)
     truth = [luck.gauss(0, 1) for _ in range(features)]
     points = [[luck.gauss(0, 1) for _ in range(features)] for _ in range(count)]

@@ -10,13 +10,13 @@ from operator import itemgetter
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch.base.text import printable
-from anabranch.examples.inputs import Files, lines_of
+from anabranch.examples.inputs import FilesArgument, lines_of
 
 Received = float | tuple[float, str]
 """The rank that a page has been sent, with its links once those have come too. The links stay in
 one string, which is far cheaper to move than a list of them."""
 
-Page = tuple[str, tuple[float, str]]
+RankedPage = tuple[str, tuple[float, str]]
 
 
 def send(name: str, rank: float, links: str) -> list[tuple[str, Received]]:
@@ -38,7 +38,7 @@ def whole(received: Received) -> tuple[float, str]:
     return received if isinstance(received, tuple) else (received, "")
 
 
-def assemble(messages: ab.Stream[tuple[str, Received]]) -> ab.Collection[Page]:
+def assemble(messages: ab.Stream[tuple[str, Received]]) -> ab.Collection[RankedPage]:
     pages = messages.collect_to_stream(c.to_dict(itemgetter(0), itemgetter(1), merge))
     return pages.map(lambda page: (page[0], whole(page[1]))).persist()
 
@@ -51,7 +51,7 @@ def pagerank(
     pages = assemble(rows.map(lambda row: (row[0], (0.0, " ".join(row[1:])))))
     base = 1.0  # as in the paper, ranks average 1 until the end
 
-    def rank(page: Page) -> float:
+    def rank(page: RankedPage) -> float:
         return base + damping * page[1][0]
 
     for _ in range(iterations):
@@ -63,7 +63,7 @@ def pagerank(
 
 
 def main(
-    files: Files = None,
+    files: FilesArgument = None,
     iterations: int = 10,
     damping: float = 0.85,
     top: int = 20,

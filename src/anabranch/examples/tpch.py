@@ -20,7 +20,7 @@ JOINS = {join.__name__: join for join in (s.Keyed, s.JoinMatrix, s.JoinBiclique,
 Row = dict[str, str]
 
 
-class Query:
+class TpchQuery:
     """Rows are dicts of the columns that the query needs, and a join merges two."""
 
     def __init__(self, name: str, folder: str, strategy: ab.Strategy) -> None:
@@ -49,7 +49,7 @@ class Query:
         return self.flow
 
 
-def q5(q: Query, out: ab.Sink[object]) -> ab.Workflow:
+def q5(q: TpchQuery, out: ab.Sink[object]) -> ab.Workflow:
     """Revenue by Asian nation in 1994, where the customer and the supplier share it."""
     regions = q.table("region", lambda row: row["area"] == "ASIA", region=0, area=1)
     nations = q.join(regions, q.table("nation", nation=0, name=1, region=2), "region")
@@ -61,7 +61,7 @@ def q5(q: Query, out: ab.Sink[object]) -> ab.Workflow:
     return q.revenue(rows, lambda row: (row["name"],), out)
 
 
-def q7(q: Query, out: ab.Sink[object]) -> ab.Workflow:
+def q7(q: TpchQuery, out: ab.Sink[object]) -> ab.Workflow:
     """Revenue of the trade between France and Germany in 1995 and 1996."""
     both, years = {"FRANCE", "GERMANY"}, {"1995", "1996"}
     sellers = q.table("nation", lambda row: row["seller"] in both, origin=0, seller=1)
@@ -109,7 +109,7 @@ def main(
     with tempfile.TemporaryDirectory() as store, ab.Cluster(store, hosts=hosts) as cluster:
         out = f"{store}/revenue.jsonl"
         flow = QUERIES[query](
-            Query("tpch", folder or invent(store), JOINS[join](workers)), sinks.jsonl(out)
+            TpchQuery("tpch", folder or invent(store), JOINS[join](workers)), sinks.jsonl(out)
         )
         flow.deploy(cluster).wait()
         for group, revenue in sorted(ab.read_jsonl(out).with_engine("inline")):

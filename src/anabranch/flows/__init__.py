@@ -1,6 +1,12 @@
 """Workflows: operations, linked in a graph, each spread over vats by a strategy of its own.
 
-workflow, operation, strategy, job, status   what users write and call
-plan, layout, deployment                     checking a workflow, and matching it to the store
-controller, worker, reader, outbox, alarms   the vats that run it
+From the top down:
+
+    workflow                                 build the graph, and deploy it
+    deploying                                match it to the stored job, and start that
+    job                                      what `deploy` gives
+    runtime                                  the vats that run it
+    status                                   what they count
+    nodes, plan, layout                      the graph as given, as checked, and as stored
+    operation, strategy, routing, context    what users implement, and what they are given
 """

@@ -5,30 +5,30 @@ from collections import Counter
 from html import escape
 
 from anabranch.base.text import printable
-from anabranch.flows.workflow import Link, Step
+from anabranch.flows.nodes import Link, NodeSpec
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y, _LETTERS = 170, 58, 70, 36, 24
 
 
-def to_dot(name: str, steps: dict[str, Step], links: list[Link]) -> str:
+def to_dot(name: str, specs: dict[str, NodeSpec], links: list[Link]) -> str:
     lines = [f"digraph {quoted(name)} {{", "  rankdir=LR; node [shape=box];"]
-    for step in steps.values():
-        style = "" if step.inputs and step.outputs else ", style=rounded"
-        lines.append(f"  {quoted(step.name)} [label={quoted(*_caption(step))}{style}];")
+    for spec in specs.values():
+        style = "" if spec.inputs and spec.outputs else ", style=rounded"
+        lines.append(f"  {quoted(spec.name)} [label={quoted(*_caption(spec))}{style}];")
     for link in links:
         ends = f"{quoted(link.source)} -> {quoted(link.target)}"
-        lines.append(f"  {ends} [label={quoted(_ports(link, steps))}];")
+        lines.append(f"  {ends} [label={quoted(_ports(link, specs))}];")
     return "\n".join([*lines, "}"])
 
 
-def to_svg(steps: dict[str, Step], links: list[Link]) -> str:
+def to_svg(specs: dict[str, NodeSpec], links: list[Link]) -> str:
     """Each node stands in the column after the last that leads to it."""
-    before = {name: [x.source for x in links if x.target == name] for name in steps}
+    before = {name: [x.source for x in links if x.target == name] for name in specs}
     column: dict[str, int] = {}
     for name in graphlib.TopologicalSorter(before).static_order():
         column[name] = max((column[other] + 1 for other in before[name]), default=0)
     rows, corner, shapes = Counter[int](), {}, []
-    for name in steps:
+    for name in specs:
         corner[name] = (
             10 + column[name] * (_WIDTH + _GAP_X),
             10 + rows[column[name]] * (_HEIGHT + _GAP_Y),
@@ -39,9 +39,9 @@ def to_svg(steps: dict[str, Step], links: list[Link]) -> str:
         x1, y1 = (
             x1 + _WIDTH,
             y1
-            + _height((*dict.fromkeys([*steps[link.source].outputs, link.output]),), link.output),
+            + _height((*dict.fromkeys([*specs[link.source].outputs, link.output]),), link.output),
         )
-        y2 += _height(steps[link.target].inputs, link.input)
+        y2 += _height(specs[link.target].inputs, link.input)
         # A link that skips columns runs in the gap below its source's row.
         gap = corner[link.source][1] + _HEIGHT + _GAP_Y // 2
         way = [(x1 + _GAP_X, gap), (x2 - _GAP_X, gap)] if x2 - x1 > _GAP_X else []
@@ -50,16 +50,16 @@ def to_svg(steps: dict[str, Step], links: list[Link]) -> str:
             path, x, y = f"{path} C{(x + nx) // 2} {y} {(x + nx) // 2} {ny} {nx} {ny}", nx, ny
         shapes.append(f'<path d="{path}" fill="none" stroke="#666" marker-end="url(#tip)"/>')
         for ports, port, at, anchor in (
-            (steps[link.source].outputs, link.output, (x1 + 4, y1 - 4), "start"),
-            (steps[link.target].inputs, link.input, (x2 - 9, y2 - 4), "end"),
+            (specs[link.source].outputs, link.output, (x1 + 4, y1 - 4), "start"),
+            (specs[link.target].inputs, link.input, (x2 - 9, y2 - 4), "end"),
         ):
             if len(ports) > 1:
                 shapes.append(_text(*at, port, f'font-size="10" text-anchor="{anchor}"'))
     for name, (x, y) in corner.items():
-        fill = "#eef3fb" if steps[name].inputs and steps[name].outputs else "#eef7ee"
+        fill = "#eef3fb" if specs[name].inputs and specs[name].outputs else "#eef7ee"
         box = f'x="{x}" y="{y}" width="{_WIDTH}" height="{_HEIGHT}"'
         shapes.append(f'<rect {box} rx="6" fill="{fill}" stroke="#666"/>')
-        for n, line in enumerate(_caption(steps[name])):
+        for n, line in enumerate(_caption(specs[name])):
             style = 'font-weight="bold"' if n == 0 else 'font-size="11"'
             shapes.append(
                 _text(x + _WIDTH // 2, y + 18 + 16 * n, line, f'{style} text-anchor="middle"')
@@ -75,12 +75,12 @@ def to_svg(steps: dict[str, Step], links: list[Link]) -> str:
     )
 
 
-def _caption(step: Step) -> list[str]:
-    return [printable(line) for line in (step.name, step.label, repr(step.strategy))]
+def _caption(spec: NodeSpec) -> list[str]:
+    return [printable(line) for line in (spec.name, spec.label, repr(spec.strategy))]
 
 
-def _ports(link: Link, steps: dict[str, Step]) -> str:
-    ends = ((steps[link.source].outputs, link.output), (steps[link.target].inputs, link.input))
+def _ports(link: Link, specs: dict[str, NodeSpec]) -> str:
+    ends = ((specs[link.source].outputs, link.output), (specs[link.target].inputs, link.input))
     return " → ".join(port for ports, port in ends if len(ports) > 1)
 
 

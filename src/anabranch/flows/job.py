@@ -4,15 +4,16 @@ import contextlib
 from typing import Any
 
 from anabranch.base.errors import NoSuchVatError, StuckError, TimedOutError, UsageError
-from anabranch.flows.controller import Stored
-from anabranch.flows.plan import Plan
-from anabranch.flows.pushing import Pushed, Pusher
-from anabranch.flows.status import JobStatus, read_job_status
+from anabranch.flows.plan import NodePlan
+from anabranch.flows.runtime.controller import StoredJob
+from anabranch.flows.runtime.pushing import Pushed, Pusher
+from anabranch.flows.runtime.supply import supply_name
+from anabranch.flows.status.report import JobStatus, read_job_status
 from anabranch.flows.strategy import Strategy
-from anabranch.flows.supply import supply_name
 from anabranch.vats import verbs
+from anabranch.vats.core.pending import is_settled, set_awaited_vat
 from anabranch.vats.owner import Owner
-from anabranch.vats.references import Promise, Ref
+from anabranch.vats.references import Promise, Ref, home_of, promise_id, vat_of
 from anabranch.vats.supplies import by_home
 
 PAUSED = "The job is paused, and nothing is lost. Deploy mended code to go on."
@@ -22,16 +23,16 @@ class Job:
     """It runs while its cluster is open, whether or not anybody waits for it."""
 
     def __init__(
-        self, name: str, cluster: Owner, controller: Ref[Any], plan: Plan, stored: Stored
+        self, name: str, cluster: Owner, controller: Ref[Any], plan: NodePlan, stored: StoredJob
     ) -> None:
         self.name = name
-        self._cluster, self._controller = cluster, controller
+        self._cluster, self.controller = cluster, controller
         self._plan, self._stored = plan, stored
         self._outcome: Any = None
         self._pushers = [
-            Pusher(step.source, cluster, stored.refs[reader.number], stored.deployments)
-            for name, step in plan.items()
-            if isinstance(step.source, Pushed)
+            Pusher(spec.source, cluster, stored.refs[reader.number], stored.deployments)
+            for name, spec in plan.items()
+            if isinstance(spec.source, Pushed)
             for reader in stored.layouts[name].readers
         ]
 
@@ -45,12 +46,12 @@ class Job:
     def wait(self, timeout: float | None = None) -> None:
         """Return once it has finished or been stopped. If it is paused, raise the error."""
         if self._outcome is None:
-            self._outcome = self._controller.outcome()
-            self._watch(self._outcome)
+            self._outcome = self.controller.outcome()
+            self.watch(self._outcome)
         try:
             wait_for(self._outcome, timeout)
         except TimedOutError as error:
-            if type(error) is TimedOutError and self._outcome._result is None:
+            if type(error) is TimedOutError and not is_settled(self._outcome):
                 raise TimedOutError(f"The job is still running, after {timeout} s.") from None
             raise
         for pusher in self._pushers:
@@ -68,39 +69,39 @@ class Job:
         if name not in keyed:
             known = ", ".join(map(repr, keyed)) or "none"
             raise UsageError(f"No node {name!r} keeps state by key. Those that do: {known}.")
-        view: Ref[Any] = verbs.wait(self._controller.view(name))
+        view: Ref[Any] = verbs.wait(self.controller.view(name))
         return view
 
     def delete(self) -> None:
         """Remove the job and all its state from the store. What it has written stays."""
         with contextlib.suppress(Exception):  # a job that cannot drain is at least quiet
             self._drain(0 if self.status().state in ("paused", "waiting") else None)
-        wait_for(self._controller.destroy_workers(), None)
-        verbs.wait(verbs.destroy(self._controller))
-        self._cluster._dependents.pop(self._controller._vat, None)
-        supplies = by_home[self._controller._home]
+        wait_for(self.controller.destroy_workers(), None)
+        verbs.wait(verbs.destroy(self.controller))
+        self._cluster.dependents.pop(vat_of(self.controller), None)
+        supplies = by_home[home_of(self.controller)]
         for name in [name for name in list(supplies) if name[:1] == supply_name(self.name)]:
             del supplies[name]
 
     def status(self) -> JobStatus:
         """Give the counts of each node, as committed. Print it, or read its fields."""
-        now = self._cluster._open_client().now()
-        with self._cluster._read() as store, store.database.snapshot():
-            return read_job_status(store, self.name, self._controller._vat, self._plan, now)
+        now = self._cluster.open_client().now()
+        with self._cluster.reading() as store, store.database.snapshot():
+            return read_job_status(store, self.name, vat_of(self.controller), self._plan, now)
 
     def _drain(self, timeout: float | None) -> None:
         for pusher in self._pushers:
             pusher.stopping.set()
-        self._watch(stopped := self._controller.stop())
+        self.watch(stopped := self.controller.stop())
         wait_for(stopped, timeout)
-        for step in self._plan.values():
-            if step.appender:
-                step.appender.close()
+        for spec in self._plan.values():
+            if spec.appender:
+                spec.appender.close()
 
-    def _watch(self, promise: Any) -> None:
+    def watch(self, promise: Any) -> None:
         """Have a wait for it raise if the job is paused, and closing not wait for it."""
-        promise._vat = self._controller._vat
-        self._cluster._open_client().endless.add(promise._id)
+        set_awaited_vat(promise, vat_of(self.controller))
+        self._cluster.open_client().endless.add(promise_id(promise))
 
 
 def job_vat_name(job: str) -> str:

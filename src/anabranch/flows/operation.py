@@ -1,19 +1,19 @@
 """What to compute. An operation knows nothing of workers."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from anabranch.flows.context import Context
-    from anabranch.flows.strategy import Strategy
-    from anabranch.flows.watermarks import Timing
+from anabranch.base import stored
+from anabranch.flows.context import Context
+from anabranch.flows.strategy import Strategy
+from anabranch.flows.timing import Timing
 
 
 class _Drop:
     def __repr__(self) -> str:
         return "ab.DROP"
 
-    def __reduce__(self) -> str:
-        return "DROP"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stored.find, ("anabranch:DROP",)
 
 
 DROP: Any = _Drop()
@@ -39,9 +39,9 @@ class Operation:
 
     inputs: ClassVar[tuple[str, ...]] = ("in",)
     outputs: ClassVar[tuple[str, ...]] = ("out",)
-    strategy: "Strategy | None" = None
+    strategy: Strategy | None = None
     """Its default. Without one it must be stateless, and runs where its records are."""
-    timing: "Timing | None" = None
+    timing: Timing | None = None
     """Set in an operation that stamps records with their times, for the nodes right after it."""
     shape: str | None = None
     """What its state means. A job that has state of another shape is refused."""
@@ -56,29 +56,21 @@ class Operation:
         """Give what `ctx.operation` is for the records of an input, such as a join's one side."""
         return self
 
-    def apply(self, batch: list[Any], ctx: "Context") -> None:
+    def apply(self, batch: list[Any], ctx: Context) -> None:
         """Take a batch without state. Override it where a whole batch is faster."""
         react = self.react  # type: ignore[attr-defined]
         for record in batch:
             react(None, record, ctx)
 
-    def report(self, state: Any, ctx: "Context") -> None:
+    def report(self, state: Any, ctx: Context) -> None:
         ctx.emit((ctx.key, state))
 
 
 class Identity(Operation):
     """The operation of a source, a sink, and a nested workflow's port."""
 
-    def react(self, state: None, record: Any, ctx: "Context") -> None:
+    def react(self, state: None, record: Any, ctx: Context) -> None:
         ctx.emit(record)
 
-    def apply(self, batch: list[Any], ctx: "Context") -> None:
+    def apply(self, batch: list[Any], ctx: Context) -> None:
         ctx.emit_all(batch)
-
-
-def has(operation: object, callback: str) -> bool:
-    return callable(getattr(operation, callback, None))
-
-
-def is_stateful(operation: object) -> bool:
-    return has(operation, "key") or has(operation, "initial")

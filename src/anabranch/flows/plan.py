@@ -6,32 +6,30 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from anabranch.base.errors import UsageError
-from anabranch.flows.operation import has
+from anabranch.flows.callbacks import has
+from anabranch.flows.nodes import Link, NodeSpec
 from anabranch.flows.strategy import Strategy
-from anabranch.flows.workflow import Step, Workflow
 
-Plan = dict[str, Step]
+NodePlan = dict[str, NodeSpec]
 """Each node comes after those that lead to it."""
 MAX_DEPTH = 100
 """Nodes without workers call each other within one turn."""
 
 
-def plan_of(flow: Workflow) -> Plan:
-    if not flow._steps:
-        raise UsageError(f"The workflow {flow.name!r} has no nodes. Start with flow.source(...).")
-    steps = {name: replace(step, links={}, timings={}) for name, step in flow._steps.items()}
-    for link in flow._links:
-        steps[link.source].links.setdefault(link.output, []).append((link.target, link.input))
-    linked = {(link.target, link.input) for link in flow._links}
-    for step in steps.values():
-        for port in step.inputs:
-            if (step.name, port) not in linked:
-                where = f"node[{port!r}]" if len(step.inputs) > 1 else "node"
+def plan_of(given: dict[str, NodeSpec], links: list[Link]) -> NodePlan:
+    specs = {name: replace(spec, links={}, timings={}) for name, spec in given.items()}
+    for link in links:
+        specs[link.source].links.setdefault(link.output, []).append((link.target, link.input))
+    linked = {(link.target, link.input) for link in links}
+    for spec in specs.values():
+        for port in spec.inputs:
+            if (spec.name, port) not in linked:
+                where = f"node[{port!r}]" if len(spec.inputs) > 1 else "node"
                 raise UsageError(
-                    f"Nothing leads to the input {port!r} of {step}.\nLink it: other >> {where}."
+                    f"Nothing leads to the input {port!r} of {spec}.\nLink it: other >> {where}."
                 )
-        check_strategy(step)
-    before = {name: [*upstream(steps, name), *step.after] for name, step in steps.items()}
+        check_strategy(spec)
+    before = {name: [*upstream(specs, name), *spec.after] for name, spec in specs.items()}
     try:
         order = list(graphlib.TopologicalSorter(before).static_order())
     except graphlib.CycleError as error:
@@ -42,52 +40,52 @@ def plan_of(flow: Workflow) -> Plan:
     for name in order:
         depth[name] = 1 + max(map(depth.__getitem__, before[name]), default=0)
         if depth[name] > MAX_DEPTH:
-            raise UsageError(f"More than {MAX_DEPTH} nodes lead in a row to {steps[name]}.")
-    plan = {name: steps[name] for name in depth}
+            raise UsageError(f"More than {MAX_DEPTH} nodes lead in a row to {specs[name]}.")
+    plan = {name: specs[name] for name in depth}
     _trace_time(plan)
     return plan
 
 
-def _trace_time(plan: Plan) -> None:
+def _trace_time(plan: NodePlan) -> None:
     """Tell each source and holding node which stamping nodes its records reach."""
     origins: dict[str, set[str]] = {}
     hops: dict[str, int] = {}
-    for name, step in plan.items():
-        before, operation = upstream(plan, name), step.operation
+    for name, spec in plan.items():
+        before, operation = upstream(plan, name), spec.operation
         reaching = {origin for other in before for origin in origins[other]}
-        hops[name] = max(map(hops.__getitem__, before), default=0) + len(step.strategy.roles)
-        step.in_order = hops[name] <= 1
+        hops[name] = max(map(hops.__getitem__, before), default=0) + len(spec.strategy.roles)
+        spec.in_order = hops[name] <= 1
         for origin in reaching if operation.timing else ():
             plan[origin].timings[name] = operation.timing
         holds = has(operation, "on_watermark") or has(operation, "finish")
         holds = holds if operation.holds is None else operation.holds
-        origins[name] = {name} if step.source or holds else reaching
+        origins[name] = {name} if spec.source or holds else reaching
 
 
-def gates_of(plan: Plan, names: Iterable[str]) -> list[tuple[str, bool]]:
+def awaited_nodes(plan: NodePlan, names: Iterable[str]) -> list[tuple[str, bool]]:
     """Give (node, whether it is endless) for all that must be ready before those nodes are."""
     gates = []
     for name in names:
-        source, before = plan[name].source, gates_of(plan, upstream(plan, name))
+        source, before = plan[name].source, awaited_nodes(plan, upstream(plan, name))
         endless = source is not None and source.endless is not False
         gates += before if any(flag for _, flag in before) else [(name, endless)]
     return gates
 
 
-def upstream(plan: Plan, name: str) -> list[str]:
+def upstream(plan: NodePlan, name: str) -> list[str]:
     return [
-        step.name
-        for step in plan.values()
-        if any(target == name for links in step.links.values() for target, _ in links)
+        spec.name
+        for spec in plan.values()
+        if any(target == name for links in spec.links.values() for target, _ in links)
     ]
 
 
-def check_strategy(step: Step) -> None:
-    strategy, operation = step.strategy, step.operation
+def check_strategy(spec: NodeSpec) -> None:
+    strategy, operation = spec.strategy, spec.operation
     try:
         if type(strategy).deliver is Strategy.deliver:
             raise UsageError(f"{strategy} has no deliver hook.")
-        views = [operation.on(port) for port in step.inputs or ("in",)]
+        views = [operation.on(port) for port in spec.inputs or ("in",)]
         for callback in strategy.requires:
             if not all(has(view, callback) for view in views):
                 why = getattr(operation, "why_no", {}).get(callback, "")
@@ -102,4 +100,4 @@ def check_strategy(step: Step) -> None:
             if has(operation, hook) and getattr(type(strategy), hook) is getattr(Strategy, hook):
                 raise UsageError(f"{strategy} has no {hook} hook, so it would never call {hook}.")
     except UsageError as error:
-        raise UsageError(f"The {step} cannot run {step.label}: {str(error).strip()}") from None
+        raise UsageError(f"The {spec} cannot run {spec.label}: {str(error).strip()}") from None

@@ -1,37 +1,14 @@
-"""How an operation is spread over workers: the hooks of a strategy, and its tools."""
+"""How an operation is spread over workers: the hooks of a strategy, and the two simplest."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any
 
 from anabranch.base.checks import require_count
-from anabranch.base.errors import UnroutableKeyError, UsageError
-from anabranch.base.hints import signature_of
-from anabranch.base.keys import stable_hash, stable_hashes
-from anabranch.flows.operation import is_stateful
+from anabranch.base.errors import UsageError
+from anabranch.flows.callbacks import is_stateful
+from anabranch.flows.context import Batch, Context, Deploying, Worker
+from anabranch.shipping.hints import signature_of
 
-if TYPE_CHECKING:
-    from anabranch.flows.context import Context
-    from anabranch.flows.layout import Deploying
-
-W = TypeVar("W")
 MAX_WORKERS = 1024
-
-
-class Worker(NamedTuple):
-    """What `ctx.spawn` gives and `ctx.send` takes. It is plain data."""
-
-    number: int
-    role: str
-
-
-class Batch(list[Any]):
-    """Records that came to one port."""
-
-    __slots__ = ("port",)
-
-    def __init__(self, records: Iterable[Any], port: str) -> None:
-        super().__init__(records)
-        self.port = port
 
 
 class Strategy:
@@ -72,26 +49,26 @@ class Strategy:
         """If not, its workers can be replaced without a `rescale` hook."""
         return True
 
-    def deploy(self, ctx: "Deploying") -> Any:
+    def deploy(self, ctx: Deploying) -> Any:
         """Spawn the workers. The result of the first deployment is kept, as `ctx.deployment`."""
 
-    def deliver(self, ctx: "Context", batch: Batch) -> None:
+    def deliver(self, ctx: Context, batch: Batch) -> None:
         """Route a batch that came to the node. It runs in the sender's turn."""
         raise NotImplementedError
 
-    def process(self, ctx: "Context", batch: Batch, state: Any, role: str) -> Any:
+    def process(self, ctx: Context, batch: Batch, state: Any, role: str) -> Any:
         """Take a batch in a worker. Give the worker's next state, or None to keep it."""
         raise NotImplementedError
 
-    def output(self, ctx: "Context", batch: Batch) -> None:
+    def output(self, ctx: Context, batch: Batch) -> None:
         """Route what the operation has emitted. `batch.port` is one of its outputs."""
         ctx.forward(batch)
 
-    def on_timer(self, ctx: "Context", keys: list[Any], state: Any, role: str) -> Any:
+    def on_timer(self, ctx: Context, keys: list[Any], state: Any, role: str) -> Any:
         """Take the keys whose timers are due, as `process` takes a batch."""
         raise NotImplementedError(f"{self} has no on_timer hook, so a timer cannot be set.")
 
-    def on_watermark(self, ctx: "Context", keys: list[Any], state: Any, role: str) -> Any:
+    def on_watermark(self, ctx: Context, keys: list[Any], state: Any, role: str) -> Any:
         """Take the keys that `ctx.watermark` has woken, if any, after the roles before."""
         raise NotImplementedError(f"{self} has no on_watermark hook.")
 
@@ -99,7 +76,7 @@ class Strategy:
         """For `job.state`: give the worker whose state, a dict, has this key."""
         raise UsageError(f"{self} does not keep a key's state in one place, so it cannot be read.")
 
-    def finish(self, ctx: "Context", state: Any, role: str) -> Any:
+    def finish(self, ctx: Context, state: Any, role: str) -> Any:
         """At the end of input, once nothing is in flight in the node. Give the next state."""
 
     def advise(self, operation: Any, hottest: float, workers: int) -> str | None:
@@ -108,47 +85,6 @@ class Strategy:
         `hottest` is the share of the commonest key.
         """
         return None
-
-
-def scatter(
-    batch: Sequence[Any], key: Callable[[Any], Any], workers: Sequence[W]
-) -> list[tuple[W, list[Any]]]:
-    """Split a batch by the stable hash of each record's key. Give the parts that are not empty."""
-    count = len(workers)
-    parts: list[list[Any]] = [[] for _ in workers]
-    for record, code in zip(batch, hashes_of(batch, keys_of(batch, key)), strict=True):
-        parts[code % count].append(record)
-    return [(worker, part) for worker, part in zip(workers, parts, strict=True) if part]
-
-
-def deal(batch: Sequence[Any], workers: Sequence[W], ctx: "Context") -> list[tuple[W, list[Any]]]:
-    """Split a batch round robin, going on from where this sender last left off with them."""
-    count, mark = len(workers), ("dealt", repr(workers[0]), len(workers))
-    start = ctx.local.get(mark, ctx.worker.number)
-    ctx.local[mark] = (start + len(batch)) % count
-    parts = (list(batch[n::count]) for n in range(min(count, len(batch))))
-    return [(workers[(start + n) % count], part) for n, part in enumerate(parts)]
-
-
-def keys_of(batch: Sequence[Any], key: Callable[[Any], Any]) -> list[Any]:
-    """`map`, with the record at fault in a variable `record`, where an error's note finds it."""
-    keys: list[Any] = []
-    try:
-        keys.extend(map(key, batch))
-    finally:
-        record = batch[len(keys)] if len(keys) < len(batch) else None
-    if len(keys) < len(batch):
-        raise RuntimeError(f"The function raised StopIteration, for {record!r:.200}.")
-    return keys
-
-
-def hashes_of(batch: Sequence[Any], keys: list[Any]) -> list[int]:
-    try:
-        return stable_hashes(keys)
-    except UnroutableKeyError:
-        for record, key in zip(batch, keys, strict=True):  # noqa: B007
-            stable_hash(key)
-        raise
 
 
 class Local(Strategy):
@@ -167,7 +103,7 @@ class Local(Strategy):
     def keeps_state(self, operation: Any) -> bool:
         return False
 
-    def deliver(self, ctx: "Context", batch: Batch) -> None:
+    def deliver(self, ctx: Context, batch: Batch) -> None:
         ctx.operation.apply(batch, ctx)
 
 
@@ -179,11 +115,11 @@ class Single(Local):
     def __init__(self) -> None:
         Strategy.__init__(self, workers=1)
 
-    def deploy(self, ctx: "Deploying") -> Worker:
+    def deploy(self, ctx: Deploying) -> Worker:
         return ctx.spawn()
 
-    def deliver(self, ctx: "Context", batch: Batch) -> None:
+    def deliver(self, ctx: Context, batch: Batch) -> None:
         ctx.send(ctx.deployment, batch)
 
-    def process(self, ctx: "Context", batch: Batch, state: None, role: str) -> None:
+    def process(self, ctx: Context, batch: Batch, state: None, role: str) -> None:
         ctx.operation.apply(batch, ctx)

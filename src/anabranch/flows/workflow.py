@@ -2,65 +2,24 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
 from anabranch.base.usercode import calling_line
 from anabranch.connectors.sink import Appender, Sink
 from anabranch.connectors.source import Source
+from anabranch.flows.deploying.deployment import deploy
+from anabranch.flows.drawing import to_dot, to_svg
+from anabranch.flows.job import Job
+from anabranch.flows.nodes import SIDE_PORTS, Link, NodeSpec
 from anabranch.flows.operation import Identity, Operation
+from anabranch.flows.plan import NodePlan, plan_of
 from anabranch.flows.strategy import MAX_WORKERS, Local, Single, Strategy
-from anabranch.flows.watermarks import Timing
-
-if TYPE_CHECKING:
-    from anabranch.flows.job import Job
-    from anabranch.vats.owner import Owner
+from anabranch.vats.owner import Owner
 
 MAX_NAME = 200
-SIDE_PORTS = ("late", "unreadable")
-"""Outputs that are linked only by name."""
-
-
-@dataclass
-class Step:
-    """A node, as the runtime sees it."""
-
-    name: str
-    kind: str
-    """What an unnamed node is named after."""
-    named: bool
-    line: str
-    operation: Any
-    strategy: Strategy
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    label: str
-    source: Source[Any] | None = None
-    readers: int = 0
-    """For a source, 0 leaves it to the deployment."""
-    batch_size: int = 0
-    unit: int = 1
-    """A source's batches are multiples of this, where there are enough records."""
-    after: tuple[str, ...] = ()
-    appender: Appender[Any] | None = None
-    links: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
-    """For each output, the (node, input) that it leads to."""
-    timings: dict[str, Timing] = field(default_factory=dict)
-    """For a source or a holding node: the stamping nodes whose watermarks wait for it."""
-    in_order: bool = False
-    """Whether each of its senders sees a track's records in their order."""
-
-    def __str__(self) -> str:
-        return f"node {self.name!r} ({self.line})"
-
-
-class Link(NamedTuple):
-    source: str
-    output: str
-    target: str
-    input: str
 
 
 class Node:
@@ -75,19 +34,19 @@ class Node:
         whole: "Node | None" = None,
     ) -> None:
         self.name = name
-        self._flow, self._ports, self._whole = flow, {"input": inputs, "output": outputs}, whole
+        self.flow, self.ports, self.whole = flow, {"input": inputs, "output": outputs}, whole
 
     def __repr__(self) -> str:
         return f"<Node {self.name!r}>"
 
     def __getitem__(self, port: str) -> "Node":
-        inputs, outputs = ({port: p[port]} if port in p else {} for p in self._ports.values())
+        inputs, outputs = ({port: p[port]} if port in p else {} for p in self.ports.values())
         if not inputs and not outputs:
-            known = "; ".join(f"{s}s: {', '.join(p) or 'none'}" for s, p in self._ports.items())
+            known = "; ".join(f"{s}s: {', '.join(p) or 'none'}" for s, p in self.ports.items())
             raise UsageError(
                 f"{calling_line()}: node {self.name!r} has no port {port!r} ({known})."
             )
-        return Node(self._flow, self.name, inputs, outputs, self)
+        return Node(self.flow, self.name, inputs, outputs, self)
 
     def __rshift__(self, other: Any) -> Any:
         if isinstance(other, list | tuple):
@@ -97,23 +56,23 @@ class Node:
                 f"{calling_line()}: node {self.name!r} can be linked only to a node, not to "
                 f"{other!r:.60}.\nMake one with flow.node(operation) or flow.sink(sink)."
             )
-        if other._flow is not self._flow:
+        if other.flow is not self.flow:
             raise UsageError(
                 f"{calling_line()}: nodes {self.name!r} and {other.name!r} are in different "
                 "workflows.\nTo use one workflow in another: outer.node(inner)."
             )
-        self._flow._link(Link(*self._port("output"), *other._port("input")))
-        return other._whole or other
+        self.flow.link(Link(*self.only_port("output"), *other.only_port("input")))
+        return other.whole or other
 
     def __rrshift__(self, others: Sequence["Node"]) -> "Node":
         if not isinstance(others, list | tuple) or not all(isinstance(n, Node) for n in others):
             return NotImplemented
         for other in others:
             _ = other >> self
-        return self._whole or self
+        return self.whole or self
 
-    def _port(self, side: str) -> tuple[str, str]:
-        ports = self._ports[side]
+    def only_port(self, side: str) -> tuple[str, str]:
+        ports = self.ports[side]
         ports = {port: end for port, end in ports.items() if port not in SIDE_PORTS} or ports
         if len(ports) == 1:
             return next(iter(ports.values()))
@@ -127,13 +86,13 @@ class Workflow:
 
     def __init__(self, name: str) -> None:
         self.name = check_name(name, "A workflow")
-        self._steps: dict[str, Step] = {}
-        self._links: list[Link] = []
-        self._ports: dict[str, dict[str, str]] = {"input": {}, "output": {}}
+        self.specs: dict[str, NodeSpec] = {}
+        self.links: list[Link] = []
+        self.ports: dict[str, dict[str, str]] = {"input": {}, "output": {}}
         self._taken: set[str] = set()
 
     def __repr__(self) -> str:
-        return f"<Workflow {self.name!r} of {len(self._steps)} nodes>"
+        return f"<Workflow {self.name!r} of {len(self.specs)} nodes>"
 
     def node(
         self,
@@ -152,10 +111,16 @@ class Workflow:
                 f"{calling_line()}: a node takes an instance of ab.Operation, such as "
                 f"ops.Map(function) or Rate(), not {operation!r:.60}."
             )
-        kind = type(operation).__name__
-        ins, outs = (_check_ports(kind, side, operation) for side in ("inputs", "outputs"))
+        return self.add_operation(operation, type(operation).__name__.lower(), strategy, name)
+
+    def add_operation(
+        self, operation: Operation, kind: str, strategy: Strategy | None, name: str | None
+    ) -> Node:
+        """Add an operation whose node, unless it has a name, is named after `kind`."""
+        label = type(operation).__name__
+        ins, outs = (_check_ports(label, side, operation) for side in ("inputs", "outputs"))
         strategy = strategy or operation.strategy
-        return self._add(name, kind.lower(), copy.copy(operation), strategy, ins, outs, kind)
+        return self._add(name, kind, copy.copy(operation), strategy, ins, outs, label)
 
     def source(
         self,
@@ -182,14 +147,12 @@ class Workflow:
         if readers and readers > MAX_WORKERS:
             raise UsageError(f"readers can be at most {MAX_WORKERS:,}, not {readers:,}.")
         gates = [after] if isinstance(after, Node) else list(after)
-        if not all(
-            isinstance(n, Node) and n._flow is self and n.name in self._steps for n in gates
-        ):
+        if not all(isinstance(n, Node) and n.flow is self and n.name in self.specs for n in gates):
             raise UsageError(f"{calling_line()}: after= takes nodes of this workflow.")
         extras = {"source": source, "readers": readers or 0, "batch_size": batch_size}
         extras["after"] = tuple(node.name for node in gates)
         node = self._add(name, "source", Identity(), strategy, (), ("out",), str(source), **extras)
-        node._ports["output"]["unreadable"] = node.name, "unreadable"
+        node.ports["output"]["unreadable"] = node.name, "unreadable"
         return node
 
     def sink(
@@ -219,26 +182,27 @@ class Workflow:
         """For a workflow that is used as a node: give the node that is one of its outputs."""
         return self._port("output", port)
 
-    def deploy(self, cluster: "Owner", *, drop: Iterable[str] = ()) -> "Job":
+    def deploy(self, cluster: Owner, *, drop: Iterable[str] = ()) -> Job:
         """Start the job, or go on with the one of this name, matching its nodes by name.
 
         `drop` names the stored nodes that are gone for good, with their state.
         """
-        from anabranch.flows.deployment import deploy
-        from anabranch.flows.job import Job
+        return deploy(self.name, self.plan(), cluster, drop, Job)
 
-        return deploy(self, cluster, drop, Job)
+    def plan(self) -> NodePlan:
+        """Check the graph as a whole, and give its nodes in order."""
+        if not self.specs:
+            raise UsageError(
+                f"The workflow {self.name!r} has no nodes. Start with flow.source(...)."
+            )
+        return plan_of(self.specs, self.links)
 
     def to_dot(self) -> str:
         """Give the graph in Graphviz's language."""
-        from anabranch.flows.drawing import to_dot
-
-        return to_dot(self.name, self._steps, self._links)
+        return to_dot(self.name, self.specs, self.links)
 
     def _repr_svg_(self) -> str:
-        from anabranch.flows.drawing import to_svg
-
-        return to_svg(self._steps, self._links)
+        return to_svg(self.specs, self.links)
 
     def _add(
         self,
@@ -258,7 +222,9 @@ class Workflow:
             )
         chosen = self._take_name(name, kind)
         own = (operation, strategy, inputs, outputs, label)
-        self._steps[chosen] = Step(chosen, kind, name is not None, calling_line(), *own, **extras)
+        self.specs[chosen] = NodeSpec(
+            chosen, kind, name is not None, calling_line(), *own, **extras
+        )
         ins, outs = ({port: (chosen, port) for port in ports} for ports in (inputs, outputs))
         return Node(self, chosen, ins, outs)
 
@@ -272,48 +238,48 @@ class Workflow:
         return name
 
     def _port(self, side: str, port: str) -> Node:
-        if port not in self._ports[side]:
+        if port not in self.ports[side]:
             node = self._add(f"{side} {port}", side, Identity(), None, ("in",), ("out",), side)
-            self._ports[side][port] = node.name
-        name = self._ports[side][port]
+            self.ports[side][port] = node.name
+        name = self.ports[side][port]
         if side == "input":
             return Node(self, name, {}, {"out": (name, "out")})
         return Node(self, name, {"in": (name, "in")}, {})
 
     def _nest(self, inner: "Workflow", name: str | None) -> Node:
         chosen = self._take_name(name, inner.name)
-        renamed = {old: self._take_name(f"{chosen}/{old}", "") for old in list(inner._steps)}
+        renamed = {old: self._take_name(f"{chosen}/{old}", "") for old in list(inner.specs)}
         for old, new in renamed.items():
-            step = inner._steps[old]
+            spec = inner.specs[old]
             prefix = inner.name if name is None else chosen
-            kind = f"{prefix}/{old if step.named else step.kind}"
-            named, after = step.named and bool(name), tuple(map(renamed.__getitem__, step.after))
-            self._steps[new] = replace(step, name=new, kind=kind, named=named, after=after)
-        for link in list(inner._links):
-            self._links.append(
+            kind = f"{prefix}/{old if spec.named else spec.kind}"
+            named, after = spec.named and bool(name), tuple(map(renamed.__getitem__, spec.after))
+            self.specs[new] = replace(spec, name=new, kind=kind, named=named, after=after)
+        for link in list(inner.links):
+            self.links.append(
                 link._replace(source=renamed[link.source], target=renamed[link.target])
             )
         ins, outs = (
-            {port: (renamed[node], own) for port, node in inner._ports[side].items()}
+            {port: (renamed[node], own) for port, node in inner.ports[side].items()}
             for side, own in (("input", "in"), ("output", "out"))
         )
         return Node(self, chosen, ins, outs)
 
-    def _link(self, link: Link) -> None:
+    def link(self, link: Link) -> None:
         pair = f"{link.source!r} >> {link.target!r}"
-        if link in self._links:
+        if link in self.links:
             raise UsageError(
                 f"{calling_line()}: {pair} is linked twice, which would repeat records."
             )
         reached = [link.target]
         for node in reached:
-            reached += {x.target for x in self._links if x.source == node}.difference(reached)
+            reached += {x.target for x in self.links if x.source == node}.difference(reached)
         if link.source in reached:
             raise UsageError(
                 f"{calling_line()}: {pair} would close a cycle, and a workflow has none.\n"
                 "The workers of one node may talk in cycles: write a strategy, or use vats."
             )
-        self._links.append(link)
+        self.links.append(link)
 
 
 def check_name(name: Any, what: str) -> str:

@@ -16,7 +16,7 @@ from anabranch.vats.containers import Dict, Matrix, Set
 from anabranch.vats.containers.tracking import is_mutable, restored
 
 _ABSENT: Any = object()
-Pieces = Iterable[tuple[Any, Any]]
+KeyedPieces = Iterable[tuple[Any, Any]]
 
 
 class Element:
@@ -48,10 +48,10 @@ class Partitioned(Element):
         super().__init__(field, sample)
         self.keyed = tuple(getattr(sample, "keyed_methods", self.keyed))
 
-    def split(self, whole: Any) -> Pieces:
+    def split(self, whole: Any) -> KeyedPieces:
         return dict(whole.split_by_key()).items()
 
-    def joined(self, pieces: Pieces) -> Any:
+    def joined(self, pieces: KeyedPieces) -> Any:
         whole = self.factory()
         for key, piece in pieces:
             whole.absorb(key, piece)
@@ -63,7 +63,7 @@ class Partitioned(Element):
     def pieces(self, shard: Any) -> list[tuple[Any, Any]]:
         return list(dict.items(shard))
 
-    def put(self, shard: Any, pieces: Pieces) -> None:
+    def put(self, shard: Any, pieces: KeyedPieces) -> None:
         shard.update(pieces)
 
     def remove(self, shard: Any, keys: Iterable[Any]) -> None:
@@ -105,7 +105,7 @@ class _Unwatched(Dict[Any, Any]):
     get, pop, setdefault = dict.get, dict.pop, dict.setdefault  # type: ignore[assignment]
 
 
-class _Mapping(Partitioned):
+class _PartitionedMapping(Partitioned):
     keyed, has_order = ("get", "pop", "setdefault"), True
 
     def __init__(self, field: Field[Any], sample: Any) -> None:
@@ -114,13 +114,13 @@ class _Mapping(Partitioned):
         self._empty.clear()
         self._is_plain = type(sample) is dict
 
-    def split(self, whole: Any) -> Pieces:
+    def split(self, whole: Any) -> KeyedPieces:
         return dict.items(whole)
 
     def by_key(self, whole: Any) -> dict[Any, Any]:
         return whole if type(whole) is dict else super().by_key(whole)
 
-    def joined(self, pieces: Pieces) -> Any:
+    def joined(self, pieces: KeyedPieces) -> Any:
         dict.update(whole := self._empty.copy(), pieces)
         return whole
 
@@ -152,25 +152,25 @@ class _Mapping(Partitioned):
         )
 
 
-class _Members(Partitioned):
+class _PartitionedSet(Partitioned):
     keyed = ("add", "discard", "remove")
 
-    def split(self, whole: Any) -> Pieces:
+    def split(self, whole: Any) -> KeyedPieces:
         return dict.fromkeys(whole).items()
 
-    def joined(self, pieces: Pieces) -> Any:
+    def joined(self, pieces: KeyedPieces) -> Any:
         return {key for key, _ in pieces}
 
 
-class _Rows(Partitioned):
+class _PartitionedMatrix(Partitioned):
     """A Matrix saves by cells, so tasks use the shard itself."""
 
     keyed = ("row",)
 
-    def split(self, whole: Any) -> Pieces:
+    def split(self, whole: Any) -> KeyedPieces:
         return [(index, whole.row(index)) for index in whole.rows()]
 
-    def joined(self, pieces: Pieces) -> Any:
+    def joined(self, pieces: KeyedPieces) -> Any:
         self.put(whole := Matrix(), pieces)
         return whole
 
@@ -180,7 +180,7 @@ class _Rows(Partitioned):
     def pieces(self, shard: Any) -> list[tuple[Any, Any]]:
         return list(self.split(shard))
 
-    def put(self, shard: Any, pieces: Pieces) -> None:
+    def put(self, shard: Any, pieces: KeyedPieces) -> None:
         for index, row in pieces:
             for column, value in row.items():
                 shard[index, column] = value
@@ -196,9 +196,9 @@ class _Rows(Partitioned):
 
 
 _PARTITIONED: dict[type, type[Partitioned]] = {
-    **dict.fromkeys([dict, Counter, defaultdict, Dict], _Mapping),
-    **dict.fromkeys([set, Set], _Members),
-    Matrix: _Rows,
+    **dict.fromkeys([dict, Counter, defaultdict, Dict], _PartitionedMapping),
+    **dict.fromkeys([set, Set], _PartitionedSet),
+    Matrix: _PartitionedMatrix,
 }
 
 
@@ -219,8 +219,8 @@ def element_of(field: Field[Any]) -> Element | str:
     return Partitioned(field, sample)
 
 
-class Counts(Dict[Any, Any], Counter[Any]):
-    """A replica of a Counter. Stores name this class and the next."""
+class CounterReplica(Dict[Any, Any], Counter[Any]):
+    """A replica of a Counter."""
 
     __or__, __ror__, __ior__ = Counter.__or__, dict.__ror__, Counter.__ior__
 
@@ -238,7 +238,7 @@ class Counts(Dict[Any, Any], Counter[Any]):
         return repr(self.copy())
 
 
-class Defaults(Dict[Any, Any]):
+class DefaultDictReplica(Dict[Any, Any]):
     """A replica of a defaultdict. Its factory is code, so it is set anew at each start."""
 
     __slots__ = ("default_factory",)
@@ -254,7 +254,12 @@ class Defaults(Dict[Any, Any]):
         return defaultdict(getattr(self, "default_factory", None), self)
 
 
-_TRACKED: Mapping[type, Any] = {dict: Dict, set: Set, Counter: Counts, defaultdict: Defaults}
+_TRACKED: Mapping[type, Any] = {
+    dict: Dict,
+    set: Set,
+    Counter: CounterReplica,
+    defaultdict: DefaultDictReplica,
+}
 
 
 def tracked(replica: Any) -> Any:
@@ -264,13 +269,13 @@ def tracked(replica: Any) -> Any:
     if kind is Set:
         return Set(replica)
     Dict.update(kept := kind(), replica)
-    if kind is Defaults:
+    if kind is DefaultDictReplica:
         kept.default_factory = replica.default_factory
     return kept
 
 
 def untracked(value: Any) -> Any:
     """The reverse, for a value that leaves its worker. It may share its entries."""
-    if type(value) in (Counts, Defaults):
+    if type(value) in (CounterReplica, DefaultDictReplica):
         return value.copy()
     return dict(value) if type(value) is Dict else set(value) if type(value) is Set else value

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anabranch.base.errors import UsageError
-from anabranch.base.hints import signature_of
 from anabranch.base.keys import stable_hash
 from anabranch.programs.compiler import cutting, trees
 from anabranch.programs.compiler.accesses import Accesses
@@ -19,6 +18,7 @@ from anabranch.programs.compiler.flatten import Flattener
 from anabranch.programs.compiler.generate import Generator, part_variables
 from anabranch.programs.compiler.source import Subject, Unit, definition_of
 from anabranch.programs.elements import Element
+from anabranch.shipping.hints import signature_of
 from anabranch.vats.containers.tracking import is_mutable
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from anabranch.vats.owner import Owner
 
 
-class Gather(NamedTuple):
+class GatherSpec(NamedTuple):
     """What a task that runs on all workers needs besides its code."""
 
     how: str
@@ -49,7 +49,7 @@ class TaskElement:
     """The variables that flow into it."""
     next: tuple[int, ...]
     """The numbers of the method's tasks that may follow it."""
-    gather: Gather | None = None
+    gather: GatherSpec | None = None
 
 
 class Dataflow(NamedTuple):
@@ -59,7 +59,7 @@ class Dataflow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Method:
+class CompiledMethod:
     name: str
     tasks: list[TaskElement]
     code: types.CodeType
@@ -74,7 +74,9 @@ class Method:
 class Graph:
     """A compiled class. In a notebook it shows as a picture."""
 
-    def __init__(self, subject: Subject, methods: dict[str, Method], deep: set[str]) -> None:
+    def __init__(
+        self, subject: Subject, methods: dict[str, CompiledMethod], deep: set[str]
+    ) -> None:
         self.cls, self.constants, self.deep = subject.cls, subject.constants, deep
         self.methods = methods
         self.elements: dict[str, Element] = subject.elements
@@ -152,7 +154,7 @@ def compile(cls: type, /, *args: Any, **kwargs: Any) -> Graph:
     return Graph(subject, methods, deep)
 
 
-def _compile(unit: Unit, deep: set[str]) -> Method:
+def _compile(unit: Unit, deep: set[str]) -> CompiledMethod:
     function, accesses = unit.functions[0], Accesses(unit)
     body, names = unit.read(function, inlined=False)
     accesses.check(body)
@@ -171,12 +173,12 @@ def _compile(unit: Unit, deep: set[str]) -> Method:
     version = stable_hash((ast.unparse(module), *((t.element, t.access, t.gather) for t in tasks)))
     key = None if cut.routing else getattr(cut.tasks[0].place, "key", None)
     parameter = next((old for old, new in names.items() if new == getattr(key, "id", None)), None)
-    return Method(
+    return CompiledMethod(
         unit.name, tasks, build, unit.functions, version, generator.checks_keys, parameter
     )
 
 
-def _describe(method: str, task: cutting.Task, cut: cutting.Cut) -> TaskElement:
+def _describe(method: str, task: cutting.CutTask, cut: cutting.Cut) -> TaskElement:
     number, place, gather = cut.tasks.index(task), task.place, None
     following = [n for op in task.ops for n in op.next] if task.ops else [task.first]
     element, access, key = (place.element, place.access, place.text) if place else (None, None, "")
@@ -184,7 +186,7 @@ def _describe(method: str, task: cutting.Task, cut: cutting.Cut) -> TaskElement:
         how, held, *more = task.first.node.value.args
         element, access = held.attr, "global"
         lends = how.value in ("whole", "copies") or (how.value == "map" and _gives_parts(more[0]))
-        gather = Gather(
+        gather = GatherSpec(
             how.value, tuple(part_variables(task)), task.first.node.targets[0].id, lends
         )
     return TaskElement(

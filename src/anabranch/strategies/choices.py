@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from anabranch.flows.context import Context
-from anabranch.flows.hotkeys import HotKeys
-from anabranch.flows.strategy import Batch, Worker, hashes_of, keys_of
+from anabranch.flows.context import Batch, Context, Worker
+from anabranch.flows.routing import hashes_of, keys_of
+from anabranch.flows.status.hotkeys import HotKeys
 from anabranch.strategies.splitting import Splitting
 
 _EPSILON = 1e-4

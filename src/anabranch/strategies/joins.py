@@ -11,9 +11,9 @@ from typing import Any
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
-from anabranch.flows.context import Context
-from anabranch.flows.layout import Deploying
-from anabranch.flows.strategy import Batch, Strategy, Worker, deal, keys_of, scatter
+from anabranch.flows.context import Batch, Context, Deploying, Worker
+from anabranch.flows.routing import deal, keys_of, scatter
+from anabranch.flows.strategy import Strategy
 from anabranch.vats.containers import Dict, List
 
 _OTHER = {"left": "right", "right": "left"}

@@ -4,10 +4,11 @@ from operator import itemgetter
 from typing import Any
 
 from anabranch.base.keys import stable_hash
-from anabranch.flows.context import Context
-from anabranch.flows.layout import Deploying
-from anabranch.flows.operation import DROP, has
-from anabranch.flows.strategy import Batch, Strategy, Worker, keys_of, scatter
+from anabranch.flows.callbacks import has
+from anabranch.flows.context import Batch, Context, Deploying, Worker
+from anabranch.flows.operation import DROP
+from anabranch.flows.routing import keys_of, scatter
+from anabranch.flows.strategy import Strategy
 from anabranch.vats.containers import Dict
 from anabranch.vats.verbs import now
 

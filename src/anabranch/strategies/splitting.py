@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from anabranch.base.checks import require_seconds
 from anabranch.base.errors import UsageError
-from anabranch.flows.context import Context
-from anabranch.flows.layout import Deploying
-from anabranch.flows.operation import has, is_stateful
-from anabranch.flows.strategy import Batch, Strategy, Worker, deal, scatter
+from anabranch.flows.callbacks import has, is_stateful
+from anabranch.flows.context import Batch, Context, Deploying, Worker
+from anabranch.flows.routing import deal, scatter
+from anabranch.flows.strategy import Strategy
 from anabranch.strategies.keyed import MOVED, Keyed, States
 from anabranch.vats.containers import Dict
 

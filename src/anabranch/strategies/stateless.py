@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from anabranch.flows.context import Context
-from anabranch.flows.layout import Deploying
-from anabranch.flows.strategy import Batch, Local, Strategy, Worker, deal
+from anabranch.flows.context import Batch, Context, Deploying, Worker
+from anabranch.flows.routing import deal
+from anabranch.flows.strategy import Local, Strategy
 
 
 class RepartitionedOutput(Local):

@@ -20,8 +20,8 @@ class CallSink(Sink[Any]):
     def __str__(self) -> str:
         return f"calls({self._details[0]._name})"
 
-    def step(self, *, wanted: bool = False) -> plan.Call:
-        return plan.Call(Label.here("call", self._details[0]._name), *self._details, wanted)
+    def step(self, *, wanted: bool = False) -> plan.CallStep:
+        return plan.CallStep(Label.here("call", self._details[0]._name), *self._details, wanted)
 
     def begin(self) -> NoReturn:
         raise UsageError(
@@ -51,12 +51,12 @@ class _Failed:
         return self.record
 
 
-def in_client(step: plan.Call) -> list[plan.RecordStep]:
-    calling = plan.MapBatches(step.label, partial(_call, step), size=4096)
-    return [calling, plan.Map(step.label, _result, step.on_error)]
+def in_client(step: plan.CallStep) -> list[plan.RecordStep]:
+    calling = plan.MapBatchesStep(step.label, partial(_call, step), size=4096)
+    return [calling, plan.MapStep(step.label, _result, step.on_error)]
 
 
-def _call(step: plan.Call, records: list[Any]) -> list[Any]:
+def _call(step: plan.CallStep, records: list[Any]) -> list[Any]:
     from anabranch.vats import bulk, verbs
 
     outcomes = verbs.wait(bulk.call_all(step.method, records, step.star, step.wanted))

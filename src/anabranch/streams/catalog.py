@@ -15,21 +15,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from anabranch.base.errors import CollectionError, OutputExistsError, UsageError
-from anabranch.base.home import user_folder
-from anabranch.base.locations import Location
-from anabranch.base.scratch import Scratch
-from anabranch.streams.collection import Collection, Stored
+from anabranch.base.system.home import user_folder
+from anabranch.base.system.locations import Location
+from anabranch.base.system.scratch import Scratch
+from anabranch.streams.collection import Collection, CollectionSource
 from anabranch.streams.engine import Engine
-from anabranch.streams.fusion import Outlet
-from anabranch.streams.outlets import Save
-from anabranch.streams.pieces import FilePiece
+from anabranch.streams.planning.pieces import FilePiece
 from anabranch.streams.registry import resolve
+from anabranch.streams.tasks.fusion import Outlet
+from anabranch.streams.tasks.outlets import Save
 
 if TYPE_CHECKING:
-    from anabranch.streams.job import Job
-    from anabranch.streams.stages import Stage
+    from anabranch.streams.planning.stages import Stage
+    from anabranch.streams.running.job import BatchJob
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 named our classes by their paths, and format 2 by their stored names."""
 
 
 class Catalog(ABC):
@@ -50,7 +51,7 @@ class Catalog(ABC):
 
     @abstractmethod
     def save(
-        self, job: "Job", stages: Sequence["Stage"], name: str | None, overwrite: bool
+        self, job: "BatchJob", stages: Sequence["Stage"], name: str | None, overwrite: bool
     ) -> Collection[Any]: ...
 
     @abstractmethod
@@ -96,7 +97,7 @@ class FileCatalog(Catalog):
         return engine is self.writer or engine.reaches(self._folder.scope)
 
     def save(
-        self, job: "Job", stages: Sequence["Stage"], name: str | None, overwrite: bool
+        self, job: "BatchJob", stages: Sequence["Stage"], name: str | None, overwrite: bool
     ) -> Collection[Any]:
         if name and not overwrite and self._manifest(name).exists():
             raise name_taken(name)
@@ -133,7 +134,9 @@ class FileCatalog(Catalog):
         self, name: str | None, folder: Location, spans: list[Any], remove: Any
     ) -> Collection[Any]:
         pieces = [FilePiece(folder / file, *rest) for file, *rest in spans]
-        return Collection(Stored(name, pieces, self.engine, self.writer, folder.scope, remove))
+        return Collection(
+            CollectionSource(name, pieces, self.engine, self.writer, folder.scope, remove)
+        )
 
     def _manifest(self, name: str) -> Location:
         return self._folder / f"{name}.json"

@@ -7,15 +7,15 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from anabranch.base.errors import CollectionError, UsageError
-from anabranch.base.locations import Scope
+from anabranch.base.system.locations import Reach
 from anabranch.streams.engine import Engine
-from anabranch.streams.feeds import SourceFeed
-from anabranch.streams.pieces import EngineSource, Piece, Pieces, from_pieces, records_of
 from anabranch.streams.plan import Label, Plan
-from anabranch.streams.stages import Assignment, Batches, Feed, Input, Stage, Wave
+from anabranch.streams.planning.feeds import SourceFeed
+from anabranch.streams.planning.pieces import EngineSource, Piece, Pieces, from_pieces, records_of
+from anabranch.streams.planning.stages import Assignment, Batches, Feed, Input, Stage, Wave
 
 if TYPE_CHECKING:
-    from anabranch.streams.job import Job
+    from anabranch.streams.running.job import BatchJob
     from anabranch.streams.stream import Stream
 
 T = TypeVar("T", covariant=True)
@@ -36,7 +36,7 @@ def shipping_to(engine: Engine) -> Iterator[None]:
         _shipping.engine = outer
 
 
-class Stored(Pieces, EngineSource):
+class CollectionSource(Pieces, EngineSource):
     """A collection as a source. A plan that holds it keeps an unnamed collection alive."""
 
     def __init__(
@@ -45,19 +45,19 @@ class Stored(Pieces, EngineSource):
         pieces: Sequence[Piece],
         engine: Engine | None = None,
         holder: Engine | None = None,
-        scope: Scope = "anywhere",
+        scope: Reach = "anywhere",
         remove: Callable[[], object] | None = None,
     ) -> None:
         """The workers of `holder` can read the pieces, and so can any that reach `scope`."""
         super().__init__(pieces)
         self.name, self.engine, self.holder, self.remove = name, engine, holder, remove
         self._scope, self.dropped = scope, False
-        self.copies: dict[Engine, Stored] = {}
+        self.copies: dict[Engine, CollectionSource] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         engine = getattr(_shipping, "engine", None)
         source = self if engine is None or self.readable_by(engine) else self._copy_for(engine)
-        return Stored, (self.name, source.partitions())
+        return CollectionSource, (self.name, source.partitions())
 
     def __str__(self) -> str:
         return f"collection({self.name or ''})"
@@ -71,9 +71,9 @@ class Stored(Pieces, EngineSource):
         return engine is self.holder or engine.reaches(self._scope)
 
     def feed(self, label: Label) -> Feed:
-        return _StoredFeed(label, self)
+        return _CollectionFeed(label, self)
 
-    def _copy_for(self, engine: Engine) -> "Stored":
+    def _copy_for(self, engine: Engine) -> "CollectionSource":
         if engine.catalog(named=False).writer is not engine:
             raise CollectionError(
                 f"the workers of {engine} cannot reach this {self}; "
@@ -86,24 +86,24 @@ class Stored(Pieces, EngineSource):
         return self.copies[engine]
 
 
-class _StoredFeed(SourceFeed):
+class _CollectionFeed(SourceFeed):
     readable = True
 
-    def __init__(self, label: Label, stored: Stored) -> None:
+    def __init__(self, label: Label, stored: CollectionSource) -> None:
         super().__init__(label, stored)
         self._stored, self.inlet = stored, from_pieces
 
     def readable_by(self, engine: Engine) -> bool:
         return self._stored.readable_by(engine)
 
-    def waves(self, job: "Job", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
         pieces = self._stored.pieces
         if stage.engine is not self._stored.holder or any(p.block is None for p in pieces):
             return super().waves(job, stage, paced)
         # As blocks, they let the engine run each task where its data is.
         return iter([[Assignment(([],), [Input(piece.block, piece.rows)]) for piece in pieces]])
 
-    def direct(self, job: "Job", paced: bool) -> Batches:
+    def direct(self, job: "BatchJob", paced: bool) -> Batches:
         return records_of(frame for piece in self._stored.pieces for frame in piece.frames())
 
 
@@ -115,7 +115,7 @@ class Collection(Generic[T]):
     `drop`.
     """
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: CollectionSource) -> None:
         self._stored = stored
 
     @property

@@ -15,13 +15,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
-from anabranch.base.locations import Location, PathLike, Scope
 from anabranch.base.sizes import MB, parse_size
+from anabranch.base.system.locations import Location, PathLike, Reach
 
 if TYPE_CHECKING:
     from anabranch.streams.catalog import Catalog
     from anabranch.streams.collection import Collection
-    from anabranch.streams.program import Program
+    from anabranch.streams.tasks.program import Program
 
 Block = Any
 """An engine's handle on one output of one task. It is needed for as long as it is referenced."""
@@ -118,7 +118,7 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """Stop what this engine started. It may be used again afterwards."""
 
-    def reaches(self, scope: Scope) -> bool:
+    def reaches(self, scope: Reach) -> bool:
         if scope == "process":
             return self.in_process
         return scope == "anywhere" or self.shares_disk()

@@ -2,11 +2,11 @@
 
 from typing import Any, TypedDict, get_args
 
-from anabranch.base.bindings import freeze
 from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import Sink
-from anabranch.streams.plan import Clock, Function, How, Join, Label, Plan, TimedJoin
-from anabranch.streams.windows import Duration, bounds_of
+from anabranch.shipping.bindings import freeze
+from anabranch.streams.plan import Function, How, JoinStep, Label, Plan, TimedJoinStep, TimeSpec
+from anabranch.streams.time.windows import Duration, bounds_of
 
 
 class JoinOptions(TypedDict, total=False):
@@ -24,7 +24,7 @@ class JoinOptions(TypedDict, total=False):
 
 def join_step(
     other: Plan, left_key: Function, right_key: Function, how: How, options: JoinOptions
-) -> Join:
+) -> JoinStep:
     for name in options.keys() - JoinOptions.__annotations__.keys():
         raise TypeError(f"join() got an unexpected keyword argument {name!r}")
     if how not in get_args(How):
@@ -33,9 +33,11 @@ def join_step(
     node: dict[str, Any] = {"strategy": options.get("strategy"), "name": options.get("name")}
     time = options.get("time")
     rest = options.get("lateness", 0), options.get("idle"), options.get("late")
-    left, right = (Clock.of(t, *rest) for t in (time if isinstance(time, tuple) else (time, time)))
+    left, right = (
+        TimeSpec.of(t, *rest) for t in (time if isinstance(time, tuple) else (time, time))
+    )
     if (within := options.get("within")) is not None:
-        return TimedJoin(*plain, how, bounds_of(within), (left, right), **node)
+        return TimedJoinStep(*plain, how, bounds_of(within), (left, right), **node)
     if time is not None:
         raise UsageError("time= needs within=, the seconds that a pair may be apart.")
-    return Join(*plain, how, **node)
+    return JoinStep(*plain, how, **node)

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from anabranch.base.errors import UsageError
-from anabranch.connectors.source import Batch
-from anabranch.streams import terminals
-from anabranch.streams.context import Context
+from anabranch.connectors.source import SourceBatch
 from anabranch.streams.engine import Block, Engine
-from anabranch.streams.frames import Frame, checked
-from anabranch.streams.inlets import Partitions
-from anabranch.streams.pieces import EngineSource, records_of
 from anabranch.streams.plan import Label, Plan
-from anabranch.streams.stages import Assignment, Feed, Input, Stage, Wave
+from anabranch.streams.planning.pieces import EngineSource, records_of
+from anabranch.streams.planning.stages import Assignment, Feed, Input, Stage, Wave
+from anabranch.streams.running import terminals
 from anabranch.streams.stream import Stream, plan_of
+from anabranch.streams.tasks.context import TaskContext
+from anabranch.streams.tasks.frames import Frame, checked
+from anabranch.streams.tasks.inlets import Partitions
 
 if TYPE_CHECKING:
-    from anabranch.streams.job import Job
+    from anabranch.streams.running.job import BatchJob
 
 R = TypeVar("R")
 
@@ -57,8 +57,8 @@ class _Native(EngineSource):
         return f"stream({self._name})"
 
 
-def _from_lists(context: Context, inputs: list[Iterable[list[Any]]], index: int) -> Partitions:
-    yield index, map(Batch, inputs[0])
+def _from_lists(context: TaskContext, inputs: list[Iterable[list[Any]]], index: int) -> Partitions:
+    yield index, map(SourceBatch, inputs[0])
 
 
 class _NativeFeed(Feed):
@@ -66,6 +66,6 @@ class _NativeFeed(Feed):
         self.label, self.description, self.inlet = label, str(source), _from_lists
         self._source = source
 
-    def waves(self, job: "Job", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
         blocks = self._source.partitions()
         yield [Assignment((index,), [Input(block, None)]) for index, block in enumerate(blocks)]

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from anabranch.base.bindings import freeze
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import UsageError
 from anabranch.base.usercode import calling_line, name_of
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source
+from anabranch.shipping.bindings import freeze
 
 if TYPE_CHECKING:
-    from anabranch.streams.collector import Collector
+    from anabranch.streams.collecting.collector import Collector
     from anabranch.streams.engine import Chooser, Engine
-    from anabranch.streams.windows import Windows
+    from anabranch.streams.time.windows import Windows
 
 Function = Callable[..., Any]
 How = Literal["inner", "left", "right", "outer"]
@@ -77,71 +77,71 @@ class RecordStep(Step):
     on_error: Divert | None = None
 
 
-class Map(RecordStep):
+class MapStep(RecordStep):
     pass
 
 
-class Filter(RecordStep):
+class FilterStep(RecordStep):
     pass
 
 
-class FlatMap(RecordStep):
+class FlatMapStep(RecordStep):
     pass
 
 
-class Peek(RecordStep):
+class PeekStep(RecordStep):
     pass
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MapBatches(RecordStep):
+class MapBatchesStep(RecordStep):
     size: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StatefulMap(RecordStep):
+class StatefulMapStep(RecordStep):
     key: Function
     initial: Function
-    clock: "Clock | None" = None
+    clock: "TimeSpec | None" = None
     ttl: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
-class Distinct(Step):
+class DistinctStep(Step):
     key: Function | None
 
 
 @dataclass(frozen=True, eq=False)
-class Sorted(Step):
+class SortedStep(Step):
     key: Function | None
     reverse: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Counted(Step):
+class CountedStep(Step):
     count: int
 
 
-class Limit(Counted):
+class LimitStep(CountedStep):
     pass
 
 
-class Skip(Counted):
+class SkipStep(CountedStep):
     pass
 
 
-class Repartition(Counted):
+class RepartitionStep(CountedStep):
     pass
 
 
 @dataclass(frozen=True, eq=False)
-class Collect(Step):
+class CollectStep(Step):
     collector: "Collector[Any, Any]"
     whole: bool = False
     """Whether keys must come out in the order in which they were first seen."""
 
 
-class Clock(NamedTuple):
+class TimeSpec(NamedTuple):
     """How a step tells the time of a record. With no `time`, it is that of its arrival."""
 
     time: Function | None
@@ -150,7 +150,7 @@ class Clock(NamedTuple):
     late: Sink[Any] | None
 
     @classmethod
-    def of(cls, time: Any, lateness: Any, idle: Any, late: Sink[Any] | None) -> "Clock":
+    def of(cls, time: Any, lateness: Any, idle: Any, late: Sink[Any] | None) -> "TimeSpec":
         if time is None and (lateness or idle is not None or late is not None):
             raise UsageError("lateness=, idle= and late= need time=. By arrival, nothing is late.")
         return cls(
@@ -162,16 +162,16 @@ class Clock(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Windowed(Step):
+class WindowedStep(Step):
     windows: "Windows"
-    clock: Clock
+    clock: TimeSpec
     key: Function | None
     collector: "Collector[Any, Any]"
     on_error: Divert | None
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Step):
+class CallStep(Step):
     method: Any
     star: bool
     on_error: Divert | None
@@ -180,36 +180,36 @@ class Call(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Tee(Step):
+class TeeStep(Step):
     sink: Sink[Any]
     branch: "Plan"
 
 
 @dataclass(frozen=True, eq=False)
-class Concat(Step):
+class ConcatStep(Step):
     other: "Plan"
 
 
 @dataclass(frozen=True, eq=False)
-class Join(Step):
+class JoinStep(Step):
     other: "Plan"
     left_key: Function
     right_key: Function
     how: How
 
 
-class Lookup(Join):
+class LookupStep(JoinStep):
     pass
 
 
 @dataclass(frozen=True, eq=False)
-class TimedJoin(Join):
+class TimedJoinStep(JoinStep):
     bounds: tuple[float, float]
-    clocks: tuple[Clock, Clock]
+    clocks: tuple[TimeSpec, TimeSpec]
 
 
 @dataclass(frozen=True, eq=False)
-class WithEngine(Step):
+class WithEngineStep(Step):
     engine: "Engine | Chooser | str"
 
 

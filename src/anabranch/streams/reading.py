@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from anabranch.base.errors import UsageError
-from anabranch.connectors.files import Paths
+from anabranch.connectors.files.finding import Paths
+from anabranch.connectors.files.lines import MAX_LINE
 from anabranch.connectors.items import Items
-from anabranch.connectors.lines import MAX_LINE
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source
 from anabranch.streams.collection import Collection
@@ -61,7 +61,7 @@ def read_text(
     on_error: Divert | None = None,
 ) -> Stream[str]:
     """The lines of text files, without their line ends."""
-    from anabranch.connectors.text import TextSource
+    from anabranch.connectors.files.text import TextSource
 
     source = TextSource(
         paths,
@@ -85,7 +85,7 @@ def read_jsonl(
     on_error: Divert | None = None,
 ) -> Stream[Any]:
     """The JSON value on each line of the files."""
-    from anabranch.connectors.jsonl import JsonlSource
+    from anabranch.connectors.files.jsonl import JsonlSource
 
     source = JsonlSource(
         paths,
@@ -120,7 +120,7 @@ def read_csv(
     at the end of a row) are found from each file unless given. `columns` names the columns of a
     file that has no header. `decimal=","` reads 1,5 as a float or a Decimal.
     """
-    from anabranch.connectors.csv.source import CsvSource
+    from anabranch.connectors.files.csv.source import CsvSource
 
     source = CsvSource(
         paths,
@@ -148,7 +148,7 @@ def read_parquet(
     on_error: Divert | None = None,
 ) -> Stream[dict[str, Any]]:
     """The rows of Parquet files, as dicts of all columns or of those in `columns`."""
-    from anabranch.connectors.parquet import ParquetSource
+    from anabranch.connectors.files.parquet import ParquetSource
 
     source = ParquetSource(
         paths, columns=columns, block_size=block_size, storage_options=storage_options

@@ -1,10 +1,10 @@
 """Find an engine by name. Each name stands for one engine in a process."""
 
-import importlib
 import os
 import threading
 from typing import Any, TypeVar
 
+from anabranch.base import plugins
 from anabranch.base.errors import EngineError, UsageError
 from anabranch.streams.engine import Chooser, Engine
 
@@ -12,10 +12,6 @@ E = TypeVar("E", bound=Engine | Chooser | str)
 
 GROUP = "anabranch.engines"
 
-# Looking through the installed entry points takes longer than a small job, so ours come first.
-_BUILT_IN = {
-    name: name.capitalize() for name in ("inline", "local", "ray", "spark", "dask", "live")
-} | {"mapreduce": "MapReduce"}
 _engines: dict[str, Engine] = {}
 _lock = threading.RLock()
 
@@ -26,7 +22,7 @@ a worker the job's `codec`."""
 
 def check_engine(engine: E) -> E:
     if isinstance(engine, str):
-        if engine not in _BUILT_IN:
+        if engine not in plugins.engines:
             _factory(engine)
     elif not isinstance(engine, Engine | Chooser):
         raise UsageError(
@@ -49,12 +45,13 @@ def resolve(engine: Engine | str | None) -> Engine:
 
 
 def _factory(name: str) -> Any:
-    if name in _BUILT_IN:
-        return getattr(importlib.import_module(GROUP), _BUILT_IN[name])
+    # Looking through the installed entry points takes longer than a small job, so ours come first.
+    if name in plugins.engines:
+        return plugins.engines.load(name)
     from importlib.metadata import entry_points
 
     installed = entry_points(group=GROUP)
     if name not in installed.names:
-        known = ", ".join(sorted({*_BUILT_IN, *installed.names}))
+        known = ", ".join(sorted({*plugins.engines, *installed.names}))
         raise EngineError(f"There is no engine named {name!r}.\nThe engines are: {known}.")
     return installed[name].load()

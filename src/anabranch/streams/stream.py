@@ -4,26 +4,33 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, Literal, TypeGuard, TypeVar, Unpack, overload
 
-from anabranch.base.bindings import freeze
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import EmptyError, UsageError
 from anabranch.base.extras import import_extra
 from anabranch.connectors.discard import DiscardSink
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import BATCH
-from anabranch.streams import collectors, plan, terminals
+from anabranch.shipping.bindings import freeze
+from anabranch.streams import plan
 from anabranch.streams.calls import CallSink
+from anabranch.streams.collecting import standard
+from anabranch.streams.collecting.collector import (
+    ByKeyCollector,
+    Collector,
+    check_collector,
+    optional,
+)
+from anabranch.streams.collecting.reductions import Nothing, Reduce
 from anabranch.streams.collection import Collection
-from anabranch.streams.collector import ByKeyCollector, Collector, check_collector, optional
 from anabranch.streams.engine import Chooser, Engine
 from anabranch.streams.joins import JoinOptions, join_step
-from anabranch.streams.plan import Clock, Divert, How, Label, Plan, check_divert, check_sink
-from anabranch.streams.reductions import Nothing, Reduce
+from anabranch.streams.plan import Divert, How, Label, Plan, TimeSpec, check_divert, check_sink
+from anabranch.streams.planning.tee import Branch
+from anabranch.streams.planning.whole_plans import plan_engine
 from anabranch.streams.registry import check_engine
-from anabranch.streams.tee import Branch
-from anabranch.streams.whole_plans import plan_engine
+from anabranch.streams.running import terminals
+from anabranch.streams.time.windows import Duration, Windows
 from anabranch.streams.windowed import WindowedStream
-from anabranch.streams.windows import Duration, Windows
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -62,7 +69,7 @@ class Stream(Generic[T]):
 
     def map(self, function: Callable[[T], U], *, on_error: Divert | None = None) -> "Stream[U]":
         """Replace each record with `function(record)`."""
-        return self._each(plan.Map, "map", function, on_error)
+        return self._each(plan.MapStep, "map", function, on_error)
 
     @overload
     def filter(
@@ -76,13 +83,13 @@ class Stream(Generic[T]):
         self, predicate: Callable[[T], object], *, on_error: Divert | None = None
     ) -> "Stream[Any]":
         """Keep the records for which `predicate(record)` is true."""
-        return self._each(plan.Filter, "filter", predicate, on_error)
+        return self._each(plan.FilterStep, "filter", predicate, on_error)
 
     def flat_map(
         self, function: Callable[[T], Iterable[U]], *, on_error: Divert | None = None
     ) -> "Stream[U]":
         """Replace each record with the items of `function(record)`."""
-        return self._each(plan.FlatMap, "flat_map", function, on_error)
+        return self._each(plan.FlatMapStep, "flat_map", function, on_error)
 
     def map_batches(
         self,
@@ -93,11 +100,11 @@ class Stream(Generic[T]):
     ) -> "Stream[U]":
         """Replace each list of up to `size` records of one partition with `function(list)`."""
         require_count("size", size, 1)
-        return self._each(plan.MapBatches, "map_batches", function, on_error, size=int(size))
+        return self._each(plan.MapBatchesStep, "map_batches", function, on_error, size=int(size))
 
     def peek(self, action: Callable[[T], object], *, on_error: Divert | None = None) -> "Stream[T]":
         """Call `action(record)` as each record passes."""
-        return self._each(plan.Peek, "peek", action, on_error)
+        return self._each(plan.PeekStep, "peek", action, on_error)
 
     def stateful_map(
         self,
@@ -120,13 +127,13 @@ class Stream(Generic[T]):
         those of `window`. A key that has had no record for `ttl` starts afresh.
         """
         return self._each(
-            plan.StatefulMap,
+            plan.StatefulMapStep,
             "stateful_map",
             step,
             on_error,
             key=freeze(key, "The key"),
             initial=freeze(initial, "initial, a factory such as int,"),
-            clock=Clock.of(time, lateness, idle, late),
+            clock=TimeSpec.of(time, lateness, idle, late),
             ttl=None if ttl is None else require_seconds("ttl", ttl),
             strategy=strategy,
             name=name,
@@ -151,7 +158,7 @@ class Stream(Generic[T]):
             raise UsageError(
                 f"window takes ab.tumbling(60), or a sliding or session, not {windows!r:.60}."
             )
-        clock = Clock.of(time, lateness, idle, late)
+        clock = TimeSpec.of(time, lateness, idle, late)
         return WindowedStream(self, windows, clock, check_divert(on_error))
 
     def tee(
@@ -170,7 +177,7 @@ class Stream(Generic[T]):
         stream = self
         for sink in map(check_sink, sinks):
             own, into = Stream[Any](branch)._into(sink)
-            stream = stream._then(plan.Tee(Label.here("tee", sink), into, own, name=name))
+            stream = stream._then(plan.TeeStep(Label.here("tee", sink), into, own, name=name))
         return stream
 
     def call(
@@ -201,32 +208,36 @@ class Stream(Generic[T]):
     ) -> "Stream[T]":
         """Keep the first of equal records, or of those with equal `key(record)`."""
         label = Label.here("distinct", key)
-        return self._then(plan.Distinct(label, optional(key, "key"), strategy=strategy, name=name))
+        return self._then(
+            plan.DistinctStep(label, optional(key, "key"), strategy=strategy, name=name)
+        )
 
     def sorted(self, key: Callable[[T], Any] | None = None, reverse: bool = False) -> "Stream[T]":
         """Sort the whole stream, stably."""
         return self._then(
-            plan.Sorted(Label.here("sorted", key), optional(key, "key"), bool(reverse))
+            plan.SortedStep(Label.here("sorted", key), optional(key, "key"), bool(reverse))
         )
 
     def limit(self, count: int) -> "Stream[T]":
         """Keep the first `count` records, and stop reading. The input may be endless."""
         require_count("limit", count, 0)
-        return self._then(plan.Limit(Label.here("limit", count), int(count)))
+        return self._then(plan.LimitStep(Label.here("limit", count), int(count)))
 
     def skip(self, count: int) -> "Stream[T]":
         """Drop the first `count` records."""
         require_count("skip", count, 0)
-        return self._then(plan.Skip(Label.here("skip", count), int(count)))
+        return self._then(plan.SkipStep(Label.here("skip", count), int(count)))
 
     def concat(self, other: "Stream[U]") -> "Stream[T | U]":
         """Follow these records with those of `other`."""
-        return self._then(plan.Concat(Label.here("concat"), plan_of(other)))
+        return self._then(plan.ConcatStep(Label.here("concat"), plan_of(other)))
 
     def repartition(self, partitions: int) -> "Stream[T]":
         """Cut the stream into this many even partitions, each a task of its own. Order is kept."""
         require_count("partitions", partitions, 1)
-        return self._then(plan.Repartition(Label.here("repartition", partitions), int(partitions)))
+        return self._then(
+            plan.RepartitionStep(Label.here("repartition", partitions), int(partitions))
+        )
 
     @overload
     def join(
@@ -296,7 +307,9 @@ class Stream(Generic[T]):
         if how not in ("left", "inner"):
             raise UsageError(f'how must be "left" or "inner", not {how!r:.60}.')
         keys = freeze(key, "key"), freeze(table_key, "table_key")
-        return self._then(plan.Lookup(Label.here("lookup"), plan_of(table), *keys, how, name=name))
+        return self._then(
+            plan.LookupStep(Label.here("lookup"), plan_of(table), *keys, how, name=name)
+        )
 
     @overload
     def collect_to_stream(
@@ -311,7 +324,7 @@ class Stream(Generic[T]):
     ) -> "Stream[Any]":
         """Collect, and go on with (key, result) pairs, or with the one result if it has no keys."""
         label = Label.here("collect_to_stream", check_collector(collector).name)
-        return self._then(plan.Collect(label, collector, strategy=strategy, name=name))
+        return self._then(plan.CollectStep(label, collector, strategy=strategy, name=name))
 
     @overload
     def group_by(
@@ -335,13 +348,15 @@ class Stream(Generic[T]):
         name: str | None = None,
     ) -> "Stream[Any]":
         """Short for `collect_to_stream(c.group_by(key, collector))`."""
-        groups = collectors.group_by(key, collectors.to_list() if collector is None else collector)
+        groups = standard.group_by(key, standard.to_list() if collector is None else collector)
         label = Label.here("group_by", key)
-        return self._then(plan.Collect(label, groups, strategy=strategy, name=name))
+        return self._then(plan.CollectStep(label, groups, strategy=strategy, name=name))
 
     def with_engine(self, engine: Engine | Chooser | str) -> "Stream[T]":
         """Run the steps after this one on `engine`."""
-        return self._then(plan.WithEngine(Label.here("with_engine", engine), check_engine(engine)))
+        return self._then(
+            plan.WithEngineStep(Label.here("with_engine", engine), check_engine(engine))
+        )
 
     # Terminals
 
@@ -362,7 +377,7 @@ class Stream(Generic[T]):
         return result
 
     def count(self) -> int:
-        return self.collect(collectors.count())
+        return self.collect(standard.count())
 
     def to_list(self) -> list[T]:
         return terminals.to_list(self._plan, Label.here("to_list"))
@@ -396,14 +411,14 @@ class Stream(Generic[T]):
 
     def _finds(self, name: str, predicate: Callable[[T], object], truth: bool) -> bool:
         label = Label.here(name, predicate)
-        answers = self._then(plan.Map(label, partial(_is, truth, freeze(predicate))))
-        return bool(answers._then(plan.Filter(label, bool)).first(False))
+        answers = self._then(plan.MapStep(label, partial(_is, truth, freeze(predicate))))
+        return bool(answers._then(plan.FilterStep(label, bool)).first(False))
 
     def for_each(self, action: Callable[[T], object]) -> None:
         """Call `action(record)` on the workers."""
-        peeked = self._each(plan.Peek, "for_each", action, None)
+        peeked = self._each(plan.PeekStep, "for_each", action, None)
         if plan_engine(self._plan):
-            peeked._then(plan.Filter(Label.here("for_each"), _never)).write(DiscardSink())
+            peeked._then(plan.FilterStep(Label.here("for_each"), _never)).write(DiscardSink())
         else:
             peeked.count()
 

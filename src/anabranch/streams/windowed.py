@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from anabranch.streams import collectors, plan
-from anabranch.streams.collector import ByKeyCollector, Collector, check_collector
-from anabranch.streams.plan import Clock, Divert, Label
-from anabranch.streams.windows import Window, Windows
+from anabranch.streams import plan
+from anabranch.streams.collecting import standard
+from anabranch.streams.collecting.collector import ByKeyCollector, Collector, check_collector
+from anabranch.streams.plan import Divert, Label, TimeSpec
+from anabranch.streams.time.windows import Window, Windows
 
 if TYPE_CHECKING:
     from anabranch.streams.stream import Stream
@@ -20,7 +21,7 @@ class WindowedStream(Generic[T]):
     """Each result comes once, when its window closes."""
 
     def __init__(
-        self, stream: "Stream[T]", windows: Windows, clock: Clock, on_error: Divert | None
+        self, stream: "Stream[T]", windows: Windows, clock: TimeSpec, on_error: Divert | None
     ) -> None:
         self._stream, self._windows, self._clock = stream, windows, clock
         self._on_error = on_error
@@ -50,7 +51,7 @@ class WindowedStream(Generic[T]):
         name: str | None = None,
     ) -> "Stream[Any]":
         """Give `((window, key), result)` for each key that has records in a window."""
-        groups = collectors.group_by(key, collectors.to_list() if collector is None else collector)
+        groups = standard.group_by(key, standard.to_list() if collector is None else collector)
         return self.collect_to_stream(groups, strategy=strategy, name=name)
 
     @overload
@@ -70,7 +71,7 @@ class WindowedStream(Generic[T]):
         if isinstance(collector, ByKeyCollector):
             key, collector = collector.key or _itself, collector.downstream
         return self._stream._then(
-            plan.Windowed(
+            plan.WindowedStep(
                 label,
                 self._windows,
                 self._clock,

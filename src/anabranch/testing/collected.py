@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+from anabranch.base import stored
 from anabranch.connectors.sink import Appender
 
 
@@ -19,7 +20,7 @@ class Collected(Appender[Any]):
         raise TypeError("it collects in memory, so it needs the Simulator or hosts=0")
 
     def encode(self, records: Sequence[Any], memo: None) -> tuple[bytes, None]:
-        return pickle.dumps(list(records)), None
+        return stored.dumps(list(records)), None
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: None) -> None:
         if (writer, number) not in self._taken:

@@ -11,7 +11,6 @@ import pytest
 import anabranch as ab
 from anabranch import operations as ops
 from anabranch import sources
-from anabranch.flows.plan import plan_of
 from anabranch.testing.collected import Collected
 from anabranch.testing.simulator.simulator import Simulator
 
@@ -149,7 +148,7 @@ class StrategySuite:
 
     def _accepts(self, case: str) -> bool:
         try:
-            plan_of(self._flow(case, 4, _inputs(case, 0), Collected()))
+            self._flow(case, 4, _inputs(case, 0), Collected()).plan()
         except ab.UsageError:
             return False
         return True

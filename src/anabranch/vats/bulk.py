@@ -7,9 +7,9 @@ from typing import Any
 from anabranch.base.errors import UsageError
 from anabranch.base.failures import Failure
 from anabranch.vats import verbs
-from anabranch.vats.references import Method, Promise, Ref, caller_for
+from anabranch.vats.references import Method, Promise, Ref, caller_for, target_of
 
-Outcome = tuple[int, bool, Any]
+CallOutcome = tuple[int, bool, Any]
 """(the record's index, whether its call succeeded, the result or a `Failure`)"""
 
 
@@ -31,7 +31,7 @@ class Singles(Sequence[Any]):
 
 
 def check_method(method: Any) -> Method:
-    if not isinstance(method, Method) or not isinstance(method._target, Ref):
+    if not isinstance(method, Method) or not isinstance(target_of(method), Ref):
         raise UsageError(
             f"Expected a method of a service or a vat, such as service.add, not {method!r:.60}."
         )
@@ -40,14 +40,14 @@ def check_method(method: Any) -> Method:
 
 def call_all(
     method: Method, records: list[Any], star: bool, wanted: bool
-) -> Promise[list[Outcome]]:
+) -> Promise[list[CallOutcome]]:
     """Give the failures, and if they are `wanted`, the results. A service takes them in a batch.
 
     With `star`, a record is the arguments.
     """
     calls = list(map(_arguments, records)) if star else Singles(records)
-    if hasattr(type(method), "_call_all"):
-        return method._call_all(calls, wanted)  # type: ignore[attr-defined,no-any-return]
+    if hasattr(type(method), "call_all"):
+        return method.call_all(calls, wanted)  # type: ignore[attr-defined,no-any-return]
     return verbs.gather(
         verbs.when(method(*call), partial(_succeeded, n, wanted), partial(_failed, method, n))
         for n, call in enumerate(calls)
@@ -55,7 +55,7 @@ def call_all(
 
 
 def error_of(method: Method, failure: Failure) -> Any:
-    caller: Any = caller_for(method._target)
+    caller: Any = caller_for(target_of(method))
     return failure.exception(caller)
 
 
@@ -65,10 +65,10 @@ def _arguments(record: Any) -> tuple[Any, ...]:
     return tuple(record)
 
 
-def _succeeded(index: int, wanted: bool, result: Any) -> Outcome:
+def _succeeded(index: int, wanted: bool, result: Any) -> CallOutcome:
     return index, True, result if wanted else None
 
 
-def _failed(method: Method, index: int, error: Exception) -> Outcome:
-    caller: Any = caller_for(method._target)
+def _failed(method: Method, index: int, error: Exception) -> CallOutcome:
+    caller: Any = caller_for(target_of(method))
     return index, False, Failure.of(error, caller)

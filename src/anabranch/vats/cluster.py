@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import logging
 import os
-import pkgutil
 import signal
 import threading
 import time
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NoReturn, TypeVar
 
+from anabranch.base import plugins, retrying
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import (
     Error,
@@ -23,22 +23,23 @@ from anabranch.base.errors import (
 )
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Placement, host_name
+from anabranch.vats.core.pending import is_settled
 from anabranch.vats.core.records import Limits, Notice
 from anabranch.vats.hosts.fleet import Fleet
-from anabranch.vats.hosts.inside import Inside
+from anabranch.vats.hosts.in_process import InProcessHost
 from anabranch.vats.hosts.processes import Processes
 from anabranch.vats.hosts.runner import CLOCK
-from anabranch.vats.hosts.session import Session
+from anabranch.vats.hosts.session import ClientThreads
 from anabranch.vats.owner import Labels, Owner
 from anabranch.vats.references import clients
 from anabranch.vats.status import HostInfo, Status, read_status
 from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
+from anabranch.vats.store.upgrading import upgrade
 from anabranch.vats.supplies import Supplies, by_home
 
 T = TypeVar("T")
 MAX_HOSTS = 64
-_RAY_FLEET = "anabranch.engines.ray.fleet:Actors"
 _RAY_GRACE = 60.0
 _LINGER = 10.0
 """How long closing waits for the answers to calls that are already safe in the store."""
@@ -70,14 +71,14 @@ class Cluster(Owner):
         if patience < 1:
             raise UsageError(f"turn_timeout must be at least 1 second, not {turn_timeout!r}.")
         limits = Limits(once_seconds=require_seconds("keep_once", keep_once))
-        self._place = place = place_of(store)
+        self.place = place = place_of(store)
         self._pid, home = os.getpid(), place.home
         if home in clients:
             raise StoreInUseError(
                 f"This process already has a Cluster open on {home}, and a store has one owner.\n"
                 "Use that one, or close it first. In a notebook, open it in a cell of its own."
             )
-        self._word: list[Any] = []
+        self._published: list[Any] = []
         self._resuming: Any = None
         self._grace = place.grace if on is None else _RAY_GRACE
         self._blocked_since: dict[int, float] = {}
@@ -90,21 +91,22 @@ class Cluster(Owner):
             place.create()
             database = undo.enter_context(contextlib.closing(place.open()))
             database.check()
+            upgrade(database, home)
             self._store = Store(database)
-            self._fleet: Fleet
+            self.fleet: Fleet
             if on is not None:
-                actors = pkgutil.resolve_name(_RAY_FLEET)
-                self._fleet = actors(on, self._labels, place, limits, patience, supplies)
+                actors = plugins.fleets.load("ray")
+                self.fleet = actors(on, self._labels, place, limits, patience, supplies)
             elif hosts == 0:
-                self._fleet = Inside(place, limits)
+                self.fleet = InProcessHost(place, limits)
             else:
-                self._fleet = Processes(place, limits, patience, supplies)
-            undo.callback(self._fleet.close)
-            count = min(self._fleet.default_hosts(), MAX_HOSTS) if hosts is None else int(hosts)
+                self.fleet = Processes(place, limits, patience, supplies)
+            undo.callback(self.fleet.close)
+            count = min(self.fleet.default_hosts(), MAX_HOSTS) if hosts is None else int(hosts)
             placement = Placement(count or 1, lenient=not count)
             epoch = self._store.begin_run(placement)
-            self._session = Session(
-                self._fleet, self._raise_if_stuck, self._timed_out, self._do_chores
+            self._session = ClientThreads(
+                self.fleet, self._raise_if_stuck, self.timeout_error, self._do_chores
             )
             self._client = Client(home, epoch, placement, CLOCK, limits, self._session)
             undo.callback(self._session.close)
@@ -124,68 +126,68 @@ class Cluster(Owner):
                 self.close(wait=isinstance(error, Exception | SystemExit))
 
     def __repr__(self) -> str:
-        return f"<Cluster on {self._client.home}{', closed' * self._closed}>"
+        return f"<Cluster on {self._client.home}{', closed' * self.closed}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a cluster stays in its own process; a vat makes others with ab.spawn")
 
     def hosts(self) -> list[HostInfo]:
-        self._open_client()
-        return self._labelled(self._fleet.hosts())
+        self.open_client()
+        return self._labelled(self.fleet.hosts())
 
     def scale(self, hosts: int) -> None:
         """Go on with this many hosts, spread over the machines that there now are. All vats pause
         while they move, and calls wait."""
-        client = self._open_client()
+        client = self.open_client()
         if client.placement.lenient:
             raise UsageError("A cluster with hosts=0 has no processes to add to.")
         _check_hosts(hosts, 1)
         placement = Placement(int(hosts))
-        with self._read() as store:
+        with self.reading() as store:
             store.refusals()  # if the store is away, say so now, with the hosts still running
 
         def move() -> None:
-            progress = self._patiently(lambda: self._store.halt(client.address))
-            self._patiently(lambda: self._store.rescale(client.address, placement))
+            progress = self._retrying(lambda: self._store.halt(client.address))
+            self._retrying(lambda: self._store.rescale(client.address, placement))
             client.relocate(placement, progress)
 
         with self._closing:
-            self._open_client()
+            self.open_client()
             try:
                 self._session.restart(move)
             except BaseException:  # the store is whole, but it has no hosts
                 self.close(wait=False)
                 raise
 
-    def _patiently(self, work: Callable[[], T]) -> T:
+    def _retrying(self, work: Callable[[], T]) -> T:
         while True:
             try:
-                with self._read():
+                with self.reading():
                     return work()
             except StoreError as error:
                 if type(error) is not StoreError:
                     raise
-                time.sleep(0.2)
+                time.sleep(retrying.STORE.longest)
 
     def status(self) -> Status:
         """Say what is waiting, and why. Print it, or read its fields."""
-        word = {"pid": self._pid, "hosts": list(map(asdict, self.hosts()))}
-        with self._read() as store:
-            return read_status(store, self._client.home, word)
+        info = {"pid": self._pid, "hosts": list(map(asdict, self.hosts()))}
+        with self.reading() as store:
+            return read_status(store, self._client.home, info)
 
     def run(self) -> None:
         """Serve until SIGTERM or Ctrl-C, or until another thread closes the cluster. Then close."""
-        self._open_client()
+        self.open_client()
         with contextlib.ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGTERM, signal.SIGINT):
                     previous = signal.signal(number, lambda *_: self._stopping.set())
                     restore.callback(signal.signal, number, previous)
-            while not (self._stopping.is_set() or self._fleet.deposed):
+            while not (self._stopping.is_set() or self.fleet.lost_store):
                 time.sleep(0.05)
-        self.close(wait=not self._fleet.deposed)
-        if self._fleet.deposed:
-            raise self._fleet.deposed
+        self.close(wait=not self.fleet.lost_store)
+        if self.fleet.lost_store:
+            raise self.fleet.lost_store
 
     def close(self, *, wait: bool = True) -> None:
         """Wait for this process's calls, and stop the hosts. The rest goes on at the next start.
@@ -193,16 +195,16 @@ class Cluster(Owner):
         Raises `StuckError` if calls had to be dropped because the store would not take them.
         """
         with self._closing:
-            if self._closed or os.getpid() != self._pid:
+            if self.closed or os.getpid() != self._pid:
                 return
             self._stopping.set()
             try:
-                for server in self._servers[:]:
+                for server in self.servers[:]:
                     server.close()
                 if wait:
                     self._drain()
             finally:
-                self._closed = True
+                self.closed = True
                 self._undo.close()
 
     def _drain(self) -> None:
@@ -220,24 +222,24 @@ class Cluster(Owner):
             if not client.has_awaited() or time.monotonic() > deadline:
                 break
             moving = True
-            with contextlib.suppress(StoreError), self._read() as store:
+            with contextlib.suppress(StoreError), self.reading() as store:
                 moving = store.is_moving(time.time() + 1)
             quiet = 0 if moving or client.uncommitted() or self._session.calling_back else quiet + 1
         if client.unreleased:
             text = f"{client.unreleased:,} calls on unresolved promises were never sent."
             self._session.notify(Notice(logging.WARNING, text))
 
-    def _check_code(self, name: str, code: object) -> None:
-        self._fleet.check(name, code)
+    def check_code(self, name: str, code: object) -> None:
+        self.fleet.check(name, code)
 
     def _refresh_code(self) -> None:
-        self._fleet.refresh()
+        self.fleet.refresh()
 
     def _raise_if_stuck(self, vat: int) -> None:
-        if self._fleet.deposed:
-            raise self._fleet.deposed
+        if self.fleet.lost_store:
+            raise self.fleet.lost_store
         client = self._client
-        vats = (vat, *self._dependents.get(vat, ()))
+        vats = (vat, *self.dependents.get(vat, ()))
         for host in set(map(client.placement.peer_of, vats)) if vat > 0 else client.busy_hosts():
             if blocker := self._lasting_blocker(host):
                 raise StuckError(
@@ -246,19 +248,19 @@ class Cluster(Owner):
                 )
         with contextlib.suppress(StoreError):  # the hosts say so, if it lasts
             self._offer_code()
-            if self._resuming is None or self._resuming._result is not None:
-                self._raise_if_held(vat)
+            if self._resuming is None or is_settled(self._resuming):
+                self.raise_if_held(vat)
 
     def _lasting_blocker(self, host: int) -> str | None:
-        if (blocker := self._fleet.blocker(host)) is None:
+        if (blocker := self.fleet.blocker(host)) is None:
             self._blocked_since.pop(host, None)
             return None
         since = self._blocked_since.setdefault(host, time.monotonic())
         return blocker if time.monotonic() >= since + self._grace else None
 
     def _offer_code(self) -> None:
-        if self._fleet.has_new_code():
-            with self._read() as store:
+        if self.fleet.has_new_code():
+            with self.reading() as store:
                 if any(state == "asleep" for _, state in store.holds()):
                     self._resuming = self._client.resume_all()
 
@@ -267,10 +269,10 @@ class Cluster(Owner):
             self._offer_code()
         for host in range(self._client.placement.hosts):
             self._lasting_blocker(host)
-        word = list(map(asdict, self._labelled(self._fleet.hosts())))
-        if word != self._word:
-            self._word = word
-            self._ownership.leave_word(word)
+        info = list(map(asdict, self._labelled(self.fleet.hosts())))
+        if info != self._published:
+            self._published = info
+            self._ownership.publish_hosts(info)
 
 
 def _check_hosts(hosts: int, least: int) -> None:

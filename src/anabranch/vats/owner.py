@@ -2,48 +2,50 @@
 
 import contextlib
 import functools
-import inspect
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeVar, cast, get_origin
+from typing import Any, Self, TypeVar
 
 from anabranch.base.errors import StoreError, StuckError, TimedOutError, UsageError
-from anabranch.base.hints import signature_of
+from anabranch.base.stored import MissingCode
+from anabranch.vats.authority import proxies
+from anabranch.vats.authority.makers import VatMaker
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.client import Client
-from anabranch.vats.core.names import MissingCode, class_name, find
+from anabranch.vats.core.names import class_name, find
 from anabranch.vats.core.outcomes import error_of
-from anabranch.vats.references import Promise, Ref, clients, ping
+from anabranch.vats.core.pending import is_settled, set_awaited_vat
+from anabranch.vats.references import Promise, Ref, clients, ping, vat_of
 from anabranch.vats.scope import thread
+from anabranch.vats.spawning import MAX_NAME, check_constructor
 from anabranch.vats.status import HostInfo, Status
 from anabranch.vats.store.tables import Store
-from anabranch.vats.supplies import Name, by_home
+from anabranch.vats.supplies import CodeName, by_home
 
 T = TypeVar("T")
-MAX_NAME = 1000
 Labels = Mapping[str, Mapping[str, str]]
 
 
 class Owner:
     _client: Client
     _store: Store
-    _patience = 0.25
+    poll_seconds = 0.25
     """The seconds for which an effect may wait for input."""
 
     def __init__(self, labels: Labels | None) -> None:
         self._labels = _check_labels(labels or {})
-        self._dependents: dict[int, list[int]] = {}
+        self.dependents: dict[int, list[int]] = {}
         """For a vat, those that its answers wait for, so that a wait can say if one is stuck."""
         self._checked: weakref.WeakSet[type] = weakref.WeakSet()
-        self._reading = threading.RLock()
+        self._read_lock = threading.RLock()
         self._naming = threading.RLock()
         self._unwritten: dict[str, tuple[int, str]] = {}
         """Names whose vats are on their way to the store."""
-        self._servers: list[Any] = []
+        self.servers: list[Any] = []
         """They are closed with it."""
-        self._closed = False
+        self.closed = False
 
     def __enter__(self) -> Self:
         return self
@@ -61,10 +63,10 @@ class Owner:
 
         It does not wait: if the constructor raises, calls of the reference break with that error.
         """
-        client = self._open_client()
+        client = self.open_client()
         cls = check_constructor(cls, args, kwargs)
         if cls.__module__ == "__main__" and cls not in self._checked:
-            self._check_code(cls.__qualname__, cls)
+            self.check_code(cls.__qualname__, cls)
             self._checked.add(cls)
         self._refresh_code()
         with self._naming:
@@ -80,38 +82,35 @@ class Owner:
 
     def find(self, name: str) -> Ref[Any] | None:
         """Give the vat of this name, or None. Its class is not needed."""
-        client = self._open_client()
+        client = self.open_client()
         found = self._named(name)
         return Ref(client.home, found[0]) if found else None
 
     @property
     def maker(self) -> Ref[Any]:
         """The root `VatMaker`, which has every host."""
-        from anabranch.vats.authority.makers import VatMaker
-
         return self.spawn(VatMaker, name="root maker")
 
     def revocable(
         self, ref: Ref[T], *, only: Iterable[str] | None = None
     ) -> Promise[tuple[Ref[T], Ref[Any]]]:
         """Give a promise of a stand-in for the reference, and of its revoker."""
-        from anabranch.vats.authority import gates
-
-        client, methods = self._open_client(), gates.check(ref, only)
-        call = client.pack_call("revocable", gates.Gate, (ref, methods), {})
-        gate: Ref[T] = Ref(
-            client.home, client.create(None, class_name(gates.Gate), call, gates.slot_of(ref))
+        client, methods = self.open_client(), proxies.check(ref, only)
+        call = client.pack_call("revocable", proxies.RevocableProxy, (ref, methods), {})
+        proxy: Ref[T] = Ref(
+            client.home,
+            client.create(None, class_name(proxies.RevocableProxy), call, proxies.slot_of(ref)),
         )
-        pair = gate, gates.revoker_of(gate)
-        return client.when(ping(gate), lambda _: pair, None)
+        pair = proxy, proxies.revoker_of(proxy)
+        return client.when(ping(proxy), lambda _: pair, None)
 
     def resume(self, ref: Ref[Any] | None = None) -> None:
         """Have a vat that is paused or asleep, or every such vat, try its kept messages again."""
-        client = self._open_client()
+        client = self.open_client()
         if ref is not None and not isinstance(ref, Ref):
             raise UsageError(f"resume takes a reference, not {ref!r}. See cluster.find(name).")
-        promise: Any = client.resume_all() if ref is None else client.ask(m.RESUME, ref._vat, ())
-        promise._vat = 0
+        promise: Any = client.resume_all() if ref is None else client.ask(m.RESUME, vat_of(ref), ())
+        set_awaited_vat(promise, 0)
         client.wait(promise, None)
 
     def status(self) -> Status:
@@ -120,33 +119,33 @@ class Owner:
     def hosts(self) -> list[HostInfo]:
         raise NotImplementedError
 
-    def _check_code(self, name: str, code: object) -> None:
+    def check_code(self, name: str, code: object) -> None:
         """Raise `ShippingError` if the code cannot reach the hosts."""
 
     def _refresh_code(self) -> None:
         """Return once no host runs code that has since been defined or supplied anew."""
 
-    def _supply(self, codes: dict[Name, Any], vats: Iterable[Ref[Any]]) -> None:
+    def supply(self, codes: dict[CodeName, Any], vats: Iterable[Ref[Any]]) -> None:
         """Give code to the hosts, and wake those of the vats that are on hold."""
-        client = self._open_client()
+        client = self.open_client()
         by_home[client.home].update(codes)
         self._refresh_code()
-        woken = client.gather([client.ask(m.RESUME, ref._vat, ()) for ref in vats])
-        client.driver.block(functools.partial(getattr, woken, "_result"), 0)
+        woken = client.gather([client.ask(m.RESUME, vat_of(ref), ()) for ref in vats])
+        client.driver.block(functools.partial(is_settled, woken), 0)
 
     def _labelled(self, hosts: list[HostInfo]) -> list[HostInfo]:
         return [replace(h, labels=h.labels | self._labels.get(h.name, {})) for h in hosts]
 
-    def _open_client(self) -> Client:
+    def open_client(self) -> Client:
         if thread.scope is not None and thread.scope.in_turn:
             raise UsageError("A vat cannot use the cluster object. To make a vat, use ab.spawn.")
-        if self._closed or clients.get(self._client.home) is not self._client:
+        if self.closed or clients.get(self._client.home) is not self._client:
             raise UsageError("The cluster is closed.")
         return self._client
 
     @contextlib.contextmanager
-    def _read(self) -> Iterator[Store]:
-        with self._reading:
+    def reading(self) -> Iterator[Store]:
+        with self._read_lock:
             yield self._store
 
     def _named(self, name: str) -> tuple[int, str] | None:
@@ -156,24 +155,24 @@ class Owner:
                 f"surrogates, not {name!r:.80}."
             )
         for destroying in list(self._client.destroying.values()):
-            self._client.driver.block(functools.partial(getattr, destroying, "_result"), 0)
+            self._client.driver.block(functools.partial(is_settled, destroying), 0)
         if found := self._unwritten.get(name):
             return found
-        with self._read() as store:
+        with self.reading() as store:
             return store.named(name)
 
-    def _timed_out(self, seconds: float) -> TimedOutError:
+    def timeout_error(self, seconds: float) -> TimedOutError:
         held = []
-        with contextlib.suppress(StoreError), self._read() as store:
+        with contextlib.suppress(StoreError), self.reading() as store:
             held = [store.describe(vat) for vat, _ in store.holds()[:3]]
         hint = f"\nIt may be waiting for {', '.join(held)}, on hold: see cluster.status()."
         return TimedOutError(m.timed_out(seconds) + hint * bool(held))
 
-    def _raise_if_held(self, vat: int) -> None:
-        with self._read() as store:
-            if vat in self._dependents:
+    def raise_if_held(self, vat: int) -> None:
+        with self.reading() as store:
+            if vat in self.dependents:
                 held = {held for held, _ in store.holds()}
-                vat = next((other for other in self._dependents[vat] if other in held), vat)
+                vat = next((other for other in self.dependents[vat] if other in held), vat)
             hold = store.hold(vat) if vat > 0 else None
             label = store.describe(vat) if hold else None
         if hold is not None:
@@ -182,40 +181,6 @@ class Owner:
                 f"{label} is {hold.state}: {hold.reason}\nIts messages are kept. It tries them "
                 "again at cluster.resume(), and when the cluster next starts."
             ) from cause
-
-
-def check_constructor(cls: type[T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> type[T]:
-    """Refuse at the caller's line what could only fail later, in the host."""
-    cls = get_origin(cls) or cls
-    if not isinstance(cls, type):
-        raise UsageError(f"spawn takes a class and its arguments, not {cls!r:.80}.")
-    if signature := _constructor_of(cast(type, cls)):
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError as error:
-            taken = {"name", "host"} & signature.parameters.keys()
-            raise UsageError(
-                f"{cls.__qualname__}{signature} cannot be spawned with these arguments: {error}."
-                + "\nname= and host= are spawn's own: pass the class's by position." * bool(taken)
-            ) from None
-    return cls
-
-
-@functools.lru_cache(maxsize=256)
-def _constructor_of(cls: type) -> inspect.Signature | None:
-    if "<locals>" in cls.__qualname__:
-        raise UsageError(
-            f"{cls.__name__} is defined inside a function, so it could not be found again after "
-            "a restart. Define it at the top level of a module or a script."
-        )
-    for name in dir(cls):
-        method = inspect.getattr_static(cls, name, None)
-        if inspect.iscoroutinefunction(method) and not name.startswith("_"):
-            raise UsageError(m.not_async(f"{cls.__qualname__}.{name}"))
-    try:
-        return signature_of(cls)
-    except ValueError:
-        return None
 
 
 def _check_same_class(name: str, stored: str, cls: type) -> None:

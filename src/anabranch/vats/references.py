@@ -1,19 +1,18 @@
-"""References and promises. A call on either is a message, so neither has methods of its own.
-
-Pickles in stores name `_ref` and `Method`, so those names are part of the store format.
-"""
+"""References and promises. A call on either is a message, so neither has methods of its own."""
 
 import os
 from collections.abc import Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from anabranch.base.errors import ShippingError, UnknownMethodError, UsageError
-from anabranch.vats.core.messages import PING
 from anabranch.vats.scope import thread
 
 T = TypeVar("T")
 Once = tuple[str, int]
 """The key of `ab.once`, and a fingerprint of the call."""
+PING = ""
+"""A method that every object has, and that does nothing."""
+
 FAR = "a web-key"
 """The home of a reference that any cluster, or none, may use."""
 
@@ -49,9 +48,9 @@ def caller_for(target: "Ref[Any] | Promise[Any]") -> Caller:
         raise UsageError("An effect cannot call vats. Return a value from it, and use ab.when.")
     vat: Caller | None = scope
     if isinstance(target, Promise):
-        keeper: Caller = target._keeper
-        if keeper is vat or (vat is None and not keeper.in_turn):
-            return keeper
+        caller: Caller = target._caller
+        if caller is vat or (vat is None and not caller.in_turn):
+            return caller
         raise UsageError("A promise can be used only where it was made: in its vat, or outside.")
     if vat is not None:
         if vat.home != target._home and target._home != FAR:
@@ -135,10 +134,10 @@ def _foreign(ref: Ref[Any]) -> str:
 class Promise(_Target, Generic[T]):
     """A result that may not have arrived. A call on it waits, in order, for the reference."""
 
-    __slots__ = ("__weakref__", "_id", "_keeper")
+    __slots__ = ("__weakref__", "_caller", "_id")
 
-    def __init__(self, keeper: Any, id: int) -> None:
-        self._keeper = keeper
+    def __init__(self, caller: Any, id: int) -> None:
+        self._caller = caller
         self._id = id
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -181,6 +180,40 @@ class Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Method, (self._target, self._name, self._once)
+
+
+# Any public attribute of a reference, a promise or a method would be taken for a remote method.
+# So the rest of anabranch reads their parts with these.
+
+
+def home_of(ref: Ref[Any]) -> str:
+    return ref._home
+
+
+def vat_of(ref: Ref[Any]) -> int:
+    return ref._vat
+
+
+def address_of(ref: Ref[Any]) -> tuple[int, Any]:
+    """Give its vat, and its object's number there."""
+    return ref._vat, ref._number
+
+
+def promise_id(promise: Promise[Any]) -> int:
+    return promise._id
+
+
+def caller_of(promise: Promise[Any]) -> Any:
+    """Give the `Caller` that made the promise, and keeps it."""
+    return promise._caller
+
+
+def target_of(method: Method) -> Ref[Any] | Promise[Any]:
+    return method._target
+
+
+def method_name(method: Method) -> str:
+    return method._name
 
 
 def ping(ref: Ref[Any]) -> Promise[None]:

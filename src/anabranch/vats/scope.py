@@ -11,17 +11,18 @@ import types
 import weakref
 from typing import Any
 
-from anabranch.base.culprit import find_culprit
+from anabranch.base import stored
 from anabranch.base.errors import Error, MessageTooLargeError, ShippingError
 from anabranch.base.sizes import MB, format_size
+from anabranch.shipping.culprit import find_culprit
 
 MAX_MESSAGE = 64 * MB
-nicknames: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+nicknames: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """How to pickle each class that has no name but a supplied one."""
 
 
 class Pickler(pickle.Pickler):
-    """The standard one, except that an exception's constructor may differ from its `args`."""
+    """It writes stored names, and lets an exception's constructor differ from its `args`."""
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
@@ -34,13 +35,12 @@ class Pickler(pickle.Pickler):
                 isinstance(f, types.MethodType) for f in (thing.__reduce__, thing.__reduce_ex__)
             )
             return reduced if own else (_exception, reduced[:2], *reduced[2:])
-        if isinstance(thing, type) and nicknames:
-            return nicknames.get(thing, NotImplemented)
+        if isinstance(thing, stored.PICKLED_BY_NAME):
+            return (nicknames and nicknames.get(thing)) or stored.reduce(thing)
         return NotImplemented
 
 
 def _exception(cls: Any, args: tuple[Any, ...]) -> Any:
-    """Stores name this function."""
     error = cls.__new__(cls, *args)
     built_in: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     built_in.__init__(error, *args)

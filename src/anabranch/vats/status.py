@@ -82,23 +82,23 @@ def status_of(store: str) -> Status:
     """Look at a store from outside its owner."""
     place = place_of(store)
     with contextlib.closing(place.open()) as database:
-        return read_status(Store(database), place.home, place.word())
+        return read_status(Store(database), place.home, place.owner_info())
 
 
 def read_status(
-    store: Store, home: str, word: dict[str, Any] | None, now: float | None = None
+    store: Store, home: str, info: dict[str, Any] | None, now: float | None = None
 ) -> Status:
-    """`word` is what the owner says of itself and its hosts, or None if there is no owner."""
+    """`info` is what the owner says of itself and its hosts, or None if there is no owner."""
     query = store.database.query
     with store.database.snapshot():
-        survey = _Survey(store, word is not None, time.time() if now is None else now)
+        survey = _Survey(store, info is not None, time.time() if now is None else now)
         waiting = [*survey.holds(), *survey.queues(), *survey.effects(), *survey.timers()]
         waiting += survey.promises()
         tables = ("vats", "holds", "timers", "effects", "promises WHERE pending = 1")
         vats, holds, *others = (query(f"SELECT COUNT(*) FROM {table}")[0][0] for table in tables)
-    hosts = [HostInfo(**host) for host in (word or {}).get("hosts", ())]
-    owner, messages = (word or {}).get("pid"), survey.messages.total()
-    return Status(home, word is not None, owner, hosts, vats, holds, messages, *others, waiting)  # type: ignore[call-arg]
+    hosts = [HostInfo(**host) for host in (info or {}).get("hosts", ())]
+    owner, messages = (info or {}).get("pid"), survey.messages.total()
+    return Status(home, info is not None, owner, hosts, vats, holds, messages, *others, waiting)  # type: ignore[call-arg]
 
 
 class _Survey:

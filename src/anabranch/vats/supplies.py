@@ -10,15 +10,15 @@ from typing import Any
 from anabranch.vats.core.names import NotSupplied
 from anabranch.vats.scope import thread
 
-Name = tuple[str, ...]
+CodeName = tuple[str, ...]
 """Its first part says what it is, for a message: "the workflow 'ads'"."""
 
 
-class Supplies(dict[Name, Any]):
-    fetch: Callable[[Name], Any] | None = None
+class Supplies(dict[CodeName, Any]):
+    fetch: Callable[[CodeName], Any] | None = None
     """In a host process: asks the owner, which also says what it has withdrawn, or gives None."""
 
-    def __missing__(self, name: Name) -> Any:
+    def __missing__(self, name: CodeName) -> Any:
         if self.fetch is None or (answer := self.fetch(name)) is None:
             raise NotSupplied(f"{name[0]} has not been deployed since the cluster started.")
         code, withdrawn = answer
@@ -30,6 +30,6 @@ class Supplies(dict[Name, Any]):
 by_home: dict[str, Supplies] = {}
 
 
-def supplied(name: Name) -> Any:
+def supplied(name: CodeName) -> Any:
     """In a turn or an effect: give the code of that name."""
     return by_home[thread.scope.home][name]

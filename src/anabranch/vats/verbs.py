@@ -13,7 +13,6 @@ from anabranch.base.usercode import name_of
 from anabranch.vats.core.effects import performing
 from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.vat import Vat
-from anabranch.vats.owner import MAX_NAME, check_constructor
 from anabranch.vats.references import (
     FAR,
     Caller,
@@ -21,11 +20,16 @@ from anabranch.vats.references import (
     Once,
     Promise,
     Ref,
+    address_of,
     caller_for,
+    caller_of,
     clients,
+    home_of,
+    method_name,
     require_public,
 )
 from anabranch.vats.scope import thread
+from anabranch.vats.spawning import MAX_NAME, check_constructor
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,7 +47,7 @@ def wait(promise: Promise[T], timeout: float | None = None) -> T:
     if not isinstance(promise, Pending):
         caller_for(_require_promise("wait", promise))
     seconds = None if timeout is None else require_seconds("timeout", timeout)
-    value: T = promise._keeper.wait(promise, seconds)
+    value: T = caller_of(promise).wait(promise, seconds)
     return value
 
 
@@ -67,10 +71,10 @@ def gather(promises: Iterable[Promise[T] | T]) -> Promise[list[T]]:
     if isinstance(promises, Promise | Mapping) or not isinstance(promises, Iterable):
         raise UsageError("ab.gather takes a list of promises: ab.gather([first, second]).")
     parts = list(promises)
-    keepers = {id(p._keeper): caller_for(p) for p in parts if isinstance(p, Promise)}
-    if len(keepers) > 1:
+    callers = {id(caller_of(p)): caller_for(p) for p in parts if isinstance(p, Promise)}
+    if len(callers) > 1:
         raise UsageError("ab.gather cannot join promises of different clusters.")
-    caller = next(iter(keepers.values()), None) or _caller("gather")
+    caller = next(iter(callers.values()), None) or _caller("gather")
     return caller.gather([p if isinstance(p, Promise) else caller.resolved(p) for p in parts])
 
 
@@ -140,7 +144,7 @@ def spawn(cls: type[T], /, *args: Any, host: str | int | None = None, **kwargs: 
 
 def destroy(ref: Ref[Any]) -> Promise[None]:
     """Delete a vat, after the sender's earlier calls. For an exported object, end the export."""
-    if not isinstance(ref, Ref) or ref._home == FAR or ref._number < 0:
+    if not isinstance(ref, Ref) or home_of(ref) == FAR or address_of(ref)[1] < 0:
         raise UsageError(f"ab.destroy takes a reference to a vat or an object, not {ref!r:.80}.")
     return caller_for(ref).destroy(ref)
 
@@ -163,7 +167,7 @@ def send(
 ) -> Promise[R]: ...
 def send(ref: Any, method: Any, /, *args: Any, **kwargs: Any) -> Promise[Any]:
     """`ref.method(...)`, spelled so that a type checker verifies the arguments."""
-    if not isinstance(ref, Ref | Promise | _Once) or not hasattr(method, "__name__"):
+    if not isinstance(ref, Ref | Promise | _OnceTarget) or not hasattr(method, "__name__"):
         raise UsageError(
             "ab.send takes a reference and a method: ab.send(ann, Account.deposit, 10)."
         )
@@ -177,7 +181,7 @@ def once(key: object, ref: Ref[T] | Promise[Ref[T]]) -> Any:
         raise UsageError(f"ab.once takes a key and a reference, not {ref!r:.80}.")
     if len(text := _key_text(key)) > MAX_NAME:
         raise UsageError(f"A once key can have at most {MAX_NAME:,} characters.")
-    return _Once(text, ref)
+    return _OnceTarget(text, ref)
 
 
 def now() -> float:
@@ -186,7 +190,7 @@ def now() -> float:
     return caller.now() if caller else time.time()
 
 
-class _Once:
+class _OnceTarget:
     def __init__(self, key: str, ref: Ref[Any] | Promise[Any]) -> None:
         self._key, self._ref = key, ref
 
@@ -234,7 +238,7 @@ def _require_promise(verb: str, thing: Promise[T]) -> Promise[T]:
         return thing
     hint = ""
     if isinstance(thing, Method):
-        hint = f" Call it: ref.{thing._name}(). Attributes cannot be read from outside."
+        hint = f" Call it: ref.{method_name(thing)}(). Attributes cannot be read from outside."
     elif isinstance(thing, list | tuple):
         hint = f" For several: ab.{verb}(ab.gather(promises))."
     elif isinstance(thing, Ref):

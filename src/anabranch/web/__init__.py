@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from anabranch.web.app import App
+    from anabranch.web.server.app import App
 
 __all__ = ["App"]
 
@@ -12,6 +12,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name != "App":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from anabranch.web.app import App
+        from anabranch.web.server.app import App
 
         return App

@@ -12,7 +12,7 @@ from fsspec import AbstractFileSystem
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.coherence.cache import Cache, decode, encode
-from anabranch.connectors.ranged import RangedFile
+from anabranch.connectors.files.ranged import RangedFile
 
 _PIECE = 512 * 1024
 
@@ -56,10 +56,10 @@ class CoherenceFiles(AbstractFileSystem):  # type: ignore[misc]
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> Any:
         if mode == "wb":
-            return io.BufferedWriter(_Writing(path), _PIECE)
+            return io.BufferedWriter(_CacheWriter(path), _PIECE)
         if (entry := _entry(path)) is None:
             raise FileNotFoundError(path)
-        return io.BufferedReader(_Reading(path, entry), _PIECE)
+        return io.BufferedReader(_CacheReader(path, entry), _PIECE)
 
 
 def _locate(path: str) -> tuple[Cache, Cache, str]:
@@ -94,7 +94,7 @@ def _publish(path: str, entry: Any) -> None:
         data.remove_all([_piece(old["id"], n) for n in range(-(-old["size"] // _PIECE))])
 
 
-class _Writing(io.RawIOBase):
+class _CacheWriter(io.RawIOBase):
     def __init__(self, path: str) -> None:
         self._path, self._id, self._size, self._rest = path, os.urandom(8).hex(), 0, bytearray()
 
@@ -124,7 +124,7 @@ class _Writing(io.RawIOBase):
         self._size += len(piece)
 
 
-class _Reading(RangedFile):
+class _CacheReader(RangedFile):
     def __init__(self, path: str, entry: Any) -> None:
         super().__init__(entry["size"])
         self._path, self._id = path, entry["id"]

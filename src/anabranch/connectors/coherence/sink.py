@@ -5,9 +5,9 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch.base.bindings import freeze
 from anabranch.connectors.coherence.cache import Cache, encode
 from anabranch.connectors.sink import Appender, Sink, Writer, task_number
+from anabranch.shipping.bindings import freeze
 
 
 class CoherenceSink(Sink[Any]):

@@ -32,7 +32,7 @@ def check_topic(topic: str) -> str:
     return topic
 
 
-class Settings:
+class KafkaSettings:
     def __init__(
         self, brokers: str | list[str] | None, config: Mapping[str, Any] | None, ours: set[str]
     ) -> None:
@@ -59,11 +59,11 @@ class Settings:
         return without(str(text), (v for n, v in self.given.items() if _SECRET.search(n)))
 
 
-class Client:
+class KafkaClient:
     """A consumer or a producer, as `handle`, with the last complaint that it made."""
 
     def __init__(
-        self, kind: str, settings: Settings, defaults: dict[str, Any], **ours: Any
+        self, kind: str, settings: KafkaSettings, defaults: dict[str, Any], **ours: Any
     ) -> None:
         self.settings, self._complaints = settings, list[str]()
         complaints, kafka = self._complaints, library()
@@ -97,7 +97,7 @@ def reason_of(error: Any) -> str:
 class _Quiet:
     """The client would print a line for each attempt to connect. The job's status says it once."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: KafkaSettings) -> None:
         self._settings = settings
 
     def log(self, level: int, text: str, *arguments: object) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from anabranch.base.bindings import freeze
 from anabranch.base.errors import UsageError
-from anabranch.connectors.jsonl import from_json, to_json
+from anabranch.connectors.files.jsonl import from_json, to_json
+from anabranch.shipping.bindings import freeze
 
 Format = str | Callable[[Any], Any]
 

@@ -12,13 +12,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from anabranch.base.bindings import freeze
 from anabranch.base.errors import WriteError
 from anabranch.base.sizes import format_size
 from anabranch.connectors.kafka.client import (
     PATIENCE,
-    Client,
-    Settings,
+    KafkaClient,
+    KafkaSettings,
     check_topic,
     library,
     reason_of,
@@ -27,8 +26,9 @@ from anabranch.connectors.kafka.formats import ENCODERS, Format, choose
 from anabranch.connectors.numbered import NumberedAppender
 from anabranch.connectors.sink import Appender
 from anabranch.connectors.transaction import TransactionalSink
+from anabranch.shipping.bindings import freeze
 
-Row = tuple[bytes | None, bytes | None]
+EncodedMessage = tuple[bytes | None, bytes | None]
 _DEFAULTS = {
     "partitioner": "murmur2_random",  # as Java clients route keys
     "retry.backoff.ms": 10,
@@ -66,7 +66,7 @@ class KafkaSink(TransactionalSink[Any]):
         config: Mapping[str, Any] | None = None,
     ) -> None:
         self.topic, self.prefix = check_topic(topic), prefix
-        self.settings = Settings(brokers, config, {"transactional.id", "enable.idempotence"})
+        self.settings = KafkaSettings(brokers, config, {"transactional.id", "enable.idempotence"})
         self._parts = [
             (key and freeze(key, "key"), choose("key_format", key_format, ENCODERS)),
             (value and freeze(value, "value"), choose("format", format, ENCODERS)),
@@ -80,11 +80,11 @@ class KafkaSink(TransactionalSink[Any]):
         return _Producer(self, os.urandom(12).hex(), {"transaction.timeout.ms": _BATCH_JOB_MS})
 
     def appender(self) -> Appender[Any]:
-        return _Appender(self)
+        return _KafkaAppender(self)
 
-    def rows(self, records: Sequence[Any]) -> list[Row]:
+    def rows(self, records: Sequence[Any]) -> list[EncodedMessage]:
         (key_of, key_bytes), (value_of, value_bytes) = self._parts
-        rows: list[Row] = []
+        rows: list[EncodedMessage] = []
         for record in records:
             key, value = key_of and key_of(record), value_of(record) if value_of else record
             try:
@@ -100,16 +100,16 @@ class KafkaSink(TransactionalSink[Any]):
         return rows
 
 
-class _Appender(NumberedAppender):
+class _KafkaAppender(NumberedAppender):
     def __init__(self, sink: KafkaSink) -> None:
         super().__init__(sink)
         self._sink = sink
 
-    def rows(self, records: Sequence[Any]) -> list[Row]:
+    def rows(self, records: Sequence[Any]) -> list[EncodedMessage]:
         return self._sink.rows(records)
 
-    def connect(self, name: str) -> "_Ledger":
-        return _Ledger(self._sink, name)
+    def connect(self, name: str) -> "_KafkaLedger":
+        return _KafkaLedger(self._sink, name)
 
 
 class _Producer:
@@ -118,7 +118,7 @@ class _Producer:
         self._failures: deque[Any] = deque()
         failures = self._failures
         defaults = _DEFAULTS | defaults | {"on_delivery": lambda error, _: failures.append(error)}
-        self._client = Client("Producer", sink.settings, defaults, transactional_id=self.name)
+        self._client = KafkaClient("Producer", sink.settings, defaults, transactional_id=self.name)
         self.handle = self._client.handle
         with self.naming_errors():
             found = self.handle.list_topics(sink.topic, timeout=PATIENCE / 3).topics[sink.topic]
@@ -132,7 +132,7 @@ class _Producer:
     def write(self, records: Sequence[Any]) -> None:
         self.send(self._sink.rows(records))
 
-    def send(self, rows: list[Row]) -> None:
+    def send(self, rows: list[EncodedMessage]) -> None:
         produce, topic = self.handle.produce, self._sink.topic
         with self.naming_errors():
             if not self._open:
@@ -185,12 +185,12 @@ class _Producer:
                 self._raise("it takes no messages")
 
 
-class _Ledger:
+class _KafkaLedger:
     def __init__(self, sink: KafkaSink, name: str) -> None:
         self._producer = producer = _Producer(sink, name, {})
         self._topic = sink.topic
         own = {"group_id": producer.name, "enable_auto_commit": False}
-        group = Client("Consumer", sink.settings, {}, **own, isolation_level="read_committed")
+        group = KafkaClient("Consumer", sink.settings, {}, **own, isolation_level="read_committed")
         with contextlib.closing(group.handle), producer.naming_errors():
             (found,) = group.handle.committed(self._mark(), timeout=PATIENCE)
             if found.error:
@@ -198,7 +198,7 @@ class _Ledger:
             self._taken = max(0, found.offset) - 1, str(found.metadata)
             self._group = group.handle.consumer_group_metadata()
 
-    def append(self, number: int, digest: str, rows: list[Row]) -> tuple[int, str]:
+    def append(self, number: int, digest: str, rows: list[EncodedMessage]) -> tuple[int, str]:
         if self._taken[0] < number:
             producer, mark = self._producer, self._mark(number + 1, digest)
             producer.send(rows)

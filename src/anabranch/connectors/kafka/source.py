@@ -9,12 +9,18 @@ from itertools import groupby
 from typing import Any, Literal
 
 from anabranch.base.errors import ReadError, UnavailableError, UsageError
-from anabranch.connectors.following import Follower, News, Piece, Positions, Share
-from anabranch.connectors.kafka.client import PATIENCE, Client, Settings, check_topic, library
+from anabranch.connectors.following import Follower, PollResult, Positions, Share, TrackRecords
+from anabranch.connectors.kafka.client import (
+    PATIENCE,
+    KafkaClient,
+    KafkaSettings,
+    check_topic,
+    library,
+)
 from anabranch.connectors.kafka.formats import DECODERS, Format, KafkaMessage, choose
-from anabranch.connectors.source import BATCH, Batch, BatchSource, Place
+from anabranch.connectors.source import BATCH, BatchSource, Place, SourceBatch
 
-Track = tuple[str, int]
+TopicPartition = tuple[str, int]
 _RANGE = 250_000
 """Offsets in one partition of a batch job."""
 _LOOK_EVERY, _LOOK_PATIENCE, _REPORT_EVERY = 2.0, 3.0, 0.5
@@ -50,7 +56,9 @@ class KafkaSource(BatchSource[Any]):
             raise UsageError("read_kafka was given an empty list of topics.")
         if start not in ("earliest", "latest"):
             raise UsageError(f'start must be "earliest" or "latest", not {start!r:.60}.')
-        self.settings = Settings(brokers, config, {"enable.auto.commit", "enable.partition.eof"})
+        self.settings = KafkaSettings(
+            brokers, config, {"enable.auto.commit", "enable.partition.eof"}
+        )
         self.endless, self.spreads, self.start = follow, follow is not False, start
         self.group = group or self.settings.given.get("group.id")
         self._value = choose("format", format, DECODERS)
@@ -59,7 +67,7 @@ class KafkaSource(BatchSource[Any]):
     def __str__(self) -> str:
         return f"read_kafka({', '.join(self.topics)})"
 
-    def partitions(self) -> list[tuple[Track, int, int]]:
+    def partitions(self) -> list[tuple[TopicPartition, int, int]]:
         with contextlib.closing(_Consumer(self, "anabranch")) as consumer:
             tracks, missing = consumer.tracks(PATIENCE)
             if missing:
@@ -71,10 +79,12 @@ class KafkaSource(BatchSource[Any]):
             for start in range(high if self.start == "latest" else low, high, _RANGE)
         ]
 
-    def size(self, partition: tuple[Track, int, int]) -> int:
+    def size(self, partition: tuple[TopicPartition, int, int]) -> int:
         return (partition[2] - partition[1]) * 200
 
-    def batches(self, partition: tuple[Track, int, int]) -> Iterator[Batch | ReadError]:
+    def batches(
+        self, partition: tuple[TopicPartition, int, int]
+    ) -> Iterator[SourceBatch | ReadError]:
         track, start, stop = partition
         with contextlib.closing(_Consumer(self, "anabranch")) as consumer:
             consumer.assign(track, start, stop)
@@ -86,9 +96,11 @@ class KafkaSource(BatchSource[Any]):
                     yield from piece.batches
 
     def follower(self, share: Share, positions: Positions) -> Follower:
-        return _Follower(self, share, positions)
+        return _KafkaFollower(self, share, positions)
 
-    def decode(self, track: Track, messages: list[Any]) -> Iterator[Batch | ReadError]:
+    def decode(
+        self, track: TopicPartition, messages: list[Any]
+    ) -> Iterator[SourceBatch | ReadError]:
         kind, name = library().Message, f"{track[0]}, partition {track[1]}"
         if self._key is None and None in (values := list(map(kind.value, messages))):
             messages = [message for message in messages if message.value() is not None]
@@ -102,7 +114,7 @@ class KafkaSource(BatchSource[Any]):
                 records.extend(results)
             except Exception as failure:
                 error = failure
-            yield Batch(records, partial(_place, name, messages, done))
+            yield SourceBatch(records, partial(_place, name, messages, done))
             if (done := done + len(records)) < len(messages):
                 yield _unreadable(name, messages[done], error)
                 done += 1
@@ -138,7 +150,7 @@ def _unreadable(name: str, message: Any, cause: Exception | None) -> ReadError:
 class _Consumer:
     def __init__(self, source: KafkaSource, group: str) -> None:
         self._source, self._kafka = source, library()
-        self._client = Client(
+        self._client = KafkaClient(
             "Consumer",
             source.settings,
             _DEFAULTS,
@@ -149,11 +161,11 @@ class _Consumer:
         self.handle = self._client.handle
         self.offsets: dict[Any, int] = {}
         self.behind: set[Any] = set()
-        self._stops: dict[Track, float] = {}
+        self._stops: dict[TopicPartition, float] = {}
 
-    def tracks(self, seconds: float) -> tuple[list[Track], str | None]:
+    def tracks(self, seconds: float) -> tuple[list[TopicPartition], str | None]:
         """Give the partitions, and a word on any topic that does not exist."""
-        tracks, missing = list[Track](), None
+        tracks, missing = list[TopicPartition](), None
         for topic in self._source.topics:
             found = self._ask(self.handle.list_topics, topic, seconds).topics[topic]
             if found.error and found.error.code() == found.error.TOPIC_AUTHORIZATION_FAILED:
@@ -163,24 +175,24 @@ class _Consumer:
             tracks += [(topic, number) for number in sorted(found.partitions)]
         return tracks, missing
 
-    def span(self, track: Track) -> tuple[int, int]:
+    def span(self, track: TopicPartition) -> tuple[int, int]:
         ask = self.handle.get_watermark_offsets
         low, high = self._ask(ask, self._kafka.TopicPartition(*track), PATIENCE)
         return low, high
 
-    def assign(self, track: Track, offset: int, stop: float = math.inf) -> None:
+    def assign(self, track: TopicPartition, offset: int, stop: float = math.inf) -> None:
         self.offsets[track], self._stops[track] = offset, stop
         if offset < stop:
             self.behind.add(track)
             self.handle.incremental_assign([self._kafka.TopicPartition(*track, offset)])
 
-    def take(self, count: int, seconds: float) -> list[Piece]:
+    def take(self, count: int, seconds: float) -> list[TrackRecords]:
         kind, messages = self._kafka.Message, self.handle.consume(count, 0)
         if not messages and (first := self.handle.poll(seconds)) is not None:
             messages = [first, *self.handle.consume(count, 0)]
         faults = map(bool, map(kind.error, messages))
         kinds = zip(map(kind.topic, messages), map(kind.partition, messages), faults, strict=True)
-        runs: dict[Track, list[Any]] = {}
+        runs: dict[TopicPartition, list[Any]] = {}
         done = 0
         for (topic, number, at_end), same in groupby(kinds):
             track, run = (topic, number), messages[done : (done := done + len(list(same)))]
@@ -194,7 +206,7 @@ class _Consumer:
                 run = [m for m in run if m.offset() < stop] if following > stop else run
                 runs.setdefault(track, []).extend(() if at_end else run)
         decode = self._source.decode
-        return [Piece(t, self.offsets[t], list(decode(t, run))) for t, run in runs.items()]
+        return [TrackRecords(t, self.offsets[t], list(decode(t, run))) for t, run in runs.items()]
 
     def close(self) -> None:
         self.handle.close()
@@ -210,7 +222,7 @@ class _Consumer:
             self.handle.poll(0)  # for its complaints
         raise self._client.unavailable(failure)
 
-    def _judge(self, track: Track, error: Any) -> None:
+    def _judge(self, track: TopicPartition, error: Any) -> None:
         """Raise, unless it only says that the partition has no more for now."""
         if error.code() == error._PARTITION_EOF:
             return
@@ -227,24 +239,26 @@ class _Consumer:
         raise ReadError(f"{self._source} cannot be read: {reason}")
 
 
-class _Follower(Follower):
+class _KafkaFollower(Follower):
     def __init__(self, source: KafkaSource, share: Share, positions: Positions) -> None:
         self._source, self._share = source, share
         self._stored = {track: offset for track, (offset, _) in positions.items()}
         self._ids: dict[Any, str] = {track[0]: id for track, (_, id) in positions.items() if id}  # type: ignore[index]
-        self._admin = Client("AdminClient", source.settings, {}).handle
+        self._admin = KafkaClient("AdminClient", source.settings, {}).handle
         self._consumer = _Consumer(source, f"anabranch-{share.job}")
         self._look_at = self._report_at = 0.0
         self._missing: str | None = None
         self._safe: dict[Hashable, int] = {}
         self._reported: dict[Hashable, int] = {}
 
-    def poll(self, count: int, seconds: float) -> News:
+    def poll(self, count: int, seconds: float) -> PollResult:
         consumer, bounded = self._consumer, self._source.endless is False
         pieces = self._look() if time.monotonic() >= self._look_at else []
         pieces += consumer.take(count, 0 if pieces else seconds)
         pieces = [p._replace(position=(p.position, self._ids.get(p.track[0]))) for p in pieces]  # type: ignore[index]
-        return News(pieces, list(consumer.behind), bounded and not consumer.behind, self._missing)
+        return PollResult(
+            pieces, list(consumer.behind), bounded and not consumer.behind, self._missing
+        )
 
     def committed(self) -> None:
         self._safe = dict(self._consumer.offsets)
@@ -255,7 +269,7 @@ class _Follower(Follower):
         self._report()
         self._consumer.close()
 
-    def _look(self) -> list[Piece]:
+    def _look(self) -> list[TrackRecords]:
         consumer, source, first = self._consumer, self._source, not self._look_at
         tracks, self._missing = consumer.tracks(_LOOK_PATIENCE)
         if self._missing and source.endless is False:
@@ -269,7 +283,7 @@ class _Follower(Follower):
                 fresh = high if source.start == "latest" and first and not self._stored else low
                 stop = high if source.endless is False else math.inf
                 consumer.assign(track, self._stored.get(track, fresh), stop)
-                pieces.append(Piece(track, consumer.offsets[track]))
+                pieces.append(TrackRecords(track, consumer.offsets[track]))
         self._look_at = time.monotonic() + _LOOK_EVERY
         return pieces
 

@@ -10,8 +10,8 @@ from bisect import bisect_left
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from anabranch.connectors.following import Follower, News, Piece, Positions
-from anabranch.connectors.source import Batch
+from anabranch.connectors.following import Follower, PollResult, Positions, TrackRecords
+from anabranch.connectors.source import SourceBatch
 
 if TYPE_CHECKING:
     from anabranch.connectors.postgres.source import PostgresSource
@@ -25,8 +25,8 @@ _WRITERS = """
         SELECT database, relation FROM pg_locks WHERE pid = pg_backend_pid())"""
 
 
-class Mark(NamedTuple):
-    """Rows of one value are read in the order of their digests. Stores name this class."""
+class ColumnPosition(NamedTuple):
+    """Rows of one value are read in the order of their digests."""
 
     value: str | None = None
     floor: str = ""
@@ -37,8 +37,8 @@ class Mark(NamedTuple):
 
 class ColumnFollower(Follower):
     def __init__(self, source: "PostgresSource", positions: Positions) -> None:
-        self._source, self._mark = source, positions.get(_TRACK, Mark())
-        self._announce = [] if positions else [Piece(_TRACK, self._mark)]
+        self._source, self._mark = source, positions.get(_TRACK, ColumnPosition())
+        self._announce = [] if positions else [TrackRecords(_TRACK, self._mark)]
         with source.naming_errors():
             self._connection = source.server.connect()
         self._cursor: Any = None
@@ -47,27 +47,27 @@ class ColumnFollower(Follower):
         self._writers: dict[str, int] | None = None
         self._due = self._noted_at = 0.0
 
-    def poll(self, count: int, seconds: float) -> News:
+    def poll(self, count: int, seconds: float) -> PollResult:
         pieces, self._announce = self._announce, []
         with self._source.naming_errors():
             if self._cursor is None:
                 time.sleep(max(0.0, min(seconds, self._due - time.monotonic())))
                 if seconds and time.monotonic() < self._due:
-                    return News(pieces)
+                    return PollResult(pieces)
                 if not self._begin_round():
                     slow = time.monotonic() > self._noted_at + _LONG_WAIT
                     who = ", ".join(map(str, (self._writers or {}).values()))
                     why = f"{self._source} waits for the open transaction of process {who}"
-                    return News(pieces, [_TRACK], trouble=why if slow else None)
+                    return PollResult(pieces, [_TRACK], trouble=why if slow else None)
             rows = self._cursor.fetchmany(count)
             if records := self._take(rows):
-                pieces.append(Piece(_TRACK, self._mark, [Batch(records)]))
+                pieces.append(TrackRecords(_TRACK, self._mark, [SourceBatch(records)]))
             if len(rows) == count:
-                return News(pieces, [_TRACK])
+                return PollResult(pieces, [_TRACK])
             self._cursor.close()
             self._connection.rollback()
         self._cursor, self._due = None, time.monotonic() + self._source.every
-        return News(pieces, ended=not self._source.endless)
+        return PollResult(pieces, ended=not self._source.endless)
 
     def close(self) -> None:
         self._connection.close()
@@ -116,5 +116,5 @@ class ColumnFollower(Follower):
             records.append(dict(zip(names, row, strict=False)))
         digests.sort()
         floor = digests[-_REMEMBERED] if len(digests) > _REMEMBERED else floor
-        self._mark = Mark(value, floor, tuple(digests[bisect_left(digests, floor) :]))
+        self._mark = ColumnPosition(value, floor, tuple(digests[bisect_left(digests, floor) :]))
         return records

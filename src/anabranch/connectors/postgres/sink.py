@@ -7,15 +7,15 @@ from operator import itemgetter
 from typing import Any
 
 from anabranch.base.errors import UnavailableError, WriteError
-from anabranch.base.postgres import Server, Table, library, quoted, table_parts
-from anabranch.connectors.jsonl import to_json
+from anabranch.base.system.postgres import PostgresServer, TableName, library, quoted, table_parts
+from anabranch.connectors.files.jsonl import to_json
 from anabranch.connectors.numbered import NumberedAppender
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
 from anabranch.connectors.sink import Appender
 from anabranch.connectors.transaction import TransactionalSink
 
 LEDGER = "anabranch_batches"
-Row = tuple[tuple[str, ...], tuple[Any, ...]]
+SqlRow = tuple[tuple[str, ...], tuple[Any, ...]]
 
 
 class PostgresSink(TransactionalSink[Any]):
@@ -27,26 +27,26 @@ class PostgresSink(TransactionalSink[Any]):
     def __init__(
         self,
         url: str,
-        table: Table,
+        table: TableName,
         *,
         key: str | Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
     ) -> None:
-        self.server, self.table = Server(url), table_parts(table)
+        self.server, self.table = PostgresServer(url), table_parts(table)
         self.key = check_columns([key] if isinstance(key, str) else key)
         self._columns = check_columns(columns)
 
     def __str__(self) -> str:
         return f"postgres({'.'.join(self.table)})"
 
-    def begin(self) -> "_Connection":
-        return _Connection(self, "")
+    def begin(self) -> "_SinkConnection":
+        return _SinkConnection(self, "")
 
     def appender(self) -> Appender[Any]:
-        return _Appender(self)
+        return _PostgresAppender(self)
 
-    def rows(self, records: Sequence[Any]) -> list[Row]:
-        rows: list[Row] = []
+    def rows(self, records: Sequence[Any]) -> list[SqlRow]:
+        rows: list[SqlRow] = []
         known: dict[tuple[str, ...], tuple[str, ...]] = {}
         for record in records:
             fields = named_row(record, self._columns)
@@ -76,7 +76,7 @@ def _is_storable(text: str) -> bool:
     return "\0" not in text and (text.isascii() or text.encode(errors="replace").decode() == text)
 
 
-class _Appender(NumberedAppender):
+class _PostgresAppender(NumberedAppender):
     def __init__(self, sink: PostgresSink) -> None:
         super().__init__(sink)
         self._sink = sink
@@ -86,14 +86,14 @@ class _Appender(NumberedAppender):
         with contextlib.suppress(UnavailableError):
             self.connect("check").close()
 
-    def rows(self, records: Sequence[Any]) -> list[Row]:
+    def rows(self, records: Sequence[Any]) -> list[SqlRow]:
         return self._sink.rows(records)
 
-    def connect(self, name: str) -> "_Connection":
-        return _Connection(self._sink, name)
+    def connect(self, name: str) -> "_SinkConnection":
+        return _SinkConnection(self._sink, name)
 
 
-class _Connection:
+class _SinkConnection:
     """A batch job's transaction, or with a name, a live writer's ledger."""
 
     def __init__(self, sink: PostgresSink, name: str) -> None:
@@ -115,7 +115,7 @@ class _Connection:
     def close(self) -> None:
         self._connection.close()
 
-    def append(self, number: int, digest: str, rows: list[Row]) -> tuple[int, str]:
+    def append(self, number: int, digest: str, rows: list[SqlRow]) -> tuple[int, str]:
         """The ledger's row is locked first, so a late twin of this writer waits, and then skips."""
         execute, taken = self._connection.execute, (number, digest)
         with self._naming_errors():
@@ -158,7 +158,7 @@ class _Connection:
             execute(f"CREATE TABLE IF NOT EXISTS {self._ledger} {definition}", ())
         self._connection.commit()
 
-    def _insert(self, rows: list[Row]) -> None:
+    def _insert(self, rows: list[SqlRow]) -> None:
         sink, cursor = self._sink, self._connection.cursor()
         cursor.adapters.register_dumper(dict, library().types.json.JsonbDumper)
         for names, run in groupby(rows, itemgetter(0)):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.chunks import cut_evenly
 from anabranch.base.errors import ReadError, UsageError
-from anabranch.base.postgres import Server, Table, library, quoted, table_parts
+from anabranch.base.system.postgres import PostgresServer, TableName, library, quoted, table_parts
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.postgres.polling import ColumnFollower
 from anabranch.connectors.rows import check_columns
-from anabranch.connectors.source import BATCH, PARTITIONS, Batch, BatchSource, Track
+from anabranch.connectors.source import BATCH, PARTITIONS, BatchSource, SourceBatch, Track
 
 _PAGE, _LEAST_PAGES, _LEAST_ROWS = 8192, 256, 20_000
 _SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
@@ -36,7 +36,7 @@ class PostgresSource(BatchSource[dict[str, Any]]):
     def __init__(
         self,
         url: str,
-        table: Table | None = None,
+        table: TableName | None = None,
         *,
         query: str | None = None,
         params: Sequence[Any] = (),
@@ -46,7 +46,7 @@ class PostgresSource(BatchSource[dict[str, Any]]):
         follow: bool = False,
         every: float = 0.25,
     ) -> None:
-        self.server = Server(url)
+        self.server = PostgresServer(url)
         if (table is None) == (query is None):
             raise UsageError("read_postgres takes a table, or query=.")
         if follow and by is None:
@@ -98,7 +98,7 @@ class PostgresSource(BatchSource[dict[str, Any]]):
     def size(self, partition: Range) -> int:
         return partition.size
 
-    def batches(self, partition: Range) -> Iterator[Batch]:
+    def batches(self, partition: Range) -> Iterator[SourceBatch]:
         snapshot = library().sql.quote(partition.snapshot)
         query = f"SELECT {self.columns} FROM {self.relation} WHERE {partition.condition}"
         query += f" ORDER BY {self.by}" if self.by else ""
@@ -108,7 +108,7 @@ class PostgresSource(BatchSource[dict[str, Any]]):
             with own.cursor("rows") as cursor:
                 names = self.names(cursor.execute(query, self.params + partition.values))
                 while rows := cursor.fetchmany(4 * BATCH):
-                    yield Batch([dict(zip(names, row, strict=True)) for row in rows])
+                    yield SourceBatch([dict(zip(names, row, strict=True)) for row in rows])
 
     def tracks(self, readers: int) -> dict[Hashable, Track]:
         raise UsageError(f'A workflow keeps its place in {self} by a column. Name it: by="id".')

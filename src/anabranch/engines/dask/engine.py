@@ -11,8 +11,8 @@ from typing import Any
 
 from anabranch.base.errors import EngineError, UsageError, WorkerLostError
 from anabranch.base.extras import import_extra
-from anabranch.base.locations import PathLike
-from anabranch.base.scratch import Scratch
+from anabranch.base.system.locations import PathLike
+from anabranch.base.system.scratch import Scratch
 from anabranch.engines.dask import worker
 from anabranch.engines.remote.blocks import frames_in
 from anabranch.engines.remote.engine import RemoteEngine, check_reachable, python_mismatch
@@ -20,9 +20,9 @@ from anabranch.engines.remote.parcel import entry, parcel
 from anabranch.engines.remote.private import start_private
 from anabranch.streams.engine import Done, Session, Task
 from anabranch.streams.natives import export, native_stream
-from anabranch.streams.program import Program
-from anabranch.streams.stages import Input
+from anabranch.streams.planning.stages import Input
 from anabranch.streams.stream import Stream
+from anabranch.streams.tasks.program import Program
 
 
 class Dask(RemoteEngine):

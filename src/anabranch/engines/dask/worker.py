@@ -8,7 +8,7 @@ from anabranch.base.chunks import chunked
 from anabranch.connectors.source import BATCH
 from anabranch.engines.remote.blocks import frames_in, run_task
 from anabranch.streams.natives import exported_records
-from anabranch.streams.program import Program
+from anabranch.streams.tasks.program import Program
 
 
 def task(program: Program, work: bytes, outputs: int, *inputs: Any) -> tuple[Any, ...]:

@@ -1,22 +1,23 @@
 """Run a row of per-record steps in a turn, as the same fused loop that batch engines run."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from anabranch import operations
 from anabranch.base.errors import ReadError
-from anabranch.connectors.source import Batch, Place
+from anabranch.connectors.source import Place, SourceBatch
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
 from anabranch.operations import Stateless
-from anabranch.streams import context as task
 from anabranch.streams import plan
-from anabranch.streams.code import Code
-from anabranch.streams.collector import Collector
-from anabranch.streams.frames import NoCodec
-from anabranch.streams.fusion import EnoughError, Loop, Outlet
+from anabranch.streams.collecting.code import Code
+from anabranch.streams.collecting.collector import Collector
 from anabranch.streams.plan import Divert, Label, RecordStep
+from anabranch.streams.tasks import context as task
+from anabranch.streams.tasks.frames import NoCodec
+from anabranch.streams.tasks.fusion import EnoughError, Loop, Outlet
 
 
 def divert(
@@ -25,7 +26,7 @@ def divert(
     ctx.emit(task.diverted_entry(label, error, record, place), to.id)
 
 
-class _Task(task.Context):
+class _TurnTaskContext(task.TaskContext):
     ctx: Context
 
     def __init__(self) -> None:
@@ -35,10 +36,10 @@ class _Task(task.Context):
         divert(self.ctx, *details)
 
 
-class _End(Outlet):
+class _ChainOutlet(Outlet):
     """`held` is the records that came out, or a collector's state."""
 
-    def __init__(self, context: _Task, chain: "Chain") -> None:
+    def __init__(self, context: _TurnTaskContext, chain: "Chain") -> None:
         super().__init__(context, chain.label)
         self._chain, self.held, self.left = chain, list[Any](), [0]
         self.seeders: list[Any] = []
@@ -72,7 +73,7 @@ class Chain(Stateless):
         self.shape = None if limit is None else f"limit({limit})"
         self.diverts = {step.on_error.id: step.on_error for step in steps if step.on_error}
         self.outputs = ("out", *self.diverts)  # type: ignore[misc]
-        self._idle: list[tuple[Loop, _End, _Task]] = []
+        self._idle: list[tuple[Loop, _ChainOutlet, _TurnTaskContext]] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": []}
@@ -99,11 +100,11 @@ class Chain(Stateless):
         end.held.clear()
         return None
 
-    def _compile(self) -> tuple[Loop, _End, _Task]:
-        end = _End(context := _Task(), self)
+    def _compile(self) -> tuple[Loop, _ChainOutlet, _TurnTaskContext]:
+        end = _ChainOutlet(context := _TurnTaskContext(), self)
         return Loop(self.steps, end, context), end, context
 
-    def _feed(self, loop: Loop, end: _End, batch: list[Any], ctx: Context) -> None:
+    def _feed(self, loop: Loop, end: _ChainOutlet, batch: list[Any], ctx: Context) -> None:
         # How records fall into batches is chance, so a seeded sample draws anew for each.
         size = 1 if end.seeders else len(batch)
         for start in range(0, len(batch), size):
@@ -111,8 +112,12 @@ class Chain(Stateless):
                 seed(number := ctx.local.get("drawn", 0))
                 ctx.local["drawn"] = number + 1
             part = batch[start : start + size] if size == 1 else batch
-            loop.feed(Batch(part, lambda n, start=start: ctx.place(start + n, batch[start + n])))  # type: ignore[misc]
+            loop.feed(SourceBatch(part, functools.partial(_place, ctx, batch, start)))
             loop.end_partition()
+
+
+def _place(ctx: Context, batch: list[Any], start: int, index: int) -> Place | None:
+    return ctx.place(start + index, batch[start + index])
 
 
 class Skip(Stateless):
@@ -125,8 +130,8 @@ class Skip(Stateless):
         ctx.emit_all(batch[max(0, self._count - skipped) :])
 
 
-class Call(operations.Call):
-    def __init__(self, step: plan.Call) -> None:
+class DivertingCall(operations.Call):
+    def __init__(self, step: plan.CallStep) -> None:
         super().__init__(step.method, star=step.star, results=step.wanted)
         self._label, self._on_error = step.label, step.on_error
         self.outputs = ("out", *([step.on_error.id] if step.on_error else []))  # type: ignore[misc]

@@ -11,27 +11,54 @@ from anabranch.connectors.items import Items
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source
 from anabranch.engines.live import joining, keyed, timed, whole
-from anabranch.engines.live.chain import Call, Chain, Skip, Unreadable
+from anabranch.engines.live.chain import Chain, DivertingCall, Skip, Unreadable
 from anabranch.flows.operation import Identity, Operation
-from anabranch.flows.pushing import Pushed
+from anabranch.flows.runtime.pushing import Pushed
 from anabranch.flows.strategy import Single, Strategy
 from anabranch.flows.workflow import Node, Workflow
 from anabranch.strategies import Keyed, RepartitionedOutput
-from anabranch.streams import plan, terminals
-from anabranch.streams.collector import ByKeyCollector
+from anabranch.streams import plan
+from anabranch.streams.collecting.collector import ByKeyCollector
 from anabranch.streams.engine import Engine
-from anabranch.streams.pieces import EngineSource
 from anabranch.streams.plan import Label, Plan, RecordStep
-from anabranch.streams.screening import by_time_and_key
-from anabranch.streams.whole_plans import segments
-from anabranch.streams.windows import Grid
+from anabranch.streams.planning.pieces import EngineSource
+from anabranch.streams.planning.whole_plans import segments
+from anabranch.streams.running import terminals
+from anabranch.streams.time.screening import by_time_and_key
+from anabranch.streams.time.windows import Grid
 
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"
 _CALLS_IN_A_BATCH = 4000
 """Each batch of calls takes several promises, so these are larger than others."""
 
 
-class Line(NamedTuple):
+_KINDS: dict[type[Operation], str] = {
+    Chain: "chain",
+    DivertingCall: "call",
+    Identity: "identity",
+    Skip: "skip",
+    Unreadable: "unreadable",
+    joining.Lookup: "lookup",
+    joining.TableJoin: "join",
+    joining.TimedJoin: "timedjoin",
+    keyed.Distinct: "distinct",
+    keyed.ExpiringMap: "expiringmap",
+    keyed.GroupBy: "groupby",
+    keyed.StatefulMap: "statefulmap",
+    operations.Join: "join",
+    timed.GridWindows: "window",
+    timed.OrderedMap: "orderedmap",
+    timed.SessionWindows: "session",
+    timed.Stamp: "stamp",
+    whole.Collect: "collect",
+    whole.DivertLimit: "divertlimit",
+    whole.Repartition: "repartition",
+    whole.Sort: "sort",
+}
+"""What a node with no name is called. Stores find its state by that, so these never change."""
+
+
+class CompiledPart(NamedTuple):
     """Where compiling stands: records leave `ends`, and have yet to pass `steps`."""
 
     ends: tuple[Node, ...]
@@ -43,7 +70,7 @@ class Line(NamedTuple):
     in_branch: bool = False
 
 
-class _Output(NamedTuple):
+class _PendingSink(NamedTuple):
     """A sink that `finish` will add, and the nodes that lead to it."""
 
     sink: Any
@@ -57,16 +84,16 @@ class Compiler:
     def __init__(self, engine: Engine, name: str, readers: int | None) -> None:
         self.flow, self._engine, self._readers = Workflow(name), engine, readers
         self.functions: list[tuple[Label, Any]] = []
-        self._outputs: list[_Output] = []
+        self._outputs: list[_PendingSink] = []
         self._limited: dict[plan.Divert, tuple[Label, list[Node]]] = {}
 
-    def compile(self, whole_plan: Plan, inherited: Engine | None = None) -> Line:
+    def compile(self, whole_plan: Plan, inherited: Engine | None = None) -> CompiledPart:
         cut = self._batch_steps(whole_plan, inherited)
         line = self._source(whole_plan._replace(steps=whole_plan.steps[:cut]), inherited)
         return self._follow(line, whole_plan.steps[cut:])
 
     def write(
-        self, line: Line, sink: Any, label: Label, name: str | None, kind: str = "sink"
+        self, line: CompiledPart, sink: Any, label: Label, name: str | None, kind: str = "sink"
     ) -> None:
         self._output(sink, label, kind, name).extend(self._fused(line).ends)
 
@@ -77,7 +104,7 @@ class Compiler:
             self._output(to.sink, label, "diverted", None).append(counter)
         for sink, label, kind, name, ends in self._outputs:
             node = self.flow.sink(stand_in(sink), name=name, kind=kind)
-            self.flow._steps[node.name].line = label.line
+            self.flow.specs[node.name].line = label.line
             _ = ends >> node
         return self.flow
 
@@ -94,125 +121,127 @@ class Compiler:
                 cut = stop if stop > start else cut
         return cut
 
-    def _source(self, head: Plan, inherited: Engine | None) -> Line:
+    def _source(self, head: Plan, inherited: Engine | None) -> CompiledPart:
         source, on_error = head.source, head.on_error
         if head.steps or not _is_for_hosts(source):
             source, on_error = _pushed(head, inherited), None
         scanned = source is head.source and not source.polled
         readers = self._readers if scanned or source.spreads else None
         node = self.flow.source(source, name=head.name, readers=readers)
-        self.flow._steps[node.name].line = head.label.line
+        self.flow.specs[node.name].line = head.label.line
         if on_error is not None:
             entries = self._node(Unreadable(head.label), head.label, [node["unreadable"]])
             self._divert(on_error, head.label).append(entries)
         single = readers == 1 or (readers is None and not source.spreads)
-        return Line((node,), (node.name,), source.endless is not False, single)
+        return CompiledPart((node,), (node.name,), source.endless is not False, single)
 
-    def _after(self, first: Line, then: Line) -> None:
+    def _after(self, first: CompiledPart, then: CompiledPart) -> None:
         for name in then.sources:
-            self.flow._steps[name].after += tuple(node.name for node in first.ends)
+            self.flow.specs[name].after += tuple(node.name for node in first.ends)
 
     # Steps
 
-    def _follow(self, line: Line, steps: Sequence[plan.Step]) -> Line:
+    def _follow(self, line: CompiledPart, steps: Sequence[plan.Step]) -> CompiledPart:
         for step in steps:
             self.functions += [(step.label, f) for f in vars(step).values() if callable(f)]
-            if isinstance(step, plan.Windowed | plan.StatefulMap):
+            if isinstance(step, plan.WindowedStep | plan.StatefulMapStep):
                 line = line._replace(steps=(*line.steps, *by_time_and_key(step)))
             line = self._step(line, step)
         return line
 
-    def _step(self, line: Line, step: plan.Step) -> Line:
+    def _step(self, line: CompiledPart, step: plan.Step) -> CompiledPart:
         label = step.label
         match step:
-            case plan.WithEngine():
+            case plan.WithEngineStep():
                 if line.in_branch:
                     raise UsageError(f"{label}: a branch of a live job stays on the live engine.")
                 return line
-            case plan.StatefulMap(clock=plan.Clock(time=when) as clock) if when:
+            case plan.StatefulMapStep(clock=plan.TimeSpec(time=when) as clock) if when:
                 return self._timed(timed.OrderedMap(step), step, [(line, clock, step.key)])
-            case plan.StatefulMap():
+            case plan.StatefulMapStep():
                 kind = keyed.StatefulMap if step.ttl is None else keyed.ExpiringMap
                 return self._stateful(kind(step), step, line)
             case RecordStep():
-                if isinstance(step, plan.MapBatches) and not line.steps:
+                if isinstance(step, plan.MapBatchesStep) and not line.steps:
                     for node in line.ends:
-                        self.flow._steps[node.name].unit = step.size
+                        self.flow.specs[node.name].unit = step.size
                 return line._replace(steps=(*line.steps, step))
-            case plan.Call():
+            case plan.CallStep():
                 for name in line.sources:
-                    self.flow._steps[name].batch_size = _CALLS_IN_A_BATCH
-                return self._stateful(Call(step), step, line)
-            case plan.Windowed():
-                window = timed.Window if isinstance(step.windows, Grid) else timed.Session
+                    self.flow.specs[name].batch_size = _CALLS_IN_A_BATCH
+                return self._stateful(DivertingCall(step), step, line)
+            case plan.WindowedStep():
+                window = (
+                    timed.GridWindows if isinstance(step.windows, Grid) else timed.SessionWindows
+                )
                 return self._timed(window(step), step, [(line, step.clock, step.key)])
-            case plan.Collect():
+            case plan.CollectStep():
                 return self._collect(_bounded(line, label, f"{_ADD_A_WINDOW}.group_by(...)."), step)
-            case plan.Distinct():
+            case plan.DistinctStep():
                 return self._stateful(keyed.Distinct(step.key), step, line)
-            case plan.Sorted():
+            case plan.SortedStep():
                 advice = f"{_ADD_A_WINDOW}.collect_to_stream(c.to_list()), and sort each list."
                 return self._stateful(whole.Sort(step), step, _bounded(line, label, advice))
-            case plan.Repartition() if line.endless:
+            case plan.RepartitionStep() if line.endless:
                 return self._stateful(
                     Identity(), replace(step, strategy=RepartitionedOutput(step.count)), line
                 )
-            case plan.Repartition():
+            case plan.RepartitionStep():
                 return self._stateful(whole.Repartition(step.count), step, line)
-            case plan.Skip():
+            case plan.SkipStep():
                 return self._stateful(Skip(step.count), step, self._funnelled(line, label))
-            case plan.Limit():
+            case plan.LimitStep():
                 line = self._funnelled(line, label)
                 line = self._fused(line, label, limit=step.count, stops=not line.in_branch)
                 return line._replace(endless=line.endless and line.in_branch)
-            case plan.Concat():
+            case plan.ConcatStep():
                 first = self._fused(_bounded(line, label, "Put the stream that ends first."))
                 then = self._fused(self.compile(step.other, self._engine))
                 self._after(first, then)
-                return Line(
+                return CompiledPart(
                     first.ends + then.ends,
                     first.sources + then.sources,
                     then.endless,
                     single=False,
                     in_branch=line.in_branch,
                 )
-            case plan.Join():
+            case plan.JoinStep():
                 return self._join(line, step, self._fused(self.compile(step.other, self._engine)))
-            case plan.Tee():
+            case plan.TeeStep():
                 line = self._fused(line)
                 branch = self._follow(line._replace(sources=(), in_branch=True), step.branch.steps)
                 self.write(branch, step.sink, label, step.name, "tee")
                 return line
         raise AssertionError(step)
 
-    def _collect(self, line: Line, step: plan.Collect) -> Line:
+    def _collect(self, line: CompiledPart, step: plan.CollectStep) -> CompiledPart:
         collector = step.collector
         if isinstance(collector, ByKeyCollector) and not step.whole:
             return self._stateful(keyed.GroupBy(collector.key, collector.downstream), step, line)
         states = self._fused(line, step.label, collector=collector)
         return self._stateful(whole.Collect(collector), replace(step, strategy=None), states)
 
-    def _join(self, left: Line, step: plan.Join, right: Line) -> Line:
-        if isinstance(step, plan.TimedJoin):
+    def _join(self, left: CompiledPart, step: plan.JoinStep, right: CompiledPart) -> CompiledPart:
+        if isinstance(step, plan.TimedJoinStep):
             keys = step.left_key, step.right_key
             sides = list(zip((left, right), step.clocks, keys, strict=True))
             return self._timed(joining.TimedJoin(step), step, sides)
         operation: Operation
         keyed_by_default = step.strategy is None or type(step.strategy) is Keyed
-        if isinstance(step, plan.Lookup):
+        if isinstance(step, plan.LookupStep):
             operation = joining.Lookup(step)
         elif step.how == "inner" and (right.endless or not keyed_by_default):
             return self._stateful(operations.Join(step.left_key, step.right_key), step, left, right)
         else:
             advice = "Bound it in time, with within=60 and time=..., or use lookup."
-            operation = joining.Join(step)
+            operation = joining.TableJoin(step)
             for side in (right, left) if step.how in ("right", "outer") else (right,):
                 _bounded(side, step.label, advice)
         self._after(right, left)
         return self._stateful(operation, step, left, right)
 
-    def _timed(self, operation: Operation, step: plan.Step, sides: list[Any]) -> Line:
-        windows = step.windows if isinstance(step, plan.Windowed) else None
+    def _timed(self, operation: Operation, step: plan.Step, sides: list[Any]) -> CompiledPart:
+        windows = step.windows if isinstance(step, plan.WindowedStep) else None
         stamped, stampers = [], []
         for line, clock, key in sides:
             self.functions += [(step.label, clock.time)]
@@ -222,16 +251,18 @@ class Compiler:
             stamped.append(line._replace(ends=(stampers[-1],), steps=()))
         result = self._stateful(operation, step, *stamped)
         if (late := sides[0][1].late) is not None:
-            ends = [(node._whole or node)["late"] for node in (*stampers, *result.ends)]
+            ends = [(node.whole or node)["late"] for node in (*stampers, *result.ends)]
             self._output(late, step.label, "late", None).extend(ends)
         return result
 
-    def _stateful(self, operation: Operation, step: plan.Step, *lines: Line) -> Line:
+    def _stateful(
+        self, operation: Operation, step: plan.Step, *lines: CompiledPart
+    ) -> CompiledPart:
         inputs = [self._fused(line).ends for line in lines]
         node = self._node(operation, step.label, *inputs, strategy=step.strategy, name=step.name)
         if on_error := getattr(step, "on_error", None):
             self._divert(on_error, step.label).append(node[on_error.id])
-        strategy = self.flow._steps[node.name].strategy
+        strategy = self.flow.specs[node.name].strategy
         single = (
             strategy.workers == 1 and len(strategy.roles) == 1
             if strategy.roles
@@ -239,20 +270,20 @@ class Compiler:
         )
         sources = tuple(name for line in lines for name in line.sources)
         endless = any(line.endless for line in lines)
-        return Line((node["out"],), sources, endless, single, (), lines[0].in_branch)
+        return CompiledPart((node["out"],), sources, endless, single, (), lines[0].in_branch)
 
-    def _funnelled(self, line: Line, label: Label) -> Line:
+    def _funnelled(self, line: CompiledPart, label: Label) -> CompiledPart:
         if line.single:
             return line
         node = self._node(Identity(), label, self._fused(line).ends, strategy=Single())
         return line._replace(ends=(node,), steps=(), single=True)
 
-    def _fused(self, line: Line, label: Label | None = None, **ending: Any) -> Line:
+    def _fused(self, line: CompiledPart, label: Label | None = None, **ending: Any) -> CompiledPart:
         if not line.steps and not ending:
             return line
         chain = Chain(line.steps, label or line.steps[-1].label, **ending)
         node = self._node(chain, line.steps[0].label if line.steps else chain.label, line.ends)
-        self.flow._steps[node.name].label = " -> ".join(
+        self.flow.specs[node.name].label = " -> ".join(
             dict.fromkeys(x.text for x in [*(step.label for step in line.steps), chain.label])
         )
         for port, to in chain.diverts.items():
@@ -267,8 +298,8 @@ class Compiler:
         strategy: Strategy | None = None,
         name: str | None = None,
     ) -> Node:
-        node = self.flow.node(operation, strategy=strategy, name=name)
-        step = self.flow._steps[node.name]
+        node = self.flow.add_operation(operation, _KINDS[type(operation)], strategy, name)
+        step = self.flow.specs[node.name]
         step.line, step.label = label.line, label.text
         for port, ends in zip(operation.inputs, inputs, strict=True):
             _ = list(ends) >> node[port]
@@ -286,7 +317,7 @@ class Compiler:
         for other in self._outputs:
             if kind == other.kind != "tee" and _place(other.sink) == _place(sink):
                 return other.ends
-        self._outputs.append(output := _Output(sink, label, kind, name, []))
+        self._outputs.append(output := _PendingSink(sink, label, kind, name, []))
         return output.ends
 
 
@@ -294,7 +325,7 @@ def _place(sink: Any) -> Hashable:
     return (type(sink), sink.destination) if isinstance(sink, Sink) else id(sink)
 
 
-def _bounded(line: Line, label: Label, advice: str) -> Line:
+def _bounded(line: CompiledPart, label: Label, advice: str) -> CompiledPart:
     if line.endless:
         raise UsageError(f"The step {label} waits for the end of an input that has none.\n{advice}")
     return line
@@ -322,7 +353,7 @@ def _pushed(head: Plan, inherited: Engine | None) -> Pushed:
         return Pushed(name, partial(terminals.lists, head, head.label, inherited), steady=True)
     if isinstance(source, Items) and source.comes_one_by_one:
         return Pushed(str(source), partial(_one_by_one, source))
-    inline = head.then(plan.WithEngine(head.label, "inline"))
+    inline = head.then(plan.WithEngineStep(head.label, "inline"))
     return Pushed(str(source), partial(terminals.lists, inline, head.label), steady=True)
 
 

@@ -14,13 +14,13 @@ from anabranch.engines.live.compiler import Compiler
 from anabranch.engines.live.job import LiveJob, catch_sigterm
 from anabranch.engines.live.leases import Lease, close_unused
 from anabranch.engines.live.query import LiveQuery
-from anabranch.flows.deployment import deploy
+from anabranch.flows.deploying.deployment import deploy
 from anabranch.flows.workflow import Workflow
 from anabranch.streams.catalog import FileCatalog
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Label, Plan
+from anabranch.streams.planning.whole_plans import PlanEngine
 from anabranch.streams.registry import resolve
-from anabranch.streams.whole_plans import PlanEngine
 from anabranch.vats.owner import Owner
 from anabranch.vats.store.place import place_of
 
@@ -78,7 +78,7 @@ class Live(PlanEngine):
         try:
             catch_sigterm(lease, True)
             self.check(compiler, lease.cluster)
-            job = deploy(flow, lease.cluster, drop, LiveJob)
+            job = deploy(flow.name, flow.plan(), lease.cluster, drop, LiveJob)
         except BaseException:
             lease.release()
             catch_sigterm(lease, False)
@@ -96,7 +96,7 @@ class Live(PlanEngine):
         return True
 
     def catalog(self, *, named: bool) -> FileCatalog:
-        return _Catalog(self)
+        return _LiveCatalog(self)
 
     def close(self) -> None:
         """Stop the jobs that it started, and the hosts."""
@@ -110,10 +110,10 @@ class Live(PlanEngine):
     def check(self, compiler: Compiler, cluster: Owner) -> None:
         """Name the step whose function cannot reach the hosts."""
         for label, function in compiler.functions:
-            cluster._check_code(f"The step {label}", function)
+            cluster.check_code(f"The step {label}", function)
 
 
-class _Catalog(FileCatalog):
+class _LiveCatalog(FileCatalog):
     @property
     def writer(self) -> Engine:
         return resolve("inline")

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 from anabranch.base.errors import Error, TimedOutError, UsageError
 from anabranch.engines.live.leases import Lease
 from anabranch.flows.job import Job
-from anabranch.flows.status import JobStatus
+from anabranch.flows.status.report import JobStatus
 from anabranch.vats.core.outcomes import Terminated
 
 _DRAIN_SECONDS = 5.0

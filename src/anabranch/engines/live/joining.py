@@ -24,10 +24,9 @@ class _TwoSided(Operation):
         "keep": "With within=, or other than inner, a join needs strategies.Keyed().",
     }
 
-    def __init__(self, step: plan.Join) -> None:
+    def __init__(self, step: plan.JoinStep) -> None:
         self.left_key, self.right_key = step.left_key, step.right_key
         self.key, self.is_left = step.left_key, True
-        self.shape = f"a {type(self).__name__}"
         self.keeps = step.how in ("left", "outer"), step.how in ("right", "outer")
 
     def on(self, port: str) -> Self:
@@ -40,6 +39,8 @@ class _TwoSided(Operation):
 class Lookup(_TwoSided):
     """A key's state is its latest row."""
 
+    shape = "a Lookup"
+
     def react(self, row: bytes | None, record: Any, ctx: Context) -> Any:
         if not self.is_left:
             return thread.scope.dumps(record)
@@ -51,10 +52,12 @@ class Lookup(_TwoSided):
         return pickle.loads(row)
 
 
-class Join(_TwoSided):
+class TableJoin(_TwoSided):
     """The right side is there whole before the left starts. A key's state is [rows, matched]."""
 
-    def __init__(self, step: plan.Join) -> None:
+    shape = "a Join"
+
+    def __init__(self, step: plan.JoinStep) -> None:
         super().__init__(step)
         if not self.keeps[1]:
             self.finish = None  # type: ignore[method-assign,assignment]
@@ -80,9 +83,10 @@ class TimedJoin(_TwoSided):
     """A key's state has a list for each side, of [when it is forgotten, time, record, matched]."""
 
     outputs = ("out", "late")
+    shape = "a TimedJoin"
     holds = False
 
-    def __init__(self, step: plan.TimedJoin) -> None:
+    def __init__(self, step: plan.TimedJoinStep) -> None:
         super().__init__(step)
         self.key = self.left_key = self.right_key = KEY
         self._least, self._most = step.bounds

@@ -9,9 +9,9 @@ from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP, Operation
 from anabranch.strategies import Keyed
 from anabranch.streams import plan
-from anabranch.streams.collector import Collector
-from anabranch.streams.folding import Folding
-from anabranch.streams.fusion import check_pair
+from anabranch.streams.collecting.collector import Collector
+from anabranch.streams.collecting.folding import Folding
+from anabranch.streams.tasks.fusion import check_pair
 from anabranch.vats.scope import thread
 from anabranch.vats.verbs import now
 
@@ -22,14 +22,14 @@ def same(record: Any) -> Any:
     return record
 
 
-class Mapping(Operation):
+class StatefulMapBase(Operation):
     """What the three kinds of `stateful_map` share."""
 
     strategy = Keyed()
     why_no: ClassVar = {"merge": f"stateful_map {IN_ORDER}"}
     holds = False
 
-    def __init__(self, step: plan.StatefulMap) -> None:
+    def __init__(self, step: plan.StatefulMapStep) -> None:
         self.key, self.function, self.fresh = step.key, step.function, step.initial
         self._label, self._on_error, self.ttl = step.label, step.on_error, step.ttl
         timed = step.clock is not None and step.clock.time is not None
@@ -49,7 +49,7 @@ class Mapping(Operation):
         return state
 
 
-class StatefulMap(Mapping):
+class StatefulMap(StatefulMapBase):
     def initial(self) -> Any:
         return self.fresh()
 
@@ -70,7 +70,7 @@ class StatefulMap(Mapping):
         ctx.emit_all(outputs, "out")
 
 
-class ExpiringMap(Mapping):
+class ExpiringMap(StatefulMapBase):
     """A key's state is (when it expires, the user's state). Its watermark is the clock."""
 
     def react(self, held: Any, record: Any, ctx: Context) -> Any:

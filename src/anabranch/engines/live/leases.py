@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from anabranch.base.errors import UsageError
-from anabranch.base.scratch import Scratch
+from anabranch.base.system.scratch import Scratch
 from anabranch.vats.cluster import Cluster
 from anabranch.vats.owner import Owner
 
@@ -13,7 +13,7 @@ _lock = threading.RLock()
 
 
 @dataclass
-class _Shared:
+class _SharedCluster:
     cluster: Cluster
     options: dict[str, Any]
     scratch: Scratch | None
@@ -27,7 +27,7 @@ class _Shared:
                 self.scratch.close()
 
 
-_open: dict[str, _Shared] = {}
+_open: dict[str, _SharedCluster] = {}
 
 
 class Lease:
@@ -53,20 +53,20 @@ class Lease:
                 if not self._shared.leases and not self._shared.scratch:
                     self._shared.close()
 
-    def _share(self, home: str | None, options: dict[str, Any]) -> _Shared:
+    def _share(self, home: str | None, options: dict[str, Any]) -> _SharedCluster:
         with _lock:
             shared = _open.get(self._key)
-            if shared and not shared.cluster._closed and shared.options != options:
+            if shared and not shared.cluster.closed and shared.options != options:
                 if not all(lease.idle for lease in shared.leases):
                     raise UsageError(
                         f"A job of this process is using {shared.cluster} with {shared.options}.\n"
                         "Stop it first, or pass the same options."
                     )
                 shared.close()
-            if shared is None or shared.cluster._closed:
+            if shared is None or shared.cluster.closed:
                 scratch = None if home else Scratch()
                 cluster = Cluster(home or (scratch.folder / "store").path, **options)  # type: ignore[union-attr]
-                shared = _open[self._key] = _Shared(cluster, options, scratch)
+                shared = _open[self._key] = _SharedCluster(cluster, options, scratch)
             shared.leases.add(self)
             return shared
 

@@ -6,16 +6,17 @@ import time
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
-from anabranch.base.errors import MessageTooLargeError, PoisonError, WorkerLostError
+from anabranch.base.chunks import send_in_pieces
+from anabranch.base.errors import PoisonError, WorkerLostError
 from anabranch.base.sizes import MB
 from anabranch.engines.live.compiler import Compiler
 from anabranch.flows.job import PAUSED, Job, wait_for
-from anabranch.flows.outbox import Sender
-from anabranch.streams import job as batch
+from anabranch.flows.runtime.outbox import Sender
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Plan
-from anabranch.streams.report import StageReport
-from anabranch.streams.whole_plans import Query
+from anabranch.streams.planning.whole_plans import Query
+from anabranch.streams.running import job as batch
+from anabranch.streams.running.report import StageReport
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
 from anabranch.vats.references import Promise, Ref
@@ -82,14 +83,10 @@ class _ToCaller(Sender):
         self._output = output
 
     def send(self, records: list[Any]) -> list[Promise[Any]]:
-        try:
-            return [
-                self.mailbox.put(self._output, thread.scope.pack(records, "A result", "records"))
-            ]
-        except MessageTooLargeError:
-            if len(records) == 1:
-                raise
-        return self.send(records[: len(records) // 2]) + self.send(records[len(records) // 2 :])
+        return send_in_pieces(records, self._put)
+
+    def _put(self, records: list[Any]) -> Promise[Any]:
+        return self.mailbox.put(self._output, thread.scope.pack(records, "A result", "records"))
 
 
 class LiveQuery(Query):
@@ -104,13 +101,13 @@ class LiveQuery(Query):
         self._flow = self._compiler.finish(self._stand_in)
 
     def __str__(self) -> str:
-        steps = self._flow._steps.values()
+        steps = self._flow.specs.values()
         nodes = "".join(
             f"\n    {s.name}: {s.label}, {s.strategy}" for s in steps if s.kind != "caller"
         )
         return f"a job on {self._engine}{nodes}\n "
 
-    def run(self, job: batch.Job) -> Generator[list[Any], None, None]:
+    def run(self, job: batch.BatchJob) -> Generator[list[Any], None, None]:
         start, outputs = time.perf_counter(), [job.side_output(sink) for sink in self._sinks]
         with contextlib.ExitStack() as stack:
             cluster = stack.enter_context(self._engine.lease(lasting=False)).cluster
@@ -122,17 +119,16 @@ class LiveQuery(Query):
             running = self._flow.deploy(cluster)
             stack.callback(running.delete)
             stack.callback(mailbox.close)
-            mailbox.watch(running._controller)
+            mailbox.watch(running.controller)
             while parcels := self._wait(running, mailbox.take()):
                 for output, data in parcels:
-                    records = cluster._open_client().loads(data)
+                    records = cluster.open_client().loads(data)
                     if output:
                         outputs[output - 1].write(records)
                     else:
                         yield records
-            self._wait(
-                running, running._controller.outcome()
-            )  # the mailbox closes on a failure too
+            # The mailbox closes on a failure too.
+            self._wait(running, running.controller.outcome())
             job.add_figures(self._figures(running, time.perf_counter() - start))
 
     def _stand_in(self, sink: Any) -> Any:
@@ -143,7 +139,7 @@ class LiveQuery(Query):
         return self._senders[-1]
 
     def _wait(self, running: Job, promise: Promise[Any]) -> Any:
-        running._watch(promise)
+        running.watch(promise)
         try:
             return wait_for(promise, None)
         except PoisonError as error:
@@ -153,7 +149,7 @@ class LiveQuery(Query):
             raise batch.TaskFailedError(error) from None
 
     def _figures(self, running: Job, seconds: float) -> StageReport:
-        nodes, steps = running.status().nodes, self._flow._steps.values()
+        nodes, steps = running.status().nodes, self._flow.specs.values()
         rows_in = sum(nodes[step.name].records_in for step in steps if step.source)
         rows_out = sum(nodes[step.name].records_in for step in steps if step.kind == "caller")
         return StageReport(

@@ -9,16 +9,16 @@ from operator import itemgetter
 from typing import Any
 
 from anabranch.engines.live.chain import divert
-from anabranch.engines.live.keyed import Collecting, Mapping
+from anabranch.engines.live.keyed import Collecting, StatefulMapBase
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP
-from anabranch.flows.strategy import keys_of
-from anabranch.flows.watermarks import NEVER, Timing
+from anabranch.flows.routing import keys_of
+from anabranch.flows.timing import NEVER, Timing
 from anabranch.operations import Stateless
 from anabranch.streams import plan
-from anabranch.streams.folding import Folding, SessionFolding
-from anabranch.streams.screening import try_collecting
-from anabranch.streams.windows import NUMBER, Grid, Windows, read_time
+from anabranch.streams.collecting.folding import Folding, SessionFolding
+from anabranch.streams.time.screening import try_collecting
+from anabranch.streams.time.windows import NUMBER, Grid, Windows, read_time
 from anabranch.vats.verbs import now
 
 KEY = itemgetter(0)
@@ -28,7 +28,7 @@ class Stamp(Stateless):
     outputs = ("out", "late")
 
     def __init__(
-        self, clock: plan.Clock, key: plan.Function | None, windows: Windows | None
+        self, clock: plan.TimeSpec, key: plan.Function | None, windows: Windows | None
     ) -> None:
         self._time, self._key, self._windows = clock.time, key, windows
         self._zone = windows.zone if windows else None
@@ -63,7 +63,7 @@ def arrival(ctx: Context) -> float:
 
 
 class _Windowing(Collecting):
-    def __init__(self, step: plan.Windowed, folding: Folding) -> None:
+    def __init__(self, step: plan.WindowedStep, folding: Folding) -> None:
         super().__init__(KEY, folding)
         self.windows, self._keyed = step.windows, step.key is not None
         self.shape = f"{step.windows}, {self.collector.shape}"
@@ -85,12 +85,12 @@ class _Windowing(Collecting):
         ctx.emit(((window, ctx.key) if self._keyed else window, result), "out")
 
 
-class Window(_Windowing):
+class GridWindows(_Windowing):
     """A key's state is {(end, start, form): the collector's state}."""
 
     windows: Grid
 
-    def __init__(self, step: plan.Windowed) -> None:
+    def __init__(self, step: plan.WindowedStep) -> None:
         super().__init__(step, Folding(step.collector))
         self._recent: tuple[float, float, int, list[Any]] = (0, 0, 0, [])
         """A stretch of time, and the windows that all of it is in."""
@@ -156,12 +156,12 @@ class Window(_Windowing):
         return *self.windows.stretch(time), form, [(end, start, form) for start, end in spans]
 
 
-class Session(_Windowing):
+class SessionWindows(_Windowing):
     """A key's state is [form, how many records it has had, its open sessions]."""
 
     folding: SessionFolding
 
-    def __init__(self, step: plan.Windowed) -> None:
+    def __init__(self, step: plan.WindowedStep) -> None:
         super().__init__(step, SessionFolding(step.collector))
 
     def react(self, state: list[Any] | None, stamped: Any, ctx: Context) -> Any:
@@ -202,12 +202,12 @@ class Session(_Windowing):
         return {self.windows.show(start, end, state[0]): result for start, end, result in results}
 
 
-class OrderedMap(Mapping):
+class OrderedMap(StatefulMapBase):
     """A key's state is [when it expires, the user's state or DROP, the records that wait]."""
 
     holds = True
 
-    def __init__(self, step: plan.StatefulMap) -> None:
+    def __init__(self, step: plan.StatefulMapStep) -> None:
         super().__init__(step)
         self.key, self.outputs = KEY, (*self.outputs, "late")  # type: ignore[misc]
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from anabranch.base.chunks import cut_evenly
-from anabranch.flows.context import Context
-from anabranch.flows.layout import Deploying
+from anabranch.flows.context import Batch, Context, Deploying, Worker
 from anabranch.flows.operation import Operation
-from anabranch.flows.strategy import Batch, Strategy, Worker, keys_of
+from anabranch.flows.routing import keys_of
+from anabranch.flows.strategy import Strategy
 from anabranch.streams import plan
-from anabranch.streams.collector import ByKeyCollector, Collector
-from anabranch.streams.context import too_many_diverted
-from anabranch.streams.reductions import nan_in_order
+from anabranch.streams.collecting.collector import ByKeyCollector, Collector
+from anabranch.streams.collecting.reductions import nan_in_order
+from anabranch.streams.tasks.context import too_many_diverted
 from anabranch.vats.containers import List
 from anabranch.vats.scope import thread
 
@@ -44,7 +44,7 @@ class _Gathering(Operation):
 
 
 class Sort(_Gathering):
-    def __init__(self, step: plan.Sorted) -> None:
+    def __init__(self, step: plan.SortedStep) -> None:
         self._key, self._reverse = step.key, step.reverse
 
     def end(self, records: list[Any], ctx: Context) -> None:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import EngineError, WorkerLostError
-from anabranch.base.locations import PathLike
-from anabranch.base.processes import Child, Surroundings, cores
-from anabranch.base.scratch import Scratch
+from anabranch.base.system.locations import PathLike
+from anabranch.base.system.processes import Child, ProcessEnvironment, cores
+from anabranch.base.system.scratch import Scratch
 from anabranch.engines.local import pool
 from anabranch.engines.local.blocks import FileBlock
-from anabranch.engines.local.worker import Request, Setting
+from anabranch.engines.local.worker import JobSetup, Request
 from anabranch.streams.engine import Done, Engine, Offer, Session, Task
-from anabranch.streams.program import Program
+from anabranch.streams.tasks.program import Program
 
 _GRACE = 0.1
 """Seconds that a cancelled task gets to finish, which is quicker than replacing its worker."""
@@ -58,14 +58,14 @@ class Local(Engine):
 
     def open(self, program: Program) -> Session:
         pool.retire_if_stale()
-        return _LocalSession(self, Setting(program, Surroundings.now()))
+        return _LocalSession(self, JobSetup(program, ProcessEnvironment.now()))
 
     def close(self) -> None:
         """Stop the idle workers."""
         pool.retire()
 
 
-class _File:
+class _AttemptFile:
     """An attempt's file, which is removed when the last of its blocks is dropped."""
 
     def __init__(self, path: str) -> None:
@@ -79,9 +79,9 @@ def _remove(owner: int, path: str) -> None:
             os.unlink(path)
 
 
-class _Block(NamedTuple):
+class _LocalBlock(NamedTuple):
     block: FileBlock
-    file: _File
+    file: _AttemptFile
 
 
 class _Ticket:
@@ -96,7 +96,7 @@ class _Ticket:
 
 
 class _LocalSession(Session):
-    def __init__(self, engine: Local, setting: Setting) -> None:
+    def __init__(self, engine: Local, setting: JobSetup) -> None:
         self._engine, self._setting = engine, setting
         self._scratch = Scratch()
         self._numbers = itertools.count()
@@ -127,7 +127,7 @@ class _LocalSession(Session):
         finally:
             self._cancel(tickets)
 
-    def read(self, block: _Block) -> Iterator[Any]:
+    def read(self, block: _LocalBlock) -> Iterator[Any]:
         yield from block.block.frames()
 
     def close(self, *, interrupted: bool) -> None:
@@ -174,7 +174,7 @@ class _LocalSession(Session):
             if worker is None or not worker.alive:
                 worker, setting = pool.borrow(), self._setting
                 self._workers.append(worker)
-            file = _File((self._scratch.folder / f"block-{next(self._numbers)}").path)
+            file = _AttemptFile((self._scratch.folder / f"block-{next(self._numbers)}").path)
             inputs = [block.block for block in task.inputs]
             with self._lock:
                 if ticket.cancelled:
@@ -192,7 +192,7 @@ class _LocalSession(Session):
                     "If that disk is full, set TMPDIR to a folder on a larger one."
                 )
             if answer is not None:
-                blocks = [_Block(FileBlock(file.path, offsets), file) for offsets in answer[1]]
+                blocks = [_LocalBlock(FileBlock(file.path, offsets), file) for offsets in answer[1]]
                 return worker, Done(answer[0], blocks)
             self._workers.remove(worker)
             ends.append(worker.close())

@@ -5,7 +5,7 @@ import contextlib
 import os
 import threading
 
-from anabranch.base.processes import Child, cores
+from anabranch.base.system.processes import Child, cores
 from anabranch.base.usercode import loaded_modules
 
 _lock = threading.Lock()

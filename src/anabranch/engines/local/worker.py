@@ -4,18 +4,18 @@ import contextlib
 import gc
 from typing import Any, NamedTuple
 
-from anabranch.base.processes import Channel, Surroundings
+from anabranch.base.system.processes import MessagePipe, ProcessEnvironment
 from anabranch.engines.local.blocks import BlockWriter, FileBlock
-from anabranch.streams.program import Program
+from anabranch.streams.tasks.program import Program
 
 
-class Setting(NamedTuple):
+class JobSetup(NamedTuple):
     program: Program
-    surroundings: Surroundings
+    surroundings: ProcessEnvironment
 
 
 class Request(NamedTuple):
-    setting: Setting | None
+    setting: JobSetup | None
     """Given with the first task of each job."""
     work: Any
     inputs: list[FileBlock]
@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
 def serve(incoming: str, outgoing: str) -> None:
     """Answer each request with (report, offsets of each output), or with an OSError."""
-    channel = Channel(int(incoming), int(outgoing))
+    channel = MessagePipe(int(incoming), int(outgoing))
     gc.freeze()
     program = None
     with contextlib.suppress(EOFError):

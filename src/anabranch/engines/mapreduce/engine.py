@@ -12,8 +12,8 @@ from typing import Any
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
-from anabranch.base.locations import Location, PathLike
-from anabranch.base.processes import cores
+from anabranch.base.system.locations import Location, PathLike
+from anabranch.base.system.processes import cores
 from anabranch.connectors.sink import Sink
 from anabranch.engines.mapreduce.formats import FormatSink, class_name, hadoop_path
 from anabranch.engines.mapreduce.session import Jobs, Split, Stages
@@ -22,10 +22,10 @@ from anabranch.engines.remote.modules import packed_modules
 from anabranch.engines.remote.parcel import bootstrap_source, setting_of_client
 from anabranch.streams.engine import Engine, Offer, Session
 from anabranch.streams.natives import native_stream
-from anabranch.streams.program import Program
 from anabranch.streams.stream import Stream
+from anabranch.streams.tasks.program import Program
 
-Settings = Mapping[str, Any]
+HadoopSettings = Mapping[str, Any]
 
 
 class MapReduce(Engine):
@@ -40,7 +40,7 @@ class MapReduce(Engine):
 
     def __init__(
         self,
-        settings: Settings | None = None,
+        settings: HadoopSettings | None = None,
         *,
         python: str | None = None,
         workers: int | None = None,
@@ -103,7 +103,7 @@ class MapReduce(Engine):
         self,
         path: PathLike | None = None,
         format: str = "SequenceFileInputFormat",
-        settings: Settings | None = None,
+        settings: HadoopSettings | None = None,
     ) -> Stream[tuple[Any, Any]]:
         """The (key, value) pairs of an InputFormat, with a map task for each of its splits."""
         own = {"anabranch.format": class_name(format, "input"), **(settings or {})}
@@ -126,7 +126,7 @@ class MapReduce(Engine):
         self,
         path: PathLike | None = None,
         format: str = "SequenceFileOutputFormat",
-        settings: Settings | None = None,
+        settings: HadoopSettings | None = None,
         *,
         key: str = "Text",
         value: str = "Text",

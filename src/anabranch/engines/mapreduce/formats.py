@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from anabranch.base.errors import OutputExistsError, UsageError, WriteError
-from anabranch.base.locations import Location, PathLike, Scope
+from anabranch.base.system.locations import Location, PathLike, Reach
 from anabranch.connectors.sink import Sink, Writer
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class FormatSink(Sink[tuple[Any, Any]]):
         return "output_format"
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> Reach:
         return "machine" if self._engine._scratch().startswith("file:") else "anywhere"
 
     def begin(self) -> Location:

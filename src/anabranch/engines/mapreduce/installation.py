@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 from anabranch.base.errors import EngineError
-from anabranch.base.home import user_folder
+from anabranch.base.system.home import user_folder
 
 _SOURCES = Path(__file__).with_name("java")
 

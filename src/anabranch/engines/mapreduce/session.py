@@ -22,11 +22,11 @@ from anabranch.streams.engine import Done, Session, Task
 
 IN_CONFIGURATION = 32 * KB
 _MAPREDUCE = "org.apache.hadoop.mapreduce"
-Span = tuple[int, int, int, int, str]
+BlockSpan = tuple[int, int, int, int, str]
 """(task, input, start, stop, path)"""
 
 
-class Block(NamedTuple):
+class HadoopBlock(NamedTuple):
     path: str
     start: int
     stop: int
@@ -51,7 +51,9 @@ class Jobs:
     def new_folder(self) -> str:
         return f"{self.folder}/{next(self._numbers)}"
 
-    def submit(self, folder: str, lines: Iterable[list[Span]], settings: Mapping[str, Any]) -> str:
+    def submit(
+        self, folder: str, lines: Iterable[list[BlockSpan]], settings: Mapping[str, Any]
+    ) -> str:
         """`lines` has the spans of each map task."""
         plan = ["\n".join("\t".join(map(str, span)) for span in spans) for spans in lines]
         self._hadoop.ask("put", f"{folder}/plan", framed(plan))
@@ -143,7 +145,7 @@ class Stages(Session):
             if len(files) < len(tasks):
                 self._jobs.kill(job)
 
-    def read(self, block: Block) -> Iterator[Any]:
+    def read(self, block: HadoopBlock) -> Iterator[Any]:
         path, start, stop = block
         while start < stop:
             length = 4 + int.from_bytes(self._hadoop.get(path, start, start + 4))
@@ -160,8 +162,8 @@ class Stages(Session):
 
     def _submit(self, folder: str, tasks: Sequence[Task]) -> str:
         own, data = f"{folder}/tasks", bytearray()
-        by_task: list[list[Span]] = [[] for _ in tasks]
-        by_file: dict[str, list[Span]] = {}
+        by_task: list[list[BlockSpan]] = [[] for _ in tasks]
+        by_file: dict[str, list[BlockSpan]] = {}
         for index, task in enumerate(tasks):
             described = pickle.dumps((task.work, len(task.inputs), task.outputs), 5)
             for number, block in enumerate([Split(described), *task.inputs]):
@@ -192,7 +194,7 @@ class Stages(Session):
         end = size - TRAILER.size
         (length,) = TRAILER.unpack(self._hadoop.get(path, end, size))
         report, ends = pickle.loads(self._hadoop.get(path, end - length, end))
-        return Done(report, [Block(path, *span) for span in itertools.pairwise(ends)])
+        return Done(report, [HadoopBlock(path, *span) for span in itertools.pairwise(ends)])
 
 
 def _failure(job: str, state: str, reason: str) -> EngineError:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.base.errors import EngineError
-from anabranch.base.processes import Guardian
-from anabranch.base.scratch import Scratch
+from anabranch.base.system.processes import Watchdog
+from anabranch.base.system.scratch import Scratch
 from anabranch.engines.mapreduce import installation
 from anabranch.engines.mapreduce.worker import read_count, read_framed
 
@@ -48,8 +48,8 @@ class Submitter:
         self.jar, self._lock = installation.our_jar(hadoop), threading.Lock()
         stack.callback((scratch := Scratch()).close)
         self.scratch, self._log = scratch.folder.path, Path(scratch.folder.path, "log")
-        guardian = Guardian(["sh", "-c", "sleep 2; kill -s KILL 0"])
-        stack.callback(guardian.dismiss)
+        watchdog = Watchdog(["sh", "-c", "sleep 2; kill -s KILL 0"])
+        stack.callback(watchdog.dismiss)
         options = [
             f"-Djava.io.tmpdir={self.scratch}",
             f"-Danabranch.console={self._console(stack)}",
@@ -66,7 +66,7 @@ class Submitter:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=os.environ | {"CLASSPATH": os.pathsep.join([self.jar, *hadoop])},
-                process_group=guardian.group,
+                process_group=watchdog.group,
             )
         stack.callback(self._end)
         framework, self.home, machines = self.texts("start", *pairs(_IMPATIENT | dict(settings)))

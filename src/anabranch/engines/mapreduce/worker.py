@@ -9,8 +9,8 @@ import struct
 from collections.abc import Iterator
 from typing import IO
 
-from anabranch.engines.remote.blocks import Inputs, run_task
-from anabranch.streams.program import Program
+from anabranch.engines.remote.blocks import SortedInputs, run_task
+from anabranch.streams.tasks.program import Program
 
 TRAILER = struct.Struct(">q")
 _COUNT = struct.Struct(">i")
@@ -55,7 +55,7 @@ def _received(incoming: IO[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def task(program: Program, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
-    inputs = Inputs(_received(incoming))
+    inputs = SortedInputs(_received(incoming))
     [(work, count, outputs)] = inputs[0]
     report, blocks = run_task(program, work, outputs, [inputs[n + 1] for n in range(count)])
     inputs.skip_rest()  # Java reads the answer only once it has written all of the input

@@ -17,31 +17,31 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import StoreError
-from anabranch.base.secret import VARIABLE
-from anabranch.engines.ray.courier import Courier
+from anabranch.base.system.secret import VARIABLE
+from anabranch.engines.ray.sender import PacketSender
 from anabranch.vats.core.messages import Packet
-from anabranch.vats.core.records import Life, Limits, Notice
+from anabranch.vats.core.records import Incarnation, Limits, Notice
 from anabranch.vats.hosts import lending
 from anabranch.vats.hosts.runner import Runner, open_store
-from anabranch.vats.hosts.supervised import HEARTBEAT, STOP, Beat
-from anabranch.vats.store.place import Place
+from anabranch.vats.hosts.supervised import HEARTBEAT, STOP, Heartbeat
+from anabranch.vats.store.place import StorePlace
 from anabranch.vats.store.tables import Replaced
-from anabranch.vats.supplies import Name, Supplies, by_home
+from anabranch.vats.supplies import CodeName, Supplies, by_home
 
 
-class Start(NamedTuple):
-    life: Life
-    place: Place
+class ActorStart(NamedTuple):
+    incarnation: Incarnation
+    place: StorePlace
     limits: Limits
     secret: str
     folder: str
 
 
-class Wanted(NamedTuple):
-    name: str | Name
+class CodeRequest(NamedTuple):
+    name: str | CodeName
 
 
-class Lent(NamedTuple):
+class CodeReply(NamedTuple):
     code: bytes | str | None
 
 
@@ -77,19 +77,19 @@ def actor_class(enter: Callable[..., Any]) -> type:
     return AnabranchHost
 
 
-def begin(nothing: None, start: bytes) -> "_Host":
-    return _Host(pickle.loads(start))
+def begin(nothing: None, start: bytes) -> "_HostActor":
+    return _HostActor(pickle.loads(start))
 
 
-class _Host:
-    def __init__(self, start: Start) -> None:
+class _HostActor:
+    def __init__(self, start: ActorStart) -> None:
         os.environ[VARIABLE] = start.secret
         with contextlib.suppress(OSError):  # this machine may not have it
             os.chdir(start.folder)
         self._inbox: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
-        self._lent: queue.SimpleQueue[Lent] = queue.SimpleQueue()
-        self._couriers: dict[int, Courier] = {}
+        self._lent: queue.SimpleQueue[CodeReply] = queue.SimpleQueue()
+        self._couriers: dict[int, PacketSender] = {}
         self._ordering, self._loads = threading.Lock(), 0
         self._early: dict[int, list[Any]] = {}
         self._for_owner: list[Any] = []
@@ -98,11 +98,13 @@ class _Host:
             sys.modules["__main__"],
             types.ModuleType("__main__"),
         )
-        lending.borrow_from(self._ask, by_home.setdefault(start.life.home, Supplies()))
+        lending.borrow_from(self._ask, by_home.setdefault(start.incarnation.home, Supplies()))
         gc.freeze()
         gc.set_threshold(100_000, 20, 20)
         self._outbox.put([os.getpid()])
-        threading.Thread(target=self._live, args=(start,), name="anabranch", daemon=True).start()
+        threading.Thread(
+            target=self._run_host, args=(start,), name="anabranch", daemon=True
+        ).start()
 
     def take(self, data: bytes) -> None:
         number, arrivals = pickle.loads(data)
@@ -116,7 +118,7 @@ class _Host:
         return None
 
     def _admit(self, arrivals: list[Any]) -> None:
-        for lent in [arrival for arrival in arrivals if type(arrival) is Lent]:
+        for lent in [arrival for arrival in arrivals if type(arrival) is CodeReply]:
             self._lent.put(lent)
         if arrivals:
             self._inbox.put(arrivals)
@@ -127,18 +129,18 @@ class _Host:
     def give(self) -> bytes:
         return pickle.dumps(_drain(self._outbox, 2 * HEARTBEAT), 5)
 
-    def _ask(self, name: str | Name) -> bytes | str | None:
-        self._outbox.put([Wanted(name)])
+    def _ask(self, name: str | CodeName) -> bytes | str | None:
+        self._outbox.put([CodeRequest(name)])
         return self._lent.get().code
 
-    def _live(self, start: Start) -> None:
+    def _run_host(self, start: ActorStart) -> None:
         why = blocker = None
         try:
-            store = open_store(start.place, start.life)
-            self._run(Runner(start.life, store, start.limits, self._emit, self._wake))
+            store = open_store(start.place, start.incarnation)
+            self._run(Runner(start.incarnation, store, start.limits, self._emit, self._wake))
         except Replaced:
             why = "was replaced, and the store refused its commit"
-            print(f"anabranch: host-{start.life.host} {why}.", file=sys.stderr, flush=True)
+            print(f"anabranch: host-{start.incarnation.host} {why}.", file=sys.stderr, flush=True)
         except StoreError as error:
             why, blocker = f"cannot go on: {error}", str(error)
         except BaseException:
@@ -156,7 +158,7 @@ class _Host:
                 elif type(arrival) is _Peer:
                     if old := self._couriers.get(arrival.host):
                         old.close()
-                    self._couriers[arrival.host] = Courier(arrival.actor)
+                    self._couriers[arrival.host] = PacketSender(arrival.actor)
                     new_peers.add(arrival.host)
                 elif arrival == STOP:
                     runner.stop()
@@ -165,7 +167,7 @@ class _Host:
             runner.step()
             if time.monotonic() > beat_at:
                 beat_at = time.monotonic() + HEARTBEAT
-                self._for_owner.append(Beat(runner.trouble, runner.meters))
+                self._for_owner.append(Heartbeat(runner.trouble, runner.meters))
             if self._for_owner:
                 self._outbox.put(self._for_owner)
                 self._for_owner = []

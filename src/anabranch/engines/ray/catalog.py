@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from anabranch.engines.ray.connection import ray_module
 from anabranch.engines.ray.held import ObjectPiece, References, held
 from anabranch.streams.catalog import Catalog, FileCatalog, check_name, name_taken, not_found
-from anabranch.streams.collection import Collection, Stored
-from anabranch.streams.outlets import Keep
+from anabranch.streams.collection import Collection, CollectionSource
+from anabranch.streams.tasks.outlets import Keep
 
 if TYPE_CHECKING:
-    from anabranch.streams.job import Job
-    from anabranch.streams.stages import Stage
+    from anabranch.streams.planning.stages import Stage
+    from anabranch.streams.running.job import BatchJob
 
 _OWNER = {"name": "collections-1", "namespace": "anabranch"}
 
@@ -70,7 +70,7 @@ class ObjectCatalog(Catalog):
     outlet = Keep
 
     def save(
-        self, job: "Job", stages: Sequence["Stage"], name: str | None, overwrite: bool
+        self, job: "BatchJob", stages: Sequence["Stage"], name: str | None, overwrite: bool
     ) -> Collection[Any]:
         ray, key = ray_module(), os.urandom(8).hex()
         if name and not overwrite and self._look_up(name)[0]:
@@ -112,4 +112,6 @@ class ObjectCatalog(Catalog):
                 ray_module().get(owner.drop.remote(name, key))
 
         pieces = [ObjectPiece(key, number, *size) for number, size in enumerate(sizes)]
-        return Collection(Stored(name, pieces, self.engine, self.engine, "process", remove))
+        return Collection(
+            CollectionSource(name, pieces, self.engine, self.engine, "process", remove)
+        )

@@ -16,8 +16,8 @@ from typing import Any
 
 from anabranch.base.errors import EngineError
 from anabranch.base.extras import import_extra
-from anabranch.base.locations import Location
-from anabranch.base.scratch import Scratch
+from anabranch.base.system.locations import Location
+from anabranch.base.system.scratch import Scratch
 from anabranch.engines.ray.held import held
 from anabranch.engines.remote.engine import check_reachable, environment, python_mismatch
 from anabranch.engines.remote.private import start_private
@@ -27,7 +27,7 @@ _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABL
 _LONGEST_FOLDER = 40  # Ray's sockets lie below it, and a socket's path has at most 107 bytes
 
 
-class _Shared:
+class _SharedConnection:
     lock = threading.RLock()
     stack: contextlib.ExitStack | None = None
     users = 0
@@ -41,44 +41,50 @@ def ray_module() -> Any:
 
 def is_private() -> bool:
     """Is this process connected to a cluster that we started?"""
-    return _Shared.users > 0 and _Shared.private
+    return _SharedConnection.users > 0 and _SharedConnection.private
 
 
 @contextlib.contextmanager
 def connected(address: str | None, workers: int) -> Iterator[None]:
     ray = ray_module()
-    with _Shared.lock:
+    with _SharedConnection.lock:
         if ray.is_initialized():
             _check_same(address)
         else:
-            if _Shared.stack:
-                _Shared.stack.close()
+            if _SharedConnection.stack:
+                _SharedConnection.stack.close()
             with contextlib.ExitStack() as stack:
-                _Shared.private, _Shared.address = address is None, address
+                _SharedConnection.private, _SharedConnection.address = address is None, address
                 if address:
                     _attach(stack, address)
                 else:
                     _start_private(stack, workers)
-                _Shared.stack = stack.pop_all()
-        _Shared.users += 1
+                _SharedConnection.stack = stack.pop_all()
+        _SharedConnection.users += 1
     try:
         yield
     finally:
-        with _Shared.lock:
-            _Shared.users -= 1
-            if not _Shared.users and _Shared.stack:
+        with _SharedConnection.lock:
+            _SharedConnection.users -= 1
+            if not _SharedConnection.users and _SharedConnection.stack:
                 for references in held.values():
                     references.clear()
-                _Shared.stack.close()
-                _Shared.stack, _Shared.private, _Shared.address = None, False, None
+                _SharedConnection.stack.close()
+                _SharedConnection.stack, _SharedConnection.private, _SharedConnection.address = (
+                    None,
+                    False,
+                    None,
+                )
 
 
 def _check_same(address: str | None) -> None:
     current = ray_module().get_runtime_context().gcs_address
-    if address in (None, _Shared.address) or (address == "auto" and not _Shared.private):
+    if address in (None, _SharedConnection.address) or (
+        address == "auto" and not _SharedConnection.private
+    ):
         return
     assert address is not None
-    if _Shared.private or address.rpartition(":")[2] != current.rpartition(":")[2]:
+    if _SharedConnection.private or address.rpartition(":")[2] != current.rpartition(":")[2]:
         raise EngineError(
             f"This process is connected to the Ray at {current}, and Ray allows only one.\n"
             f"Close the other engine, or call ray.shutdown(), before using {address}."

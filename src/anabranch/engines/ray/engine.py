@@ -8,8 +8,8 @@ from typing import Any
 from anabranch.base.checks import require_count
 from anabranch.base.errors import EngineError, UsageError, WorkerLostError
 from anabranch.base.extras import import_extra
-from anabranch.base.locations import PathLike
-from anabranch.connectors.arrow import unified
+from anabranch.base.system.locations import PathLike
+from anabranch.connectors.files.arrow import unified
 from anabranch.connectors.rows import check_columns
 from anabranch.engines.ray import connection, worker
 from anabranch.engines.ray.catalog import ObjectCatalog
@@ -20,9 +20,9 @@ from anabranch.engines.remote.parcel import entry, parcel
 from anabranch.streams.catalog import Catalog
 from anabranch.streams.engine import Done, Session, Task
 from anabranch.streams.natives import export, native_stream
-from anabranch.streams.program import Program
-from anabranch.streams.stages import Input
+from anabranch.streams.planning.stages import Input
 from anabranch.streams.stream import Stream
+from anabranch.streams.tasks.program import Program
 
 _GRACE = 0.2
 """Seconds that a cancelled task gets to finish, which is quicker than replacing its worker."""

@@ -1,4 +1,4 @@
-"""Hosts as Ray actors. Each life is a new actor, started after the store has ended the last one's
+"""Hosts as Ray actors. Each start is a new actor, started after the store has ended the last one's
 epoch, so it does no harm if Ray takes a host for dead that is not."""
 
 import contextlib
@@ -12,25 +12,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from anabranch.base.errors import UsageError
-from anabranch.base.secret import secret
+from anabranch.base.system.secret import secret
 from anabranch.engines.ray import actor
-from anabranch.engines.ray.courier import Courier
 from anabranch.engines.ray.engine import Ray
+from anabranch.engines.ray.sender import PacketSender
 from anabranch.engines.remote.modules import packed_modules
 from anabranch.engines.remote.parcel import entry, parcel
 from anabranch.vats.core.messages import Packet
-from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Life, Limits, Notice
+from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Incarnation, Limits, Notice
 from anabranch.vats.hosts.supervised import (
     STOP,
     TICK,
-    Beat,
     CannotStart,
     Ending,
+    Heartbeat,
     Supervised,
     Supervisor,
 )
 from anabranch.vats.hosts.waking import Waking
-from anabranch.vats.store.place import Place
+from anabranch.vats.store.place import StorePlace
 from anabranch.vats.supplies import Supplies
 
 _NEXT_CALL = 0.001
@@ -46,7 +46,7 @@ class Actors(Waking, Supervised):
         self,
         on: object,
         labels: Mapping[str, Mapping[str, str]],
-        place: Place,
+        place: StorePlace,
         limits: Limits,
         patience: float,
         supplies: Supplies,
@@ -60,7 +60,7 @@ class Actors(Waking, Supervised):
         self.ray, self._labels = self.engine._ray, labels
         self._lock = threading.RLock()
         self._actors: dict[int, Any] = {}
-        self._couriers: dict[int, Courier] = {}
+        self._couriers: dict[int, PacketSender] = {}
         self._machines: dict[int, str] = {}
         self._suspected: dict[str, float] = {}
         self._imported, self._modules = len(sys.modules), packed_modules()
@@ -133,7 +133,7 @@ class Actors(Waking, Supervised):
         except Exception:  # Ray itself is out of reach
             return False
 
-    def connect(self, host: int, handle: Any, courier: Courier) -> None:
+    def connect(self, host: int, handle: Any, courier: PacketSender) -> None:
         with self._lock:
             handle.meet.remote(self._actors)
             for other in self._actors.values():
@@ -166,9 +166,9 @@ class _ActorSupervisor(Supervisor):
     def _is_in_reach(self) -> bool:
         return time.monotonic() < self._polled_at + 2
 
-    def _live(self, life: Life) -> Ending:
+    def _run_host(self, incarnation: Incarnation) -> Ending:
         fleet, ray = self._fleet, self._fleet.ray
-        start = actor.Start(life, fleet.place, fleet.limits, secret(), os.getcwd())
+        start = actor.ActorStart(incarnation, fleet.place, fleet.limits, secret(), os.getcwd())
         with contextlib.ExitStack() as undo:
             undo.callback(fleet.disconnect, self.host)
             try:
@@ -187,7 +187,7 @@ class _ActorSupervisor(Supervisor):
             self.labels = {k: v for k, v in node["Labels"].items() if not k.startswith("ray.io/")}
             self._begin()
             self._broken = []
-            undo.callback((courier := Courier(handle, self._broken.append)).close)
+            undo.callback((courier := PacketSender(handle, self._broken.append)).close)
             try:
                 fleet.connect(self.host, handle, courier)
                 return self._watch(handle, courier)
@@ -200,7 +200,7 @@ class _ActorSupervisor(Supervisor):
                 fleet.suspect(self.host)
                 return how, 0
 
-    def _watch(self, handle: Any, courier: Courier) -> Ending:
+    def _watch(self, handle: Any, courier: PacketSender) -> Ending:
         fleet, ray, stopping = self._fleet, self._fleet.ray, False
         given = handle.give.remote(courier.hand_over(0))
         while not self._killed:
@@ -231,15 +231,15 @@ class _ActorSupervisor(Supervisor):
             given = handle.give.remote(courier.hand_over(_NEXT_CALL))
         return None, OUTSIDE_DEATH
 
-    def _handle(self, arrival: Any, courier: Courier) -> None:
+    def _handle(self, arrival: Any, courier: PacketSender) -> None:
         if type(arrival) is Packet:
             self._fleet.client.receive(arrival)
-        elif type(arrival) is Beat:
+        elif type(arrival) is Heartbeat:
             self.hear(arrival)
         elif type(arrival) is Notice:
             self._fleet.notify(arrival)
-        elif type(arrival) is actor.Wanted:
-            courier.send(actor.Lent(self.lender.lend(arrival.name)))
+        elif type(arrival) is actor.CodeRequest:
+            courier.send(actor.CodeReply(self.lender.lend(arrival.name)))
         else:
             self.pid = arrival
             self.started.set()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from anabranch.base.errors import CollectionError
 from anabranch.base.extras import import_extra
 from anabranch.engines.remote.blocks import frames_in
-from anabranch.streams.frames import Frame, checked
+from anabranch.streams.tasks.frames import Frame, checked
 
 
 class References(list[Any]):

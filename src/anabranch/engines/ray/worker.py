@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from anabranch.base.errors import WriteError
-from anabranch.connectors.arrow import conformed, table_of_any
+from anabranch.connectors.files.arrow import conformed, table_of_any
 from anabranch.connectors.source import BATCH
 from anabranch.engines.ray.held import References, held
 from anabranch.engines.remote.blocks import frames_in, run_task
 from anabranch.streams.natives import exported_records
-from anabranch.streams.program import Program
+from anabranch.streams.tasks.program import Program
 
 
 def task(

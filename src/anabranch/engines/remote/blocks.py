@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from anabranch.base.sizes import MB
-from anabranch.streams.program import Program
+from anabranch.streams.tasks.program import Program
 
 
-class Inputs:
+class SortedInputs:
     """Splits (input, frame) pairs that come sorted by input. The inputs are read in that order."""
 
     def __init__(self, pairs: Iterator[tuple[int, Any]]) -> None:

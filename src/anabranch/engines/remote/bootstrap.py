@@ -26,7 +26,7 @@ _lock = threading.RLock()
 _programs: dict[str, Any] = {}
 
 
-class _Finder:
+class _ModuleFinder:
     """Serves modules under the client's paths, so that tracebacks point at the client's files."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class _ExtensionLoader(importlib.machinery.ExtensionFileLoader):
             return super().create_module(spec)
 
 
-_users, _fallbacks = _Finder(), _Finder()
+_users, _fallbacks = _ModuleFinder(), _ModuleFinder()
 
 
 def call(job: str, data: bytes, target: str, *arguments: Any) -> Any:
@@ -98,7 +98,7 @@ def call(job: str, data: bytes, target: str, *arguments: Any) -> Any:
 
 def _unpack(data: bytes) -> tuple[Any, Any]:
     client, packed, setting, program = pickle.loads(data)
-    if client == getattr(sys.modules.get("anabranch.base.shipping"), "PROCESS", None):
+    if client == getattr(sys.modules.get("anabranch.shipping.codec"), "PROCESS", None):
         return None, pickle.loads(program)  # this worker is a thread of the client
     modules, fallbacks = pickle.loads(zlib.decompress(packed))
     _users.replace(modules)

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import EngineError
-from anabranch.base.locations import PathLike
-from anabranch.base.processes import cores
+from anabranch.base.system.locations import PathLike
+from anabranch.base.system.processes import cores
 from anabranch.streams.engine import Engine, Offer
 
 _CONNECT_SECONDS = 3

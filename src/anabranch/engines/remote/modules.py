@@ -17,7 +17,7 @@ from anabranch.base.usercode import is_users, loaded_modules
 LIMIT = 32 * MB
 _DEPENDENCIES = ("cloudpickle", "xxhash")
 
-Files = dict[str, str]
+ModuleFiles = dict[str, str]
 """For each module's name, its file; for a package without __init__.py, its folder and a slash."""
 
 
@@ -47,17 +47,17 @@ def _pack(files: tuple[tuple[str, str, int], ...]) -> bytes:
     return zlib.compress(pickle.dumps((modules, fallbacks)), 1)
 
 
-def _size(files: Files) -> int:
+def _size(files: ModuleFiles) -> int:
     return sum(map(os.path.getsize, files.values()))
 
 
-def _installed(package: str) -> Files:
+def _installed(package: str) -> ModuleFiles:
     return dict(_tree(package, os.path.dirname(importlib.import_module(package).__file__ or "")))
 
 
-def _loaded_packages() -> Files:
+def _loaded_packages() -> ModuleFiles:
     """Each of the user's modules that is loaded, and the rest of its package."""
-    files: Files = {}
+    files: ModuleFiles = {}
     for name, path in sorted(loaded_modules("__file__").items()):
         if name in files or name.startswith("__m"):  # __main__, and multiprocessing's __mp_main__
             continue
@@ -75,7 +75,7 @@ def _loaded_packages() -> Files:
     return _without_compiled(files)
 
 
-def _beside_the_script() -> Iterator[Files]:
+def _beside_the_script() -> Iterator[ModuleFiles]:
     script = getattr(sys.modules["__main__"], "__file__", None)
     folder = os.path.dirname(os.path.abspath(script)) if script else os.getcwd()
     if is_users(os.path.join(folder, "script.py")):
@@ -89,7 +89,7 @@ def _beside_the_script() -> Iterator[Files]:
                 yield _without_compiled(dict(_tree(name, entry.path)))
 
 
-def _without_compiled(files: Files) -> Files:
+def _without_compiled(files: ModuleFiles) -> ModuleFiles:
     """A package with compiled code must be installed on the workers."""
     compiled = {n.partition(".")[0] for n, p in files.items() if not p.endswith((".py", "/"))}
     return {name: path for name, path in files.items() if name.partition(".")[0] not in compiled}

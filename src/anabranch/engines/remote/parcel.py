@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from anabranch.base.shipping import PROCESS
 from anabranch.engines.remote.modules import packed_modules
-from anabranch.streams.program import Program
+from anabranch.shipping.codec import PROCESS
+from anabranch.streams.tasks.program import Program
 
 Parcel = tuple[str, str, bytes]
 """The bootstrap's source, the job's id, and the rest. Plain data, which any system can carry."""

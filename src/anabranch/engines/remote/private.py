@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from anabranch.base.errors import EngineError
-from anabranch.base.processes import Channel, Child
+from anabranch.base.system.processes import Child, MessagePipe
 
 
 def start_private(
@@ -33,7 +33,7 @@ def start_private(
 
 
 def _hold(incoming: str, outgoing: str) -> None:
-    channel = Channel(int(incoming), int(outgoing))
+    channel = MessagePipe(int(incoming), int(outgoing))
     module, function, arguments = channel.receive()
     try:
         address, _cluster = getattr(importlib.import_module(module), function)(*arguments)

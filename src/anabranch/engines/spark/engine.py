@@ -11,10 +11,9 @@ from typing import Any
 
 from anabranch.base.errors import EmptyError, EngineError, ReadError, UsageError
 from anabranch.base.extras import import_extra
-from anabranch.base.locations import PathLike
-from anabranch.base.scratch import Scratch
-from anabranch.base.shipping import known_classes
-from anabranch.connectors.arrow import unified
+from anabranch.base.system.locations import PathLike
+from anabranch.base.system.scratch import Scratch
+from anabranch.connectors.files.arrow import unified
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH
 from anabranch.engines.remote.engine import (
@@ -25,12 +24,13 @@ from anabranch.engines.remote.engine import (
 )
 from anabranch.engines.remote.parcel import entry, parcel
 from anabranch.engines.spark import worker
-from anabranch.engines.spark.session import Background, Block, Output, SparkJobs, failure
+from anabranch.engines.spark.session import Background, SparkBlock, SparkJobs, WaveOutput, failure
+from anabranch.shipping.codec import known_classes
 from anabranch.streams.engine import Session
 from anabranch.streams.natives import export, native_stream
-from anabranch.streams.program import Program
-from anabranch.streams.stages import Input
+from anabranch.streams.planning.stages import Input
 from anabranch.streams.stream import Stream
+from anabranch.streams.tasks.program import Program
 
 _QUIET = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
 _ON_LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
@@ -109,8 +109,8 @@ class Spark(RemoteEngine):
             for number, batch in enumerate(iter(lambda: list(islice(records, size)), [])):
                 yield 0, number, batch
 
-        source = Output(rdd.mapPartitions(in_lists))
-        blocks = [Block(source, partition, 0) for partition in range(rdd.getNumPartitions())]
+        source = WaveOutput(rdd.mapPartitions(in_lists))
+        blocks = [SparkBlock(source, partition, 0) for partition in range(rdd.getNumPartitions())]
         return native_stream(self, name, lambda: blocks)
 
     def read_hadoop(
@@ -133,7 +133,7 @@ class Spark(RemoteEngine):
     def to_rdd(self, stream: Stream[Any]) -> Any:
         """Run the stream, and give its records as an RDD that is cached on the executors' disks."""
 
-        rows: dict[Output, dict[int, Any]] = {}  # held until the job has ended, so kept cached
+        rows: dict[WaveOutput, dict[int, Any]] = {}  # held until the job has ended, so kept cached
 
         def adopt(blocks: list[Input]) -> Any:
             code, unpack = self._send(None), entry(worker.records)

@@ -21,15 +21,15 @@ from anabranch.streams.engine import Done, Session, Task
 _POLL = 0.005
 
 
-class Output:
+class WaveOutput:
     """An RDD of (output, number, frame), with one partition for each task of a wave."""
 
     def __init__(self, rdd: Any) -> None:
         self.rdd, self.exported = rdd, False
 
 
-class Block(NamedTuple):
-    source: Output
+class SparkBlock(NamedTuple):
+    source: WaveOutput
     partition: int
     output: int
 
@@ -75,7 +75,7 @@ def failure(error: Exception) -> EngineError:
 class SparkJobs(Session):
     def __init__(self, context: Any, code: Any) -> None:
         self._context, self._code = context, code
-        self._cached: list[tuple[weakref.ref[Output], Any]] = []
+        self._cached: list[tuple[weakref.ref[WaveOutput], Any]] = []
         self._running: set[Background] = set()
 
     def run(self, tasks: Sequence[Task]) -> Generator[Done, None, None]:
@@ -85,7 +85,7 @@ class SparkJobs(Session):
         reports = self._context.accumulator({}, _merging(pyspark))
         code, enter = self._code, entry(worker.task)
         rdd = self._routed(tasks).mapPartitions(lambda items: enter(code.value, reports, items))
-        output = Output(rdd.persist(pyspark.StorageLevel.DISK_ONLY))
+        output = WaveOutput(rdd.persist(pyspark.StorageLevel.DISK_ONLY))
         self._cached.append((weakref.ref(output), rdd))
         # Counting in the JVM spares a second Python worker for each task.
         self._running.add(job := Background(self._context, rdd._jrdd.count))
@@ -95,7 +95,7 @@ class SparkJobs(Session):
                     job.join(_POLL)
                 if not waiting and index not in reports.value:
                     raise failure(job.error or EngineError("a report is missing")) from job.error
-                blocks = [Block(output, index, number) for number in range(task.outputs)]
+                blocks = [SparkBlock(output, index, number) for number in range(task.outputs)]
                 yield Done(reports.value.pop(index), blocks)
         finally:
             job.cancel()
@@ -108,7 +108,7 @@ class SparkJobs(Session):
             ((index, worker.WORK, 0), (task.work, len(task.inputs), task.outputs))
             for index, task in enumerate(tasks)
         ]
-        routes: dict[Output, dict[int, dict[int, list[tuple[int, int]]]]] = defaultdict(dict)
+        routes: dict[WaveOutput, dict[int, dict[int, list[tuple[int, int]]]]] = defaultdict(dict)
         for index, task in enumerate(tasks):
             for position, (source, partition, output) in enumerate(task.inputs):
                 readers = routes[source].setdefault(partition, {}).setdefault(output, [])
@@ -133,7 +133,7 @@ class SparkJobs(Session):
         whole = sent[0] if len(sent) == 1 else self._context.union(sent)
         return whole.repartitionAndSortWithinPartitions(len(tasks), lambda key: key[0])
 
-    def read(self, block: Block) -> Iterator[Any]:
+    def read(self, block: SparkBlock) -> Iterator[Any]:
         source, partition, wanted = block
         try:
             frames = self._context.runJob(

@@ -10,23 +10,23 @@ from typing import Any
 
 from anabranch.base.chunks import chunked
 from anabranch.base.errors import WriteError
-from anabranch.connectors.arrow import table_of_any, unified
+from anabranch.connectors.files.arrow import table_of_any, unified
 from anabranch.connectors.source import BATCH
-from anabranch.engines.remote.blocks import Inputs, run_task
+from anabranch.engines.remote.blocks import SortedInputs, run_task
 from anabranch.streams.natives import exported_records
-from anabranch.streams.program import Program
+from anabranch.streams.tasks.program import Program
 
 WORK = -1
 """The input under which a task's own description travels, ahead of its frames."""
 
-Keyed = tuple[tuple[int, int, int], Any]
+KeyedFrame = tuple[tuple[int, int, int], Any]
 
 
 def task(
-    program: Program, reports: Any, items: Iterator[Keyed]
+    program: Program, reports: Any, items: Iterator[KeyedFrame]
 ) -> Iterator[tuple[int, int, bytes]]:
     (index, _, _), (work, input_count, outputs) = next(items)
-    inputs = Inputs((key[1], frame) for key, frame in items)
+    inputs = SortedInputs((key[1], frame) for key, frame in items)
     report, blocks = run_task(program, work, outputs, [inputs[n] for n in range(input_count)])
     inputs.skip_rest()  # Spark replaces a Python worker that leaves input unread
     for output, frames in enumerate(blocks):

@@ -17,7 +17,7 @@ F = TypeVar("F")
 
 
 @dataclass(eq=False)
-class Task:
+class CutTask:
     first: Op
     place: Spot | None
     live: list[str]
@@ -29,8 +29,8 @@ class Task:
 
 @dataclass
 class Cut:
-    tasks: list[Task]
-    starts: dict[Op, Task]
+    tasks: list[CutTask]
+    starts: dict[Op, CutTask]
     """Each task but the first, by the operation before which the cut lies."""
     routing: list[ast.stmt]
     """The statements of the first task that compute its key from the parameters."""
@@ -91,8 +91,8 @@ def cut(ops: list[Op], parameters: list[str], accesses: Accesses) -> Cut:
     known = forward(
         ops, frozenset(parameters), lambda op, k: frozenset(_flow(op, k)[1]), frozenset.intersection
     )
-    starts = {op: Task(op, op.place, sorted(live[op]), live[op] - known[op]) for op in cuts}
-    entry = Task(ops[0], opening.place if opening else None, parameters, set())
+    starts = {op: CutTask(op, op.place, sorted(live[op]), live[op] - known[op]) for op in cuts}
+    entry = CutTask(ops[0], opening.place if opening else None, parameters, set())
     for task in (entry, *starts.values()):
         pending = [] if task is entry and ops[0] in starts else [task.first]
         for op in pending:

@@ -12,7 +12,7 @@ from typing import Any
 from anabranch.programs.compiler import trees
 from anabranch.programs.compiler.accesses import Accesses
 from anabranch.programs.compiler.control import Op
-from anabranch.programs.compiler.cutting import Cut, Task
+from anabranch.programs.compiler.cutting import Cut, CutTask
 from anabranch.programs.compiler.source import definition_of
 from anabranch.programs.compiler.trees import assign, at, call, load
 
@@ -62,7 +62,7 @@ class Generator:
         trees.parameters(arguments)[0].arg = "self"
         return function
 
-    def _task(self, task: Task) -> ast.FunctionDef:
+    def _task(self, task: CutTask) -> ast.FunctionDef:
         if task.first.gathers and task.ops:
             return self._part(task)
         entries = Counter(n for op in task.ops for n in op.next if n not in self._cut.starts)
@@ -98,7 +98,7 @@ class Generator:
         ]
         return _function(["self", *task.live], [*declared, *unset, *body])
 
-    def _part(self, task: Task) -> ast.FunctionDef:
+    def _part(self, task: CutTask) -> ast.FunctionDef:
         """What each worker does for a global access: it gives the function or the value."""
         argument = task.first.node.value.args[2:] or [None]
         return _function(["self", *part_variables(task)], [ast.Return(argument[0])])
@@ -149,14 +149,14 @@ class Generator:
         ]
 
 
-def part_variables(task: Task) -> list[str]:
+def part_variables(task: CutTask) -> list[str]:
     return sorted(trees.read(task.first.node.value) & set(task.live) - {"self"})
 
 
 class _Rewriter(ast.NodeTransformer):
     """Adds the runtime's checks: of keys that might change, and of aliases in a cut method."""
 
-    def __init__(self, generator: Generator, accesses: Accesses, cut: Cut, task: Task) -> None:
+    def __init__(self, generator: Generator, accesses: Accesses, cut: Cut, task: CutTask) -> None:
         self._generator, self._accesses, self._is_cut = generator, accesses, len(cut.tasks) > 1
         self._computed = task is cut.tasks[0] and bool(cut.routing)
         self._receivers: set[ast.AST] = set()

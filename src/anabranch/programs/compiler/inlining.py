@@ -6,10 +6,10 @@ import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from anabranch.base.hints import signature_of
 from anabranch.programs.compiler import trees
 from anabranch.programs.compiler.source import definition_of
 from anabranch.programs.compiler.trees import assign, at, call, load
+from anabranch.shipping.hints import signature_of
 
 if TYPE_CHECKING:
     from anabranch.programs.compiler.flatten import Flattener

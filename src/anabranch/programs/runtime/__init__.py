@@ -1,1 +1,1 @@
-"""Run a graph on vats: keepers hold the state, and a door stands for the service."""
+"""Run a graph on vats: workers hold the state, and a controller stands for the service."""

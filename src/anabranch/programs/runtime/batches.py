@@ -4,17 +4,17 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch.programs.runtime.loading import Code, Stamp
-from anabranch.vats.bulk import Outcome, Singles
+from anabranch.programs.runtime.loading import LoadedProgram, RouteStamp
+from anabranch.vats.bulk import CallOutcome, Singles
 from anabranch.vats.scope import thread
 
-Part = tuple[int, bytes]
+WorkerCalls = tuple[int, bytes]
 """(worker, the pickled arguments of its calls)"""
 
 
 def divide(
-    router: Code, name: str, calls: Sequence[Any], count: int, caller: int
-) -> tuple[Sequence[int], Stamp, list[Part]]:
+    router: LoadedProgram, name: str, calls: Sequence[Any], count: int, caller: int
+) -> tuple[Sequence[int], RouteStamp, list[WorkerCalls]]:
     """Give the worker of each call, the stamp, and the parts."""
     router.turn += len(calls)
     workers, stamp = router.route(name, calls, {}, count, caller, router.turn - len(calls))
@@ -35,7 +35,7 @@ def calls_in(part: bytes) -> Sequence[Any]:
     return Singles(share) if single else list(share)
 
 
-def reunite(workers: Sequence[int], answers: list[list[Outcome]]) -> list[Outcome]:
+def merge_outcomes(workers: Sequence[int], answers: list[list[CallOutcome]]) -> list[CallOutcome]:
     if not any(answers):
         return []
     numbers: dict[int, list[int]] = {worker: [] for worker in sorted(set(workers))}

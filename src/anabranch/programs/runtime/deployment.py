@@ -10,13 +10,13 @@ from anabranch.base.errors import TimedOutError, UsageError
 from anabranch.flows.strategy import MAX_WORKERS
 from anabranch.flows.workflow import check_name
 from anabranch.programs.graph import Graph
-from anabranch.programs.runtime.loading import Supply, supply_name
+from anabranch.programs.runtime.controller import ServiceController, StoredService
+from anabranch.programs.runtime.loading import ProgramCode, supply_name
 from anabranch.programs.runtime.service import Routes, Service
-from anabranch.programs.runtime.steward import Steward, Stored
 from anabranch.vats import verbs
-from anabranch.vats.nicknames import local_classes
+from anabranch.vats.local_classes import local_classes
 from anabranch.vats.owner import Owner
-from anabranch.vats.references import Ref
+from anabranch.vats.references import Ref, vat_of
 from anabranch.vats.supplies import by_home
 
 DRAIN_SECONDS = 60.0
@@ -31,34 +31,34 @@ def deploy(
     require_count("workers", 1 if workers is None else workers, 1)
     if (workers or 1) > MAX_WORKERS:
         raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
-    home, vat_name = cluster._open_client().home, f"program {check_name(name, 'A service')}"
-    cluster._check_code(graph.cls.__qualname__, graph)
+    home, vat_name = cluster.open_client().home, f"program {check_name(name, 'A service')}"
+    cluster.check_code(graph.cls.__qualname__, graph)
     routes = _routes.setdefault((home, name), Routes())
     with routes.lock:
         found = cluster.find(vat_name)
-        with cluster._read() as store:
-            stored = Stored(*((found and store.summary(found._vat)) or ([], {})))
-        count = workers or len(stored.keepers) or len(cluster.hosts())
+        with cluster.reading() as store:
+            stored = StoredService(*((found and store.summary(vat_of(found))) or ([], {})))
+        count = workers or len(stored.workers) or len(cluster.hosts())
         _check_fields(graph, stored, count, {drop} if isinstance(drop, str) else set(drop))
-        steward = cluster.spawn(Steward, name, name=vat_name)
-        cluster._dependents[steward._vat] = stored.keepers
+        controller = cluster.spawn(ServiceController, name, name=vat_name)
+        cluster.dependents[vat_of(controller)] = stored.workers
         if supply_name(name) in by_home[home] and not _is_held(cluster, stored):
-            _drain(steward, name)
+            _drain(controller, name)
         else:
             _check_calls_in_flight(graph, cluster, stored, name)
         classes = local_classes(graph)
-        supply = Supply(graph, count, [c for c in classes if c.cls not in graph.cls.__mro__])
+        supply = ProgramCode(graph, count, [c for c in classes if c.cls not in graph.cls.__mro__])
         codes = {supply_name(name): supply} | {c.name: c for c in supply._classes}
-        cluster._supply(codes, [steward, *(Ref(home, vat) for vat in stored.keepers)])
+        cluster.supply(codes, [controller, *(Ref(home, vat) for vat in stored.workers)])
         fields = {field: str(element) for field, element in graph.elements.items()}
         routes.supply = None
-        door, routes.keepers = verbs.wait(steward.settle(count, fields))
+        entry, routes.workers = verbs.wait(controller.settle(count, fields))
         routes.supply = supply
-        cluster._dependents[steward._vat] = [keeper._vat for keeper in routes.keepers]
-    return Service(door, steward, name, routes)
+        cluster.dependents[vat_of(controller)] = [vat_of(worker) for worker in routes.workers]
+    return Service(entry, controller, name, routes)
 
 
-def _check_fields(graph: Graph, stored: Stored, count: int, drop: set[str]) -> None:
+def _check_fields(graph: Graph, stored: StoredService, count: int, drop: set[str]) -> None:
     for field in drop & graph.elements.keys():
         raise UsageError(f"drop= names {field}, which is still declared. Give that a new name.")
     for field, kind in stored.fields.items():
@@ -73,25 +73,25 @@ def _check_fields(graph: Graph, stored: Stored, count: int, drop: set[str]) -> N
                 f"The field {field} is stored as a {kind}, and is now a {element}.\nDeclare the "
                 "new one under another name, and copy the state over in a method."
             )
-        if element and count < len(stored.keepers) and not (element.partitioned or element.merge):
+        if element and count < len(stored.workers) and not (element.partitioned or element.merge):
             raise UsageError(
-                f"Going from {len(stored.keepers)} workers to {count} would lose replicas of "
+                f"Going from {len(stored.workers)} workers to {count} would lose replicas of "
                 f"{field}.\nSay how two become one: ab.partial(..., merge=function)."
             )
 
 
-def _is_held(cluster: Owner, stored: Stored) -> bool:
-    with cluster._read() as store:
-        return any(vat in stored.keepers for vat, _ in store.holds())
+def _is_held(cluster: Owner, stored: StoredService) -> bool:
+    with cluster.reading() as store:
+        return any(vat in stored.workers for vat, _ in store.holds())
 
 
-def _drain(steward: Ref[Steward], name: str) -> None:
+def _drain(controller: Ref[ServiceController], name: str) -> None:
     """The old code is running, so it can finish what it has begun."""
     try:
-        verbs.wait(steward.close(), DRAIN_SECONDS)
+        verbs.wait(controller.close(), DRAIN_SECONDS)
     except BaseException as error:
         with contextlib.suppress(Exception):
-            steward.open()
+            controller.open()
         if isinstance(error, TimedOutError):
             raise UsageError(
                 f"Calls of {name!r} are still in flight, and could not go on in other code. "
@@ -100,11 +100,11 @@ def _drain(steward: Ref[Steward], name: str) -> None:
         raise
 
 
-def _check_calls_in_flight(graph: Graph, cluster: Owner, stored: Stored, name: str) -> None:
+def _check_calls_in_flight(graph: Graph, cluster: Owner, stored: StoredService, name: str) -> None:
     """A call that has begun can go on only in the same tasks. One that has not takes the new."""
     begun: Counter[tuple[str, int]] = Counter()
-    with cluster._read() as store:
-        for vat in stored.keepers:
+    with cluster.reading() as store:
+        for vat in stored.workers:
             begun.update(store.summary(vat) or {})
     edited = {m for m, version in begun if getattr(graph.methods.get(m), "version", 0) != version}
     if edited:

@@ -7,12 +7,12 @@ from operator import length_hint
 from typing import Any
 
 from anabranch.base.keys import PLAIN, stable_hash
-from anabranch.programs.elements import Defaults, Partitioned, tracked, untracked
+from anabranch.programs.elements import DefaultDictReplica, Partitioned, tracked, untracked
 from anabranch.programs.graph import Graph
-from anabranch.programs.runtime.frames import Frame, pack
+from anabranch.programs.runtime.frames import CallFrame, pack
 from anabranch.programs.runtime.guards import END, Guard
-from anabranch.programs.runtime.loading import Code, Loaded
-from anabranch.vats.bulk import Outcome, Singles
+from anabranch.programs.runtime.loading import LoadedMethod, LoadedProgram
+from anabranch.vats.bulk import CallOutcome, Singles
 from anabranch.vats.containers import Dict
 from anabranch.vats.containers.tracking import Container, is_mutable, restored
 from anabranch.vats.scope import thread
@@ -20,14 +20,14 @@ from anabranch.vats.verbs import now
 
 
 @dataclass
-class Progress:
-    outcomes: list[Outcome] = field(default_factory=list)
+class CallProgress:
+    outcomes: list[CallOutcome] = field(default_factory=list)
     leaving: dict[int, list[tuple[int, bytes]]] = field(default_factory=lambda: defaultdict(list))
     """For each other worker: (call, its pickled frame)."""
-    gathering: list[Frame] = field(default_factory=list)
+    gathering: list[CallFrame] = field(default_factory=list)
 
 
-class Holdings:
+class WorkerShare:
     """A worker's share of the state."""
 
     def __init__(self, index: int) -> None:
@@ -54,20 +54,20 @@ class _Unroutable:
 
 
 class Executor:
-    def __init__(self, graph: Graph, holdings: Holdings) -> None:
-        self.code, self.elements, self._own = Code(graph), graph.elements, holdings
+    def __init__(self, graph: Graph, holdings: WorkerShare) -> None:
+        self.code, self.elements, self._own = LoadedProgram(graph), graph.elements, holdings
         self._attributes = vars(self.code.instance)
         for name, replica in dict.items(holdings.fields):
-            if type(replica) is Defaults and name in self.elements:
+            if type(replica) is DefaultDictReplica and name in self.elements:
                 replica.default_factory = getattr(
                     self.elements[name].factory(), "default_factory", None
                 )
 
     def start(
-        self, method: Loaded, calls: Sequence[Any], kwargs: Any, routed: bool, wanted: bool
-    ) -> Progress:
+        self, method: LoadedMethod, calls: Sequence[Any], kwargs: Any, routed: bool, wanted: bool
+    ) -> CallProgress:
         """Unless they were `routed` here under this code, they find their own way."""
-        progress = Progress()
+        progress = CallProgress()
         if routed and not method.is_cut and not kwargs:
             self._run_whole(method, calls, wanted, progress.outcomes)
             return progress
@@ -81,10 +81,12 @@ class Executor:
                 key = method.route(*args, **kwargs)
             except Exception:
                 key = END
-            self.advance(method, Frame(number, 0, key, variables), wanted, progress)
+            self.advance(method, CallFrame(number, 0, key, variables), wanted, progress)
         return progress
 
-    def advance(self, method: Loaded, frame: Frame, wanted: bool, progress: Progress) -> None:
+    def advance(
+        self, method: LoadedMethod, frame: CallFrame, wanted: bool, progress: CallProgress
+    ) -> None:
         own, tools = self._own, self.code.tools
         number: int | None
         call, number, key, variables, replica, guards = frame
@@ -100,12 +102,14 @@ class Executor:
                 elif task.access == "local":
                     replica = worker = own.index if replica is None else replica
                 elif task.gather:
-                    progress.gathering.append(Frame(call, number, key, variables, replica, guards))
+                    progress.gathering.append(
+                        CallFrame(call, number, key, variables, replica, guards)
+                    )
                     return
                 elif task.access == "global":
                     worker = key
                 if worker != own.index:
-                    frame = Frame(call, number, key, variables, replica, guards)
+                    frame = CallFrame(call, number, key, variables, replica, guards)
                     progress.leaving[worker].append((call, pack(method, frame)))
                     return
                 tools.begin(
@@ -124,7 +128,7 @@ class Executor:
             progress.outcomes.append((call, False, method.failure(error)))
 
     def _run_whole(
-        self, method: Loaded, calls: Sequence[Any], wanted: bool, outcomes: list[Outcome]
+        self, method: LoadedMethod, calls: Sequence[Any], wanted: bool, outcomes: list[CallOutcome]
     ) -> None:
         """The common case, with the state borrowed once for the batch."""
         (function,), element, tools = method.functions, method.tasks[0].element, self.code.tools
@@ -188,7 +192,7 @@ class Executor:
 
     # Accesses to all workers
 
-    def part(self, method: Loaded, number: int, arguments: tuple[Any, ...]) -> Any:
+    def part(self, method: LoadedMethod, number: int, arguments: tuple[Any, ...]) -> Any:
         """Do this worker's share."""
         task, fields = method.tasks[number], self._own.fields
         assert task.gather and task.element
@@ -218,7 +222,7 @@ class Executor:
                 return list(map(untracked, given(fields[name])))
         return None
 
-    def resume(self, method: Loaded, frame: Frame, parts: list[Any]) -> Frame:
+    def resume(self, method: LoadedMethod, frame: CallFrame, parts: list[Any]) -> CallFrame:
         """Put the workers' answers together, and give the frame of the task that follows."""
         task = method.tasks[frame.task]
         assert task.gather and task.element
@@ -239,7 +243,7 @@ class Executor:
         }
         (following,) = task.next
         live = tuple(map(variables.__getitem__, method.tasks[following].live))
-        return Frame(frame.call, following, None, live, frame.replica, [*frame.guards, *guards])
+        return CallFrame(frame.call, following, None, live, frame.replica, [*frame.guards, *guards])
 
 
 def copied(result: Any) -> Any:

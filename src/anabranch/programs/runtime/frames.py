@@ -1,20 +1,20 @@
 """Carry a call from one task to the next, keeping what a plain pickle would lose: the memory that
 NumPy arrays share, and the identity of a sentinel such as `MISSING = object()`."""
 
-import io
 import pickle
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from anabranch.base import stored
 from anabranch.programs.runtime.guards import Guard
-from anabranch.programs.runtime.loading import Loaded
+from anabranch.programs.runtime.loading import LoadedMethod
 from anabranch.vats.scope import Pickler, thread, within_limit
 
 
-class Frame(NamedTuple):
-    """A call between two tasks. Stores name this class, `_view` and `_sentinel`."""
+class CallFrame(NamedTuple):
+    """A call between two tasks."""
 
     call: int
     task: int
@@ -24,7 +24,7 @@ class Frame(NamedTuple):
     guards: Sequence[Guard] = ()
 
 
-def pack(method: Loaded, frame: Frame) -> bytes:
+def pack(method: LoadedMethod, frame: CallFrame) -> bytes:
     try:
         (pickler := _Packer(method, set())).dump(frame)
         if shared := {owner for owner, count in pickler.owners.items() if count > 1}:
@@ -37,16 +37,15 @@ def pack(method: Loaded, frame: Frame) -> bytes:
         raise
 
 
-def unpack(method: Loaded, data: bytes) -> Frame:
-    unpickler = _Unpacker(io.BytesIO(data)) if method.sentinels else None
-    if unpickler:
-        unpickler.sentinels = method.sentinels
-    frame: Frame = unpickler.load() if unpickler else pickle.loads(data)
-    return frame
+def unpack(method: LoadedMethod, data: bytes) -> CallFrame:
+    if not method.sentinels:
+        return cast(CallFrame, pickle.loads(data))
+    unpickler = stored.ReplacingUnpickler(data, _sentinel, method.sentinels.__getitem__)
+    return cast(CallFrame, unpickler.load())
 
 
 class _Packer(Pickler):
-    def __init__(self, method: Loaded, shared: set[int]) -> None:
+    def __init__(self, method: LoadedMethod, shared: set[int]) -> None:
         super().__init__()
         self._sentinels, self._shared = method.sentinels, shared
         self._array: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
@@ -65,15 +64,6 @@ class _Packer(Pickler):
             if thing is sentinel:
                 return _sentinel, (name,)
         return super().reducer_override(thing)
-
-
-class _Unpacker(pickle.Unpickler):
-    sentinels: dict[str, Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _sentinel.__name__):
-            return self.sentinels.__getitem__
-        return super().find_class(module, name)
 
 
 def _sentinel(name: str) -> Any:

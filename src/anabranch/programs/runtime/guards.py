@@ -14,8 +14,8 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import AliasError, UsageError
-from anabranch.base.hints import signature_of
 from anabranch.base.keys import PLAIN
+from anabranch.shipping.hints import signature_of
 from anabranch.vats.containers import tracking
 from anabranch.vats.scope import thread
 
@@ -45,7 +45,7 @@ def parts_of(root: Any, stop: Container[int] = ()) -> Iterator[Any]:
             continue
         seen.add(id(thing))
         if isinstance(thing, tracking.Container):
-            inner: Iterable[Any] = itertools.chain(*thing._snapshot())
+            inner: Iterable[Any] = itertools.chain(*tracking.snapshot_of(thing))
         elif tracking.is_mutable(thing):
             inner = gc.get_referents(thing)
         else:

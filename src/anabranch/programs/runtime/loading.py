@@ -8,24 +8,24 @@ from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
-from anabranch.base.bindings import names_in
 from anabranch.base.errors import UnknownMethodError
 from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
 from anabranch.programs.compiler.source import LINES, Outer, look_up
 from anabranch.programs.fields import Field
-from anabranch.programs.graph import Graph, Method
+from anabranch.programs.graph import CompiledMethod, Graph
 from anabranch.programs.runtime.guards import Tools
+from anabranch.shipping.bindings import names_in
 from anabranch.vats.bulk import Singles
 from anabranch.vats.scope import thread
-from anabranch.vats.supplies import Name
+from anabranch.vats.supplies import CodeName
 
-Stamp = tuple[int, int] | None
+RouteStamp = tuple[int, int] | None
 """The method's version and the number of workers, under which a call was routed."""
 
 
-class Loaded:
-    def __init__(self, method: Method, instance: object, tools: Tools) -> None:
+class LoadedMethod:
+    def __init__(self, method: CompiledMethod, instance: object, tools: Tools) -> None:
         self.method, self.tasks, original = method, method.tasks, method.functions[0]
         outers = {f"_outer{n}": Outer(function) for n, function in enumerate(method.functions)}
         build = types.FunctionType(method.code, original.__globals__)
@@ -71,7 +71,7 @@ class Loaded:
         return whole
 
 
-def _sentinels(method: Method, instance: object) -> dict[str, Any]:
+def _sentinels(method: CompiledMethod, instance: object) -> dict[str, Any]:
     """Give the globals, constants and defaults of its functions that equal only themselves."""
     named: dict[str, Any] = {}
     for n, function in enumerate(method.functions):
@@ -90,7 +90,7 @@ def _sentinels(method: Method, instance: object) -> dict[str, Any]:
     }
 
 
-class Code:
+class LoadedProgram:
     """A graph's methods, on an instance that has its constants."""
 
     def __init__(self, graph: Graph) -> None:
@@ -98,21 +98,21 @@ class Code:
         self.instance: Any = object.__new__(graph.cls)
         self.instance.__dict__.update(graph.constants)
         self.turn = 0
-        self._loaded: dict[str, Loaded] = {}
+        self._loaded: dict[str, LoadedMethod] = {}
 
-    def __getitem__(self, name: str) -> Loaded:
+    def __getitem__(self, name: str) -> LoadedMethod:
         if name not in self._loaded:
             if name not in self.graph.methods:
                 raise UnknownMethodError(
                     f"{self.graph.cls.__name__} has no public method {name}. It has: "
                     f"{', '.join(self.graph.methods)}."
                 )
-            self._loaded[name] = Loaded(self.graph.methods[name], self.instance, self.tools)
+            self._loaded[name] = LoadedMethod(self.graph.methods[name], self.instance, self.tools)
         return self._loaded[name]
 
     def route(
         self, name: str, calls: Sequence[Any], kwargs: Any, count: int, caller: int, turn: int
-    ) -> tuple[Sequence[int], Stamp]:
+    ) -> tuple[Sequence[int], RouteStamp]:
         """Give the worker on which each call starts. `turn` spreads those that any may take."""
         method = self[name]
         stamp = method.method.version, count
@@ -128,19 +128,19 @@ class Code:
         return [self.route(name, [call], {}, count, caller, turn)[0][0] for call in calls], None
 
 
-class Supply:
+class ProgramCode:
     """What a deployment gives the hosts."""
 
     def __init__(self, graph: Graph, count: int, classes: list[Any]) -> None:
         self.graph, self.count, self._classes = graph, count, classes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Supply, (self.graph, self.count, self._classes)
+        return ProgramCode, (self.graph, self.count, self._classes)
 
     @functools.cached_property
-    def router(self) -> Code:
-        return Code(self.graph)
+    def router(self) -> LoadedProgram:
+        return LoadedProgram(self.graph)
 
 
-def supply_name(service: str) -> Name:
+def supply_name(service: str) -> CodeName:
     return (f"The program {service!r}",)

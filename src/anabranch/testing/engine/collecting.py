@@ -16,7 +16,7 @@ import pytest
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch.engines import Engine
-from anabranch.streams.whole_plans import PlanEngine
+from anabranch.streams.planning.whole_plans import PlanEngine
 from anabranch.testing.engine.inputs import on, parts, same
 
 NUMBERS = [n * 7919 % 211 for n in range(500)]

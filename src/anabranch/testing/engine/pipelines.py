@@ -16,7 +16,7 @@ from anabranch.testing.engine.inputs import parts
 Numbers = list[int]
 
 
-class Step(NamedTuple):
+class RandomStep(NamedTuple):
     """One step on streams of ints, given a small positive `n`, and the same on lists."""
 
     on_stream: Callable[[ab.Stream[int], int], ab.Stream[int]]
@@ -44,40 +44,42 @@ def _pairs(numbers: Numbers, n: int) -> Numbers:
 
 
 STEPS = {
-    "map": Step(lambda s, n: s.map(lambda x: x * n - 7), lambda v, n: [x * n - 7 for x in v]),
-    "filter": Step(lambda s, n: s.filter(lambda x: x % n), lambda v, n: [x for x in v if x % n]),
-    "flat_map": Step(
+    "map": RandomStep(lambda s, n: s.map(lambda x: x * n - 7), lambda v, n: [x * n - 7 for x in v]),
+    "filter": RandomStep(
+        lambda s, n: s.filter(lambda x: x % n), lambda v, n: [x for x in v if x % n]
+    ),
+    "flat_map": RandomStep(
         lambda s, n: s.flat_map(lambda x: range(x, x + x % 3)),
         lambda v, n: [y for x in v for y in range(x, x + x % 3)],
     ),
-    "map_batches": Step(
+    "map_batches": RandomStep(
         lambda s, n: s.map_batches(lambda batch: [-x for x in batch], size=n),
         lambda v, n: [-x for x in v],
     ),
-    "concat": Step(lambda s, n: s.concat(ab.stream(range(n))), lambda v, n: [*v, *range(n)]),
-    "repartition": Step(lambda s, n: s.repartition(n), lambda v, n: v),
-    "persist": Step(lambda s, n: s.persist().stream(), lambda v, n: v),
-    "limit": Step(lambda s, n: s.limit(3 * n), lambda v, n: v[: 3 * n], True),
-    "skip": Step(lambda s, n: s.skip(n), lambda v, n: v[n:], True),
-    "sorted": Step(
+    "concat": RandomStep(lambda s, n: s.concat(ab.stream(range(n))), lambda v, n: [*v, *range(n)]),
+    "repartition": RandomStep(lambda s, n: s.repartition(n), lambda v, n: v),
+    "persist": RandomStep(lambda s, n: s.persist().stream(), lambda v, n: v),
+    "limit": RandomStep(lambda s, n: s.limit(3 * n), lambda v, n: v[: 3 * n], True),
+    "skip": RandomStep(lambda s, n: s.skip(n), lambda v, n: v[n:], True),
+    "sorted": RandomStep(
         lambda s, n: s.sorted(lambda x: x % n, reverse=n > 3),
         lambda v, n: sorted(v, key=lambda x: x % n, reverse=n > 3),
         True,
     ),
-    "distinct": Step(lambda s, n: s.distinct(), lambda v, n: list(set(v)), False, False),
-    "group_by": Step(
+    "distinct": RandomStep(lambda s, n: s.distinct(), lambda v, n: list(set(v)), False, False),
+    "group_by": RandomStep(
         lambda s, n: s.group_by(lambda x: x % n).map(lambda pair: _digest(pair[1])),
         lambda v, n: list(map(_digest, _groups(v, n))),
         True,
         False,
     ),
-    "stateful_map": Step(
+    "stateful_map": RandomStep(
         lambda s, n: s.stateful_map(lambda x: x % n, lambda t, x: (t + x, t + x), initial=int),
         _running,
         True,
         False,
     ),
-    "join": Step(
+    "join": RandomStep(
         lambda s, n: s.join(ab.stream(range(4)), lambda x: x % n, lambda y: y // 2, "left").map(
             lambda pair: pair[0] + (100 if pair[1] is None else pair[1])
         ),

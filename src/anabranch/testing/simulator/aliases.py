@@ -9,10 +9,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from anabranch.base.culprit import parts_of
 from anabranch.base.errors import AliasError
 from anabranch.base.usercode import is_users
-from anabranch.vats.containers import Dict, List
+from anabranch.shipping.culprit import parts_of
+from anabranch.vats.containers import Dict, List, tracking
 from anabranch.vats.containers.tracking import Container, is_mutable
 from anabranch.vats.core.heap import ROOT
 from anabranch.vats.core.vat import Vat
@@ -55,7 +55,7 @@ def _entries(container: Container) -> Iterator[tuple[Any, Any]]:
     if isinstance(container, Dict):
         yield from dict.items(container)
     elif isinstance(container, List):
-        yield from enumerate(container._items)
+        yield from enumerate(tracking.snapshot_of(container)[0])
 
 
 def _is_worth_a_look(thing: object, vat: Vat) -> bool:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from anabranch.testing.simulator.process import Process
+from anabranch.testing.simulator.process import SimulatedHost
 from anabranch.testing.simulator.world import World
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.host import Host
@@ -24,9 +24,11 @@ class Network:
     ) -> None:
         self.world, self.store, self.client, self.limits = world, store, client, limits
         self.notify, self.inspect = notify, inspect
-        self.processes = [Process(n, self, OUTSIDE_DEATH) for n in range(client.placement.hosts)]
+        self.processes = [
+            SimulatedHost(n, self, OUTSIDE_DEATH) for n in range(client.placement.hosts)
+        ]
         self.restarts = [0] * len(self.processes)
-        self._old: list[Process] = []
+        self._old: list[SimulatedHost] = []
 
     def send(self, packet: Packet) -> None:
         """Every packet takes its own time, so they overtake each other even without faults."""
@@ -36,9 +38,9 @@ class Network:
                 typical = 0.05 if world.strikes("delayed") else 0.0005
                 world.soon(functools.partial(self._deliver, packet), typical)
 
-    def replace(self, process: Process, blame: int) -> None:
+    def replace(self, process: SimulatedHost, blame: int) -> None:
         self._old = [old for old in (*self._old, process) if old.alive]
-        self.processes[process.number] = Process(process.number, self, blame)
+        self.processes[process.number] = SimulatedHost(process.number, self, blame)
         self.restarts[process.number] += 1
 
     def announce(self, number: int) -> None:

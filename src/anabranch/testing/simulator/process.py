@@ -10,7 +10,14 @@ from anabranch.vats.core.effects import perform
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.outcomes import Fatal
-from anabranch.vats.core.records import GUILTY, OUTSIDE_DEATH, OWN_DEATH, Effect, Life, Notice
+from anabranch.vats.core.records import (
+    BLAME_LIMIT,
+    OUTSIDE_DEATH,
+    OWN_DEATH,
+    Effect,
+    Incarnation,
+    Notice,
+)
 from anabranch.vats.store.tables import Replaced
 
 if TYPE_CHECKING:
@@ -24,13 +31,13 @@ class Crash(Fatal):
     """Raise it in a turn or an effect to kill the simulated host, as `os._exit` would."""
 
 
-class Process:
+class SimulatedHost:
     def __init__(self, number: int, network: "Network", blame: int) -> None:
         self.number, self._network, self._world = number, network, network.world
         self.alive, self.replaced = True, False
         self.host: Host | None = None
         self._inbox: deque[Callable[[Host], None]] = deque()
-        self._acts = self._live(blame)
+        self._acts = self._run_host(blame)
         self._idle, self._turn = False, 0
         self._schedule(self._world.random.expovariate(1 / 0.005))
 
@@ -75,14 +82,16 @@ class Process:
             except Crash:
                 self.kill(OWN_DEATH)
 
-    def _live(self, blame: int) -> Iterator[float | None]:
+    def _run_host(self, blame: int) -> Iterator[float | None]:
         """Pauses after each act, for a moment or for the seconds that it gives."""
         network, world, store = self._network, self._world, self._network.store
         claimed = store.claim(self.number, network.client.address, self._fair(blame))
         yield None
         client, salt = network.client, f"{world.random.getrandbits(64):016x}"
-        life = Life(client.home, self.number, client.placement, client.address, *claimed, salt)
-        self.host = host = Host(life, store, world.clock, network.limits)
+        incarnation = Incarnation(
+            client.home, self.number, client.placement, client.address, *claimed, salt
+        )
+        self.host = host = Host(incarnation, store, world.clock, network.limits)
         network.announce(self.number)
         while True:
             while self._inbox:
@@ -130,4 +139,4 @@ class Process:
         [(attempts,)] = query("SELECT attempts FROM hosts WHERE host = ?", self.number)
         [(effects,)] = query("SELECT MAX(blame) FROM effects WHERE host = ?", self.number)
         worst = max([effects or 0, *json.loads(attempts or "[0, {}]")[1].values()])
-        return 0 if blame == OUTSIDE_DEATH and worst >= GUILTY - 2 * OWN_DEATH - 1 else blame
+        return 0 if blame == OUTSIDE_DEATH and worst >= BLAME_LIMIT - 2 * OWN_DEATH - 1 else blame

@@ -16,7 +16,7 @@ from anabranch.testing.simulator.world import World
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Packet, Placement, host_name
-from anabranch.vats.core.pending import Pending
+from anabranch.vats.core.pending import Pending, awaited_vat, is_settled
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.session import log
 from anabranch.vats.owner import Labels, Owner
@@ -41,7 +41,7 @@ class Simulator(Owner):
     gains a note of the seed.
     """
 
-    _patience = 0.0
+    poll_seconds = 0.0
 
     def __init__(
         self,
@@ -97,14 +97,14 @@ class Simulator(Owner):
 
     def advance(self, seconds: float) -> None:
         """Let time pass."""
-        self._open_client()
+        self.open_client()
         until = self._world.ticks + require_seconds("seconds", seconds)
         self._client.flush()
         self._run(lambda: False, until, lambda: None)
 
     def drain(self) -> None:
         """Stop the faults, and run until no message or effect is left. Later timers stay."""
-        self._open_client()
+        self.open_client()
         self.faults, before = False, self._world.ticks
         self._client.flush()
         try:
@@ -122,13 +122,13 @@ class Simulator(Owner):
 
     def restart(self, hosts: int | None = None) -> None:
         """Kill the whole program and start it again. References last, but promises do not."""
-        self._open_client().close()
+        self.open_client().close()
         self._world.forget_events()
         self._start(self._client.placement.hosts if hosts is None else hosts)
 
     def scale(self, hosts: int) -> None:
         """As `Cluster.scale`, but the hosts get no time for a last commit."""
-        client = self._open_client()
+        client = self.open_client()
         require_count("hosts", hosts, 1)
         progress = self._store.halt(client.address)
         self._store.rescale(client.address, Placement(hosts))
@@ -147,8 +147,8 @@ class Simulator(Owner):
         return read_status(self._store, self._home, word, self._world.clock.now())
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
+        if not self.closed:
+            self.closed = True
             del clients[self._home], by_home[self._home]
             self._client.close()
             self._world.forget_events()
@@ -158,7 +158,7 @@ class Simulator(Owner):
         require_count("hosts", hosts, 1)
         world, placement = self._world, Placement(hosts)
         epoch = self._store.begin_run(placement)
-        driver = _Driver(self)
+        driver = _SimulatedDriver(self)
         self._client = Client(self._home, epoch, placement, world.clock, self._limits, driver)
         self._connect()
         self._unwritten.clear()
@@ -171,7 +171,7 @@ class Simulator(Owner):
         )
 
     def _inspect(self, host: Host) -> None:
-        for vat in host.residents.touched.values() if self._check_aliases else ():
+        for vat in host.loaded.touched.values() if self._check_aliases else ():
             check_aliases(vat)
 
     def _run(self, ready: Callable[[], object], until: float, in_vain: Callable[[], None]) -> None:
@@ -210,7 +210,7 @@ class Simulator(Owner):
         )
 
 
-class _Driver:
+class _SimulatedDriver:
     def __init__(self, simulator: Simulator) -> None:
         self._simulator = simulator
 
@@ -225,15 +225,15 @@ class _Driver:
     def defer(self, callback: Callable[[], None]) -> None:
         self._simulator._callbacks.append(callback)
 
-    def stir(self) -> None:
+    def wake(self) -> None:
         """Nothing sleeps."""
 
     def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
         simulator = self._simulator
-        client = simulator._open_client()
+        client = simulator.open_client()
 
         def in_vain() -> None:
-            simulator._raise_if_held(vat)
+            simulator.raise_if_held(vat)
             timers = simulator._store.database.query("SELECT 1 FROM timers LIMIT 1")
             if (
                 seconds is None
@@ -248,7 +248,11 @@ class _Driver:
             ready, simulator._world.ticks + (math.inf if seconds is None else seconds), in_vain
         )
         if not ready():
-            raise simulator._timed_out(seconds or 0)
+            raise simulator.timeout_error(seconds or 0)
 
     async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
-        self.block(lambda: promise._result, promise._vat, None if seconds == math.inf else seconds)
+        self.block(
+            lambda: is_settled(promise),
+            awaited_vat(promise),
+            None if seconds == math.inf else seconds,
+        )

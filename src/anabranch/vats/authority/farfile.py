@@ -11,10 +11,10 @@ from typing import Any
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError, WriteError
-from anabranch.base.locations import Location
 from anabranch.base.sizes import KB, MB, format_size
+from anabranch.base.system.locations import Location
 from anabranch.vats import verbs
-from anabranch.vats.authority.gates import revocable
+from anabranch.vats.authority.proxies import revocable
 from anabranch.vats.containers import List
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
@@ -23,7 +23,7 @@ MAX_PIECE = 16 * MB
 _FOR_EVER = 1 << 62
 _REST_SECONDS = 0.02
 """Appends that nobody waits for gather for this long after a write, and share the next sync."""
-Mark = tuple[int, int]
+SizeAndTime = tuple[int, int]
 """A file's size, and when it last changed."""
 
 
@@ -100,7 +100,7 @@ class FarFile:
         else:
             self._answer()
 
-    def _write(self, data: bytes, cut: Mark | None) -> None:
+    def _write(self, data: bytes, cut: SizeAndTime | None) -> None:
         done = verbs.effect(write_at, self._path, self._written, data, cut, retries=_FOR_EVER)
         verbs.when(done, partial(self._wrote, len(data)), partial(self._write_again, data))
 
@@ -108,7 +108,7 @@ class FarFile:
         """The host kept dying, which is not the fault of these bytes."""
         self._write(data, None)
 
-    def _wrote(self, size: int, found: Mark) -> None:
+    def _wrote(self, size: int, found: SizeAndTime) -> None:
         self._written, self._checked = self._written + size, True
         if (tail := found[0] - self._written) > 0:
             # This turn's commit proves that the host is still in charge, so it may cut.
@@ -140,7 +140,7 @@ def _check_size(size: int) -> None:
         raise UsageError(f"One call may append or read at most {format_size(MAX_PIECE)}.")
 
 
-def write_at(path: str, offset: int, data: bytes, cut: Mark | None) -> Mark:
+def write_at(path: str, offset: int, data: bytes, cut: SizeAndTime | None) -> SizeAndTime:
     with open(path, "r+b") as file:
         before = os.fstat(file.fileno())
         if before.st_size < offset:

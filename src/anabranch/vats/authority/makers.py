@@ -9,16 +9,17 @@ from typing import Any, NoReturn
 
 from anabranch.base.errors import NoSuchVatError, UsageError
 from anabranch.base.keys import stable_hash
+from anabranch.base.stored import MissingCode
 from anabranch.vats import verbs
-from anabranch.vats.authority.gates import refuse_revoked, revoker_of
+from anabranch.vats.authority.proxies import refuse_revoked, revoker_of
 from anabranch.vats.containers import Dict, List, Set
 from anabranch.vats.core.heap import ROOT
 from anabranch.vats.core.messages import host_name
-from anabranch.vats.core.names import MissingCode, class_name, find
+from anabranch.vats.core.names import class_name, find
 from anabranch.vats.core.vat import Interceptor
-from anabranch.vats.owner import MAX_NAME
-from anabranch.vats.references import Promise, Ref, ping
+from anabranch.vats.references import Promise, Ref, ping, vat_of
 from anabranch.vats.scope import thread
+from anabranch.vats.spawning import MAX_NAME
 
 Pair = tuple[Ref[Any], Ref[Any]]
 """A maker and its revoker."""
@@ -187,7 +188,7 @@ class VatMaker(_Maker):
         return self.spawn(cls, *args, name=name, host=host, **kwargs)
 
     def _revoke(self, vats: bool) -> list[Promise[Any]]:
-        ended = list(map(verbs.destroy, sorted(self._vats, key=_id))) if vats else []
+        ended = list(map(verbs.destroy, sorted(self._vats, key=vat_of))) if vats else []
         return super()._revoke(vats) + ended
 
 
@@ -242,10 +243,6 @@ def _check_name(name: object) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
         raise UsageError(f"A name is a string of 1 to {MAX_NAME:,} characters, not {name!r:.80}.")
     return name
-
-
-def _id(ref: Ref[Any]) -> int:
-    return ref._vat
 
 
 def _give(value: Any, result: object) -> Any:

@@ -128,10 +128,10 @@ class Dict(Container, dict[K, V]):
         return copied
 
     def values(self) -> ValuesView[V]:  # type: ignore[override]
-        return _Values(self)
+        return _DictValues(self)
 
     def items(self) -> ItemsView[K, V]:  # type: ignore[override]
-        return _Items(self)
+        return _DictItems(self)
 
     _new_log = staticmethod(KeyLog)
 
@@ -160,7 +160,7 @@ class Dict(Container, dict[K, V]):
         return False, [], *columns
 
 
-class _Values(ValuesView[V]):
+class _DictValues(ValuesView[V]):
     __slots__ = ()
     _mapping: Any
 
@@ -171,7 +171,7 @@ class _Values(ValuesView[V]):
         return repr(dict.values(self._mapping))
 
 
-class _Items(ItemsView[K, V]):
+class _DictItems(ItemsView[K, V]):
     __slots__ = ()
     _mapping: Any
 

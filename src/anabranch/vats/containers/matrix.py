@@ -7,7 +7,14 @@ from typing import Any, Self
 
 from anabranch.base.errors import UsageError
 from anabranch.base.keys import PLAIN
-from anabranch.vats.containers.tracking import SLOTS, Container, KeyLog, as_key, restored
+from anabranch.vats.containers.tracking import (
+    SLOTS,
+    Container,
+    KeyLog,
+    apply_change,
+    as_key,
+    restored,
+)
 
 _NO_CELLS: dict[Any, Any] = {}
 
@@ -83,7 +90,7 @@ class Matrix(Container):
 
     def copy(self) -> Self:
         copied = type(self).__new__(type(self))
-        copied._apply(self._as_change(self._snapshot()))
+        apply_change(copied, self._as_change(self._snapshot()))
         return copied
 
     def _put(self, i: Any, j: Any, value: Any) -> None:

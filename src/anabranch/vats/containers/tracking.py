@@ -88,6 +88,37 @@ def _empty(cls: type[Container]) -> Container:
     return cls.__new__(cls)
 
 
+# The containers have only the public methods of their namesakes. A vat saves them with these.
+
+
+def adopt(container: Container, number: int, changed: set[int] | None) -> None:
+    """Have it add its number to `changed` when it changes. With None, it notes nothing."""
+    container._number, container._changed, container._log = number, changed, None
+
+
+def adoption_of(container: Container) -> tuple[int, set[int]] | None:
+    return None if container._changed is None else (container._number, container._changed)
+
+
+def take_change(container: Container, whole: bool) -> Any:
+    """Give what has changed since this was last called, or with `whole`, all of its entries."""
+    log, container._log = container._log, None
+    return container._as_change(container._snapshot()) if whole else container._change(log)
+
+
+def apply_change(container: Container, change: Any) -> None:
+    container._apply(change)
+
+
+def snapshot_of(container: Container) -> tuple[Sequence[Any], ...]:
+    return container._snapshot()
+
+
+def change_from(container: Container, columns: tuple[Sequence[Any], ...]) -> Any:
+    """Give the change that appends these rows of a snapshot."""
+    return container._as_change(columns)
+
+
 class KeyLog:
     """Applying it means: clear if asked, remove `removed`, then set `touched` in order."""
 

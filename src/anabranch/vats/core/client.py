@@ -14,10 +14,11 @@ from typing import Any, Protocol
 
 from anabranch.base.errors import TimedOutError, UnknownMethodError, UsageError
 from anabranch.base.sizes import KB, MB
+from anabranch.base.stored import MissingCode
 from anabranch.vats.core import messages as m
-from anabranch.vats.core.lanes import Outlet, news
+from anabranch.vats.core.lanes import LaneSender, new_messages
 from anabranch.vats.core.messages import Message, Packet, Placement, VatIds
-from anabranch.vats.core.names import MissingCode, unpack
+from anabranch.vats.core.names import unpack
 from anabranch.vats.core.outcomes import (
     Resolver,
     broken,
@@ -25,7 +26,7 @@ from anabranch.vats.core.outcomes import (
     value_of,
 )
 from anabranch.vats.core.pending import Pending, Raise, Result, has_failed
-from anabranch.vats.core.records import Batch, Clock, Limits, Notice
+from anabranch.vats.core.records import Clock, Limits, MessageBatch, Notice
 from anabranch.vats.references import Once, Promise, Ref
 from anabranch.vats.scope import Scope
 
@@ -42,7 +43,7 @@ class Driver(Protocol):
     def defer(self, callback: Callable[[], None]) -> None:
         """Run a user's callback later, in order, where it may block."""
 
-    def stir(self) -> None:
+    def wake(self) -> None:
         """Hear that a promise was settled, or a deadline set, other than by a packet."""
 
     def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
@@ -56,13 +57,13 @@ class _Lane:
     def __init__(self, limits: Limits) -> None:
         self.unsent: list[Message] = []
         self.unsent_bytes = 0
-        self.batches: deque[Batch] = deque()
-        self.outlet = Outlet(0, self._stored, limits)
+        self.batches: deque[MessageBatch] = deque()
+        self.sender = LaneSender(0, self._stored, limits)
         self.calls = self.bytes = 0
         """What is not yet committed, sent or not."""
         self.received = self.told = 0
 
-    def _stored(self, after: int, size: int) -> list[Batch]:
+    def _stored(self, after: int, size: int) -> list[MessageBatch]:
         found = []
         for batch in self.batches:
             if batch.last > after and size > 0:
@@ -109,23 +110,23 @@ class Client(Scope):
         lane = self._lanes[host]
         with self.lock:
             if first:
-                messages = news(lane.received, first, data)
+                messages = new_messages(lane.received, first, data)
                 for message in messages:
                     self._deliver(message)
                 lane.received += len(messages)
                 lane.told = min(lane.told, first - 1)
                 at = self._clock.ticks() + (_ACKNOWLEDGE_AFTER if len(data) < _BATCH_BYTES else 0)
                 self._acknowledge_at = min(self._acknowledge_at, at)
-            if acknowledged > lane.outlet.acknowledged:
+            if acknowledged > lane.sender.acknowledged:
                 while lane.batches and lane.batches[0].last <= acknowledged:
                     lane.bytes -= len(lane.batches.popleft().data)
-                lane.calls -= acknowledged - lane.outlet.acknowledged
-                self._post(host, lane.outlet.acknowledge(acknowledged, self._clock.ticks()))
+                lane.calls -= acknowledged - lane.sender.acknowledged
+                self._post(host, lane.sender.acknowledge(acknowledged, self._clock.ticks()))
                 self._flush(host)
 
     def reconnected(self, host: int) -> None:
         with self.lock:
-            self._post(host, self._lanes[host].outlet.resend(self._clock.ticks()))
+            self._post(host, self._lanes[host].sender.resend(self._clock.ticks()))
 
     def flush(self) -> None:
         """Send the calls that wait for company."""
@@ -139,13 +140,13 @@ class Client(Scope):
         """Give the tick at which `attend` has work."""
         with self.lock:
             expiry = self._expiries[0][0] if self._expiries else math.inf
-            return min(expiry, self._acknowledge_at, *[x.outlet.deadline for x in self._lanes])
+            return min(expiry, self._acknowledge_at, *[x.sender.deadline for x in self._lanes])
 
     def attend(self) -> None:
         with self.lock:
             ticks = self._clock.ticks()
             for host, lane in enumerate(self._lanes):
-                if lane.outlet.deadline <= ticks:
+                if lane.sender.deadline <= ticks:
                     self.reconnected(host)
                 if self._acknowledge_at <= ticks and lane.told < lane.received:
                     lane.told = lane.received
@@ -170,18 +171,22 @@ class Client(Scope):
     def busy_hosts(self) -> list[int]:
         return [host for host, lane in enumerate(self._lanes) if lane.calls]
 
-    def relocate(self, placement: Placement, progress: dict[int, tuple[int, list[Batch]]]) -> None:
+    def relocate(
+        self, placement: Placement, progress: dict[int, tuple[int, list[MessageBatch]]]
+    ) -> None:
         """Take what the halted hosts had committed, and route the other calls to the new ones."""
         with self.lock:
             for host, (received, batches) in progress.items():
-                for first, _, data in [Batch(0, 0, b""), *batches]:
+                for first, _, data in [MessageBatch(0, 0, b""), *batches]:
                     self.receive(Packet(host, self.address, received, first, data))
             old, self._lanes = self._lanes, [_Lane(self._limits) for _ in range(placement.hosts)]
             self.placement = self.ids.placement = placement
             for lane in old:
-                done = lane.outlet.acknowledged
+                done = lane.sender.acknowledged
                 sent = [
-                    x for b in lane.batches for x in news(max(done, b.first - 1), b.first, b.data)
+                    x
+                    for b in lane.batches
+                    for x in new_messages(max(done, b.first - 1), b.first, b.data)
                 ]
                 for message in (*sent, *lane.unsent):
                     self._enqueue(message, sum(len(x) for x in message if type(x) is bytes))
@@ -343,7 +348,7 @@ class Client(Scope):
                 self._expiries = sorted(x for x in self._expiries if x[1] in self.pending)
             heapq.heappush(self._expiries, (self._clock.ticks() + seconds, number, seconds))
         self.listen(promise, lambda result: self._settle(number, result))
-        self.driver.stir()
+        self.driver.wake()
         return limited
 
     # Promises
@@ -362,7 +367,7 @@ class Client(Scope):
     def settle(self, number: int, result: Result) -> None:
         with self.lock:
             self._settle(number, result)
-        self.driver.stir()
+        self.driver.wake()
 
     def _settle(self, number: int, result: Result) -> None:
         promise = self.pending.get(number)
@@ -434,14 +439,14 @@ class Client(Scope):
     def _flush(self, host: int) -> None:
         lane = self._lanes[host]
         if lane.unsent:
-            sent = lane.outlet.sent
-            batch = Batch(sent + 1, sent + len(lane.unsent), pickle.dumps(lane.unsent, 5))
+            sent = lane.sender.sent
+            batch = MessageBatch(sent + 1, sent + len(lane.unsent), pickle.dumps(lane.unsent, 5))
             lane.unsent, lane.unsent_bytes = [], 0
             lane.bytes += len(batch.data)
             lane.batches.append(batch)
-            self._post(host, lane.outlet.add(batch, self._clock.ticks()))
+            self._post(host, lane.sender.add(batch, self._clock.ticks()))
 
-    def _post(self, host: int, batches: list[Batch]) -> None:
+    def _post(self, host: int, batches: list[MessageBatch]) -> None:
         lane = self._lanes[host]
         for first, _, data in batches:
             lane.told = lane.received

@@ -10,16 +10,17 @@ import threading
 from typing import NamedTuple
 
 from anabranch.base.errors import PoisonError
+from anabranch.base.retrying import EFFECT
+from anabranch.base.stored import MissingCode
+from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.messages import Outcome
-from anabranch.vats.core.names import MissingCode, unpack
+from anabranch.vats.core.names import unpack
 from anabranch.vats.core.outcomes import Fatal, broken, summary
-from anabranch.vats.core.records import GUILTY, OWN_DEATH, Effect
-from anabranch.vats.core.site import Site
+from anabranch.vats.core.records import BLAME_LIMIT, OWN_DEATH, Effect
 from anabranch.vats.scope import Scope
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60.0
-_SUSPECT = GUILTY - OWN_DEATH
-"""With this much blame an effect runs apart from other suspects, so that only one is convicted."""
+_RUNS_APART = BLAME_LIMIT - OWN_DEATH
+"""With this much blame an effect runs apart from other suspects, so that only one is given up."""
 
 performing = threading.local()
 
@@ -62,8 +63,8 @@ def perform(effect: Effect, home: str) -> Finished:
 
 
 class Effects:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: HostContext) -> None:
+        self._context = context
         self.running: dict[tuple[int, int], Effect] = {}
         self.finished: list[Finished] = []
         self._due = 0.0
@@ -71,16 +72,16 @@ class Effects:
     @property
     def due(self) -> float:
         """When one may next be started."""
-        return self._due if len(self.running) < self._site.limits.effects else math.inf
+        return self._due if len(self.running) < self._context.limits.effects else math.inf
 
     def collect(self, now: float) -> None:
         """Put the results into the group."""
-        site = self._site
+        context = self._context
         for effect, outcome, error, may_retry in self.finished:
             failures = effect.failures + (outcome is not None)
             if may_retry and failures <= effect.retries:
-                pause = min(_FIRST_PAUSE * 2 ** min(effect.failures, 20), _LONGEST_PAUSE)
-                site.group.effects[effect[:2]] = effect._replace(
+                pause = EFFECT.pause(failures)
+                context.group.effects[effect[:2]] = effect._replace(
                     due=now + (pause if outcome else 1.0),
                     failures=failures,
                     running=False,
@@ -92,23 +93,28 @@ class Effects:
 
     def start(self, now: float) -> None:
         """Mark in the group those that are due."""
-        site = self._site
-        suspects = any(effect.blame >= _SUSPECT for effect in self.running.values())
-        for effect in site.store.effects(site.life.host, site.limits.effects - len(self.running)):
+        context = self._context
+        suspects = any(effect.blame >= _RUNS_APART for effect in self.running.values())
+        for effect in context.store.effects(
+            context.incarnation.host, context.limits.effects - len(self.running)
+        ):
             if effect.due > now:
                 break
-            if effect.blame >= GUILTY:
+            if effect.blame >= BLAME_LIMIT:
                 error = PoisonError(f"The effect {effect.name} was given up: its host kept dying.")
-                self._end(effect, broken(error, site))
-            elif effect.blame >= _SUSPECT and suspects:
-                site.group.effects[effect[:2]] = effect._replace(due=now + _FIRST_PAUSE)
+                self._end(effect, broken(error, context))
+            elif effect.blame >= _RUNS_APART and suspects:
+                context.group.effects[effect[:2]] = effect._replace(due=now + EFFECT.first)
             else:
-                suspects = suspects or effect.blame >= _SUSPECT
-                site.group.effects[effect[:2]] = effect._replace(running=True)
+                suspects = suspects or effect.blame >= _RUNS_APART
+                context.group.effects[effect[:2]] = effect._replace(running=True)
 
     def start_new(self, now: float) -> None:
         """Mark those that this group made, if none is waiting before them, to save a commit."""
-        effects, room = self._site.group.effects, self._site.limits.effects - len(self.running)
+        effects, room = (
+            self._context.group.effects,
+            self._context.limits.effects - len(self.running),
+        )
         room -= sum(bool(effect and effect.running) for effect in effects.values())
         for key, effect in effects.items() if self._due > now else ():
             if room > 0 and effect and effect.due <= now and not effect.running:
@@ -117,7 +123,7 @@ class Effects:
 
     def committed(self) -> list[Effect]:
         """Give the effects to launch."""
-        group = self._site.group
+        group = self._context.group
         launched = []
         for key, effect in group.effects.items():
             self.running.pop(key, None)
@@ -129,9 +135,9 @@ class Effects:
         return launched
 
     def look_ahead(self) -> None:
-        waiting = self._site.store.effects(self._site.life.host, 1)
+        waiting = self._context.store.effects(self._context.incarnation.host, 1)
         self._due = waiting[0].due if waiting else math.inf
 
     def _end(self, effect: Effect, outcome: Outcome) -> None:
-        self._site.group.effects[effect[:2]] = None
-        self._site.answer(effect.vat, effect.promise, outcome)
+        self._context.group.effects[effect[:2]] = None
+        self._context.answer(effect.vat, effect.promise, outcome)

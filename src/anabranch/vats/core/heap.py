@@ -1,7 +1,7 @@
 """Pickle a vat's objects: plain ones whole and together, containers by their changes.
 
 Wherever a container, a promise or a numbered object occurs, it is pickled as its number, so it is
-one object again after a restart. Stores name the last four functions.
+one object again after a restart.
 """
 
 import io
@@ -11,13 +11,17 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from anabranch.base import stored
 from anabranch.base.errors import StateError, UsageError
+from anabranch.base.stored import MissingCode
+from anabranch.vats.containers import tracking
 from anabranch.vats.containers.tracking import Container
-from anabranch.vats.core.names import Finder, MissingCode, class_name
-from anabranch.vats.references import Promise
+from anabranch.vats.core.names import FindingUnpickler, class_name
+from anabranch.vats.references import Promise, caller_of, promise_id
 from anabranch.vats.scope import Pickler, thread
 
 ROOT = 0
+_SPECIAL = (BaseException, *stored.PICKLED_BY_NAME)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 
 
@@ -34,7 +38,8 @@ class Heap:
         self.changed: set[int] = set()
         self._unsaved: set[int] = set()
         self._counter = 0
-        self._numbers: dict[int, int] = {}
+        self.numbers: dict[int, int] = {}
+        """By the `id` of each object that has one."""
         self._pins: dict[int, int] = {}
         self._cited: set[int] = set()
         """Objects that a container's entry refers to. They stay for as long as it does."""
@@ -47,10 +52,10 @@ class Heap:
         return self._counter - count + 1
 
     def set_root(self, root: object) -> None:
-        self.objects[ROOT], self._numbers[id(root)] = root, ROOT
+        self.objects[ROOT], self.numbers[id(root)] = root, ROOT
 
     def number_of(self, thing: object) -> int | None:
-        number = self._numbers.get(id(thing))
+        number = self.numbers.get(id(thing))
         return number if number is not None and self.find(number) is thing else None
 
     def find(self, number: int) -> Any:
@@ -60,7 +65,7 @@ class Heap:
         """Keep an object, under a number, until `unpin`."""
         number = self.number_of(thing)
         if number is None:
-            number = self._numbers[id(thing)] = self.take_numbers()
+            number = self.numbers[id(thing)] = self.take_numbers()
         if number != ROOT:
             self._loose.pop(number, None)
             self.objects[number] = thing
@@ -111,13 +116,13 @@ class Heap:
         self._counter, self._pins, exported, cited, self.versions, objects = state
         self.exported, self._cited = set(exported), set(cited)
         classes: dict[str, type] = {}
-        self.objects = Finder(io.BytesIO(objects), classes).load()
-        self._numbers = {id(thing): number for number, thing in self.objects.items()}
+        self.objects = FindingUnpickler(io.BytesIO(objects), classes).load()
+        self.numbers = {id(thing): number for number, thing in self.objects.items()}
         for blob in changes:
             file = io.BytesIO(blob)
             while file.tell() < len(blob):
-                for container, change in Finder(file, classes).load():
-                    container._apply(change)
+                for container, change in FindingUnpickler(file, classes).load():
+                    tracking.apply_change(container, change)
         for number in self.objects.keys() - self._pins.keys() - {ROOT}:
             self._let_go(number)
         self._loading.clear()
@@ -136,26 +141,55 @@ class Heap:
     def forget_saved(self) -> None:
         """Have the next save write every container whole."""
         for container in self.live():
-            container._changed = container._log = None
+            tracking.adopt(container, 0, None)
         self.containers.clear()
         self.changed.clear()
         self.versions = {}
 
+    def number_for(self, container: Container) -> int:
+        """Give a container's number. One that is new is adopted, and saved whole."""
+        kind, adoption = type(container).__name__, tracking.adoption_of(container)
+        if getattr(container, "__dict__", None):
+            raise StateError(f"a {kind} has attributes, but a container saves only its entries")
+        if adoption is None:
+            self._adopt(container, number := self.take_numbers())
+            self._unsaved.add(number)
+            self.changed.add(number)
+            return number
+        if adoption[1] is not self.changed:
+            raise StateError(f"a {kind} is shared with another vat, through a global or a class")
+        return adoption[0]
+
+    def container(self, cls: type[Container], number: int) -> Container:
+        """While loading: give the container of this number, which is empty until its changes."""
+        container = self.containers[number]() if number in self.containers else None
+        if container is None:
+            self._adopt(container := cls.__new__(cls), number)
+            self._loading.append(container)
+        return container
+
+    def cite(self, thing: object) -> int | None:
+        """For an entry that refers to a numbered object: keep the object, and give its number."""
+        number = self.number_of(thing)
+        if number is not None:
+            self._cited.add(number)
+        return number
+
     def _take_change(self, container: Container) -> Any:
-        log, container._log = container._log, None
-        if container._number not in self._unsaved:
-            return container._change(log)
-        self._unsaved.remove(container._number)
-        return container._as_change(container._snapshot())
+        adoption = tracking.adoption_of(container)
+        assert adoption is not None
+        is_new = adoption[0] in self._unsaved
+        self._unsaved.discard(adoption[0])
+        return tracking.take_change(container, whole=is_new)
 
     def _adopt(self, container: Container, number: int) -> None:
-        container._changed, container._number = self.changed, number
+        tracking.adopt(container, number, self.changed)
         self.containers[number] = weakref.ref(container)
 
     def _let_go(self, number: int) -> None:
         thing = self.objects[number]
         if number not in self._cited:
-            del self.objects[number], self._numbers[id(thing)]
+            del self.objects[number], self.numbers[id(thing)]
         elif type(thing).__weakrefoffset__:
             self._loose[number] = weakref.ref(self.objects.pop(number))
 
@@ -164,7 +198,7 @@ class Heap:
         if dead := self._loose.keys() - alive.keys():
             self._cited -= dead
             self._loose = {number: self._loose[number] for number in alive}
-            self._numbers = {id(thing): n for n, thing in (self.objects | alive).items()}
+            self.numbers = {id(thing): n for n, thing in (self.objects | alive).items()}
         return alive
 
 
@@ -180,32 +214,19 @@ class _ObjectPickler(Pickler):
                 self.heap.versions[class_name(thing)] = version
             return super().reducer_override(thing)
         if isinstance(thing, Container):
-            if thing._changed is not self.heap.changed or getattr(thing, "__dict__", None):
-                self._adopt(thing)
-            return _container, (type(thing), thing._number)
-        if isinstance(thing, Promise) and thing._keeper is thread.scope:
-            return _promise, (thing._id,)
-        if isinstance(thing, BaseException):
+            return _container, (type(thing), self.heap.number_for(thing))
+        if isinstance(thing, Promise) and caller_of(thing) is thread.scope:
+            return _promise, (promise_id(thing),)
+        if isinstance(thing, _SPECIAL):
             return super().reducer_override(thing)
         return NotImplemented
-
-    def _adopt(self, container: Container) -> None:
-        kind = type(container).__name__
-        if getattr(container, "__dict__", None):
-            raise StateError(f"a {kind} has attributes, but a container saves only its entries")
-        if container._changed is not None:
-            raise StateError(f"a {kind} is shared with another vat, through a global or a class")
-        self.heap._adopt(container, self.heap.take_numbers())
-        self.heap._unsaved.add(container._number)
-        self.heap.changed.add(container._number)
 
 
 class EntryPickler(_ObjectPickler):
     def reducer_override(self, thing: Any) -> Any:
-        if id(thing) in self.heap._numbers and not isinstance(thing, Container | Promise):
-            number = self.heap.number_of(thing)
+        if id(thing) in self.heap.numbers and not isinstance(thing, Container | Promise):
+            number = self.heap.cite(thing)
             if number is not None:
-                self.heap._cited.add(number)
                 return _object, (number,)
         return super().reducer_override(thing)
 
@@ -221,7 +242,9 @@ class _CallbackPickler(Pickler):
             owner = thing.__self__
             if owner is not None and not isinstance(owner, type | types.ModuleType):
                 self._check_owner(owner, thing.__name__)
-                return _method, (self._pin(owner), _name_of(thing))
+                cls: Any = type(owner)
+                name = stored.name_of_method(cls, _name_of(thing))
+                return _method, (self._pin(owner), name)
         elif isinstance(thing, Container | Promise) or self._heap.number_of(thing) is not None:
             return _object, (self._pin(thing),)
         return super().reducer_override(thing)
@@ -257,12 +280,7 @@ def _name_of(method: Any) -> str:
 
 def _container(cls: type[Container], number: int) -> Container:
     heap: Heap = thread.scope.heap
-    container = heap.containers[number]() if number in heap.containers else None
-    if container is None:
-        container = cls.__new__(cls)
-        heap._adopt(container, number)
-        heap._loading.append(container)
-    return container
+    return heap.container(cls, number)
 
 
 def _object(number: int) -> Any:
@@ -271,6 +289,8 @@ def _object(number: int) -> Any:
 
 def _method(number: int, name: str) -> Any:
     owner = _object(number)
+    if name.startswith(stored.PREFIX) or not hasattr(owner, name):
+        name = stored.method_named(type(owner), name)
     if not hasattr(owner, name):
         raise MissingCode(
             f"A callback is waiting for {type(owner).__qualname__}.{name}, which no longer exists. "

@@ -19,92 +19,94 @@ import math
 import pickle
 
 from anabranch.base.errors import DamagedStoreError, PoisonError, StateError
+from anabranch.base.stored import MissingCode
 from anabranch.vats.core import messages as m
+from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.effects import Effects, Finished
-from anabranch.vats.core.lanes import Backlog, Inlet, Outlet
+from anabranch.vats.core.lanes import Backlog, LaneReceiver, LaneSender
+from anabranch.vats.core.loaded import LoadedVats
 from anabranch.vats.core.messages import Packet
-from anabranch.vats.core.names import MissingCode
 from anabranch.vats.core.outcomes import Undo
 from anabranch.vats.core.records import (
-    GUILTY,
-    Batch,
+    BLAME_LIMIT,
     Clock,
     Commit,
     Effect,
-    Life,
+    Incarnation,
     Limits,
+    MessageBatch,
     Notice,
     Reader,
 )
-from anabranch.vats.core.residents import Residents
-from anabranch.vats.core.site import Site
 from anabranch.vats.scope import thread
 
-Output = Packet | Effect | Notice
+HostOutput = Packet | Effect | Notice
 _FAILURES = (Undo, MissingCode, StateError, DamagedStoreError)
 _TIDY_SECONDS = 1.0
 _LONG_GROUP, _LONGEST_GROUP = 0.04, 0.1
 
 
 class Host:
-    def __init__(self, life: Life, store: Reader, clock: Clock, limits: Limits) -> None:
+    def __init__(
+        self, incarnation: Incarnation, store: Reader, clock: Clock, limits: Limits
+    ) -> None:
         """Recover from the store. Vats are loaded as their messages come."""
-        self.life, self._store, self._clock, self._limits = life, store, clock, limits
-        self._site = Site(life, store, clock, limits)
-        self.residents, self.effects = Residents(self._site), Effects(self._site)
-        self._output: list[Output] = []
+        self.incarnation, self._store, self._clock, self._limits = incarnation, store, clock, limits
+        self._context = HostContext(incarnation, store, clock, limits)
+        self.loaded, self.effects = LoadedVats(self._context), Effects(self._context)
+        self._output: list[HostOutput] = []
         self._commits = 0
         ticks = clock.ticks()
 
-        self._inlets: dict[int, Inlet] = {}
-        self._outlets: dict[int, Outlet] = {}
-        known = {peer: (sent, received) for peer, sent, received in store.lanes(life.host)}
-        for peer in (life.client, *range(life.placement.hosts)):
+        self._receivers: dict[int, LaneReceiver] = {}
+        self._senders: dict[int, LaneSender] = {}
+        known = {peer: (sent, received) for peer, sent, received in store.lanes(incarnation.host)}
+        for peer in (incarnation.client, *range(incarnation.placement.hosts)):
             sent, received = known.get(peer, (0, 0))
-            self._inlets[peer] = Inlet(peer, received)
-            stored = functools.partial(store.batches, life.host, peer)
-            self._outlets[peer] = Outlet(sent, stored, limits)
-        self._own = self._inlets[life.host]
-        self._rota = list(self._inlets.values())
+            self._receivers[peer] = LaneReceiver(peer, received)
+            stored = functools.partial(store.batches, incarnation.host, peer)
+            self._senders[peer] = LaneSender(sent, stored, limits)
+        self._own = self._receivers[incarnation.host]
+        self._rotation = list(self._receivers.values())
         self._deletable: dict[int, int] = {}
-        self._backlog = Backlog(lambda after: store.held(life.host, after, limits.page))
+        self._backlog = Backlog(lambda after: store.held(incarnation.host, after, limits.page))
         self._backlog.rewind()
-        self._next_timer = store.next_timer(life.host)
+        self._next_timer = store.next_timer(incarnation.host)
         self._next_tidy = self._active_at = ticks
         self._budget = limits.group_seconds
         self._saving_since = ticks
         self.effects.look_ahead()
 
-        self._suspects = _Suspects(life)
-        self._careful_until = ticks + (limits.careful_seconds if life.blame else 0)
+        self._crashes = _CrashBlame(incarnation)
+        self._careful_until = ticks + (limits.careful_seconds if incarnation.blame else 0)
         self._effects_from = self._careful_until  # so that neither is blamed for the other
-        self._recorded: tuple[Inlet | Backlog, bool] | None = None
-        for peer in self._outlets:
+        self._recorded: tuple[LaneReceiver | Backlog, bool] | None = None
+        for peer in self._senders:
             self.reconnected(peer)
 
     # Input
 
     def receive(self, packet: Packet) -> None:
         peer, _, acknowledged, first, data = packet
-        inlet, outlet = self._inlets[peer], self._outlets[peer]
-        if acknowledged > outlet.acknowledged:
+        receiver, sender = self._receivers[peer], self._senders[peer]
+        if acknowledged > sender.acknowledged:
             self._deletable[peer] = acknowledged
-            self._post(peer, outlet.acknowledge(acknowledged, self._clock.ticks()))
+            self._post(peer, sender.acknowledge(acknowledged, self._clock.ticks()))
         if first:
-            inlet.accept(first, data)
-            if first <= inlet.received:  # the sender has missed an acknowledgement
+            receiver.accept(first, data)
+            if first <= receiver.received:  # the sender has missed an acknowledgement
                 self._acknowledge(peer)
 
     def reconnected(self, peer: int) -> None:
         """Hear that what was sent to a peer may have been lost."""
-        self._post(peer, self._outlets[peer].resend(self._clock.ticks()))
+        self._post(peer, self._senders[peer].resend(self._clock.ticks()))
 
     def finish(self, finished: Finished) -> None:
         self.effects.finished.append(finished)
 
     # Output
 
-    def take_output(self) -> list[Output]:
+    def take_output(self) -> list[HostOutput]:
         output, self._output = self._output, []
         return output
 
@@ -114,13 +116,13 @@ class Host:
             return 0.0
         ticks, now = self._clock.ticks(), self._clock.now()
         effect = max(self.effects.due - now, self._effects_from - ticks)
-        resend = min([outlet.deadline for outlet in self._outlets.values()])
+        resend = min([sender.deadline for sender in self._senders.values()])
         return max(0.0, min(self._next_timer - now, effect, min(resend, self._next_tidy) - ticks))
 
     def has_work(self) -> bool:
-        if self._backlog.queue or self.effects.finished or self.residents.compacting:
+        if self._backlog.queue or self.effects.finished or self.loaded.compacting:
             return True
-        return any([inlet.queue for inlet in self._rota])  # noqa: C419
+        return any([receiver.queue for receiver in self._rotation])  # noqa: C419
 
     # Groups
 
@@ -134,76 +136,78 @@ class Host:
 
     def stop(self) -> Commit:
         """Give the last commit of a clean stop. Effects that are running will run again."""
-        self._suspects.current = None
+        self._crashes.current = None
         self.effects.collect(self._clock.now())
-        self._site.group.last = True
-        return self._seal()
+        self._context.group.last = True
+        return self._build_commit()
 
     def committed(self) -> None:
-        site, ticks = self._site, self._clock.ticks()
-        group = site.group
+        context, ticks = self._context, self._clock.ticks()
+        group = context.group
         # Where saving is slow, longer groups spread its cost.
         saving = ticks - self._saving_since
         spread = max(min(10 * saving, _LONG_GROUP), min(2 * saving, _LONGEST_GROUP))
         self._budget = max(self._limits.group_seconds, spread)
         self._deletable.clear()
         self._active_at, self._next_tidy = ticks, min(self._next_tidy, ticks + _TIDY_SECONDS)
-        answered = [inlet for inlet in self._rota if inlet.taken]
-        for inlet in answered:
-            inlet.settle()
+        answered = [receiver for receiver in self._rotation if receiver.taken]
+        for receiver in answered:
+            receiver.settle()
         told = [peer for peer, batch in group.batches if self._add(peer, batch, ticks)]
-        for inlet in answered:
-            if inlet.peer not in told:
-                self._acknowledge(inlet.peer)
-        if self.residents.resuming:
+        for receiver in answered:
+            if receiver.peer not in told:
+                self._acknowledge(receiver.peer)
+        if self.loaded.resuming:
             self._backlog.rewind()
         elif self._backlog.taken:
             self._backlog.settle()
-        self.residents.committed(ticks)
+        self.loaded.committed(ticks)
         if group.timers:
-            self._next_timer = self._store.next_timer(self.life.host)
+            self._next_timer = self._store.next_timer(self.incarnation.host)
         if group.effects:
             self._output += self.effects.committed()
-        self._output += site.notices
+        self._output += context.notices
         self._commits += 1
-        site.begin(self._commits + 1)
+        context.begin(self._commits + 1)
 
     def _work(self) -> Commit | None:
-        site, ticks = self._site, self._clock.ticks()
+        context, ticks = self._context, self._clock.ticks()
         if self._recorded:
             self._take_step(*self._recorded)
-            return self._seal()
+            return self._build_commit()
         self._attend(ticks)
-        if ticks < self._careful_until or self._suspects.blame:
+        if ticks < self._careful_until or self._crashes.blame:
             self._record_step()
         try:
-            if not (self._recorded or ticks < self._careful_until or self._suspects.blame):
+            if not (self._recorded or ticks < self._careful_until or self._crashes.blame):
                 self._run_turns(ticks + self._budget)
             self._saving_since = self._clock.ticks()
-            self.residents.save(compact=True)
+            self.loaded.save(compact=True)
         except _FAILURES:
             self._roll_back()
             self._careful_until = self._clock.ticks() + self._limits.careful_seconds
             self._attend(ticks)
             self._record_step()
-        group = site.group
-        if self._recorded or self.residents.touched or self._backlog.taken or site.local:
-            return self._seal()
+        group = context.group
+        if self._recorded or self.loaded.touched or self._backlog.taken or context.local:
+            return self._build_commit()
         if group.timers or group.effects or group.acknowledged or group.forget_once_before:
-            return self._seal()
-        return self._seal() if any(inlet.taken for inlet in self._rota) else None
+            return self._build_commit()
+        return self._build_commit() if any(receiver.taken for receiver in self._rotation) else None
 
     def _attend(self, ticks: float) -> None:
         """Do what time has made due."""
-        site, now = self._site, self._clock.now()
-        for peer, outlet in self._outlets.items():
-            if outlet.deadline <= ticks:
+        context, now = self._context, self._clock.now()
+        for peer, sender in self._senders.items():
+            if sender.deadline <= ticks:
                 self.reconnected(peer)
         if self._next_timer <= now:
-            self._next_timer = self._store.next_timer(self.life.host)
-            for number, message in self._store.timers(self.life.host, now, self._limits.page):
-                site.group.timers[message[1], number] = None
-                site.local.append(message)
+            self._next_timer = self._store.next_timer(self.incarnation.host)
+            for number, message in self._store.timers(
+                self.incarnation.host, now, self._limits.page
+            ):
+                context.group.timers[message[1], number] = None
+                context.local.append(message)
         if self.effects.finished:
             self.effects.collect(now)
         if self.effects.due <= now and self._effects_from <= ticks:
@@ -212,26 +216,28 @@ class Host:
         if self._next_tidy <= ticks:
             lull = min(ticks - self._active_at, self._limits.once_seconds / 8)
             self._next_tidy = ticks + max(_TIDY_SECONDS, lull)
-            self.residents.evict(ticks)
-            site.group.acknowledged = list(self._deletable.items())
+            self.loaded.evict(ticks)
+            context.group.acknowledged = list(self._deletable.items())
             expired = now - self._limits.once_seconds
-            if self.life.host == 0 and self._store.has_once_before(expired):
-                site.group.forget_once_before = expired
+            if self.incarnation.host == 0 and self._store.has_once_before(expired):
+                context.group.forget_once_before = expired
 
     def _run_turns(self, deadline: float) -> None:
         """Serve the lanes in rotation, a few messages each, until none is left or time is up."""
-        residents, group, local = self.residents, self._site.group, self._site.local
-        deliver, ticks = residents.deliver, self._clock.ticks
+        loaded, group, local = self.loaded, self._context.group, self._context.local
+        deliver, ticks = loaded.deliver, self._clock.ticks
         turns, before = self._limits.group_turns, math.inf
-        lanes: list[Inlet | Backlog] = [self._backlog] if self._backlog.queue else [*self._rota]
+        lanes: list[LaneReceiver | Backlog] = (
+            [self._backlog] if self._backlog.queue else [*self._rotation]
+        )
         while turns < before:
             before = turns
             for lane in lanes:
                 for message in lane.queue[lane.taken : lane.taken + 32]:
                     (lane.consume if deliver(message) else lane.set_aside)(group)
                     turns -= 1
-                    if not turns or residents.full or ticks() > deadline:
-                        self._rota.append(self._rota.pop(0))
+                    if not turns or loaded.full or ticks() > deadline:
+                        self._rotation.append(self._rotation.pop(0))
                         return
             # What the group sent to this host follows what earlier groups did.
             if local and not self._backlog.queue and self._has_caught_up():
@@ -239,111 +245,115 @@ class Host:
                     if not deliver(message := local.popleft()):
                         group.held.append(message)
                     turns -= 1
-                    if not turns or residents.full or ticks() > deadline:
+                    if not turns or loaded.full or ticks() > deadline:
                         return
 
-    def _lanes(self) -> list[Inlet | Backlog]:
-        return [self._backlog, *self._rota]
+    def _lanes(self) -> list[LaneReceiver | Backlog]:
+        return [self._backlog, *self._rotation]
 
     def _has_caught_up(self) -> bool:
-        return self._own.received + self._own.taken == self._outlets[self.life.host].sent
+        return self._own.received + self._own.taken == self._senders[self.incarnation.host].sent
 
     def _record_step(self) -> None:
         """Choose the next step, which is to load a message's vat or to run its turn."""
         waiting = (lane for lane in self._lanes() if lane.queue)
         if lane := next(waiting, None):
-            loading = self.residents.needs_loading(lane.queue[0])
+            loading = self.loaded.needs_loading(lane.queue[0])
             self._recorded = lane, loading
-            self._suspects.current = lane.label() + ":load" * loading
+            self._crashes.current = lane.label() + ":load" * loading
 
-    def _take_step(self, lane: Inlet | Backlog, loading: bool) -> None:
-        residents, message, label = self.residents, lane.queue[0], lane.label()
+    def _take_step(self, lane: LaneReceiver | Backlog, loading: bool) -> None:
+        loaded, message, label = self.loaded, lane.queue[0], lane.label()
         self._recorded, self._saving_since = None, self._clock.ticks()
         consumed = False
         try:
-            if self._suspects.acquit() >= GUILTY:
+            if self._crashes.clear_current() >= BLAME_LIMIT:
                 what = "Loading" if loading else f"The call of {m.describe(message)} on"
                 raise PoisonError(
-                    f"{what} {residents.describe(message[1])} was given up: its host died, or "
+                    f"{what} {loaded.describe(message[1])} was given up: its host died, or "
                     "stopped answering, each time. Look for an exit, a crash in C code, an endless "
                     "loop or a want of memory, and move slow work to ab.effect."
                 )
             if loading:
-                residents.wake(message[1])
+                loaded.wake(message[1])
             else:
-                consumed = residents.deliver(message)
-            residents.save(compact=False)
+                consumed = loaded.deliver(message)
+            loaded.save(compact=False)
         except (StateError, PoisonError) as error:
             self._roll_back()
-            consumed = residents.give_up(message, error, loading=loading)
+            consumed = loaded.give_up(message, error, loading=loading)
         except (Undo, MissingCode, DamagedStoreError) as error:
             self._roll_back()
             paused = isinstance(error, Undo) and not loading
             consumed = False
-            residents.hold(message[1], "paused" if paused else "asleep", error)
-        if consumed or residents.is_held(message[1]):
-            (lane.consume if consumed else lane.set_aside)(self._site.group)
-            self._suspects.forget(label)
-            self._rota.append(self._rota.pop(0))
+            loaded.hold(message[1], "paused" if paused else "asleep", error)
+        if consumed or loaded.is_held(message[1]):
+            (lane.consume if consumed else lane.set_aside)(self._context.group)
+            self._crashes.forget(label)
+            self._rotation.append(self._rotation.pop(0))
 
     def _roll_back(self) -> None:
-        self.residents.roll_back()
+        self.loaded.roll_back()
         for lane in self._lanes():
             lane.taken = 0
-        self._site.begin(self._commits + 1)
+        self._context.begin(self._commits + 1)
 
-    def _seal(self) -> Commit:
-        site = self._site
-        group, outboxes = site.group, site.outboxes
+    def _build_commit(self) -> Commit:
+        context = self._context
+        group, outboxes = context.group, context.outboxes
         if group.effects and not group.last and self._effects_from <= self._clock.ticks():
             self.effects.start_new(self._clock.now())
-        if site.local:
-            outboxes[self.life.host] = list(site.local)
-        for peer, inlet in self._inlets.items():
-            if peer in outboxes or inlet.taken:
-                sent = self._outlets[peer].sent
+        if context.local:
+            outboxes[self.incarnation.host] = list(context.local)
+        for peer, receiver in self._receivers.items():
+            if peer in outboxes or receiver.taken:
+                sent = self._senders[peer].sent
                 if messages := outboxes.get(peer):
-                    batch = Batch(sent + 1, sent + len(messages), pickle.dumps(messages, 5))
+                    batch = MessageBatch(sent + 1, sent + len(messages), pickle.dumps(messages, 5))
                     group.batches.append((peer, batch))
                     sent = batch.last
-                group.lanes.append((peer, sent, inlet.received + inlet.taken))
+                group.lanes.append((peer, sent, receiver.received + receiver.taken))
         group.acknowledged = list(self._deletable.items())
-        group.attempts = self._suspects.dump()
+        group.attempts = self._crashes.dump()
         return group
 
     # Lanes
 
-    def _add(self, peer: int, batch: Batch, ticks: float) -> bool:
-        batches = self._outlets[peer].add(batch, ticks)
+    def _add(self, peer: int, batch: MessageBatch, ticks: float) -> bool:
+        batches = self._senders[peer].add(batch, ticks)
         self._post(peer, batches)
         return bool(batches)
 
-    def _post(self, peer: int, batches: list[Batch]) -> None:
+    def _post(self, peer: int, batches: list[MessageBatch]) -> None:
         for first, _, data in batches:
-            self._emit(Packet(self.life.host, peer, self._inlets[peer].received, first, data))
+            self._emit(
+                Packet(self.incarnation.host, peer, self._receivers[peer].received, first, data)
+            )
 
     def _acknowledge(self, peer: int) -> None:
-        self._emit(Packet(self.life.host, peer, self._inlets[peer].received))
+        self._emit(Packet(self.incarnation.host, peer, self._receivers[peer].received))
 
     def _emit(self, packet: Packet) -> None:
-        if packet.receiver == self.life.host:
+        if packet.receiver == self.incarnation.host:
             self.receive(packet)
         else:
             self._output.append(packet)
 
 
-class _Suspects:
+class _CrashBlame:
     """The step that is about to be taken, and the blame of those that the host has died in."""
 
-    def __init__(self, life: Life) -> None:
+    def __init__(self, incarnation: Incarnation) -> None:
         self.current: str | None = None
-        last, blame = json.loads(life.attempts or "[null, {}]")
-        if last is not None and life.blame:
-            blame[last] = blame.get(last, 0) + life.blame
-        departed = [s for s in blame if s.startswith("-") and not s.startswith(f"{life.client}:")]
+        last, blame = json.loads(incarnation.attempts or "[null, {}]")
+        if last is not None and incarnation.blame:
+            blame[last] = blame.get(last, 0) + incarnation.blame
+        departed = [
+            s for s in blame if s.startswith("-") and not s.startswith(f"{incarnation.client}:")
+        ]
         self.blame: dict[str, int] = {step: n for step, n in blame.items() if step not in departed}
 
-    def acquit(self) -> int:
+    def clear_current(self) -> int:
         """Clear the current step, as of the next commit. Give the blame that it had."""
         step, self.current = self.current, None
         return self.blame.pop(step or "", 0)

@@ -15,6 +15,7 @@ from typing import Any
 
 from anabranch.base.errors import DamagedStoreError
 from anabranch.base.sizes import KB
+from anabranch.vats.containers import tracking
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.heap import EntryPickler, Heap
 from anabranch.vats.core.records import Commit, Limits
@@ -90,7 +91,9 @@ class Journal:
             self._number += 1
         if not self.compacting and self.size and self._is_wasteful():
             self._next_generation()
-            self._unwritten.extend((c, c._snapshot()) for c in self._heap.live() if len(c))
+            self._unwritten.extend(
+                (c, tracking.snapshot_of(c)) for c in self._heap.live() if len(c)
+            )
             if not self._unwritten:
                 self._finish(group)
         # Parts outpace the changes, so that a snapshot ends under any load.
@@ -162,7 +165,7 @@ class Journal:
         while count > 0 and self._unwritten:
             container, columns = self._unwritten[0]
             rows = tuple(column[self._position : self._position + count] for column in columns)
-            changes.append((container, container._as_change(rows)))
+            changes.append((container, tracking.change_from(container, rows)))
             count -= len(rows[0])
             self._position += len(rows[0])
             if self._position == len(columns[0]):

@@ -10,71 +10,71 @@ from collections import deque
 from collections.abc import Callable
 
 from anabranch.vats.core.messages import Message
-from anabranch.vats.core.records import Batch, Commit, Limits
+from anabranch.vats.core.records import Commit, Limits, MessageBatch
 
 _MAX_PATIENCE = 8
 
 
-class Outlet:
+class LaneSender:
     """The sending end. It keeps no messages: `stored(after, size)` reads those to send again.
 
     Each method gives the batches to put on the wire now.
     """
 
     def __init__(
-        self, sent: int, stored: Callable[[int, int], list[Batch]], limits: Limits
+        self, sent: int, stored: Callable[[int, int], list[MessageBatch]], limits: Limits
     ) -> None:
         self.sent = sent
         self.acknowledged = 0
         self.deadline = math.inf
         self._stored, self._limits = stored, limits
         self._shipped = 0
-        self._flying: deque[tuple[int, int]] = deque()
+        self._in_flight: deque[tuple[int, int]] = deque()
         self._room = limits.window_bytes
         self._patience = 1
 
-    def add(self, batch: Batch, ticks: float) -> list[Batch]:
+    def add(self, batch: MessageBatch, ticks: float) -> list[MessageBatch]:
         """Take a batch that is now stored."""
         next_up, self.sent = self._shipped == self.sent, batch.last
         return self._ship([batch], ticks) if next_up and self._room > 0 else []
 
-    def acknowledge(self, number: int, ticks: float) -> list[Batch]:
+    def acknowledge(self, number: int, ticks: float) -> list[MessageBatch]:
         if number <= self.acknowledged:
             return []
         self.acknowledged, self._patience = number, 1
         self._shipped = max(self._shipped, number)
-        while self._flying and self._flying[0][0] <= number:
-            self._room += self._flying.popleft()[1]
-        self.deadline = ticks + self._limits.resend_seconds if self._flying else math.inf
+        while self._in_flight and self._in_flight[0][0] <= number:
+            self._room += self._in_flight.popleft()[1]
+        self.deadline = ticks + self._limits.resend_seconds if self._in_flight else math.inf
         return self._refill(ticks)
 
-    def resend(self, ticks: float) -> list[Batch]:
+    def resend(self, ticks: float) -> list[MessageBatch]:
         """Go back to the first message that is not acknowledged."""
         self._patience = min(2 * self._patience, _MAX_PATIENCE)
-        self._flying.clear()
+        self._in_flight.clear()
         self._shipped, self._room = self.acknowledged, self._limits.window_bytes
         self.deadline = math.inf
         return self._refill(ticks)
 
-    def _refill(self, ticks: float) -> list[Batch]:
+    def _refill(self, ticks: float) -> list[MessageBatch]:
         if self._shipped >= self.sent or self._room <= 0:
             return []
         batches = self._stored(self._shipped, self._room)
-        if not batches:  # acknowledged, and deleted, in an earlier life
+        if not batches:  # acknowledged, and deleted, in an earlier incarnation
             self.acknowledged = self._shipped = self.sent
         return self._ship(batches, ticks)
 
-    def _ship(self, batches: list[Batch], ticks: float) -> list[Batch]:
-        if batches and not self._flying:
+    def _ship(self, batches: list[MessageBatch], ticks: float) -> list[MessageBatch]:
+        if batches and not self._in_flight:
             self.deadline = ticks + self._patience * self._limits.resend_seconds
         for _, last, data in batches:
-            self._flying.append((last, len(data)))
+            self._in_flight.append((last, len(data)))
             self._room -= len(data)
             self._shipped = last
         return batches
 
 
-def news(known: int, first: int, data: bytes) -> list[Message]:
+def new_messages(known: int, first: int, data: bytes) -> list[Message]:
     """Give a packet's messages after number `known`. Those beyond a gap will be sent again."""
     if first > known + 1:
         return []
@@ -82,7 +82,7 @@ def news(known: int, first: int, data: bytes) -> list[Message]:
     return messages[known + 1 - first :]
 
 
-class Inlet:
+class LaneReceiver:
     """The receiving end at a host. A message stays here until its turn has committed."""
 
     def __init__(self, peer: int, received: int) -> None:
@@ -93,7 +93,7 @@ class Inlet:
         self.taken = 0
 
     def accept(self, first: int, data: bytes) -> None:
-        self.queue += news(self.received + len(self.queue), first, data)
+        self.queue += new_messages(self.received + len(self.queue), first, data)
 
     def label(self) -> str:
         """Name the next message in a way that outlasts a crash."""

@@ -27,14 +27,12 @@ DESTROY = 6  # object's number
 RESUME = 7  # a target of 0 means every vat of the host
 _KINDS = ("", "an answer", "a callback", "a time-out", "spawn", "spawn", "destroy", "resume")
 
-PING = ""
-"""A method that every object has, and that does nothing."""
-
 SLOTS = 1 << 10
-OFFICE, NOWHERE = SLOTS, 2 * SLOTS
+GATEWAY, NOWHERE = SLOTS, 2 * SLOTS
 """No epoch gives these ids. The first is the vat that carries calls to other clusters, made when
 it is first called. The second is never a vat."""
-OFFICE_CLASS = "anabranch.web.office:Office"
+GATEWAY_CLASS = "anabranch:Gateway"
+"""A stored name, so that this package need not know which one has the class."""
 _SERIALS = 1 << 30
 
 

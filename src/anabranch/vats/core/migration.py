@@ -4,6 +4,7 @@ import io
 import pickle
 from typing import Any
 
+from anabranch.vats.containers import tracking
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.heap import Heap
 from anabranch.vats.core.outcomes import Undo
@@ -44,7 +45,7 @@ def _instances(heap: Heap, classes: dict[type, int]) -> list[Any]:
             if type(thing) in classes:
                 found.append(thing)
             if isinstance(thing, Container):
-                return list, (), None, iter(thing._snapshot())
+                return list, (), None, iter(tracking.snapshot_of(thing))
             return (int, ()) if isinstance(thing, Promise) else NotImplemented
 
     Walker(io.BytesIO(), 5).dump(heap.objects)

@@ -4,11 +4,9 @@ import io
 import pickle
 from typing import Any
 
+from anabranch.base import stored
+from anabranch.base.stored import MissingCode
 from anabranch.vats.scope import Scope
-
-
-class MissingCode(Exception):
-    """A class or a function that the running program does not have, or not yet."""
 
 
 class NotSupplied(MissingCode):
@@ -16,14 +14,16 @@ class NotSupplied(MissingCode):
 
 
 def class_name(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
+    return stored.name_of(cls) or f"{cls.__module__}:{cls.__qualname__}"
 
 
 def find(name: str) -> Any:
-    return Finder(io.BytesIO()).find_class(*name.split(":"))
+    if name.startswith(stored.PREFIX):
+        return stored.find(name)
+    return FindingUnpickler(io.BytesIO()).find_class(*name.split(":"))
 
 
-class Finder(pickle.Unpickler):
+class FindingUnpickler(pickle.Unpickler):
     """Raises `MissingCode`, and notes each class that it finds under its stored name."""
 
     def __init__(self, file: io.BytesIO, classes: dict[str, type] | None = None) -> None:
@@ -60,4 +60,4 @@ def unpack(data: bytes, scope: Scope) -> Any:
         return scope.loads(data)
     except Exception:
         with scope:
-            return Finder(io.BytesIO(data)).load()
+            return FindingUnpickler(io.BytesIO(data)).load()

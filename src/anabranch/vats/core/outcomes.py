@@ -6,12 +6,15 @@ import pickle
 import traceback
 from typing import Any, TypeVar
 
+from anabranch.base import stored
 from anabranch.base.errors import Error, UsageError
 from anabranch.base.failures import Failure
+from anabranch.base.stored import MissingCode
 from anabranch.base.usercode import is_ours
 from anabranch.vats.core.messages import Outcome
-from anabranch.vats.core.names import MissingCode, unpack
+from anabranch.vats.core.names import unpack
 from anabranch.vats.core.records import Notice
+from anabranch.vats.references import address_of
 from anabranch.vats.scope import Scope, thread
 
 E = TypeVar("E", bound=BaseException)
@@ -40,15 +43,15 @@ PASS_THROUGH = (Undo, MissingCode, Fatal, Terminated, KeyboardInterrupt, bdb.Bdb
 class Resolver:
     """What the reference from `ab.promise()` leads to. The first call of either method counts."""
 
-    def __init__(self, keeper: Any, promise: int) -> None:
-        self._keeper, self._promise = keeper, promise
+    def __init__(self, caller: Any, promise: int) -> None:
+        self._caller, self._promise = caller, promise
 
     def resolve(self, value: object = None) -> None:
-        self._keeper.settle(self._promise, (True, self._keeper.dumps(value)))
+        self._caller.settle(self._promise, (True, self._caller.dumps(value)))
 
     def reject(self, error: object) -> None:
         reason = error if isinstance(error, BaseException) else Error(str(error))
-        self._keeper.settle(self._promise, broken(reason, self._keeper))
+        self._caller.settle(self._promise, broken(reason, self._caller))
 
 
 def not_a_reference(method: str, value: object) -> UsageError:
@@ -65,7 +68,7 @@ def refusal(error: E, vat: int, number: Any) -> E:
 
 
 def is_refusal(error: BaseException, target: Any) -> bool:
-    return getattr(error, "_refused_by", None) == (target._vat, target._number)
+    return getattr(error, "_refused_by", None) == address_of(target)
 
 
 def broken(error: BaseException, scope: Scope, note: str | None = None) -> Outcome:
@@ -74,7 +77,7 @@ def broken(error: BaseException, scope: Scope, note: str | None = None) -> Outco
     failure = Failure.of(error, scope)
     if note:
         failure.notes.append(note)
-    return False, pickle.dumps(failure, 5)
+    return False, stored.dumps(failure)
 
 
 def error_of(outcome: Outcome, scope: Scope) -> BaseException:
@@ -103,7 +106,7 @@ def unobserved(error: BaseException) -> Notice:
 
 def joined(values: list[bytes]) -> Outcome:
     """Give the outcome that is a list of these values, without needing their classes."""
-    return True, pickle.dumps(_Joined(values), 5)
+    return True, stored.dumps(_Joined(values))
 
 
 class _Joined:

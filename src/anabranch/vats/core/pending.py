@@ -14,8 +14,8 @@ Result = Outcome | Callable[[], Any]
 class Pending(Promise[Any]):
     __slots__ = ("_listeners", "_observed", "_result", "_vat")
 
-    def __init__(self, keeper: Any, id: int, vat: int = 0) -> None:
-        self._keeper = keeper
+    def __init__(self, caller: Any, id: int, vat: int = 0) -> None:
+        self._caller = caller
         self._id = id
         self._vat = vat
         """The vat that it waits for, if that is known."""
@@ -25,7 +25,7 @@ class Pending(Promise[Any]):
 
     def __await__(self) -> Generator[Any, None, Any]:
         if self._result is None:
-            yield from self._keeper.driver.arrival(self).__await__()
+            yield from self._caller.driver.arrival(self).__await__()
         return self._value()
 
     def __del__(self) -> None:
@@ -33,7 +33,7 @@ class Pending(Promise[Any]):
             try:
                 self._value()
             except Exception as error:
-                self._keeper.driver.notify(unobserved(error))
+                self._caller.driver.notify(unobserved(error))
 
     def __repr__(self) -> str:
         state = "broken" if has_failed(self._result) else "resolved"
@@ -41,7 +41,21 @@ class Pending(Promise[Any]):
 
     def _value(self) -> Any:
         self._observed = True
-        return self._keeper.open(self._result)
+        return self._caller.open(self._result)
+
+
+def is_settled(promise: Any) -> bool:
+    return promise._result is not None
+
+
+def awaited_vat(promise: Pending) -> int:
+    """Give the vat that it waits for, or 0 if that is not known."""
+    return promise._vat
+
+
+def set_awaited_vat(promise: Any, vat: int) -> None:
+    """A wait for the promise then raises if that vat is stuck."""
+    promise._vat = vat
 
 
 class Raise:

@@ -43,21 +43,23 @@ class Handle(Promise[Any]):
     """A promise as the vat's code holds it."""
 
     __slots__ = ("_dropped",)
-    _dropped: list[int]
+
+    def __init__(self, caller: Any, id: int, dropped: list[int]) -> None:
+        self._caller, self._id, self._dropped = caller, id, dropped
 
     def __del__(self) -> None:
         self._dropped.append(self._id)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Handle) and (self._id, self._keeper) == (other._id, other._keeper)
+        return isinstance(other, Handle) and (self._id, self._caller) == (other._id, other._caller)
 
     def __hash__(self) -> int:
         return self._id
 
 
 class Promises:
-    def __init__(self, keeper: object, rows: Iterable[tuple[int, bytes]]) -> None:
-        self._keeper = keeper
+    def __init__(self, caller: object, rows: Iterable[tuple[int, bytes]]) -> None:
+        self._caller = caller
         self._records: dict[int, Record] = {}
         for number, data in rows:
             self._records[number] = record = Record()
@@ -76,9 +78,7 @@ class Promises:
 
     def handle(self, number: int) -> Handle:
         self._handles[number] = self._handles.get(number, 0) + 1
-        handle = Handle(self._keeper, number)
-        handle._dropped = self._dropped
-        return handle
+        return Handle(self._caller, number, self._dropped)
 
     def edit(self, number: int) -> Record | None:
         """Give the record to change, unless the promise is forgotten."""

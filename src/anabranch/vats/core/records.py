@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from anabranch.base.sizes import KB, MB
 from anabranch.vats.core.messages import Message, Outcome, Placement
 
-OWN_DEATH, OUTSIDE_DEATH, GUILTY = 3, 1, 9
+OWN_DEATH, OUTSIDE_DEATH, BLAME_LIMIT = 3, 1, 9
 """Blame. A host that exits, crashes or hangs points at what it was running. SIGKILL may be that
 too, for want of memory, but is as likely somebody else's doing."""
 
@@ -43,7 +43,7 @@ class Clock(NamedTuple):
     """Seconds that never jump."""
 
 
-class Life(NamedTuple):
+class Incarnation(NamedTuple):
     """One start of a host."""
 
     home: str
@@ -52,13 +52,13 @@ class Life(NamedTuple):
     client: int
     epoch: int
     blame: int
-    """For the death of the previous life. 0 after a clean stop."""
+    """For the death of the previous incarnation. 0 after a clean stop."""
     attempts: str
     salt: str
     """Random, so that effects' keys differ between stores, restored copies too."""
 
 
-class Batch(NamedTuple):
+class MessageBatch(NamedTuple):
     first: int
     last: int
     data: bytes
@@ -118,12 +118,12 @@ class Commit:
     host: int
     epoch: int
     number: int
-    """Counts this life's commits, so that repeating one whose outcome is unknown does no harm."""
+    """Counts the commits since the host started, so that one in doubt can safely be repeated."""
     attempts: str = ""
     last: bool = False
     lanes: list[tuple[int, int, int]] = field(default_factory=list)
     """(peer, sent, received)"""
-    batches: list[tuple[int, Batch]] = field(default_factory=list)
+    batches: list[tuple[int, MessageBatch]] = field(default_factory=list)
     acknowledged: list[tuple[int, int]] = field(default_factory=list)
     created: dict[int, VatRow] = field(default_factory=dict)
     saved: list[tuple[int, str, bytes | None, bytes]] = field(default_factory=list)
@@ -161,7 +161,7 @@ class Reader(Protocol):
 
     def lanes(self, host: int) -> list[tuple[int, int, int]]: ...
 
-    def batches(self, host: int, peer: int, after: int, size: int) -> list[Batch]:
+    def batches(self, host: int, peer: int, after: int, size: int) -> list[MessageBatch]:
         """Give the batches that end after a sequence number, until they reach `size` bytes."""
 
     def vat(self, vat: int) -> VatRow | None: ...

@@ -11,11 +11,11 @@ from typing import Any
 from anabranch.base.errors import NoSuchVatError, StateError
 from anabranch.base.sizes import KB, MB, format_size
 from anabranch.vats.containers.tracking import Container
+from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.heap import ROOT
 from anabranch.vats.core.names import class_name
 from anabranch.vats.core.outcomes import error_of, unobserved
 from anabranch.vats.core.records import Notice
-from anabranch.vats.core.site import Site
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.references import Promise
 from anabranch.vats.scope import why_unpicklable
@@ -26,9 +26,9 @@ MAX_SAVE = 900 * MB
 _INSTEAD = {dict: "ab.Dict", list: "ab.List", set: "ab.Set"}
 
 
-def save(vat: Vat, site: Site) -> None:
+def save(vat: Vat, context: HostContext) -> None:
     """Raises `StateError`. The vat must be the thread's scope."""
-    heap, group = vat.heap, site.group
+    heap, group = vat.heap, context.group
     try:
         objects = heap.dump_objects()
         changes = heap.dump_changes() if heap.changed else b""
@@ -48,16 +48,16 @@ def save(vat: Vat, site: Site) -> None:
     state = pickle.dumps((vat.journal.rows, heap.dump(objects)), 5)
     if state != vat.state:
         if len(state) > LARGE >= len(vat.state):
-            site.notices.append(_too_large(vat))
+            context.notices.append(_too_large(vat))
         vat.state, vat.class_name = state, class_name(type(heap.objects[ROOT]))
         summarise = getattr(type(heap.objects[ROOT]), "_summarise", None)
         summary = summarise and pickle.dumps(summarise(heap.objects[ROOT]), 5)
         group.saved.append((vat.id, vat.class_name, summary, state))
     if vat.promises.unsaved:
         errors = [error_of(outcome, vat) for outcome in vat.promises.sweep()]
-        if getattr(type(heap.objects[ROOT]), "_never_gives_up", False):  # a job is being deleted
+        if getattr(type(heap.objects[ROOT]), "_pauses_on_failure", False):  # a job is being deleted
             errors = [error for error in errors if not isinstance(error, NoSuchVatError)]
-        site.notices += map(unobserved, errors)
+        context.notices += map(unobserved, errors)
         group.promises += [(vat.id, *row) for row in vat.promises.take_rows()]
 
 

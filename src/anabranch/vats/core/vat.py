@@ -1,6 +1,6 @@
 """Run one vat's turns, and serve what its code asks for during them.
 
-Nothing here takes effect until the site's group commits. A turn that raises `Undo` or
+Nothing here takes effect until the context's group commits. A turn that raises `Undo` or
 `MissingCode` may have changed anything, so the group is then dropped, with its vats.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
+from anabranch.base import stored
 from anabranch.base.errors import (
     Error,
     NoSuchVatError,
@@ -18,12 +19,14 @@ from anabranch.base.errors import (
     UnknownMethodError,
     UsageError,
 )
+from anabranch.base.stored import MissingCode
 from anabranch.vats.core import messages as m
 from anabranch.vats.core import promises as p
+from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.heap import ROOT, Heap
 from anabranch.vats.core.journal import Journal
 from anabranch.vats.core.messages import DONE, Message, Outcome
-from anabranch.vats.core.names import MissingCode, class_name, find, unpack
+from anabranch.vats.core.names import class_name, find, unpack
 from anabranch.vats.core.outcomes import (
     PASS_THROUGH,
     Resolver,
@@ -34,8 +37,7 @@ from anabranch.vats.core.outcomes import (
     refusal,
 )
 from anabranch.vats.core.records import Effect, Notice, OnceRow, VatRow
-from anabranch.vats.core.site import Site
-from anabranch.vats.references import Once, Promise, Ref, caller_for
+from anabranch.vats.references import PING, Once, Promise, Ref, address_of, caller_for, promise_id
 from anabranch.vats.scope import Scope, why_unpicklable, within_limit
 
 
@@ -54,15 +56,15 @@ class Vat(Scope):
 
     in_turn = True
 
-    def __init__(self, id: int, row: VatRow, site: Site) -> None:
-        super().__init__(site.home)
+    def __init__(self, id: int, row: VatRow, context: HostContext) -> None:
+        super().__init__(context.home)
         self.id, self.name, self.class_name = id, row.name, row.class_name
         self.heap = Heap()
-        self.journal = Journal(id, self.heap, site.limits)
-        self.promises = p.Promises(self, site.store.promises(id) if row.born else ())
+        self.journal = Journal(id, self.heap, context.limits)
+        self.promises = p.Promises(self, context.store.promises(id) if row.born else ())
         self.state = b""
         """As it was last saved."""
-        self._site = site
+        self._context = context
         self._calls: list[tuple[int, int, int, tuple[Any, ...], float | None]] = []
         """(promise, kind, target, details, due), to send when the turn ends."""
 
@@ -103,9 +105,9 @@ class Vat(Scope):
             address = self.promises.address(promise, self.id, may_forward=due is None)
             message = (kind, target, *address, *details)
             if due is None:
-                self._site.send(message)
+                self._context.send(message)
             else:
-                self._site.group.timers[self.id, promise] = due, message
+                self._context.group.timers[self.id, promise] = due, message
         self._calls.clear()
 
     def _on_call(
@@ -116,7 +118,7 @@ class Vat(Scope):
             return self._invoke(
                 root._intercept, (number, name, arguments, once), {}, name, asker, promise
             )
-        from_client = asker == self._site.life.client
+        from_client = asker == self._context.incarnation.client
         if once is not None and (number <= ROOT or number in self.heap.exported):
             if self._repeats(once, asker, promise):
                 return None
@@ -132,7 +134,7 @@ class Vat(Scope):
                 raise  # the sender has committed, so the message must not be lost
             if not isinstance(error, Error):
                 error = ShippingError(f"The arguments of {name}() cannot be unpickled: {error}")
-            self._site.answer(asker, promise, broken(refusal(error, self.id, number), self))
+            self._context.answer(asker, promise, broken(refusal(error, self.id, number), self))
         else:
             self._invoke(method, args, kwargs, name, asker, promise)
         return None
@@ -144,12 +146,15 @@ class Vat(Scope):
             target = Resolver(self, -number)
         else:
             raise NoSuchVatError(f"Object {number} of {self} was destroyed.")
-        if name == m.PING:
+        if name == PING:
             return type(None)
         method = None if name.startswith("_") else getattr(target, name, None)
         if callable(method):
             return method
         cls = type(target)
+        renamed = stored.method_named(cls, name)  # the call may be from an earlier release
+        if renamed != name and name.isidentifier() and "_" not in (name[0], renamed[0]):
+            return getattr(target, renamed)
         public = [n for n in dir(cls) if not n.startswith("_") and callable(getattr(cls, n, None))]
         if name in dir(target):
             hint = "Only methods can be called from outside: add one that returns it."
@@ -172,7 +177,7 @@ class Vat(Scope):
             raise
         except BaseException as error:
             outcome = broken(error, self, f"In {name}() of {self}")
-        self._site.answer(asker, promise, outcome)
+        self._context.answer(asker, promise, outcome)
 
     def _fulfilled(self, result: object, name: str, wanted: bool) -> Outcome:
         if type(result) is CoroutineType:
@@ -181,15 +186,15 @@ class Vat(Scope):
         return (True, self.pack(result, f"The result of {name}()", "result")) if wanted else DONE
 
     def _repeats(self, once: Once, asker: int, promise: int) -> bool:
-        site, (key, fingerprint) = self._site, once
-        known = site.group.once.get((self.id, key)) or site.store.once(self.id, key)
-        if known is None or (known.outcome and known.at < self.now() - site.limits.once_seconds):
+        context, (key, fingerprint) = self._context, once
+        known = context.group.once.get((self.id, key)) or context.store.once(self.id, key)
+        if known is None or (known.outcome and known.at < self.now() - context.limits.once_seconds):
             return False
         if known.fingerprint != fingerprint:
             error = UsageError(f"The once key {key} was used for another call of {self}.")
-            site.answer(asker, promise, broken(error, self))
+            context.answer(asker, promise, broken(error, self))
         elif known.outcome:
-            site.answer(asker, promise, known.outcome)
+            context.answer(asker, promise, known.outcome)
         else:
             self._listen(self.promises.handle(known.promise), (p.FORWARD, asker, promise))
         return True
@@ -198,7 +203,7 @@ class Vat(Scope):
         number = self._new_promise()
         self.promises.listen(number, (p.REMEMBER, *once))
         self.promises.listen(number, (p.FORWARD, asker, promise))
-        self._site.group.once[self.id, once[0]] = OnceRow(self.now(), once[1], number, None)
+        self._context.group.once[self.id, once[0]] = OnceRow(self.now(), once[1], number, None)
         return number
 
     def _on_callback(
@@ -221,7 +226,7 @@ class Vat(Scope):
             name = getattr(getattr(callback, "func", callback), "__name__", "a callback")
             self._invoke(callback, args, {}, name, asker, promise)
         elif outcome is not None:
-            self._site.answer(asker, promise, outcome)
+            self._context.answer(asker, promise, outcome)
         self.heap.unpin(pins)
 
     def _on_expire(self, promise: int, watched: int, seconds: float) -> None:
@@ -234,7 +239,7 @@ class Vat(Scope):
         if number in self.heap.exported:
             self.heap.exported.remove(number)
             self.heap.unpin([number])
-        self._site.answer(asker, promise, DONE)
+        self._context.answer(asker, promise, DONE)
 
     # Promises
 
@@ -248,32 +253,33 @@ class Vat(Scope):
 
     def _listen(self, promise: Promise[Any], listener: p.Listener) -> None:
         caller_for(promise)
-        if outcome := self.promises.listen(promise._id, listener):
+        if outcome := self.promises.listen(promise_id(promise), listener):
             self._tell(listener, outcome)
 
     def _tell(self, listener: p.Listener, outcome: Outcome) -> None:
-        site = self._site
+        context = self._context
         match listener:
             case p.FORWARD, asker, promise:
-                site.answer(asker, promise, outcome)
+                context.answer(asker, promise, outcome)
             case p.OBSERVE, promise, callbacks, pins:
                 self._calls.append((promise, m.CALLBACK, self.id, (callbacks, pins, outcome), None))
             case p.PIPE, promise, name, arguments, once:
                 target = unpack(outcome[1], self) if outcome[0] else None
                 if isinstance(target, Ref):
-                    details = (target._number, name, arguments, once)
-                    self._calls.append((promise, m.CALL, target._vat, details, None))
+                    vat, number = address_of(target)
+                    details = (number, name, arguments, once)
+                    self._calls.append((promise, m.CALL, vat, details, None))
                 else:
                     error = not_a_reference(name, target)
-                    site.answer(self.id, promise, broken(error, self) if outcome[0] else outcome)
+                    context.answer(self.id, promise, broken(error, self) if outcome[0] else outcome)
             case p.PART, promise, index:
                 if whole := self.promises.add_part(promise, index, outcome):
-                    site.answer(self.id, promise, whole)
+                    context.answer(self.id, promise, whole)
             case p.RACE, promise:
-                site.group.timers[self.id, promise] = None
-                site.answer(self.id, promise, outcome)
+                context.group.timers[self.id, promise] = None
+                context.answer(self.id, promise, outcome)
             case p.REMEMBER, key, fingerprint:
-                site.group.once[self.id, key] = OnceRow(self.now(), fingerprint, 0, outcome)
+                context.group.once[self.id, key] = OnceRow(self.now(), fingerprint, 0, outcome)
 
     def _new_promise(self, forgettable: bool = False) -> int:
         self.promises.add(number := self.heap.take_numbers(), forgettable)
@@ -286,26 +292,26 @@ class Vat(Scope):
     # What the vat's code can ask for
 
     def now(self) -> float:
-        return self._site.clock.now()
+        return self._context.clock.now()
 
     @property
     def placement(self) -> m.Placement:
-        return self._site.life.placement
+        return self._context.incarnation.placement
 
     def notify(self, level: int, text: str) -> None:
         """Have the owner log a line, once the turn is committed."""
-        self._site.notices.append(Notice(level, text))
+        self._context.notices.append(Notice(level, text))
 
     def call(
         self, target: Ref[Any] | Promise[Any], method: str, arguments: bytes, once: Once | None
     ) -> Promise[Any]:
         if isinstance(target, Ref):
-            return self._ask(m.CALL, target._vat, target._number, method, arguments, once)
+            return self._ask(m.CALL, *address_of(target), method, arguments, once)
         self._listen(target, (p.PIPE, promise := self._new_promise(), method, arguments, once))
         return self.promises.handle(promise)
 
     def destroy(self, ref: Ref[Any]) -> Promise[None]:
-        return self._ask(m.DESTROY, ref._vat, ref._number)
+        return self._ask(m.DESTROY, *address_of(ref))
 
     def promise(self) -> tuple[Promise[Any], Ref[Any]]:
         number = self._new_promise(forgettable=True)
@@ -332,8 +338,8 @@ class Vat(Scope):
 
     def timeout(self, promise: Promise[Any], seconds: float) -> Promise[Any]:
         number = self._new_promise()
-        expiry = (m.EXPIRE, self.id, 0, 0, number, promise._id, seconds)
-        self._site.group.timers[self.id, number] = self.now() + seconds, expiry
+        expiry = (m.EXPIRE, self.id, 0, 0, number, promise_id(promise), seconds)
+        self._context.group.timers[self.id, number] = self.now() + seconds, expiry
         self._listen(promise, (p.RACE, number))
         return self.promises.handle(number)
 
@@ -343,9 +349,9 @@ class Vat(Scope):
 
     def effect(self, name: str, call: bytes, retries: int) -> Promise[Any]:
         number = self._new_promise()
-        key = f"{self._site.life.salt}-{self.id:x}-{number:x}"
+        key = f"{self._context.incarnation.salt}-{self.id:x}-{number:x}"
         effect = Effect(self.id, number, key, name, call, self.now(), retries)
-        self._site.group.effects[self.id, number] = effect
+        self._context.group.effects[self.id, number] = effect
         return self.promises.handle(number)
 
     def export(self, thing: object) -> Ref[Any]:
@@ -356,9 +362,9 @@ class Vat(Scope):
 
     def spawn(self, cls: type, call: bytes, host: str | int | None) -> Ref[Any]:
         """Its row is in this commit, so it exists for whoever is given the reference."""
-        vat = self._site.ids.new(host)
-        self._site.group.created[vat] = VatRow(None, class_name(cls), False, call)
-        self._site.send((m.WAKE, vat, 0, 0))
+        vat = self._context.ids.new(host)
+        self._context.group.created[vat] = VatRow(None, class_name(cls), False, call)
+        self._context.send((m.WAKE, vat, 0, 0))
         return Ref(self.home, vat)
 
     def _pack_callbacks(self, *callbacks: object) -> tuple[bytes, list[int]]:

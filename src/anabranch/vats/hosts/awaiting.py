@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from anabranch.vats.core.pending import Pending
+from anabranch.vats.core.pending import Pending, awaited_vat, is_settled
+from anabranch.vats.references import caller_of
 
 _CHECK = 0.25
 
@@ -25,7 +26,7 @@ class Awaiting:
     async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
         future = self.loop.create_future()
         self._waits[future] = promise, self.loop.time(), seconds
-        promise._keeper.listen(promise, functools.partial(self._announce, future))
+        caller_of(promise).listen(promise, functools.partial(self._announce, future))
         if not self._watching:
             self._watching = True
             self.loop.call_later(_CHECK, self._watch)
@@ -51,10 +52,10 @@ class Awaiting:
         now, trouble = self.loop.time(), functools.cache(self._trouble)
         for future, (promise, since, seconds) in self._waits.items():
             if now > since + _CHECK:
-                error = trouble(promise._vat) or (
+                error = trouble(awaited_vat(promise)) or (
                     now > since + seconds and self._timed_out(seconds)
                 )
-                if error and promise._result is None and not future.done():
+                if error and not is_settled(promise) and not future.done():
                     future.set_exception(error)
         self._watching = bool(self._waits)
         if self._watching:

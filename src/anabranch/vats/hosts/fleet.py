@@ -11,7 +11,7 @@ from anabranch.vats.status import HostInfo
 class Fleet(Protocol):
     """The hosts, as the owner sees them. They hand their packets and notices to the client."""
 
-    deposed: Exception | None
+    lost_store: Exception | None
     """Set once another owner has taken the store."""
 
     def default_hosts(self) -> int: ...
@@ -21,14 +21,14 @@ class Fleet(Protocol):
     def send(self, packet: Packet) -> None:
         """Pass a packet on, or lose it. Called under the client's lock, so it must not block."""
 
-    def doze(self, seconds: float) -> None:
+    def wait_for_work(self, seconds: float) -> None:
         """Wait until `step` may have something to do. Only the background thread calls this."""
 
     def step(self, seconds: float) -> None:
         """Wait that long at most for something to do, and do it. One thread at a time."""
 
     def wake(self) -> None:
-        """End the waiting in `doze` and `step`."""
+        """End the waiting in `wait_for_work` and `step`."""
 
     def check(self, name: str, code: object) -> None:
         """Raise `ShippingError` if the code cannot reach the hosts."""

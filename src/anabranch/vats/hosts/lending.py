@@ -12,23 +12,23 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from anabranch.base.bindings import names_in
-from anabranch.base.culprit import find_culprit
 from anabranch.base.errors import ShippingError
-from anabranch.base.shipping import ImportingPickler, fails_alone
-from anabranch.vats.references import Ref
-from anabranch.vats.supplies import Name, Supplies
+from anabranch.shipping.bindings import names_in
+from anabranch.shipping.codec import ImportingPickler, fails_alone
+from anabranch.shipping.culprit import find_culprit
+from anabranch.vats.references import Ref, address_of, home_of
+from anabranch.vats.supplies import CodeName, Supplies
 
 _CODE = (type, types.FunctionType)
 _DATA, _UNDEFINED = object(), object()
 
 
 class Lender:
-    """The owner's side, for one life of one host."""
+    """The owner's side, for one incarnation of one host."""
 
     def __init__(self, supplies: Supplies) -> None:
         self._supplies = supplies
-        self._supplied: dict[Name, object] = {}
+        self._supplied: dict[CodeName, object] = {}
         self.lent: dict[str, object] = {}
         """What the host has under each name that its code reads."""
         self.retired = False
@@ -38,7 +38,7 @@ class Lender:
         self.wanted: set[str] = set()
         """Names that the host asked for before they were defined."""
 
-    def lend(self, name: str | Name) -> bytes | str | None:
+    def lend(self, name: str | CodeName) -> bytes | str | None:
         """Give the code of that name, or why it cannot be sent, or None if there is none."""
         if isinstance(name, tuple):
             if (code := self._supplies.get(name)) is None:
@@ -80,11 +80,11 @@ def check(name: str, code: object) -> None:
     _pack(name, code, {})
 
 
-def borrow_from(ask: Callable[[str | Name], bytes | str | None], supplies: Supplies) -> None:
+def borrow_from(ask: Callable[[str | CodeName], bytes | str | None], supplies: Supplies) -> None:
     """In a host: have `__main__` and the supplies ask the owner for the names that they lack."""
     program, lock = _program(), threading.RLock()
 
-    def borrow(name: str | Name) -> Any:
+    def borrow(name: str | CodeName) -> Any:
         with lock:
             answer = ask(name)
             if isinstance(answer, str):
@@ -122,7 +122,7 @@ class _Globals:
         return _program, ()
 
 
-class _Pickler(ImportingPickler):
+class _MainPickler(ImportingPickler):
     def __init__(self, file: io.BytesIO, lent: dict[str, object]) -> None:
         super().__init__(file)
         self.globals_ref[id(_program())] = _Globals()
@@ -138,7 +138,7 @@ class _Pickler(ImportingPickler):
             if _program().get(name) is thing and self._lent.get(name, _UNDEFINED) is _UNDEFINED:
                 self.new[name] = thing
         elif isinstance(thing, Ref):
-            return Ref, (thing._home, thing._vat, thing._number)
+            return Ref, (home_of(thing), *address_of(thing))
         reduced = super().reducer_override(thing)
         if type(thing) is types.FunctionType and thing.__globals__ is _program():
             self._share_globals(thing, reduced[2][1]["__globals__"])
@@ -158,7 +158,7 @@ class _Pickler(ImportingPickler):
 
 
 def _pack(name: str, code: object, lent: dict[str, object]) -> tuple[bytes, dict[str, object]]:
-    pickler = _Pickler(file := io.BytesIO(), lent)
+    pickler = _MainPickler(file := io.BytesIO(), lent)
     try:
         pickler.dump(code)
         pickler.dump(dict(pickler.new))

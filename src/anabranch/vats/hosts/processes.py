@@ -7,28 +7,28 @@ import socket
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.hosts.process import PEER
-from anabranch.vats.hosts.supervised import Beat, Supervised
+from anabranch.vats.hosts.sockets import PeerSockets, Poller
+from anabranch.vats.hosts.supervised import Heartbeat, Supervised
 from anabranch.vats.hosts.supervisor import ProcessSupervisor
-from anabranch.vats.hosts.wires import Poller, Wires
 
 _SPIN = 0.001
 
 
 class Processes(Supervised):
-    """Implements `Fleet`. The client's lock guards the wires."""
+    """Implements `Fleet`. The client's lock guards the sockets."""
 
     supervisors: list[ProcessSupervisor]  # type: ignore[assignment]
-    _wires: Wires
+    _sockets: PeerSockets
     _busy = False
-    """Left set if Ctrl-C strikes while the wires are in use, and may have torn a packet."""
+    """Left set if Ctrl-C strikes while the sockets are in use, and may have torn a packet."""
 
     def default_hosts(self) -> int:
         return min(os.cpu_count() or 1, 4)
 
     def start(self, client: Client) -> None:
         if not self.supervisors:
-            self._wires = Wires(client.address)
-            self._dozing, self._wait = Poller(self._wires), Poller(self._wires, _SPIN).wait
+            self._sockets = PeerSockets(client.address)
+            self._idle_poller, self._wait = Poller(self._sockets), Poller(self._sockets, _SPIN).wait
         super().start(client)
 
     def _supervisor(self, host: int) -> ProcessSupervisor:
@@ -36,28 +36,28 @@ class Processes(Supervised):
 
     def send(self, packet: Packet) -> None:
         was, self._busy = self._busy, True
-        self._wires.send(packet)
+        self._sockets.send(packet)
         self._busy = was
 
-    def tell(self, host: int, word: object) -> None:
+    def tell(self, host: int, note: object) -> None:
         with self.client.lock:
-            self._wires.tell(host, word)
+            self._sockets.tell(host, note)
 
     def wake(self) -> None:
-        self._wires.wake()
+        self._sockets.wake()
 
-    def doze(self, seconds: float) -> None:
-        self._dozing.wait(seconds)
+    def wait_for_work(self, seconds: float) -> None:
+        self._idle_poller.wait(seconds)
 
     def step(self, seconds: float) -> None:
         client, notices = self.client, []
         ready = self._wait(seconds)
         with client.lock:
             torn, self._busy = self._busy, True
-            for arrival in () if torn else self._wires.read(ready):
+            for arrival in () if torn else self._sockets.read(ready):
                 if type(arrival) is Packet:
                     client.receive(arrival)
-                elif isinstance(arrival[1], Beat):
+                elif isinstance(arrival[1], Heartbeat):
                     self.supervisors[arrival[0]].hear(arrival[1])
                 else:
                     notices.append(arrival[1])
@@ -71,11 +71,11 @@ class Processes(Supervised):
         super().stop(seconds)
         with self.client.lock:
             for supervisor in self.supervisors:
-                self._wires.detach(supervisor.host)
+                self._sockets.detach(supervisor.host)
 
     def close(self) -> None:
         if self.supervisors:
-            self._wires.close()
+            self._sockets.close()
 
     # What supervisors call
 
@@ -96,7 +96,7 @@ class Processes(Supervised):
 
     def _wire_to_owner(self, supervisor: ProcessSupervisor) -> None:
         ours, theirs = socket.socketpair()
-        self._wires.attach(supervisor.host, ours)
+        self._sockets.attach(supervisor.host, ours)
         _hand(supervisor, self.client.address, theirs)
         self.client.reconnected(supervisor.host)
 

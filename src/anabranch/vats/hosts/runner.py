@@ -9,34 +9,35 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from anabranch.base import retrying
 from anabranch.base.errors import StoreError
 from anabranch.vats.core.effects import Finished, perform
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Packet, Placement, host_name
-from anabranch.vats.core.records import Clock, Commit, Effect, Life, Limits, Notice
-from anabranch.vats.store.place import Place
+from anabranch.vats.core.records import Clock, Commit, Effect, Incarnation, Limits, Notice
+from anabranch.vats.store.place import StorePlace
 from anabranch.vats.store.tables import Store
 
 CLOCK = Clock(time.time, time.monotonic)
 EFFECTS_GRACE = 5.0
 """How long a clean stop waits for effects that are running."""
-_RETRY_SECONDS, _READING_PATIENCE = 0.2, 10.0
+_READING_PATIENCE = 10.0
 
 
 def claim(
     store: Store, home: str, host: int, placement: Placement, client: int, blame: int
-) -> Life:
-    return Life(
+) -> Incarnation:
+    return Incarnation(
         home, host, placement, client, *store.claim(host, client, blame), os.urandom(8).hex()
     )
 
 
-def open_store(place: Place, life: Life) -> Store:
-    return Store(place.open(f"{host_name(life.host)} ", _READING_PATIENCE))
+def open_store(place: StorePlace, incarnation: Incarnation) -> Store:
+    return Store(place.open(f"{host_name(incarnation.host)} ", _READING_PATIENCE))
 
 
 class Meters(NamedTuple):
-    """Counts of one life."""
+    """Counts of one incarnation."""
 
     commits: int = 0
     bytes: int = 0
@@ -48,13 +49,13 @@ class Runner:
 
     def __init__(
         self,
-        life: Life,
+        incarnation: Incarnation,
         store: Store,
         limits: Limits,
         emit: Callable[[Packet | Notice], None],
         wake: Callable[[], None],
     ) -> None:
-        self.host = Host(life, store, CLOCK, limits)
+        self.host = Host(incarnation, store, CLOCK, limits)
         self.trouble: str | None = None
         """Why the store refuses the commit that is waiting. Until it is made, input must wait."""
         self.stopped, self.meters = False, Meters()
@@ -110,7 +111,7 @@ class Runner:
             if self.trouble is None:
                 text = f"{host_name(commit.host)} cannot commit, and keeps trying: {error}"
                 self._emit(Notice(logging.ERROR, text))
-            self.trouble, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+            self.trouble, self._retry_at = str(error), time.monotonic() + retrying.STORE.longest
             self.stopped = self._stop_by is not None
         else:
             self._commit = self.trouble = None
@@ -128,5 +129,5 @@ class Runner:
 
     def _perform(self) -> None:
         while effect := self._launches.get():
-            self._finished.append(perform(effect, self.host.life.home))
+            self._finished.append(perform(effect, self.host.incarnation.home))
             self._wake()

@@ -26,7 +26,7 @@ _STAND_BY = 0.005
 _STOPPING_SECONDS = EFFECTS_GRACE + 2
 
 
-class Session:
+class ClientThreads:
     """Implements `Driver`. `stuck(vat)` raises if waiting for that vat is in vain."""
 
     client: Client
@@ -163,7 +163,7 @@ class Session:
         with self._progress:
             self._progress.notify_all()
 
-    def stir(self) -> None:
+    def wake(self) -> None:
         if not self._closed:
             self._fleet.wake()
 
@@ -175,7 +175,7 @@ class Session:
                     chores_at = time.monotonic() + _CHECK
                     self._chores()
                 if self._is_needed():
-                    self._fleet.doze(
+                    self._fleet.wait_for_work(
                         max(0.0, min(_CHECK, self.client.deadline() - time.monotonic()))
                     )
                 if self._is_needed():

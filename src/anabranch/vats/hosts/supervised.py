@@ -1,4 +1,4 @@
-"""What fleets of separate processes share: a thread for each host, which starts life after life."""
+"""What fleets of separate processes share: a thread for each host, which restarts it."""
 
 import contextlib
 import logging
@@ -6,14 +6,15 @@ import threading
 import time
 from typing import NamedTuple
 
+from anabranch.base import retrying
 from anabranch.base.errors import StoreError, StoreInUseError
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import host_name
-from anabranch.vats.core.records import OUTSIDE_DEATH, Life, Limits, Notice
+from anabranch.vats.core.records import OUTSIDE_DEATH, Incarnation, Limits, Notice
 from anabranch.vats.hosts import lending
 from anabranch.vats.hosts.runner import Meters, claim
 from anabranch.vats.status import HostInfo
-from anabranch.vats.store.place import Place
+from anabranch.vats.store.place import StorePlace
 from anabranch.vats.store.tables import Store
 from anabranch.vats.supplies import Supplies
 
@@ -21,12 +22,11 @@ HEARTBEAT, TICK = 0.25, 0.1
 STOP = "stop"
 _SLOW_SECONDS = 3.0
 _STARTING_SECONDS = 30.0
-_LONGEST_PAUSE = 2.0
 Ending = tuple[str | None, int]
-"""How a life ended, unless cleanly, and how much that points at its work."""
+"""How an incarnation ended, unless cleanly, and how much that points at its work."""
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
     trouble: str | None
     meters: Meters
 
@@ -38,10 +38,12 @@ class CannotStart(Exception):
 class Supervised:
     """Implements part of `Fleet`."""
 
-    def __init__(self, place: Place, limits: Limits, patience: float, supplies: Supplies) -> None:
+    def __init__(
+        self, place: StorePlace, limits: Limits, patience: float, supplies: Supplies
+    ) -> None:
         self.place, self.limits, self.patience, self.supplies = place, limits, patience, supplies
         self.supervisors: list[Supervisor] = []
-        self.deposed: Exception | None = None
+        self.lost_store: Exception | None = None
 
     def start(self, client: Client) -> None:
         self.client, self.notify = client, client.driver.notify
@@ -112,7 +114,7 @@ class Supervisor:
         self.labels: dict[str, str] = {}
         self.started = threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"anabranch-{self.name}", daemon=True)
-        self._supervised, self._lives = fleet, 0
+        self._supervised, self._starts = fleet, 0
         self._silent = 0.0
         """Counted in ticks, so that time in which the owner was suspended is left out."""
         self._heard = False
@@ -122,14 +124,14 @@ class Supervisor:
     def is_running(self) -> bool:
         return self.thread.is_alive()
 
-    def hear(self, beat: Beat) -> None:
+    def hear(self, beat: Heartbeat) -> None:
         self._silent, self._heard, self.blocker, self.meters = 0.0, True, *beat
 
     def info(self) -> HostInfo:
         trouble = self.blocker
         if trouble is None and self._heard and self._silent > _SLOW_SECONDS:
             trouble = f"it has not answered for {self._silent:.0f} s: {self._why_silent()}"
-        restarts = max(0, self._lives - 1)
+        restarts = max(0, self._starts - 1)
         return HostInfo(self.name, self.pid, self.machine, self.labels, restarts, trouble)
 
     def stop(self) -> None:
@@ -139,7 +141,7 @@ class Supervisor:
     def kill(self) -> None:
         raise NotImplementedError
 
-    def _live(self, life: Life) -> Ending:
+    def _run_host(self, incarnation: Incarnation) -> Ending:
         raise NotImplementedError
 
     def _why_silent(self) -> str:
@@ -147,7 +149,7 @@ class Supervisor:
 
     def _begin(self) -> None:
         self.lender, self._silent = lending.Lender(self._supervised.supplies), 0.0
-        self._lives += 1
+        self._starts += 1
 
     def _is_overdue(self) -> bool:
         patience = self._supervised.patience
@@ -158,9 +160,9 @@ class Supervisor:
         while not self._ended.wait(pause):
             self._heard = False
             try:
-                how, blame = self._live(self._claim(blame))
+                how, blame = self._run_host(self._claim(blame))
             except StoreInUseError as error:
-                self._supervised.deposed, self.blocker = error, str(error)
+                self._supervised.lost_store, self.blocker = error, str(error)
                 self.started.set()
                 return
             except (StoreError, OSError, CannotStart) as error:
@@ -169,13 +171,13 @@ class Supervisor:
             if false_starts > 5 and not self.blocker:
                 self.blocker = f"each time it is started, it {how}"
             self.started.set()
-            if how and not self._ended.is_set() and pause < _LONGEST_PAUSE:
+            if how and not self._ended.is_set() and pause < retrying.HOST.longest:
                 text = f"{self.name} {how.rstrip('.')}. Starting another."
                 self._supervised.notify(Notice(logging.WARNING, text))
             # A host that dies in a turn is replaced at once. One that cannot start is not.
-            pause = min(max(2 * pause, TICK), _LONGEST_PAUSE) if self.blocker else 0.0
+            pause = retrying.HOST.longer(pause) if self.blocker else 0.0
 
-    def _claim(self, blame: int) -> Life:
+    def _claim(self, blame: int) -> Incarnation:
         fleet, client = self._supervised, self._supervised.client
         with contextlib.closing(fleet.place.open()) as database:
             store, home = Store(database), fleet.place.home

@@ -6,8 +6,8 @@ import socket
 from typing import TYPE_CHECKING
 
 from anabranch.base.errors import StoreError
-from anabranch.base.processes import Child, Surroundings
-from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Life
+from anabranch.base.system.processes import Child, ProcessEnvironment
+from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Incarnation
 from anabranch.vats.hosts import process
 from anabranch.vats.hosts.supervised import STOP, TICK, Ending, Supervisor
 
@@ -33,7 +33,7 @@ class ProcessSupervisor(Supervisor):
         if child := self._child:
             child.kill()
 
-    def _live(self, life: Life) -> Ending:
+    def _run_host(self, incarnation: Incarnation) -> Ending:
         fleet, (ours, theirs) = self._fleet, socket.socketpair()
         with ours:
             with theirs:
@@ -43,7 +43,11 @@ class ProcessSupervisor(Supervisor):
             verdict = None
             try:
                 with contextlib.suppress(EOFError):
-                    child.tell(process.Start(life, fleet.place, fleet.limits, Surroundings.now()))
+                    child.tell(
+                        process.ProcessStart(
+                            incarnation, fleet.place, fleet.limits, ProcessEnvironment.now()
+                        )
+                    )
                     fleet.connect(self, ours)
                     self.started.set()
                     verdict = self._watch(child)

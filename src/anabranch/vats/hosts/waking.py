@@ -5,14 +5,14 @@ import threading
 
 class Waking:
     def __init__(self) -> None:
-        self._stirred = threading.Event()
+        self._woken = threading.Event()
 
-    def doze(self, seconds: float) -> None:
-        self._stirred.wait(seconds)
+    def wait_for_work(self, seconds: float) -> None:
+        self._woken.wait(seconds)
 
     def step(self, seconds: float) -> None:
-        self._stirred.wait(seconds)
-        self._stirred.clear()
+        self._woken.wait(seconds)
+        self._woken.clear()
 
     def wake(self) -> None:
-        self._stirred.set()
+        self._woken.set()

@@ -12,17 +12,20 @@ _ROWS_AT_ONCE_BYTES = 1 << 22
 
 
 def backup(store: "str | os.PathLike[str]", destination: "str | os.PathLike[str]") -> None:
-    """Copy one moment of a store, running or not, to a folder or a schema that is new or empty."""
+    """Copy one moment of a store, running or not, to a folder or a schema that is new or empty.
+
+    The copy has the same format, so the release that wrote the store can open it too.
+    """
     target = place_of(destination)
     with contextlib.closing(place_of(store).open()) as source:
         source.check()
         with source.snapshot():
-            target.create(lambda sql: _copy(source, sql))
+            target.create(lambda sql: _copy(source, sql), source.format)
 
 
 def _copy(source: Database, sql: Cursor) -> None:
     sql.execute("DELETE FROM cluster")
-    for table in table_names():
+    for table in table_names(source.format):
         rows, size = [], 0
         for row in source.scan(f"SELECT * FROM {table}"):
             rows.append(row)

@@ -23,6 +23,12 @@ Fill = Callable[[Cursor], None]
 class Database(Protocol):
     """One connection, for one thread at a time. Every failure is a `StoreError`."""
 
+    format: int
+    """Of the store, when this connection was made."""
+
+    def set_format(self, sql: Cursor, format: int) -> None:
+        """In a transaction."""
+
     def query(self, sql: str, *values: Any) -> list[Any]: ...
 
     def scan(self, sql: str, *values: Any) -> Iterator[Any]:

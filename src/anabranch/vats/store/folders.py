@@ -5,7 +5,8 @@ from typing import Any
 
 from anabranch.base.errors import StoreError
 from anabranch.vats.store.database import Fill
-from anabranch.vats.store.ownership import FileLock, word_from_owner
+from anabranch.vats.store.ownership import FileLock, read_owner_info
+from anabranch.vats.store.schema import FORMAT
 from anabranch.vats.store.sqlite import COPY, FILE, SQLite
 
 
@@ -24,7 +25,7 @@ class Folder:
     def own(self) -> FileLock:
         return FileLock(self.home)
 
-    def create(self, fill: Fill | None = None) -> None:
+    def create(self, fill: Fill | None = None, format: int = FORMAT) -> None:
         if fill:
             try:
                 os.makedirs(self.home, 0o700, exist_ok=True)
@@ -33,10 +34,10 @@ class Folder:
                 raise StoreError(f"{self.home} cannot take a copy: {error.strerror}.") from error
             if others:
                 raise StoreError(f"{self.home} is not empty, and a copy replaces nothing.")
-        SQLite.create(self.home, fill)
+        SQLite.create(self.home, fill, format)
 
     def open(self, user: str = "", patience: float = 0.0) -> SQLite:
         return SQLite(self.home)
 
-    def word(self) -> dict[str, Any] | None:
-        return word_from_owner(self.home)
+    def owner_info(self) -> dict[str, Any] | None:
+        return read_owner_info(self.home)

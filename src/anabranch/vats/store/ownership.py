@@ -1,4 +1,4 @@
-"""Let a store have one owner, and let the owner leave word of its hosts for `anabranch status`.
+"""Let a store have one owner, and let the owner list its hosts for `anabranch status`.
 
 The system frees the lock however the owner ends. Hosts that outlive it are stopped by their epochs.
 """
@@ -8,10 +8,10 @@ import fcntl
 import json
 import os
 import platform
-import time
 import weakref
 from typing import Any
 
+from anabranch.base import retrying
 from anabranch.base.errors import StoreError, StoreInUseError
 
 _FILE = "owner.lock"
@@ -29,37 +29,35 @@ class FileLock:
         except OSError as error:
             raise StoreError(f"{folder} cannot be a store's folder: {error.strerror}.") from error
         _held.add(self)
-        deadline = time.monotonic() + 1  # a look at the status holds the lock for a moment
-        while not _try_lock(self._file.fileno(), fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                self._file.close()
-                owner = word_from_owner(folder) or {}
-                raise StoreInUseError(
-                    f"The store in {folder} is in use by process {owner.get('pid')} on "
-                    f"{owner.get('machine')}, and a store has one owner.\nShare that Cluster, or "
-                    "close it first. `anabranch status` and `anabranch backup` work while it runs."
-                )
-            time.sleep(0.02)
-        self.leave_word([])
+        for _ in retrying.LOCK.attempts(1):  # a look at the status holds the lock for a moment
+            if _try_lock(self._file.fileno(), fcntl.LOCK_EX):
+                self.publish_hosts([])
+                return
+        self._file.close()
+        owner = read_owner_info(folder) or {}
+        raise StoreInUseError(
+            f"The store in {folder} is in use by process {owner.get('pid')} on "
+            f"{owner.get('machine')}, and a store has one owner.\nShare that Cluster, or "
+            "close it first. `anabranch status` and `anabranch backup` work while it runs."
+        )
 
-    def leave_word(self, hosts: list[Any]) -> None:
-        word = {"pid": os.getpid(), "machine": platform.node(), "hosts": hosts}
+    def publish_hosts(self, hosts: list[Any]) -> None:
+        info = {"pid": os.getpid(), "machine": platform.node(), "hosts": hosts}
         size = max(_ROOM, os.fstat(self._file.fileno()).st_size)
         with contextlib.suppress(OSError):
-            os.pwrite(self._file.fileno(), json.dumps(word).encode().ljust(size), 0)
+            os.pwrite(self._file.fileno(), json.dumps(info).encode().ljust(size), 0)
 
     def release(self) -> None:
         self._file.close()
 
 
-def word_from_owner(folder: str) -> dict[str, Any] | None:
+def read_owner_info(folder: str) -> dict[str, Any] | None:
     """Give what the owner last wrote, or None if the store has no owner."""
     with contextlib.suppress(FileNotFoundError), open(_path(folder), "rb") as file:
         if not _try_lock(file.fileno(), fcntl.LOCK_SH):
-            for _ in range(3):  # it may be in the middle of a write
+            for _ in retrying.LOCK.attempts(0.03):  # it may be in the middle of a write
                 with contextlib.suppress(ValueError):
                     return dict(json.loads(os.pread(file.fileno(), 1 << 24, 0)))
-                time.sleep(0.01)
             return {}
     return None
 

@@ -7,18 +7,19 @@ from typing import Any, Protocol
 from anabranch.base.errors import UsageError
 from anabranch.vats.store.database import Database, Fill
 from anabranch.vats.store.folders import Folder
+from anabranch.vats.store.schema import FORMAT
 
-Word = dict[str, Any]
+OwnerInfo = dict[str, Any]
 
 
 class Ownership(Protocol):
     """Being the owner. It is lost with the process, however that ends."""
 
-    def leave_word(self, hosts: list[Any]) -> None: ...
+    def publish_hosts(self, hosts: list[Any]) -> None: ...
     def release(self) -> None: ...
 
 
-class Place(Protocol):
+class StorePlace(Protocol):
     """It pickles, password and all, for the hosts."""
 
     home: str
@@ -30,17 +31,17 @@ class Place(Protocol):
 
     def own(self) -> Ownership: ...
 
-    def create(self, fill: Fill | None = None) -> None:
+    def create(self, fill: Fill | None = None, format: int = FORMAT) -> None:
         """Make the store, whole or not at all, unless it is there. To `fill` it, it must not be."""
 
     def open(self, user: str = "", patience: float = 0.0) -> Database:
         """`user` is for `evict`. A read waits for `patience` seconds for a server to come back."""
 
-    def word(self) -> Word | None:
+    def owner_info(self) -> OwnerInfo | None:
         """Give what the owner last said of itself, or None if there is no owner."""
 
 
-def place_of(store: "str | os.PathLike[str]") -> Place:
+def place_of(store: "str | os.PathLike[str]") -> StorePlace:
     path = os.fspath(store) if isinstance(store, str | os.PathLike) else None
     if not path or not isinstance(path, str) or "\0" in path:
         raise UsageError(f'A store is a folder, such as "state/", or a URL, not {store!r}.')

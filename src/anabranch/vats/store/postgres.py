@@ -6,17 +6,15 @@ import itertools
 import select
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import psycopg
 from psycopg import pq
 
+from anabranch.base import retrying
 from anabranch.base.errors import StoreError
 from anabranch.vats.store.database import Cursor, Fill
 from anabranch.vats.store.schema import require_readable
-
-if TYPE_CHECKING:
-    from anabranch.vats.store.postgres_schema import Schema
 
 _SILENCE = 5
 _END_SESSIONS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -24,10 +22,24 @@ _END_SESSIONS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     AND usename = current_user AND pid <> pg_backend_pid()"""
 
 
+class Connector(Protocol):
+    """What a connection needs from its schema."""
+
+    home: str
+
+    def connect(self, name: str) -> Any: ...
+
+    def session_name(self, user: str) -> str: ...
+
+    def explaining(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Postgres:
     """Implements `Database`."""
 
-    def __init__(self, schema: "Schema", name: str, patience: float) -> None:
+    format: int
+
+    def __init__(self, schema: Connector, name: str, patience: float) -> None:
         self._schema, self._name, self._patience = schema, name, patience
         self._connection: Any = None
         self._prepared: dict[str, bytes] = {}
@@ -37,6 +49,9 @@ class Postgres:
         except BaseException:
             self.close()
             raise
+
+    def set_format(self, sql: Cursor, format: int) -> None:
+        sql.execute("UPDATE anabranch_format SET version = ?", (format,))
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         def run() -> Any:
@@ -119,7 +134,7 @@ class Postgres:
                 lost = self._connection is None or self._connection.closed
                 if self._within or not lost or (attempt and time.monotonic() > deadline):
                     raise
-                time.sleep(0.1 * bool(attempt))
+                time.sleep(retrying.STORE.pause(attempt) if attempt else 0)
         raise AssertionError
 
     @contextlib.contextmanager
@@ -171,8 +186,8 @@ class Postgres:
         home = self._schema.home
         if self.query("SELECT to_regclass('anabranch_format')::text") == [(None,)]:
             raise StoreError(f"There is no store in {home}.")
-        [(version,)] = self.query("SELECT version FROM anabranch_format")
-        require_readable(version, home)
+        [(self.format,)] = self.query("SELECT version FROM anabranch_format")
+        require_readable(self.format, home)
 
 
 class Styled:

@@ -7,15 +7,15 @@ import os
 import platform
 import re
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
+from anabranch.base import retrying
 from anabranch.base.errors import StoreError, StoreInUseError, UnavailableError, UsageError
 from anabranch.base.keys import stable_hash
-from anabranch.base.postgres import Server
+from anabranch.base.system.postgres import PostgresServer
 from anabranch.vats.store.database import Database, Fill
-from anabranch.vats.store.schema import FORMAT, TABLES, table_names
+from anabranch.vats.store.schema import FORMAT, table_names, tables
 
 # Without enable_seqscan = off, small but busy tables would get plans that scan their dead rows.
 _SETTINGS = """
@@ -49,16 +49,14 @@ class Schema:
         if not re.fullmatch(r"[a-z_][a-z0-9_]{0,62}", self._name):
             raise UsageError("schema= takes up to 63 small letters, digits and underscores.")
         others = "&".join(option for option in options if not option.startswith("schema="))
-        self._server = Server(f"{address}?{others}" if others else address)
+        self._server = PostgresServer(f"{address}?{others}" if others else address)
         self.home = f"{self._server.address}?schema={self._name}"
         self.lock = stable_hash(("anabranch", self._name)) >> 33
 
     def own(self) -> "_AdvisoryLock":
         return _AdvisoryLock(self)
 
-    def create(self, fill: Fill | None = None) -> None:
-        from anabranch.vats.store.postgres import Styled
-
+    def create(self, fill: Fill | None = None, format: int = FORMAT) -> None:
         with self.explaining(), self.connect("anabranch") as link, link.transaction():
             found = link.execute(
                 "SELECT relname::text FROM pg_namespace n LEFT JOIN pg_class c "
@@ -71,19 +69,22 @@ class Schema:
                 raise StoreError(f"{self.home} is not empty. Name another, with ?schema=NAME.")
             if not found:
                 link.execute(f'CREATE SCHEMA "{self._name}"')
-            link.execute(_layout())
+            link.execute(_layout(format))
             if fill:
+                from anabranch.vats.store.postgres import Styled
+
                 fill(Styled(link.cursor()))
                 link.execute(
                     "SELECT setval(pg_get_serial_sequence('held', 'number'), MAX(number)) FROM held"
                 )
 
     def open(self, user: str = "", patience: float = 0.0) -> Database:
+        # It needs psycopg, whose absence `__init__` has explained.
         from anabranch.vats.store.postgres import Postgres
 
         return Postgres(self, f"{self.session_name(user)}{os.urandom(4).hex()}", patience)
 
-    def word(self) -> dict[str, Any] | None:
+    def owner_info(self) -> dict[str, Any] | None:
         with self.explaining(), self.connect("anabranch") as link:
             holder = link.execute(
                 "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND objid = %s "
@@ -117,19 +118,19 @@ class Schema:
             raise StoreError(f"The store in {self.home} cannot be used. {error}") from None
 
 
-def _layout() -> str:
-    tables = TABLES
+def _layout(format: int) -> str:
+    statements = tables(format)
     for ours, theirs in _SPELLINGS.items():
-        tables = tables.replace(ours, theirs)
+        statements = statements.replace(ours, theirs)
     tuning = [
         f"ALTER TABLE {table} SET (autovacuum_vacuum_scale_factor = 0.02);"
-        for table in table_names()
+        for table in table_names(format)
     ]
     for table, column in [("batches", "data"), ("changes", "data"), ("vats", "state")]:
         tuning.append(f"ALTER TABLE {table} ALTER {column} SET STORAGE EXTERNAL;")  # no compression
-    return f"""{tables} {" ".join(tuning)}
+    return f"""{statements} {" ".join(tuning)}
         CREATE TABLE word AS SELECT '{{}}'::text AS word;
-        CREATE TABLE anabranch_format AS SELECT {FORMAT} AS version"""
+        CREATE TABLE anabranch_format AS SELECT {format} AS version"""
 
 
 class _AdvisoryLock:
@@ -137,8 +138,8 @@ class _AdvisoryLock:
     quicker, its epoch stops this one's hosts."""
 
     def __init__(self, schema: Schema) -> None:
-        self._schema, self._stirred, self._released = schema, threading.Event(), False
-        self.leave_word([])
+        self._schema, self._woken, self._released = schema, threading.Event(), False
+        self.publish_hosts([])
         with schema.explaining():
             self._link = schema.connect(schema.session_name("owner"))
             try:
@@ -152,26 +153,28 @@ class _AdvisoryLock:
         self._thread = threading.Thread(target=self._keep, name="anabranch-owner", daemon=True)
         self._thread.start()
 
-    def leave_word(self, hosts: list[Any]) -> None:
-        self._word = json.dumps({"pid": os.getpid(), "machine": platform.node(), "hosts": hosts})
-        self._stirred.set()
+    def publish_hosts(self, hosts: list[Any]) -> None:
+        self._published = json.dumps(
+            {"pid": os.getpid(), "machine": platform.node(), "hosts": hosts}
+        )
+        self._woken.set()
 
     def release(self) -> None:
         self._released = True
-        self._stirred.set()
+        self._woken.set()
         self._thread.join(2)
 
     def _take(self) -> None:
-        deadline, ask = time.monotonic() + 1, "SELECT pg_try_advisory_lock(%s)"
-        while not self._link.execute(ask, [self._schema.lock]).fetchone()[0]:
-            if time.monotonic() > deadline:
-                owner = self._schema.word() or {}
-                raise StoreInUseError(
-                    f"The store in {self._schema.home} is in use by process {owner.get('pid')} on "
-                    f"{owner.get('machine')}, and a store has one owner.\nShare that Cluster, or "
-                    "close it first. If its machine is lost, the store is free after 15 s."
-                )
-            time.sleep(0.05)
+        ask = "SELECT pg_try_advisory_lock(%s)"
+        for _ in retrying.LOCK.attempts(1):
+            if self._link.execute(ask, [self._schema.lock]).fetchone()[0]:
+                return
+        owner = self._schema.owner_info() or {}
+        raise StoreInUseError(
+            f"The store in {self._schema.home} is in use by process {owner.get('pid')} on "
+            f"{owner.get('machine')}, and a store has one owner.\nShare that Cluster, or "
+            "close it first. If its machine is lost, the store is free after 15 s."
+        )
 
     def _keep(self) -> None:
         written = None
@@ -181,13 +184,13 @@ class _AdvisoryLock:
                     if self._link.closed:
                         self._link, written = self._schema.connect("anabranch"), None
                         self._take()
-                    if (word := self._word) == written:
+                    if (info := self._published) == written:
                         self._link.execute("SELECT 1")
                     elif self._link.execute("SELECT to_regclass('word')").fetchone() != (None,):
-                        self._link.execute("UPDATE word SET word = %s", [word])
-                        written = word
+                        self._link.execute("UPDATE word SET word = %s", [info])
+                        written = info
             except StoreError:
                 self._link.close()
-            self._stirred.wait(0.5)
-            self._stirred.clear()
+            self._woken.wait(0.5)
+            self._woken.clear()
         self._link.close()

@@ -4,9 +4,9 @@ import re
 
 from anabranch.base.errors import StoreVersionError
 
-FORMAT = 1
+FORMAT = 2
 
-TABLES = """
+_FORMAT_1 = """
 CREATE TABLE cluster (
     epoch INTEGER NOT NULL, hosts INTEGER NOT NULL, owner INTEGER NOT NULL,
     refused INTEGER NOT NULL);
@@ -64,6 +64,14 @@ CREATE INDEX held_by_host ON held (host, number);
 """
 
 
+ADDED_IN = {2: "CREATE TABLE names (name TEXT PRIMARY KEY);"}
+"""The statement that makes each later format of the one before."""
+
+
+def tables(format: int) -> str:
+    return _FORMAT_1 + "".join(ADDED_IN[later] for later in range(2, format + 1))
+
+
 def require_readable(version: int, home: str | None) -> None:
     if version > FORMAT:
         raise StoreVersionError(
@@ -72,5 +80,14 @@ def require_readable(version: int, home: str | None) -> None:
         )
 
 
-def table_names() -> list[str]:
-    return re.findall(r"CREATE TABLE (\w+)", TABLES)
+def table_names(format: int) -> list[str]:
+    return re.findall(r"CREATE TABLE (\w+)", tables(format))
+
+
+def blob_columns() -> list[tuple[str, str]]:
+    """Give the (table, column) of each place that holds pickles."""
+    return [
+        (table, column)
+        for table, columns in re.findall(r"CREATE TABLE (\w+) ([^;]*)", tables(FORMAT))
+        for column in re.findall(r"(\w+) BLOB", columns)
+    ]

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.base.errors import DamagedStoreError, StoreError
-from anabranch.base.locations import Location
 from anabranch.base.sizes import MB
-from anabranch.vats.store.database import Fill
-from anabranch.vats.store.schema import FORMAT, TABLES, require_readable
+from anabranch.base.system.locations import Location
+from anabranch.vats.store.database import Cursor, Fill
+from anabranch.vats.store.schema import FORMAT, require_readable, tables
 
 FILE, COPY = "store.sqlite", ".copy"
 _APPLICATION = int.from_bytes(b"anab")
@@ -22,6 +22,8 @@ _CHECKED_UP_TO = 256 * MB
 
 class SQLite:
     """Implements `Database`, in a folder or, for the simulator, in memory."""
+
+    format: int
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder
@@ -37,7 +39,7 @@ class SQLite:
             with self._explaining():
                 self._cursor = self._connection.cursor()
                 if folder is None:
-                    _lay_out(self._connection)
+                    _lay_out(self._connection, FORMAT)
                 self._check_format()
                 self._connection.executescript(
                     "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF; "
@@ -48,7 +50,7 @@ class SQLite:
             raise
 
     @classmethod
-    def create(cls, folder: str, fill: Fill | None = None) -> None:
+    def create(cls, folder: str, fill: Fill | None = None, format: int = FORMAT) -> None:
         """Make the file if there is none. It appears whole, so an empty one is damaged."""
         if os.path.exists(path := os.path.join(folder, FILE)):
             return
@@ -57,10 +59,13 @@ class SQLite:
         if not fill and os.path.exists(path + COPY):
             raise DamagedStoreError(f"{folder} holds a copy that was not finished. Make it again.")
         with _new_file(folder, COPY if fill else ".new") as connection:
-            _lay_out(connection)
+            _lay_out(connection, format)
             if fill:
                 fill(connection.execute("BEGIN"))
                 connection.commit()
+
+    def set_format(self, sql: Cursor, format: int) -> None:
+        sql.execute(f"PRAGMA user_version = {format}")
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         try:
@@ -136,8 +141,8 @@ class SQLite:
     def _check_format(self) -> None:
         if self.query("PRAGMA application_id") != [(_APPLICATION,)]:
             raise _damaged(self._folder, f"{FILE} is empty, or another program's database")
-        [(version,)] = self.query("PRAGMA user_version")
-        require_readable(version, self._folder)
+        [(self.format,)] = self.query("PRAGMA user_version")
+        require_readable(self.format, self._folder)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -147,10 +152,10 @@ class SQLite:
             raise _explain(error, self._folder) from error
 
 
-def _lay_out(connection: sqlite3.Connection) -> None:
+def _lay_out(connection: sqlite3.Connection, format: int) -> None:
     connection.executescript(
-        f"BEGIN; PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {FORMAT}; "
-        f"{TABLES} COMMIT"
+        f"BEGIN; PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {format}; "
+        f"{tables(format)} COMMIT"
     )
 
 

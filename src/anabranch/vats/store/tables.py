@@ -9,7 +9,7 @@ from typing import Any
 
 from anabranch.base.errors import StoreError, StoreInUseError
 from anabranch.vats.core.messages import SLOTS, Message, Placement, describe_vat, host_name
-from anabranch.vats.core.records import Batch, Commit, Effect, Hold, OnceRow, VatRow
+from anabranch.vats.core.records import Commit, Effect, Hold, MessageBatch, OnceRow, VatRow
 from anabranch.vats.store.database import Cursor, Database, seal, unseal
 
 _ONCE_KEYS_AT_A_TIME = 50_000
@@ -37,7 +37,7 @@ class Store:
             self._restart(sql, placement, always_move=False)
         return epoch
 
-    def halt(self, client: int) -> dict[int, tuple[int, list[Batch]]]:
+    def halt(self, client: int) -> dict[int, tuple[int, list[MessageBatch]]]:
         """End every host's epoch. Give how many of the client's messages each has committed, and
         what it has for the client."""
         self.database.evict("host-")
@@ -48,7 +48,7 @@ class Store:
         for host, received in self._query(
             "SELECT host, received FROM lanes WHERE peer = ?", client
         ):
-            batches: list[Batch] = []
+            batches: list[MessageBatch] = []
             while more := self.batches(host, client, batches[-1].last if batches else 0, 1 << 26):
                 batches += more
             progress[host] = received, batches
@@ -62,7 +62,7 @@ class Store:
             self._restart(sql, placement, always_move=True)
 
     def claim(self, host: int, client: int, blame: int) -> tuple[int, int, str]:
-        """Start a host's next life. Give its epoch, the blame for a death, and its attempts."""
+        """Start a host anew. Give its epoch, the blame for a death, and its attempts."""
         self._require_owner(client)
         self.database.evict(f"{host_name(host)} ")
         with self.database.transaction() as sql:
@@ -263,7 +263,7 @@ class Store:
     def lanes(self, host: int) -> list[tuple[int, int, int]]:
         return self._query("SELECT peer, sent, received FROM lanes WHERE host = ?", host)
 
-    def batches(self, host: int, peer: int, after: int, size: int) -> list[Batch]:
+    def batches(self, host: int, peer: int, after: int, size: int) -> list[MessageBatch]:
         later, until = "FROM batches WHERE host = ? AND peer = ? AND last > ?", after
         for until, length in self._query(  # noqa: B007
             f"SELECT last, LENGTH(data) {later} ORDER BY last LIMIT 1000", host, peer, after
@@ -278,7 +278,8 @@ class Store:
             until,
         )
         return [
-            Batch(first, last, unseal(data, "a batch of messages")) for first, last, data in rows
+            MessageBatch(first, last, unseal(data, "a batch of messages"))
+            for first, last, data in rows
         ]
 
     def vat(self, vat: int) -> VatRow | None:

@@ -1,0 +1,22 @@
+"""Let a low package find a built-in plug-in by name, without depending on the package that has it.
+
+`anabranch/__init__.py` registers them. Each is imported on first use.
+"""
+
+import pkgutil
+from typing import Any
+
+
+class Plugins(dict[str, str]):
+    """For each name, where its class is, as "module:name"."""
+
+    def load(self, name: str) -> Any:
+        return pkgutil.resolve_name(self[name])
+
+
+engines = Plugins()
+"""By the name that `with_engine` takes."""
+fleets = Plugins()
+"""By the name that `ab.Cluster(on=)` takes."""
+file_systems = Plugins()
+"""By the scheme of a URL, where fsspec has none or another."""

@@ -1,0 +1,1 @@
+"""This machine and what it can reach: processes, files, temporary data and PostgreSQL."""

@@ -1,0 +1,1 @@
+"""Sources and sinks for files: text, JSON Lines, CSV and Parquet."""

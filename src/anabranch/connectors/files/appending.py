@@ -1,0 +1,130 @@
+"""Write a workflow's output to files exactly once.
+
+A batch's bytes and its offset are committed before it is written, so writing it again changes
+nothing, even if a replaced host does so late. Readers never see a record twice, or one taken back.
+"""
+
+import importlib
+import os
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+from anabranch.base import stored
+from anabranch.base.errors import UsageError, WriteError
+from anabranch.base.system.locations import Location
+from anabranch.connectors.files.opening import suffix_compression
+from anabranch.connectors.files.output import FileSink, Part
+from anabranch.connectors.sink import Appender
+
+
+def appender_for(sink: FileSink[Any]) -> Appender[Any]:
+    target = sink._resolved()
+    if sink.appendable and target.is_local:
+        return _SingleFileAppender(sink, target)
+    if not sink._is_folder(target):
+        raise UsageError(
+            f"A workflow cannot add to {sink} as one file.\nName a folder, such as "
+            f'"{target.name.partition(".")[0]}/": it gets a file for each batch.'
+        )
+    return _FilePerBatch(sink, target)
+
+
+class _FileAppender(Appender[Any]):
+    def __init__(self, sink: FileSink[Any], target: Location) -> None:
+        self._sink, self._target = sink, target
+        self.single, self.destination = not sink._is_folder(target), sink.destination
+
+    def start(self, first: bool) -> None:
+        target = self._target
+        with self._sink._naming_errors():
+            empty = self.single and target.exists() and not os.path.getsize(target.path)
+            if not first and target.is_local and not target.exists():
+                raise WriteError(
+                    f"{target} is not there, but this job has been writing to it.\nIf the path has "
+                    "changed, move the output there, or give the sink a new name. If this is "
+                    "another pipeline, give its job a name of its own."
+                )
+            if first and not empty:
+                self._sink._check(target)
+                if target.exists() and not (target.is_folder() and not target.children()):
+                    target.remove()
+            (target.parent if self.single else target).make_folder()
+            if self.single:
+                open(target.path, "ab").close()
+            target.parent.sync()
+
+    def _mismatch(self, file: Location, how: str) -> WriteError:
+        return WriteError(
+            f"{file} holds {how} than this job has written to it. Nothing was changed.\nIt was "
+            "edited, or the sink had another path, or the store is an older one. "
+            "Put back the file that belongs with "
+            "the store, or give the sink a new name and a new path."
+        )
+
+
+class _SingleFileAppender(_FileAppender):
+    """One file for each writer. The position is its length."""
+
+    def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
+        data, memo = self._sink.encode_more(records, memo)
+        if self.single and (compression := suffix_compression(self._target)):
+            data = importlib.import_module(compression).compress(data)
+        return data, memo
+
+    def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> int:
+        name = f"part-{writer:05}{self._sink.suffix}"
+        location = self._target if self.single else self._target / name
+        data, start = b"".join(pieces), position or 0
+        with self._sink._naming_errors():
+            flags = os.O_RDWR | (0 if start else os.O_CREAT)
+            with open(os.open(location.path, flags, 0o666), "r+b") as file:
+                if file.seek(0, os.SEEK_END) < start:
+                    raise self._mismatch(location, "less")
+                file.seek(start)
+                if not _could_begin(file.read(len(data) + 1), data):
+                    raise self._mismatch(location, "more")
+                file.seek(start)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if not start:
+                location.parent.sync()
+        return start + len(data)
+
+
+def _could_begin(found: bytes, data: bytes) -> bool:
+    """Is this what an interrupted write of the data leaves? A power cut may leave zeros."""
+    if data.startswith(found):
+        return True
+    return len(found) <= len(data) and all(a in (0, b) for a, b in zip(found, data, strict=False))
+
+
+class _FilePerBatch(_FileAppender):
+    """For Parquet, and for storage that cannot append. Each file appears whole."""
+
+    def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
+        with open(os.devnull, "wb") as nowhere:  # so that a bad record fails in its own turn
+            self._sink.part_writer(nowhere).write(records)
+        return stored.dumps(list(records)), memo
+
+    def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> None:
+        sink = self._sink
+        file, following = (
+            self._target / f"part-{writer:05}{n:010}{sink.suffix}" for n in (number, number + 1)
+        )
+        # Beside the folder, so that a crash leaves nothing in it.
+        draft, whole = (
+            self._target.parent / f".{self._target.name}.{file.name}.{step}" for step in (1, 2)
+        )
+        with sink._naming_errors():
+            if following.exists():
+                raise self._mismatch(self._target, "more")
+            with draft.open("wb") as opened:
+                encoder = sink.part_writer(opened)
+                for piece in pieces:
+                    encoder.write(pickle.loads(piece))
+                part = Part(draft, encoder.finish())
+            sink._write([part], sink.common_shape([part.shape]), whole, None).move_to(file)
+            draft.remove()
+            self._target.sync()

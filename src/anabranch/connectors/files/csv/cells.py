@@ -1,0 +1,67 @@
+"""Convert the text of CSV cells to the types that the user asked for."""
+
+import datetime
+import decimal
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from anabranch.base.errors import UsageError
+from anabranch.base.usercode import name_of
+from anabranch.shipping.bindings import freeze
+
+Converter = Callable[[str], Any]
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FRACTIONAL = (float, decimal.Decimal)
+
+
+class CellTypes:
+    def __init__(self, types: Mapping[str, Converter], decimal_mark: str) -> None:
+        if not isinstance(types, Mapping):
+            raise UsageError(f'types must look like {{"age": int}}, not {types!r:.60}.')
+        if decimal_mark not in (".", ","):
+            raise UsageError(f'decimal must be "." or ",", not {decimal_mark!r}.')
+        self.types = {name: freeze(kind, f"types[{name!r}]") for name, kind in types.items()}
+        self._comma = decimal_mark == ","
+        self._converters = [
+            (name, self._converter(kind)) for name, kind in self.types.items() if kind is not str
+        ]
+
+    def convert(self, record: dict[str, Any]) -> str | None:
+        """Convert in place, an empty cell to None. If a cell will not, give the reason."""
+        for name, converter in self._converters:
+            text = record[name].strip()
+            try:
+                record[name] = converter(text) if text else None
+            except Exception as error:
+                return self._reason(name, text, error)
+        return None
+
+    def _converter(self, kind: Any) -> Converter:
+        if kind is bool:
+            return _truth
+        if kind in (datetime.date, datetime.datetime, datetime.time):
+            kind = kind.fromisoformat
+        elif self._comma and kind in _FRACTIONAL:
+            return lambda text: kind(_with_decimal_point(text))
+        converter: Converter = kind
+        return converter
+
+    def _reason(self, name: str, text: str, error: Exception) -> str:
+        kind = self.types[name]
+        reason = f"Column {name!r} holds {text!r:.100}, which {name_of(kind)} refuses ({error})."
+        if kind in _FRACTIONAL and "," in text and not self._comma:
+            return reason + '\nIf the comma is a decimal mark, pass decimal=",".'
+        return reason + "\nMend the file, or give types= a function that reads such values."
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError("expected true, false, yes, no, 1 or 0")
+    return _TRUTH[text.lower()]
+
+
+def _with_decimal_point(text: str) -> str:
+    if "." in text:
+        raise ValueError('with decimal=",", a point could be a decimal mark or group thousands')
+    return text.replace(",", ".")

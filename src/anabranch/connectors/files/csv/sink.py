@@ -1,0 +1,141 @@
+"""Write CSV. A field that first appears in a late record becomes a column of every row."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
+from typing import IO, Any, NamedTuple
+
+from anabranch.base.errors import WriteError
+from anabranch.base.system.locations import PathLike
+from anabranch.connectors.files.csv.source import allow_fields_of, check_delimiter
+from anabranch.connectors.files.output import FileSink, Part, PartWriter, copy_bytes
+from anabranch.connectors.rows import check_columns, named_row, unexpected_field
+from anabranch.connectors.source import BATCH
+
+_DELIMITERS = frozenset(";|\t")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class _Shape(NamedTuple):
+    columns: list[Any]
+    header_columns: int
+    """How many of them the part's header names. Its early rows have no more."""
+    header_bytes: int
+
+
+class CsvSink(FileSink[object]):
+    """Writes dicts, dataclasses or named tuples under a header, in UTF-8 with CRLF line ends.
+
+    `columns` fixes the header, and names the values of plain tuples. With `escape_formulas`, a
+    string that a spreadsheet would run, such as `=1+1`, gets an apostrophe in front.
+    """
+
+    suffix = ".csv"
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        columns: Sequence[str] | None = None,
+        delimiter: str = ",",
+        escape_formulas: bool = False,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(path, overwrite=overwrite, storage_options=storage_options)
+        self.columns, self._delimiter = check_columns(columns), check_delimiter(delimiter)
+        self._escape_formulas = escape_formulas
+
+    def part_writer(self, file: IO[bytes]) -> PartWriter:
+        return _CsvWriter(file, self)
+
+    def common_shape(self, shapes: list[_Shape]) -> list[Any]:
+        return self.columns or list(dict.fromkeys(chain.from_iterable(s.columns for s in shapes)))
+
+    def is_ready(self, part: Part, shape: list[Any]) -> bool:
+        return bool(part.shape.columns == shape and part.shape.header_columns == len(shape))
+
+    def join(self, parts: list[Part], shape: list[Any], file: IO[bytes]) -> None:
+        if shape:
+            file.write(self.encode([shape]))
+        for part in parts:
+            with part.location.open() as source:
+                source.seek(part.shape.header_bytes)
+                if self.is_ready(part, shape):
+                    copy_bytes(source, file)
+                else:
+                    self._rearrange(source, part.shape.columns, shape, file)
+
+    def encode_more(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
+        """A header cannot grow once it is written, so the first record fixes the columns."""
+        rows = [named_row(record, self.columns) for record in records]
+        columns = memo or self.columns or list(rows[0])
+        for name in dict.fromkeys(chain.from_iterable(rows)):
+            if name not in columns:
+                raise WriteError(
+                    f"A record has the field {name!r}, but the header of {self} is {columns}.\n"
+                    "Drop the field in a map, or write to a new sink, with columns=[...]."
+                )
+        header = [] if memo else [columns]
+        return self.encode([*header, *(list(map(row.get, columns)) for row in rows)]), columns
+
+    def encode(self, rows: Iterable[Sequence[Any]]) -> bytes:
+        if self._escape_formulas:
+            rows = ([_as_text(cell) for cell in row] for row in rows)
+        return self._encode(rows)
+
+    def _encode(self, rows: Iterable[Sequence[Any]]) -> bytes:
+        text = io.StringIO()
+        plain = csv.writer(text, delimiter=self._delimiter)
+        quoted = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
+        for row in rows:
+            # Readers, ours too, skip a row of bare delimiters as blank.
+            blank = all(cell is None or (type(cell) is str and not cell.strip()) for cell in row)
+            # And a lone column with a semicolon would look like two.
+            lone = len(row) == 1 and type(row[0]) is str and not _DELIMITERS.isdisjoint(row[0])
+            (quoted if blank or lone else plain).writerow(row)
+        return text.getvalue().encode()
+
+    def _rearrange(
+        self, source: IO[bytes], old: list[Any], new: list[Any], file: IO[bytes]
+    ) -> None:
+        allow_fields_of(2**31)
+        rows = csv.reader(io.TextIOWrapper(source, "utf-8", newline=""), delimiter=self._delimiter)
+        records = (dict(zip(old, row, strict=False)) for row in rows)
+        while batch := list(islice(records, BATCH)):
+            file.write(self._encode([record.get(name) for name in new] for record in batch))
+
+
+class _CsvWriter(PartWriter):
+    def __init__(self, file: IO[bytes], sink: CsvSink) -> None:
+        super().__init__(file)
+        self._sink = sink
+        self._columns: dict[Any, None] = dict.fromkeys(sink.columns or ())
+        self._header: tuple[int, int] | None = None
+
+    def write(self, records: Sequence[Any]) -> None:
+        fixed = self._sink.columns
+        rows = [record if type(record) is dict else named_row(record, fixed) for record in records]
+        for name in dict.fromkeys(chain.from_iterable(rows)):
+            if fixed and name not in self._columns:
+                raise unexpected_field(name, "columns")
+            self._columns[name] = None
+        columns = list(self._columns)
+        if self._header is None:
+            self._header = (len(columns), self.file.write(self._sink.encode([columns])))
+        self.file.write(self._sink.encode(list(map(row.get, columns)) for row in rows))
+
+    def finish(self) -> _Shape:
+        assert self._header is not None
+        if not self._columns:
+            raise WriteError("The records have no fields, so CSV has no row for them.")
+        return _Shape(list(self._columns), *self._header)
+
+
+def _as_text(cell: Any) -> Any:
+    if cell is None or (hasattr(cell, "__float__") and not isinstance(cell, str)):
+        return cell
+    text = str(cell)
+    risky = text.startswith(_FORMULA_STARTS) or text.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{text}" if risky else text

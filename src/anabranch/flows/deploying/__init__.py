@@ -1,0 +1,1 @@
+"""Match a workflow to its stored job, and start it."""

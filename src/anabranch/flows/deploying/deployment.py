@@ -1,0 +1,188 @@
+"""Match a workflow to the stored job of its name, supply its code, and start it.
+
+Everything is checked before anything changes. Each change is one turn of the controller, so a
+deployment that is cut short is completed by the next.
+"""
+
+import contextlib
+import pickle
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import Any, TypeVar
+
+from anabranch.base.errors import UsageError
+from anabranch.connectors.following import Share
+from anabranch.connectors.source import Track
+from anabranch.flows.deploying.matching import check_names, lay_out, must_be_replaced, way_of
+from anabranch.flows.deploying.placing import WorkerPlacer
+from anabranch.flows.job import Job, job_vat_name, wait_for
+from anabranch.flows.layout import Layout
+from anabranch.flows.nodes import NodeSpec
+from anabranch.flows.plan import NodePlan
+from anabranch.flows.runtime.controller import JobController, StoredJob
+from anabranch.flows.runtime.supply import (
+    DeployedNode,
+    JobCode,
+    ReaderInput,
+    reading_name,
+    supply_name,
+)
+from anabranch.shipping.bindings import bind_late_names
+from anabranch.vats import verbs
+from anabranch.vats.local_classes import local_classes
+from anabranch.vats.owner import Owner
+from anabranch.vats.references import Ref, vat_of
+from anabranch.vats.supplies import CodeName
+
+J = TypeVar("J", bound=Job)
+Tracks = dict[str, dict[Hashable, Track]]
+
+
+def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: type[J]) -> J:
+    if not isinstance(cluster, Owner):
+        raise UsageError(f"deploy takes an ab.Cluster or a Simulator, not {cluster!r:.60}.")
+    client = cluster.open_client()
+    bind_late_names()
+    for spec in plan.values():
+        cluster.check_code(f"The {spec}", spec)
+    if found := cluster.find(job_vat_name(job)):
+        cluster.dependents.pop(vat_of(found), None)  # they may sleep until their code is supplied
+    stored: StoredJob = verbs.wait(found.stored()) if found else StoredJob({}, {}, 0, 0)
+    old, hosts = stored.layouts, cluster.hosts()
+    tracks = {
+        name: _prepare_source(spec, old.get(name), cluster)
+        for name, spec in plan.items()
+        if spec.source
+    }
+
+    placer = WorkerPlacer(hosts, client.placement, stored.next_worker)
+    new, new_workers = {}, {}
+    for name, spec in plan.items():
+        count = spec.strategy.workers or (old[name].count if name in old else len(hosts))
+        new[name], new_workers[name] = lay_out(plan, spec, count, placer)
+    check_names(plan, new, old, {drop} if isinstance(drop, str) else set(drop))
+    replaced = [n for n in plan if n in old and must_be_replaced(plan[n], new[n], old[n])]
+    draining = [name for name in replaced if old[name].workers]
+    as_before = {name: _with_old_strategy(plan[name], old[name]) for name in draining}
+    for name in plan:
+        if name in old and old[name].readers:
+            new[name].readers = old[name].readers
+            new[name].way = "polled" if old[name].way == "polled" else new[name].way
+        if name in old and name not in replaced:
+            new[name] = _keeping_workers(new[name], old[name])
+        own = (*new[name].workers, *new[name].readers)
+        new_workers[name] = [
+            new_worker for new_worker in new_workers[name] if new_worker.worker in own
+        ]
+        new[name].tracks = _deal(tracks.get(name, {}), new[name], old.get(name))
+    _start_sinks(plan, old)
+
+    controller = cluster.spawn(JobController, job, name=job_vat_name(job))
+    if draining:  # first as it was, so that nothing is in flight to the workers that go
+        layouts = new | {
+            name: replace(old[name], before=new[name].before, timings={}) for name in draining
+        }
+        others = {
+            name: own_workers for name, own_workers in new_workers.items() if name not in draining
+        }
+        stored = verbs.wait(controller.apply(layouts, others, placer.number))
+        _supply(cluster, job, controller, plan | as_before, stored, tracks)
+        wait_for(controller.stop(), None)
+        new_workers = {name: new_workers[name] for name in draining}
+    stored = verbs.wait(controller.apply(new, new_workers, placer.number))
+    _supply(cluster, job, controller, plan, stored, tracks)
+    verbs.wait(controller.start())
+    return kind(job, cluster, controller, plan, stored)
+
+
+def _prepare_source(spec: NodeSpec, old: Layout | None, cluster: Owner) -> dict[Hashable, Track]:
+    """Settle its number of readers, and give its tracks. Once polled, it stays so."""
+    source = spec.source
+    assert source is not None
+    polled = source.polled or (old is not None and old.way == "polled")
+    if way_of(source) == "pushed" or (polled and not source.spreads and not old):
+        spec.readers = 1
+    elif old and old.readers and (not spec.readers or (polled and not source.spreads)):
+        spec.readers = len(old.readers)
+    spec.readers = spec.readers or (len(cluster.hosts()) if source.spreads else 1)
+    if polled and not source.spreads and spec.readers > 1 and old and old.way != "polled":
+        raise UsageError(f"The {spec} has several readers, and files are followed by one.")
+    tracks = {} if polled else source.tracks(spec.readers)
+    for track in tracks.values():
+        cluster.check_code(f"The input of {spec}", track)
+    return tracks
+
+
+def _keeping_workers(new: Layout, old: Layout) -> Layout:
+    return replace(new, workers=old.workers, deployment=old.deployment)
+
+
+def _sample(track: Track) -> list[Any]:
+    """Enough of any records that a track holds to show their classes."""
+    parts = (p for partition in track.partitions[:1] if type(partition) is tuple for p in partition)
+    return [part[:100] for part in parts if isinstance(part, list | tuple)]
+
+
+def _with_old_strategy(spec: NodeSpec, old: Layout) -> NodeSpec:
+    with contextlib.suppress(Exception):
+        return replace(spec, strategy=pickle.loads(old.pickled_strategy or b""))
+    if old.strategy == type(spec.strategy).__qualname__:
+        return spec
+    raise UsageError(
+        f"The {spec} ran under {old.strategy}, which is needed to finish what is in flight to "
+        "its workers, and cannot be found. Keep that class for this deployment."
+    )
+
+
+def _deal(tracks: dict[Hashable, Track], new: Layout, old: Layout | None) -> dict[Hashable, int]:
+    """A track stays with its reader for good. A new one goes to the reader that has fewest."""
+    dealt = dict(old.tracks) if old else {}
+    held = Counter(dealt.values())
+    for name in tracks:
+        if name not in dealt:
+            dealt[name] = min(range(len(new.readers)), key=held.__getitem__)
+            held[dealt[name]] += 1
+    return dealt
+
+
+def _start_sinks(plan: NodePlan, old: dict[str, Layout]) -> None:
+    sinks = [(spec, spec.appender) for spec in plan.values() if spec.appender]
+    places: dict[Any, NodeSpec] = {}
+    for spec, appender in sinks:
+        place = appender.destination
+        if place is not None and places.setdefault(place, spec) is not spec:
+            raise UsageError(f"The {places[place]} and {spec} both write {place}. Use one node.")
+    for spec, appender in sinks:
+        appender.start(first=spec.name not in old or old[spec.name].end != "sink")
+
+
+def _supply(
+    cluster: Owner,
+    job: str,
+    controller: Ref[Any],
+    plan: NodePlan,
+    stored: StoredJob,
+    tracks: Tracks,
+) -> None:
+    nodes, codes = {}, dict[CodeName, Any]()
+    for name, spec in plan.items():
+        layout = stored.layouts[name]
+        workers = {worker.number: stored.refs[worker.number] for worker in layout.workers}
+        deployment, generation = pickle.loads(layout.deployment), min(workers, default=-1)
+        nodes[name] = DeployedNode(spec, deployment, layout.count, workers, generation)
+        for index, reader in enumerate(layout.readers):
+            assert spec.source is not None
+            own = [item for item in tracks[name].items() if layout.tracks[item[0]] == index]
+            share = Share(job, index, len(layout.readers))
+            reading = ReaderInput(spec.source, own, str(layout.way), share, cluster.poll_seconds)
+            codes[reading_name(job, reader.number)] = reading
+    samples = [_sample(t) for own in tracks.values() for t in islice(own.values(), 100)]
+    classes = local_classes([*plan.values(), samples])
+    codes.update((nickname.name, nickname) for nickname in classes)
+    codes[supply_name(job)] = JobCode(
+        nodes, stored.deployments, stored.next_worker, controller, classes
+    )
+    cluster.dependents[vat_of(controller)] = [vat_of(ref) for ref in stored.refs.values()]
+    cluster.supply(codes, [controller, *stored.refs.values()])

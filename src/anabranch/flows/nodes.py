@@ -1,0 +1,52 @@
+"""The nodes and links of a workflow, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from anabranch.connectors.sink import Appender
+from anabranch.connectors.source import Source
+from anabranch.flows.strategy import Strategy
+from anabranch.flows.timing import Timing
+
+SIDE_PORTS = ("late", "unreadable")
+"""Outputs that are linked only by name."""
+
+
+@dataclass
+class NodeSpec:
+    """A node, as the runtime sees it."""
+
+    name: str
+    kind: str
+    """What an unnamed node is named after."""
+    named: bool
+    line: str
+    operation: Any
+    strategy: Strategy
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    label: str
+    source: Source[Any] | None = None
+    readers: int = 0
+    """For a source, 0 leaves it to the deployment."""
+    batch_size: int = 0
+    unit: int = 1
+    """A source's batches are multiples of this, where there are enough records."""
+    after: tuple[str, ...] = ()
+    appender: Appender[Any] | None = None
+    links: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    """For each output, the (node, input) that it leads to."""
+    timings: dict[str, Timing] = field(default_factory=dict)
+    """For a source or a holding node: the stamping nodes whose watermarks wait for it."""
+    in_order: bool = False
+    """Whether each of its senders sees a track's records in their order."""
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.line})"
+
+
+class Link(NamedTuple):
+    source: str
+    output: str
+    target: str
+    input: str

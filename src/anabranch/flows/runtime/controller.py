@@ -1,0 +1,305 @@
+"""The vat that stands for a job: it spawns the workers, and takes them through each run.
+
+A run is one graph of promises. The readers answer when all that they read is done. Then each node,
+after those that lead to it, freezes its timers and finishes its roles one by one. A run that was
+halted goes the same way, but finishes nothing. Meanwhile watermarks go round, one at a time: node
+by node and role by role, each when all that the one before caused is done.
+"""
+
+import functools
+from collections import Counter
+from typing import Any, NamedTuple
+
+from anabranch.base.stored import HasOldFields
+from anabranch.flows.context import Worker
+from anabranch.flows.layout import READER, Layout, NewWorker
+from anabranch.flows.runtime.reader import ReaderVat
+from anabranch.flows.runtime.views import StateView
+from anabranch.flows.runtime.watermarks import TimeOrigin, TimeReport, Watermarks, times_in
+from anabranch.flows.runtime.worker import WorkerVat
+from anabranch.flows.status.counters import NodeCounts
+from anabranch.flows.timing import NEVER, Timing
+from anabranch.vats import verbs
+from anabranch.vats.containers import Dict
+from anabranch.vats.references import Promise, Ref, vat_of
+
+Refs = list[Ref[Any]]
+_TICK_SECONDS = 0.1
+
+
+class StoredJob(NamedTuple):
+    layouts: dict[str, Layout]
+    refs: dict[int, Ref[Any]]
+    next_worker: int
+    deployments: int
+
+
+class TimedNode(NamedTuple):
+    """A node that takes watermarks."""
+
+    stampers: list[str]
+    roles: list[Refs]
+    timings: dict[str, Timing]
+
+
+class JobController(HasOldFields):
+    _pauses_on_failure = True
+
+    def __init__(self, job: str) -> None:
+        self._job, self._state = job, "stopped"
+        self._layouts: Dict[str, Layout] = Dict()
+        self._refs: Dict[int, Ref[Any]] = Dict()
+        self._next_worker = self._deployments = self._run_number = 0
+        self._readers: Refs = []
+        self._retiring: list[tuple[Worker, bool]] = []
+        self._retired: NodeCounts = {}
+        self._finished_at: dict[str, int] = {}
+        """How many records had been read when each node last finished."""
+        self._run: Promise[Any] | None = None
+        self._marks, self._timed = Watermarks(), dict[str, TimedNode]()
+        self._round: Promise[Any] | None = None
+        self._satisfied: set[str] = set()
+        self._had_enough: dict[str, str | None] = {}
+        self._views: dict[str, Ref[Any]] = {}
+
+    def stored(self) -> StoredJob:
+        return StoredJob(
+            dict(self._layouts), dict(self._refs), self._next_worker, self._deployments
+        )
+
+    def apply(
+        self, layouts: dict[str, Layout], new_workers: dict[str, list[NewWorker]], next_worker: int
+    ) -> StoredJob:
+        """Take new layouts. Workers that are not in them retire before the next run."""
+        for node, own_workers in new_workers.items():
+            for worker, slot, state in own_workers:
+                cls = ReaderVat if worker in layouts[node].readers else WorkerVat
+                self._refs[worker.number] = verbs.spawn(
+                    cls, self._job, node, worker, state, host=slot
+                )
+        for node, old in self._layouts.items():
+            kept = (*layouts[node].workers, *layouts[node].readers) if node in layouts else ()
+            moves = node in layouts and not old.stateless
+            self._retiring += [
+                (w, moves and w.role != READER)
+                for w in (*old.workers, *old.readers)
+                if w not in kept
+            ]
+        self._layouts = Dict(layouts)
+        self._run_number += 1
+        self._finished_at = {n: at for n, at in self._finished_at.items() if n in layouts}
+        self._next_worker, self._deployments = next_worker, self._deployments + 1
+        return self.stored()
+
+    def start(self) -> None:
+        """Begin a run, once the last has drained."""
+        self._state = "running"
+        self._after_current_run(self._begin)
+
+    def stop(self) -> Promise[Any]:
+        return self._after_current_run(self._stopped)
+
+    def outcome(self) -> Promise[Any] | None:
+        return self._run
+
+    def destroy_workers(self) -> Promise[Any]:
+        self._timed = {}
+        return verbs.gather(map(verbs.destroy, [*self._refs.values(), *self._views.values()]))
+
+    def view(self, node: str) -> Ref[Any]:
+        if node not in self._views:
+            self._views[node] = verbs.spawn(StateView, self._job, node)
+        return self._views[node]
+
+    def report(self, reader: int, reports: dict[str, TimeReport]) -> Promise[Any] | None:
+        """Answer when the watermark that is going round is done."""
+        self._marks.hear(reader, reports)
+        self._advance()
+        return self._round
+
+    def enough(self, node: str) -> None:
+        """It holds in later runs too, while the node keeps its shape."""
+        if node in self._layouts:
+            self._had_enough[node] = self._layouts[node].shape
+        pending = [node]
+        for name in pending:
+            if name not in self._satisfied and name in self._layouts:
+                self._satisfied.add(name)
+                pending += self._layouts[name].before
+                for reader in self._find(self._layouts[name].readers):
+                    reader.end()
+
+    def _after_current_run(self, callback: Any) -> Promise[Any]:
+        self._run_number += 1
+        for reader in self._readers:
+            reader.halt()
+        self._readers, self._timed = [], {}
+        drained = verbs.when(verbs.gather([self._run, self._round]), self._retire, self._retire)
+        self._run = verbs.when(drained, functools.partial(callback, self._run_number))
+        return self._run
+
+    def _stopped(self, run_number: int, result: object) -> None:
+        if run_number == self._run_number and self._state == "running":
+            self._state = "stopped"
+
+    def _retire(self, result: object) -> Promise[Any] | None:
+        """One at a time, from the last, so that state has moved before more is sent its way."""
+        if not self._retiring:
+            return None
+        worker, moves = self._retiring.pop()
+        answer = self._refs[worker.number].retire(moves)
+        return verbs.when(answer, functools.partial(self._remove_retired, worker))
+
+    def _remove_retired(self, worker: Worker, answer: list[Any]) -> Promise[Any] | None:
+        self._retired = dict(Counter(self._retired) + Counter(answer[0]))
+        verbs.destroy(self._refs.pop(worker.number))
+        return self._retire(None)
+
+    def _begin(self, run_number: int, result: object) -> Promise[Any] | None:
+        if run_number != self._run_number:
+            return None
+        layouts, self._satisfied = dict(self._layouts), set()
+        self._readers = [ref for x in layouts.values() for ref in self._find(x.readers)]
+        self._begin_time(run_number, layouts)
+        for node, shape in list(self._had_enough.items()):
+            if node in layouts and layouts[node].shape == shape:
+                self.enough(node)
+        for node, layout in layouts.items():
+            for ref in self._find(layout.workers):
+                ref.start(self._marks.reached.get(node, (NEVER,))[0])
+        done: dict[str, Promise[Any]] = {}
+        loaded: dict[str, Promise[Any]] = {}
+        awaited = {name for x in layouts.values() for name, endless in x.gates if endless}
+        for node, layout in layouts.items():
+            before = [done[other] for other in layout.before]
+            if layout.readers:
+                gate = verbs.gather((loaded if endless else done)[n] for n, endless in layout.gates)
+                before.append(
+                    verbs.when(gate, functools.partial(self._ask, run_number, node, "read"))
+                )
+                if node in awaited:
+                    ask = functools.partial(self._ask, run_number, node, "loaded")
+                    loaded[node] = verbs.when(gate, ask)
+            done[node] = verbs.when(
+                verbs.gather(before), functools.partial(self._close, node, self._roles(layout))
+            )
+        return verbs.when(verbs.gather(done.values()), functools.partial(self._end, run_number))
+
+    def _ask(self, run_number: int, node: str, what: str, gates: list[int | None]) -> Any:
+        if run_number != self._run_number or None in gates:
+            return None
+        readers = self._find(self._layouts[node].readers)
+        answers = [getattr(reader, what)() for reader in readers]
+        for reader in readers if node in self._satisfied else ():
+            reader.end()
+        return verbs.when(verbs.gather(answers), _total)
+
+    def _close(self, node: str, roles: list[Refs], totals: list[int | None]) -> Promise[Any]:
+        """Give the count of records that led here, or None if the run was halted."""
+        total = _total(totals)
+        self._timed.pop(node, None)
+        chain = verbs.when(verbs.gather([self._round]), functools.partial(_freeze, roles))
+        # A job that is deployed again with no new input must not emit its results again.
+        if total is not None and total != self._finished_at.get(node):
+            self._finished_at[node] = total
+            if node in self._marks.reached:
+                chain = verbs.when(chain, functools.partial(self._flush, node, roles))
+            for refs in roles:
+                chain = verbs.when(chain, functools.partial(_call_all, refs, "finish", ()))
+        return verbs.when(chain, functools.partial(self._closed, node, total))
+
+    def _closed(self, node: str, total: int | None, result: object) -> int | None:
+        if total is not None:
+            self._marks.ended(node)
+            self._advance()
+        return total
+
+    # Watermarks
+
+    def _begin_time(self, run_number: int, layouts: dict[str, Layout]) -> None:
+        origins: dict[str, list[TimeOrigin]] = {}
+        for node, layout in layouts.items():
+            for stamper in layout.timings:
+                origins.setdefault(stamper, []).extend([w.number for w in layout.readers] or [node])
+        self._timed = {
+            node: TimedNode(x.stampers[:], self._roles(x), dict(x.timings))
+            for node, x in layouts.items()
+            if x.stampers is not None
+        }
+        self._marks.begin(origins, self._timed)
+        self._tick(run_number)
+
+    def _tick(self, run_number: int) -> None:
+        if run_number == self._run_number and not all(
+            timed.stampers for timed in self._timed.values()
+        ):
+            self._advance()
+            verbs.after(_TICK_SECONDS, self._tick, run_number)
+
+    def _advance(self) -> None:
+        chain = None
+        for node, timed in self._timed.items() if self._round is None else ():
+            mark = self._marks.target(timed.stampers)[0] if timed.stampers else verbs.now()
+            reached, following = self._marks.reached[node]
+            if mark > reached and mark >= following:
+                chain = self._mark(chain, node, timed, mark)
+        if chain is not None:
+            self._round = verbs.when(chain, self._round_done)
+
+    def _round_done(self, result: object) -> None:
+        self._round = None
+        self._advance()
+
+    def _flush(self, node: str, roles: list[Refs], frozen: list[list[float]]) -> Promise[Any]:
+        mark = max([self._marks.reached[node][0], *(answer[0] for answer in frozen)])
+        return self._mark(None, node, TimedNode([], roles, {}), mark)
+
+    def _mark(self, chain: Any, node: str, timed: TimedNode, mark: float) -> Promise[Any]:
+        for refs in timed.roles:
+            tell = functools.partial(_call_all, refs, "advance", (mark,))
+            chain = tell(None) if chain is None else verbs.when(chain, tell)
+            chain = verbs.when(
+                chain, functools.partial(self._watermark_taken, node, timed.timings, mark)
+            )
+        return verbs.gather([chain])
+
+    def _watermark_taken(
+        self, node: str, timings: Any, mark: float, answers: list[list[Any]]
+    ) -> None:
+        if answers:
+            self._marks.reached[node] = mark, min(answer[0] for answer in answers)
+            self._marks.emitted(node, timings, times_in(answers))
+
+    def _roles(self, layout: Layout) -> list[Refs]:
+        return [self._find([w for w in layout.workers if w.role == r]) for r in layout.roles]
+
+    def _end(self, run_number: int, totals: list[int | None]) -> None:
+        if None not in totals and run_number == self._run_number:
+            self._state = "finished"
+
+    def _find(self, workers: list[Worker]) -> Refs:
+        return [self._refs[worker.number] for worker in workers]
+
+    def _summarise(self) -> Any:
+        marks = {node: (mark, "") for node, (mark, _) in self._marks.reached.items()}
+        for node, timed in self._timed.items():
+            mark, holder = self._marks.target(timed.stampers) if timed.stampers else (NEVER, "")
+            marks[node] = max(mark, marks[node][0]), holder
+        vats = {number: vat_of(ref) for number, ref in dict.items(self._refs)}
+        outline = {
+            node: (x.shown, x.before, [(w.role, vats[w.number]) for w in x.workers])
+            for node, x in dict.items(self._layouts)
+        }
+        return self._state, self._retired, marks, outline, list(vats.values())
+
+
+def _call_all(refs: Refs, method: str, arguments: tuple[Any, ...], result: object) -> Promise[Any]:
+    return verbs.gather(getattr(ref, method)(*arguments) for ref in refs)
+
+
+def _freeze(roles: list[Refs], result: object) -> Promise[Any]:
+    return _call_all([ref for refs in roles for ref in refs], "freeze", (), None)
+
+
+def _total(totals: list[int | None]) -> int | None:
+    return None if None in totals else sum(filter(None, totals))

@@ -1,0 +1,52 @@
+"""What a deployment supplies to its workers: the code of each node, and where its workers are."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from anabranch.connectors.following import Share
+from anabranch.connectors.source import Source, Track
+from anabranch.flows.nodes import NodeSpec
+from anabranch.vats.local_classes import LocalClass
+from anabranch.vats.references import Ref
+from anabranch.vats.supplies import CodeName
+
+
+@dataclass
+class DeployedNode:
+    spec: NodeSpec
+    deployment: Any
+    count: int
+    workers: dict[int, Ref[Any]]
+    generation: int
+    """Changes when the node gets new workers, so that senders forget how they routed to it."""
+
+
+class JobCode(NamedTuple):
+    nodes: dict[str, DeployedNode]
+    number: int
+    """Counts the job's deployments."""
+    next_worker: int
+    controller: Ref[Any]
+    classes: list[LocalClass]
+
+
+@dataclass
+class ReaderInput:
+    """A reader's share. It is supplied apart, since it may hold the records themselves."""
+
+    source: Source[Any]
+    tracks: list[tuple[Hashable, Track]]
+    way: str
+    share: Share
+    patience: float
+    open: list[tuple[int, Any]] = field(default_factory=list)
+    """In a host: its follower while no effect is using it, and the fetch that comes next."""
+
+
+def supply_name(job: str) -> CodeName:
+    return (f"The workflow {job!r}",)
+
+
+def reading_name(job: str, reader: int) -> CodeName:
+    return (*supply_name(job), str(reader))

@@ -1,0 +1,1 @@
+"""What a job's workers count, and the status that is made from it."""

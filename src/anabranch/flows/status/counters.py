@@ -1,0 +1,57 @@
+"""What one worker has counted, for a job's status."""
+
+import contextlib
+import logging
+import random
+from collections import Counter
+from typing import Any
+
+from anabranch.flows.callbacks import has
+from anabranch.flows.nodes import NodeSpec
+from anabranch.flows.status.hotkeys import HotKeys
+from anabranch.vats.scope import thread
+
+NodeCounts = dict[tuple[str, str], int]
+"""By (node, what): in, out, late, sent to its workers, or processed by them."""
+_SAMPLE, _LONGEST_GAP = 16, 10_000
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.counts: NodeCounts = {}
+        self.troubles: dict[str, str] = {}
+        """Why it waits for a node's source or sink."""
+        self.asked_at: dict[str, float] = {}
+        """When it asked one that has yet to answer."""
+        self._sampled_at: dict[str, int] = {}
+        self._keys: dict[str, HotKeys] = {}
+
+    def add(self, node: str, what: str, count: int) -> None:
+        self.counts[node, what] = self.counts.get((node, what), 0) + count
+
+    def note_trouble(self, job: str, node: str, trouble: str | None) -> None:
+        if trouble and node not in self.troubles:
+            thread.scope.notify(logging.WARNING, f"The job {job!r} is waiting: {trouble}")
+        if trouble is None:
+            self.troubles.pop(node, None)
+        else:
+            self.troubles[node] = trouble
+
+    def enter(self, spec: NodeSpec, port: str, records: list[Any]) -> None:
+        """Count records that come to a node, and look at the keys of a few."""
+        self.add(spec.name, "in", size := len(records))
+        total = self.counts[spec.name, "in"]
+        weight = total - self._sampled_at.get(spec.name, 0)
+        if weight >= min(total // 64, _LONGEST_GAP) and has(
+            operation := spec.operation.on(port), "key"
+        ):
+            self._sampled_at[spec.name] = total
+            sample = records if size <= _SAMPLE else random.Random(total).sample(records, _SAMPLE)
+            with contextlib.suppress(Exception):  # the strategy will meet the error too
+                keys = Counter(f"{operation.key(record)!r:.80}" for record in sample)
+                weighted = {key: n * weight / len(sample) for key, n in keys.items()}
+                self._keys.setdefault(spec.name, HotKeys(24)).add(weighted)
+
+    def hot_keys(self) -> dict[str, dict[str, float]]:
+        """Give each node's commonest keys, with their shares of what this worker sent there."""
+        return {node: keys.above(0.01) for node, keys in self._keys.items()}

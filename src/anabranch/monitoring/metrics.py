@@ -1,0 +1,113 @@
+"""`ab.monitor`: Prometheus metrics and a health check, which need no key and no extra."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+
+from anabranch.base.errors import Error, UsageError
+from anabranch.flows.status.report import JobStatus, read_jobs
+from anabranch.monitoring.pages import Page, Pages
+from anabranch.vats.cluster import Cluster
+
+MetricSample = tuple[str, dict[str, str], float]
+_HELP = {
+    "store_up": "Whether the store answers.",
+    "host_up": "Whether the host is running, with no trouble.",
+    "host_restarts_total": "Times that the host was replaced.",
+    "commits_total": "Commits of the host's present life.",
+    "commit_bytes_total": "Bytes of messages, state and promises in them.",
+    "commit_seconds_total": "Time spent in them.",
+    "refused_hosts_total": "Hosts that tried to commit after they were replaced.",
+    "vats": "Vats in the store.",
+    "held_vats": "Vats that are paused or asleep.",
+    "messages": "Messages that are committed and have not run.",
+    "timers": "Timers that are set.",
+    "effects": "Effects that are waiting or running.",
+    "job_state": "1 for the state that the job is in.",
+    "records_in_total": "Records that reached the node.",
+    "records_out_total": "Records that it emitted.",
+    "late_records_total": "Records that were too late for it.",
+    "backlog": "Records on their way to its workers.",
+    "watermark_seconds": "Its event time.",
+}
+
+
+def monitor(cluster: Cluster, *, port: int = 0, host: str = "127.0.0.1") -> Pages:
+    """Serve /metrics and /health in the background. They show names and counts, never data."""
+    if not isinstance(cluster, Cluster):
+        raise UsageError(f"monitor takes an ab.Cluster, not {cluster!r:.60}.")
+    return Pages(lambda path, headers: _page(cluster, path), host, port)
+
+
+def _page(cluster: Cluster, path: str) -> Page:
+    if path == "/metrics":
+        return 200, "text/plain; version=0.0.4", _exposition(cluster)
+    if path == "/health":
+        problems = list(_problems(cluster))
+        text = json.dumps({"healthy": not problems, "problems": problems})
+        return 503 if problems else 200, "application/json", text + "\n"
+    return 404, "text/plain", "There are /metrics and /health.\n"
+
+
+def _problems(cluster: Cluster) -> Iterator[str]:
+    try:
+        for host in cluster.hosts():
+            if host.trouble or not host.pid:
+                yield f"{host.name}: {host.trouble or 'down'}"
+        with cluster.reading() as store:
+            store.refusals()
+    except Error as error:
+        yield str(error)
+
+
+def _samples(cluster: Cluster) -> Iterator[MetricSample]:
+    reached = False
+    with contextlib.suppress(Error):
+        for host, meters in zip(cluster.hosts(), cluster.fleet.meters(), strict=False):
+            own = {"host": host.name}
+            yield "host_up", own, bool(host.pid and not host.trouble)
+            yield "host_restarts_total", own, host.restarts
+            yield "commits_total", own, meters.commits
+            yield "commit_bytes_total", own, meters.bytes
+            yield "commit_seconds_total", own, meters.seconds
+        status = cluster.status()
+        for name in ("vats", "held_vats", "messages", "timers", "effects"):
+            yield name, {}, getattr(status, name)
+        with cluster.reading() as store:
+            refusals, jobs, reached = store.refusals(), read_jobs(store), True
+        yield "refused_hosts_total", {}, refusals
+        for job in jobs:
+            yield from _of_job(job)
+    yield "store_up", {}, reached
+
+
+def _of_job(status: JobStatus) -> Iterator[MetricSample]:
+    for state in ("running", "waiting", "paused", "stopped", "finished"):
+        yield "job_state", {"job_name": status.name, "state": state}, status.state == state
+    for node in status.nodes.values():
+        own = {"job_name": status.name, "node": node.name}
+        yield "records_in_total", own, node.records_in
+        yield "records_out_total", own, node.records_out
+        yield "late_records_total", own, node.late
+        yield "backlog", own, node.backlog
+        if node.watermark is not None:
+            yield "watermark_seconds", own, node.watermark
+
+
+def _exposition(cluster: Cluster) -> str:
+    lines: dict[str, list[str]] = {name: [] for name in _HELP}
+    for name, labels, value in _samples(cluster):
+        inside = ",".join(f'{label}="{_escaped(text)}"' for label, text in labels.items())
+        number = repr(float(value)).replace("inf", "Inf")
+        lines[name].append(f"anabranch_{name}{inside and f'{{{inside}}}'} {number}\n")
+    return "".join(
+        f"# HELP anabranch_{name} {_HELP[name]}\n"
+        f"# TYPE anabranch_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
+        + "".join(own)
+        for name, own in lines.items()
+        if own
+    )
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")

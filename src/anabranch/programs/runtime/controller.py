@@ -1,0 +1,131 @@
+"""The vat that stands for a service. It passes on the calls of vats and streams, and holds them
+back while the workers drain and their state moves."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import UnknownMethodError
+from anabranch.base.stored import HasOldFields
+from anabranch.programs.runtime.batches import WorkerCalls, calls_in, divide, merge_outcomes
+from anabranch.programs.runtime.loading import LoadedProgram, RouteStamp, supply_name
+from anabranch.programs.runtime.worker import ProgramWorker
+from anabranch.vats import verbs
+from anabranch.vats.containers import List
+from anabranch.vats.references import Promise, Ref, vat_of
+from anabranch.vats.supplies import supplied
+
+
+class StoredService(NamedTuple):
+    workers: list[int]
+    fields: dict[str, str]
+
+
+class ServiceEntry(HasOldFields):
+    """What a reference to the service leads to. It has the program's methods, and no others."""
+
+    def __init__(self, controller: "ServiceController") -> None:
+        self._controller = controller
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: self._controller._admit("_call", name, args, kwargs)
+
+
+class ServiceController(HasOldFields):
+    def __init__(self, service: str) -> None:
+        self._service, self._entry = service, verbs.export(ServiceEntry(self))
+        self._workers: list[Ref[Any]] = []
+        self._fields: dict[str, str] = {}
+        self._turn = self._closings = 0
+        self._waiting: List[tuple[str, tuple[Any, ...], Ref[Any]]] = List()
+        self._settled: Promise[Any] | None = None
+        self._closed = True
+
+    def feed(self, name: str, stamp: RouteStamp, parts: list[WorkerCalls], wanted: bool) -> Any:
+        """Answer with the outcomes of each part."""
+        return self._admit("_feed", name, stamp, parts, wanted)
+
+    def close(self) -> Promise[Any]:
+        """Take no more calls, and answer when those that were taken are done."""
+        self._closed, self._closings = True, self._closings + 1
+        return verbs.when(verbs.gather([self._settled]), self._drain)
+
+    def open(self) -> None:
+        self._closed = False
+        for method, arguments, resolver in self._waiting:
+            try:
+                verbs.when(getattr(self, method)(*arguments), resolver.resolve, resolver.reject)
+            except UnknownMethodError as error:
+                resolver.reject(error)
+        self._waiting.clear()
+
+    def settle(self, count: int, fields: dict[str, str]) -> Promise[Any]:
+        """Bring the workers to this number, with these fields, and open again."""
+        closed = self.close()
+        self._settled = verbs.when(closed, partial(self._grow, count, fields))
+        return verbs.when(self._settled, partial(self._reopen, self._closings))
+
+    def _drain(self, result: object) -> Promise[Any]:
+        return verbs.gather(worker.idle() for worker in self._workers)
+
+    def _grow(self, count: int, fields: dict[str, str], result: object) -> Promise[Any]:
+        old = self._workers[:]
+        self._workers += [
+            verbs.spawn(ProgramWorker, self._service, n, host=n) for n in range(len(old), count)
+        ]
+        peers, known, self._fields = self._workers[:count], list(self._fields), fields
+        ready = verbs.gather(worker.set_up(peers, known) for worker in self._workers)
+        return verbs.when(ready, partial(self._move, old if len(old) != count else [], count))
+
+    def _move(self, old: list[Ref[Any]], count: int, result: object) -> Promise[Any]:
+        moved = verbs.gather(worker.move(self._workers[:count]) for worker in old)
+        return verbs.when(moved, partial(self._shrink, count))
+
+    def _shrink(self, count: int, result: object) -> None:
+        while len(self._workers) > count:
+            verbs.destroy(self._workers.pop())
+
+    def _reopen(self, closing: int, result: object) -> tuple[Ref[Any], list[Ref[Any]]]:
+        if closing == self._closings:
+            self.open()
+        return self._entry, self._workers
+
+    def _admit(self, method: str, *arguments: Any) -> Any:
+        if not self._closed:
+            return getattr(self, method)(*arguments)
+        done, resolver = verbs.promise()
+        self._waiting.append((method, arguments, resolver))
+        return done
+
+    def _router(self) -> LoadedProgram:
+        router: LoadedProgram = supplied(supply_name(self._service)).router
+        return router
+
+    def _call(self, name: str, args: Any, kwargs: Any) -> Promise[Any]:
+        self._turn += 1
+        (worker,), stamp = self._router().route(
+            name, [args], kwargs, len(self._workers), 0, self._turn
+        )
+        return self._workers[worker].call(name, stamp, args, kwargs)
+
+    def _feed(
+        self, name: str, stamp: RouteStamp, parts: list[WorkerCalls], wanted: bool
+    ) -> Promise[Any]:
+        """The sender has routed the calls, so as a rule they pass through unread."""
+        count = len(self._workers)
+        if stamp == (self._router()[name].method.version, count):
+            return verbs.gather(
+                self._workers[n].feed(name, stamp, data, wanted) for n, data in parts
+            )
+        answers = []
+        for _, data in parts:
+            workers, stamp, own = divide(self._router(), name, calls_in(data), count, 0)
+            sent = verbs.gather(
+                self._workers[n].feed(name, stamp, calls, wanted) for n, calls in own
+            )
+            answers.append(verbs.when(sent, partial(merge_outcomes, workers)))
+        return verbs.gather(answers)
+
+    def _summarise(self) -> Any:
+        return [vat_of(worker) for worker in self._workers], self._fields

@@ -1,0 +1,303 @@
+"""The vat of one worker: a share of each partitioned field, and a replica of each partial one.
+
+A call's answer comes back along the hops that it took, so the worker on which it started knows
+when it is done. Batches from streams wait in a queue, and are worked off a slice to each commit,
+so that a query never stands behind them.
+"""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from anabranch.base.failures import Failure
+from anabranch.base.keys import stable_hashes
+from anabranch.base.stored import HasOldFields
+from anabranch.programs.elements import Partitioned, tracked, untracked
+from anabranch.programs.runtime.batches import calls_in
+from anabranch.programs.runtime.executor import CallProgress, Executor, WorkerShare
+from anabranch.programs.runtime.frames import pack, unpack
+from anabranch.programs.runtime.loading import LoadedMethod, ProgramCode, RouteStamp, supply_name
+from anabranch.vats import verbs
+from anabranch.vats.bulk import CallOutcome
+from anabranch.vats.containers import Dict, List
+from anabranch.vats.core.outcomes import Undo
+from anabranch.vats.references import Promise, Ref
+from anabranch.vats.scope import thread
+from anabranch.vats.supplies import supplied
+
+_SLICE_SECONDS, _SLICE_SECONDS_WITH_QUERIES = 0.05, 0.008
+_MOVED_AT_ONCE, _MESSAGE_BYTES = 2000, 1 << 22
+Outcomes = list[CallOutcome] | Promise[list[CallOutcome]]
+
+
+class ProgramWorker(HasOldFields):
+    def __init__(self, service: str, index: int) -> None:
+        self._service, self._own = service, WorkerShare(index)
+        self._peers: list[Ref[Any]] = []
+        self._open: Counter[tuple[str, int]] = Counter()
+        """Batches that started here and are on their way, by (method, version)."""
+        self._queue: List[tuple[str, RouteStamp, bytes, bool, Ref[Any]]] = List()
+        self._done, self._answers, self._chunk = 0, list[Any](), 1
+        """Of the first batch in the queue."""
+        self._asked_at = 0.0
+        self._idle_waiters: list[Ref[Any]] = []
+        self._running: tuple[ProgramCode, Executor] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        supplied(supply_name(self._service))  # without the code, sleep now
+
+    def _executor(self) -> Executor:
+        supply: ProgramCode = supplied(supply_name(self._service))
+        if self._running is None or self._running[0] is not supply:
+            self._running = supply, Executor(supply.graph, self._own)
+        return self._running[1]
+
+    # Calls
+
+    def call(self, name: str, stamp: RouteStamp, args: Any, kwargs: Any) -> Any:
+        if len(self._queue):
+            self._asked_at = verbs.now()
+        outcomes = self._start(name, stamp, [args], kwargs, True)
+        return verbs.when(outcomes, _only) if isinstance(outcomes, Promise) else _only(outcomes)
+
+    def feed(
+        self, name: str, stamp: RouteStamp, calls: bytes, wanted: bool
+    ) -> Promise[list[CallOutcome]]:
+        """Answer with the failures, and if they are `wanted`, with the results."""
+        done, resolver = verbs.promise()
+        self._queue.append((name, stamp, calls, wanted, resolver))
+        if len(self._queue) == 1:
+            self._work_later()
+        return done
+
+    def hop(self, name: str, clock: int, frames: list[bytes], wanted: bool) -> Outcomes:
+        executor, progress = self._arrive(clock), CallProgress()
+        method = executor.code[name]
+        for frame in frames:
+            executor.advance(method, unpack(method, frame), wanted, progress)
+        return self._send(method, progress, wanted)
+
+    def part(self, name: str, clock: int, task: int, arguments: tuple[Any, ...]) -> Any:
+        executor = self._arrive(clock)
+        if len(self._queue):
+            self._asked_at = verbs.now()
+        try:
+            return executor.part(executor.code[name], task, arguments)
+        except Exception as error:
+            raise executor.code[name].failure(error).exception(thread.scope) from None
+
+    def _arrive(self, clock: int) -> Executor:
+        self._own.clock = max(self._own.clock, clock)
+        return self._executor()
+
+    def _start(
+        self, name: str, stamp: RouteStamp, calls: Any, kwargs: Any, wanted: bool
+    ) -> Outcomes:
+        method = (executor := self._executor()).code[name]
+        routed = stamp == (method.method.version, self._own.count)
+        outcomes = self._send(method, executor.start(method, calls, kwargs, routed, wanted), wanted)
+        if not isinstance(outcomes, Promise):
+            return outcomes
+        self._open[which := (name, method.method.version)] += 1
+        return verbs.when(outcomes, partial(self._ended, which))
+
+    def _ended(self, which: tuple[str, int], outcomes: list[CallOutcome]) -> list[CallOutcome]:
+        self._open -= Counter([which])
+        self._answer_if_idle()
+        return outcomes
+
+    def _send(self, method: LoadedMethod, progress: CallProgress, wanted: bool) -> Outcomes:
+        """The promise is never broken: a turn that cannot be committed fails its calls."""
+        name, clock, later = method.method.name, self._own.clock, list[Promise[Any]]()
+        for worker, leaving in progress.leaving.items():
+            size = max(1, len(leaving) * _MESSAGE_BYTES // sum(len(data) for _, data in leaving))
+            for start in range(0, len(leaving), size):
+                calls, frames = zip(*leaving[start : start + size], strict=True)
+                sent = self._peers[worker].hop(name, clock, frames, wanted)
+                later.append(verbs.when(sent, None, partial(_failed, calls)))
+        for frame in progress.gathering:
+            task = method.tasks[frame.task]
+            assert task.gather is not None
+            try:
+                then = partial(self._gathered, name, pack(method, frame), wanted)
+            except Exception as error:
+                progress.outcomes += _failed([frame.call], error)
+                continue
+            given = dict(zip(task.live, frame.variables, strict=True))
+            arguments = tuple(map(given.__getitem__, task.gather.arguments))
+            parts = verbs.gather(
+                peer.part(name, clock, frame.task, arguments) for peer in self._peers
+            )
+            later.append(verbs.when(verbs.when(parts, then), None, partial(_failed, [frame.call])))
+        if not later:
+            return progress.outcomes
+        if len(later) == 1 and not progress.outcomes:
+            return later[0]
+        return verbs.when(verbs.gather([progress.outcomes, *later]), _flattened)
+
+    def _gathered(self, name: str, frame: bytes, wanted: bool, parts: list[Any]) -> Outcomes:
+        method, progress = (executor := self._executor()).code[name], CallProgress()
+        resumed = executor.resume(method, unpack(method, frame), parts)
+        executor.advance(method, resumed, wanted, progress)
+        return self._send(method, progress, wanted)
+
+    # The queue
+
+    def _work_later(self, careful: bool = False) -> None:
+        verbs.when(verbs.after(0, self._work, careful), None, partial(self._slice_failed, careful))
+
+    def _work(self, careful: bool) -> None:
+        """If `careful`, it takes one call."""
+        queried = verbs.now() < self._asked_at + 1
+        budget = _SLICE_SECONDS_WITH_QUERIES if queried else _SLICE_SECONDS
+        until, calls = verbs.now() + budget, None
+        while len(self._queue):
+            name, stamp, data, wanted, _ = self._queue[0]
+            calls = calls_in(data) if calls is None or not self._done else calls
+            chunk, start = (
+                calls[self._done : self._done + (1 if careful else self._chunk)],
+                verbs.now(),
+            )
+            try:
+                outcomes = self._start(name, stamp, chunk, {}, wanted)
+            except Exception as error:  # the method is gone
+                outcomes = _failed(range(len(chunk)), error)
+            self._took(outcomes, len(chunk), len(calls))
+            each = (verbs.now() - start) / len(chunk)
+            self._chunk = max(1, min(4 * self._chunk, 5000, int(budget / 2 / (each or 1e-9))))
+            if careful or verbs.now() >= until:
+                break
+        self._go_on(careful and self._done > 0)
+
+    def _slice_failed(self, careful: bool, error: Exception) -> None:
+        """A slice could not be committed. Go on one call at a time, to find the one at fault."""
+        if careful:
+            self._took(_failed([0], error), 1, len(calls_in(self._queue[0][2])))
+        self._go_on(not careful)
+
+    def _took(self, outcomes: Outcomes, count: int, total: int) -> None:
+        if isinstance(outcomes, Promise) or outcomes:
+            self._answers += [self._done, outcomes]
+        self._done += count
+        if self._done >= total:
+            resolver, answers = self._queue.pop(0)[-1], self._answers
+            self._done, self._answers = 0, []
+            if any(isinstance(answer, Promise) for answer in answers):
+                verbs.when(verbs.when(verbs.gather(answers), _renumbered), resolver.resolve)
+            else:
+                resolver.resolve(_renumbered(answers))
+
+    def _go_on(self, careful: bool) -> None:
+        if len(self._queue):
+            self._work_later(careful)
+        self._answer_if_idle()
+
+    # Deployments
+
+    def idle(self) -> Promise[None]:
+        """Answer when all the calls that have come here are done."""
+        done, resolver = verbs.promise()
+        self._idle_waiters.append(resolver)
+        self._answer_if_idle()
+        return done
+
+    def _answer_if_idle(self) -> None:
+        while self._idle_waiters and not self._open and not len(self._queue):
+            self._idle_waiters.pop().resolve()
+
+    def set_up(self, peers: list[Ref[Any]], known: list[str]) -> None:
+        """Make the fields that are missing. One that other workers `known` starts with no keys."""
+        own, elements = self._own, self._executor().elements
+        self._peers, own.count, self._running = peers, len(peers), None
+        for name in [name for name in own.fields if name not in elements]:
+            del own.fields[name]
+        for name, element in elements.items():
+            if not isinstance(element, Partitioned):
+                if name not in own.fields:
+                    own.fields[name] = tracked(element.factory())
+                continue
+            if element.ordered and element.has_order:
+                own.orders.setdefault(name, Dict())
+            if name not in own.fields:
+                own.fields[name] = element.new_shard()
+                first = [] if name in known else list(element.split(element.factory()))
+                entries = [(n - len(first), *piece) for n, piece in enumerate(first)]
+                self.take(name, _by_owner(entries, own.count).get(own.index, []))
+        for name in [n for n in own.orders if not getattr(elements.get(n), "ordered", False)]:
+            del own.orders[name]
+
+    def move(self, peers: list[Ref[Any]]) -> Promise[Any]:
+        """Send each key to its owner among the new workers; and if this is none, the replicas."""
+        own, sent = self._own, []
+        for name, element in self._executor().elements.items():
+            if not isinstance(element, Partitioned):
+                if own.index >= len(peers):
+                    sent.append(
+                        peers[own.index % len(peers)].merge(name, untracked(own.fields[name]))
+                    )
+                continue
+            order = own.orders.get(name, {})
+            entries = [
+                (dict.get(order, k, 0), k, piece) for k, piece in element.pieces(own.fields[name])
+            ]
+            for worker, moving in _by_owner(entries, len(peers)).items():
+                if worker != own.index:
+                    for start in range(0, len(moving), _MOVED_AT_ONCE):
+                        sent.append(
+                            peers[worker].take(name, moving[start : start + _MOVED_AT_ONCE])
+                        )
+                    element.remove(own.fields[name], [key for _, key, _ in moving])
+                    for _, key, _ in moving:
+                        order.pop(key, None)
+        return verbs.gather(sent)
+
+    def take(self, name: str, entries: list[tuple[int, Any, Any]]) -> None:
+        element = self._executor().elements[name]
+        assert isinstance(element, Partitioned)
+        element.put(self._own.fields[name], [entry[1:] for entry in entries])
+        if name in self._own.orders:
+            self._own.orders[name].update((key, inserted) for inserted, key, _ in entries)
+
+    def merge(self, name: str, replica: Any) -> None:
+        merge, own = self._executor().elements[name].merge, untracked(self._own.fields[name])
+        try:
+            assert merge is not None
+            merged = merge(own, replica)
+        except Exception as error:
+            raise Undo(f"the merge of {name} failed") from error
+        self._own.fields[name] = tracked(own if merged is None else merged)
+
+    def _summarise(self) -> Any:
+        return dict(self._open)
+
+
+def _only(outcomes: list[CallOutcome]) -> Any:
+    ((_, succeeded, result),) = outcomes
+    if not succeeded:
+        raise result.exception(thread.scope)
+    return result
+
+
+def _failed(calls: Any, error: Exception) -> list[CallOutcome]:
+    return [(call, False, Failure.of(error, thread.scope)) for call in calls]
+
+
+def _flattened(lists: list[Any]) -> list[CallOutcome]:
+    return [outcome for outcomes in lists for outcome in outcomes]
+
+
+def _renumbered(answers: list[Any]) -> list[CallOutcome]:
+    """They alternate: the number of a chunk's first call, and its outcomes."""
+    pairs = zip(answers[::2], answers[1::2], strict=True)
+    return [(first + call, *rest) for first, outcomes in pairs for call, *rest in outcomes]
+
+
+def _by_owner(entries: list[Any], count: int) -> dict[int, list[Any]]:
+    owned: dict[int, list[Any]] = {}
+    for entry, code in zip(entries, stable_hashes([entry[1] for entry in entries]), strict=True):
+        owned.setdefault(code % count, []).append(entry)
+    return owned

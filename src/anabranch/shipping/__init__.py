@@ -1,0 +1,1 @@
+"""Get the user's functions and classes to the processes that run them."""

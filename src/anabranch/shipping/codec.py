@@ -1,0 +1,267 @@
+"""Turn code and records into bytes for another process of the same job, and back.
+
+This is cloudpickle with two additions. A class that cannot be imported, such as one of `__main__`,
+keeps its identity: it travels under a token, and a process that has the class uses its own,
+untouched. And what cannot be pickled is named by its path.
+"""
+
+import functools
+import io
+import marshal
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+
+from anabranch.base import stored
+from anabranch.base.errors import ShippingError
+from anabranch.base.usercode import is_importable
+from anabranch.shipping import hints, module_settings
+from anabranch.shipping.bindings import CACHED_FUNCTION, originals
+from anabranch.shipping.culprit import find_culprit
+
+Parts = Sequence[tuple[str, object]]
+
+_CODE = (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION)
+PROCESS = os.urandom(8).hex()
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+class Codec:
+    """The pickling of one job in one process. Both directions keep the job's classes alive."""
+
+    def __init__(self, *, in_worker: bool = False, classes: Mapping[str, type] = {}) -> None:
+        self._in_worker = in_worker
+        self._by_token = dict(classes)
+        self._by_name: dict[str, type] = {}
+        self._packed: dict[type, tuple[str, str, bytes]] = {}
+
+    def pack(self, code: object, parts: Parts, *, whole_job: bool = True) -> bytes:
+        """Pickle functions with all that they capture. `parts` names what an error may blame."""
+        try:
+            try:
+                return self._pack(code, CodePickler, whole_job)
+            except Exception:
+                return self._pack(code, ImportingPickler, whole_job)
+        except Exception as error:
+            raise _diagnose(parts, error) from error
+
+    def unpack(self, data: bytes) -> Any:
+        unpickler = pickle.Unpickler(io.BytesIO(data))
+        code = unpickler.load()
+        for token, cls in unpickler.load():
+            _tokens.setdefault(cls, token)
+            self._by_token[token] = cls
+            self._by_name.setdefault(_name(cls), cls)
+        settings = unpickler.load()
+        if self._in_worker:
+            module_settings.adopt(settings, self.dumps, self.loads)
+        return code
+
+    def dumps(self, records: object) -> bytes:
+        file = io.BytesIO()
+        try:
+            _RecordPickler(file, self).dump(records)
+        except ShippingError:
+            raise
+        except Exception as error:
+            raise _diagnose([("records", records)], error) from error
+        return file.getvalue()
+
+    def loads(self, data: bytes) -> Any:
+        return stored.ReplacingUnpickler(data, _class_of_job, self._find_class).load()
+
+    def _pack(self, code: object, kind: "type[CodePickler]", whole_job: bool) -> bytes:
+        file = io.BytesIO()
+        pickler = kind(file)
+        pickler.dump(code)
+        met = pickler.met[:]
+        pickler.dump([(_token(cls), cls) for cls in met if _travels_by_value(cls)])
+        pickler.dump(module_settings.settings_of(met, self._dump_setting) if whole_job else [])
+        return file.getvalue()
+
+    def _dump_setting(self, value: object, met: list[Any]) -> bytes:
+        pickler = _RecordPickler(file := io.BytesIO(), self)
+        pickler.dump(value)
+        met += pickler.met
+        return file.getvalue()
+
+    def _describe_class(self, cls: type) -> tuple[str, str, bytes]:
+        if cls not in self._packed:
+            data = self.pack(cls, [(f"The class {cls.__name__}", cls)], whole_job=False)
+            self._packed[cls] = (_token(cls), _name(cls), data)
+        return self._packed[cls]
+
+    def _find_class(self, token: str, name: str, data: bytes) -> type:
+        if token not in self._by_token:
+            # A warm worker may hold the class as an earlier job left it, so it loads it afresh.
+            cls = None if self._in_worker else _classes.get(token)
+            self._by_token[token] = cls or self._namesake(token, name) or self.unpack(data)
+        cls = self._by_token[token]
+        if self._in_worker and _tokens.get(cls) == token:
+            self._packed.setdefault(cls, (token, name, data))
+        return cls
+
+    def _namesake(self, token: str, name: str) -> type | None:
+        """For a class of `__main__` that an earlier run saved, this run's class of that name."""
+        cls = (self._by_name if self._in_worker else _classes_of_main()).get(name)
+        if cls is None or not name.startswith("__main__:"):
+            return None
+        return cls if _origin(_token(cls)) != _origin(token) else None
+
+
+def known_classes() -> dict[str, type]:
+    """Give this process's classes that travel by value, for a `Codec` elsewhere, by token."""
+    return dict(_classes)
+
+
+def _token(cls: type) -> str:
+    if cls not in _tokens:
+        _tokens[cls] = f"{PROCESS}-{os.urandom(8).hex()}"
+        _classes[_tokens[cls]] = cls
+    return _tokens[cls]
+
+
+def _origin(token: str) -> str:
+    return token.partition("-")[0]
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__name__}"
+
+
+def _classes_of_main() -> dict[str, type]:
+    defined = vars(sys.modules["__main__"]).values()
+    return {_name(value): value for value in defined if isinstance(value, type)}
+
+
+def _travels_by_value(thing: object) -> bool:
+    return isinstance(thing, type) and thing.__module__ != "builtins" and not is_importable(thing)
+
+
+def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _is_single_dispatch(thing: Any) -> bool:
+    return isinstance(thing, types.FunctionType) and {"registry", "dispatch"} <= vars(thing).keys()
+
+
+def _register(function: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+
+
+def _reduce_cached_property(attribute: Any) -> tuple[Any, ...]:
+    """Before Python 3.12 it holds a lock."""
+    return functools.cached_property, (attribute.func,), {"attrname": attribute.attrname}
+
+
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """cloudpickle drops the file's name, which tracebacks need."""
+    return marshal.loads, (marshal.dumps(code),)
+
+
+def _class_of_job(token: str, name: str, data: bytes) -> type:
+    """Stands in a pickle for `Codec._find_class`."""
+    return Codec()._find_class(token, name, data)
+
+
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        # cloudpickle's ChainMap would cost two failed look-ups in Python for each instance.
+        self.dispatch_table = {}
+        for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
+            self.dispatch_table.update(table)
+        self.dispatch_table[types.CodeType] = _reduce_code
+        self.dispatch_table[functools.cached_property] = _reduce_cached_property
+        self.dispatch_table.update(hints.REDUCERS)
+        super().__init__(file, protocol=5)
+        self.met: list[Any] = []
+        """The functions, classes and modules that were pickled."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, _CODE):
+            self.met.append(thing)
+        if isinstance(thing, stored.PICKLED_BY_NAME) and (name := stored.name_of(thing)):
+            return stored.find, (name,)
+        if _is_single_dispatch(thing) and not is_importable(thing):
+            return (
+                functools.singledispatch,
+                (thing.__wrapped__,),
+                dict(thing.registry),
+                None,
+                None,
+                _register,
+            )
+        if type(thing) is CACHED_FUNCTION and not is_importable(thing):
+            return _cache_again, (thing.__wrapped__, thing.cache_parameters())
+        try:
+            return super().reducer_override(thing)
+        except NameError:
+            if not isinstance(thing, types.FunctionType):
+                raise
+            return super().reducer_override(hints.with_plain_annotations(thing))
+
+
+class ImportingPickler(CodePickler):
+    """Lets the worker import a function whose module holds, say, a lock or a connection."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        original = originals.get(thing) if isinstance(thing, types.FunctionType) else None
+        if is_importable(original) and _failure(thing, CodePickler):
+            return hints.same, (original,)
+        return super().reducer_override(thing)
+
+
+class _RecordPickler(CodePickler):
+    def __init__(self, file: io.BytesIO, codec: Codec) -> None:
+        super().__init__(file)
+        self._codec = codec
+
+    def reducer_override(self, thing: Any) -> Any:
+        if not callable(thing):
+            return NotImplemented
+        if _travels_by_value(thing):
+            return _class_of_job, self._codec._describe_class(thing)
+        return super().reducer_override(thing)
+
+
+def _failure(thing: object, kind: type[CodePickler] = ImportingPickler) -> Exception | None:
+    try:
+        kind(io.BytesIO()).dump(thing)
+    except Exception as error:
+        return error
+    return None
+
+
+def _diagnose(parts: Parts, error: Exception) -> ShippingError:
+    owner, thing = next(((name, part) for name, part in parts if _failure(part)), ("The job", None))
+    path, thing = find_culprit(thing, fails_alone)
+    reason = _failure(thing) or error
+    if owner == "records":
+        return ShippingError(
+            f"A record cannot be sent to another process: records{path} is a "
+            f"{type(thing).__qualname__} ({reason}).\n"
+            'Turn it into plain data first, or run with .with_engine("inline").'
+        )
+    what = f"{path.lstrip('.') or 'it'} is a {type(thing).__qualname__}"
+    return ShippingError(
+        f"{owner} cannot be sent to the workers: {what} ({reason}).\n"
+        "Create that object inside the function, capture only the values you need from it, "
+        'or run with .with_engine("inline").'
+    )
+
+
+def fails_alone(thing: object, ancestors: set[int]) -> bool:
+    class Probe(ImportingPickler):
+        def persistent_id(self, part: object) -> int | None:
+            return 0 if id(part) in ancestors else None
+
+    return _failure(thing, Probe) is not None

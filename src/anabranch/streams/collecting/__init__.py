@@ -1,0 +1,1 @@
+"""Collectors, which reduce records to a result, and the loop source that they write."""

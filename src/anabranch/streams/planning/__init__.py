@@ -1,0 +1,1 @@
+"""Cut a plan into stages, and say how each stage gets its input."""

@@ -1,0 +1,91 @@
+"""Hand a plan to an engine that takes it whole, and feed later stages with what comes back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from anabranch.base.errors import UsageError
+from anabranch.connectors.sink import Sink
+from anabranch.streams.engine import Chooser, Engine
+from anabranch.streams.plan import Label, Plan, WithEngineStep
+from anabranch.streams.planning.feeds import as_they_come
+from anabranch.streams.planning.handoff import Carried
+from anabranch.streams.planning.pieces import EngineSource
+from anabranch.streams.planning.stages import Batches, Feed, Stage, Wave
+from anabranch.streams.registry import resolve
+from anabranch.streams.tasks import inlets
+
+if TYPE_CHECKING:
+    from anabranch.streams.running.job import BatchJob
+
+
+class Query(ABC):
+    """A plan whose records come back to the caller."""
+
+    endless: bool
+
+    @abstractmethod
+    def run(self, job: "BatchJob") -> Generator[list[Any], None, None]:
+        """Give the records in lists. Closing the generator leaves nothing behind."""
+
+
+class PlanEngine(Engine):
+    """An engine that runs no tasks, but takes the plan itself."""
+
+    @abstractmethod
+    def query(self, plan: Plan, inherited: Engine | None) -> Query: ...
+
+    @abstractmethod
+    def start(self, plan: Plan, sink: Any, name: str | None, drop: Iterable[str]) -> Any:
+        """Give the running job."""
+
+    @abstractmethod
+    def write(self, plan: Plan, sink: Sink[Any]) -> bool:
+        """Run it as a job to its end; or give False, to have it written as a query's records."""
+
+    def open(self, program: Any) -> NoReturn:
+        raise UsageError(f"{self} takes whole plans, so it cannot be chosen for one stage.")
+
+
+class Segment(NamedTuple):
+    """The steps up to `stop` that follow one choice of engine."""
+
+    engine: Engine | Chooser
+    named: bool
+    start: int
+    stop: int
+
+
+def segments(plan: Plan, inherited: Engine | None) -> list[Segment]:
+    changes = {n: s.engine for n, s in enumerate(plan.steps) if isinstance(s, WithEngineStep)}
+    stops = [*changes, len(plan.steps)]
+    found = [
+        Segment(where if isinstance(where, Chooser) else resolve(where), True, start + 1, stop)
+        for (start, where), stop in zip(changes.items(), stops[1:], strict=True)
+    ]
+    if 0 in changes:
+        return found
+    held = plan.source.engine if isinstance(plan.source, EngineSource) else None
+    return [Segment(resolve(held or inherited), held is not None, 0, stops[0]), *found]
+
+
+def plan_engine(plan: Plan) -> PlanEngine | None:
+    """Give the engine of the plan's end, if it takes whole plans."""
+    engine = segments(plan, None)[-1].engine
+    return engine if isinstance(engine, PlanEngine) else None
+
+
+class QueryFeed(Feed):
+    readable = True
+
+    def __init__(self, label: Label, query: Query) -> None:
+        self.label, self.description, self.endless = label, str(query), query.endless
+        self.inlet, self._query = partial(inlets.from_source, Carried()), query
+
+    def direct(self, job: "BatchJob", paced: bool) -> Batches:
+        return ((0, records) for records in job.owning(self._query.run(job)))
+
+    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+        parts = enumerate(records for _, records in self.direct(job, paced))
+        return as_they_come(parts, Carried(), stage, paced)

@@ -1,0 +1,1 @@
+"""Run the stages of a batch job from the client."""

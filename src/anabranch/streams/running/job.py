@@ -1,0 +1,260 @@
+"""Run stages on their engines, from the client. A job owns all that is temporary."""
+
+import contextlib
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from anabranch.base.chunks import chunked
+from anabranch.base.errors import WorkerLostError
+from anabranch.base.failures import Serializer
+from anabranch.base.sizes import MB
+from anabranch.base.system.locations import Location
+from anabranch.connectors.sink import Sink
+from anabranch.shipping.bindings import bind_late_names
+from anabranch.streams.collection import shipping_to
+from anabranch.streams.engine import Block, Done, Engine, Session, Task
+from anabranch.streams.planning.stages import Batches, Input, Stage, Wave, in_running_order
+from anabranch.streams.running.diverting import Diversions, SinkOutput
+from anabranch.streams.running.progress import ProgressDisplay
+from anabranch.streams.running.report import JobReport, StageReport, publish
+from anabranch.streams.tasks.context import TaskReport
+from anabranch.streams.tasks.frames import Frame, NoCodec, checked
+from anabranch.streams.tasks.program import Program, Work
+
+T = TypeVar("T")
+_PACED_TASKS_PER_WORKER = 4
+_IN_REPORT, _IN_ALL_REPORTS = 4 * MB, 256 * MB
+
+
+class TaskFailedError(Exception):
+    """Carries a task's error out through our generators, which would rewrite a StopIteration."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+@dataclass
+class TaskResult:
+    """A finished task."""
+
+    stage: Stage
+    report: TaskReport
+    blocks: Sequence[Block]
+    session: Session
+    codec: Serializer
+
+    @property
+    def rows(self) -> int:
+        return self.report.rows_out
+
+    @property
+    def summary(self) -> Any:
+        return self.report.summary
+
+    def block(self, output: int = 0) -> list[Input]:
+        """Give the output's block in a list, which is empty if the block is."""
+        rows = self.report.outputs[output]
+        return [Input(self.blocks[output], rows)] if rows else []
+
+    def frames(self, output: int = 0) -> Iterator[Frame]:
+        yield from self.report.early.pop(output, ())
+        for block, rows in self.block(output):
+            yield from checked(self.session.read(block), rows)
+
+    def payloads(self, output: int = 0) -> Iterator[Any]:
+        return (self.codec.loads(frame.payload) for frame in self.frames(output))
+
+
+class BatchJob:
+    """Use it as a context manager, and call `commit` on success.
+
+    Entering pickles all the code and checks the sinks of diverted records, before any work.
+    """
+
+    def __init__(self, last: Sequence[Stage], *, show_progress: bool = True) -> None:
+        self._stages = in_running_order(last)
+        for number, stage in enumerate(self._stages, 1):
+            stage.number = number
+        self._report = JobReport(
+            [StageReport(s.number, str(s.engine), str(s)) for s in self._stages]
+        )
+        self._show_progress = show_progress
+        self._programs: dict[Engine, tuple[Program, Serializer]] = {}
+        self._sessions: dict[Engine, Session] = {}
+        self._runs: weakref.WeakSet[Generator[Done, None, None]] = weakref.WeakSet()
+        self._scratch: Any = None
+        self._numbers = itertools.count(1)
+        self._earlier: list[StageReport] = []
+        self._stack = contextlib.ExitStack()
+        """Unwinds when the job ends, after its tasks have been stopped."""
+
+    def __enter__(self) -> Self:
+        self._started = time.perf_counter()
+        bind_late_names()
+        for engine in dict.fromkeys(stage.engine for stage in self._stages):
+            self._programs[engine] = self._program(engine)
+        with contextlib.ExitStack() as on_error:
+            on_error.push(self._stack)
+            self._diversions = Diversions((d for s in self._stages for d in s.diverts), self._stack)
+            if self._show_progress:
+                self._stack.callback(ProgressDisplay(self._report).close)
+            on_error.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._report.seconds = time.perf_counter() - self._started
+        if self._earlier:
+            self._report.stages[:] = self._earlier + [s for s in self._report.stages if s.tasks]
+        publish(self._report)
+        with self._stack:
+            for session in self._sessions.values():
+                self._stack.callback(
+                    session.close, interrupted=isinstance(error, KeyboardInterrupt)
+                )
+            for run in self._runs:  # not left to the garbage collector, in whichever thread
+                self._stack.callback(run.close)
+        if isinstance(error, TaskFailedError):
+            cause, context = error.error.__cause__, error.error.__context__
+            try:
+                raise error.error
+            finally:  # as it was raised in the task, not as a consequence of its carrier
+                error.error.__context__ = context if cause is None else cause
+
+    def output(self, sink: Sink[Any]) -> SinkOutput:
+        return self._diversions.begin(sink)
+
+    def side_output(self, sink: Sink[Any]) -> SinkOutput:
+        """Begin an output that `commit` commits."""
+        return self._diversions.beside(sink)
+
+    def owning(self, generator: Generator[T, None, None]) -> Generator[T, None, None]:
+        """Have it closed when the job ends."""
+        self._stack.callback(generator.close)
+        return generator
+
+    def add_figures(self, figures: StageReport) -> None:
+        """Report work that was done before any stage."""
+        self._earlier.append(figures)
+
+    def commit(self) -> None:
+        self._diversions.commit()
+
+    def temporary_folder(self, within: Location | None) -> Location:
+        """Give a new folder that goes when the job ends, even if the client is killed."""
+        from anabranch.base.system.scratch import Scratch
+
+        if self._scratch is None:
+            self._scratch = Scratch()
+            self._stack.callback(self._scratch.close)
+        folder: Location = (within or self._scratch.folder) / f".anabranch-{os.urandom(8).hex()}"
+        if within:
+            self._scratch.claim(folder)
+        folder.make_folder()
+        return folder
+
+    def waves(self, stage: Stage, *, paced: bool) -> Iterator[Wave]:
+        for upstream in in_running_order([stage], blocking_only=True):
+            upstream.feed.prepare(self)
+        size, most = 1, _PACED_TASKS_PER_WORKER * stage.engine.parallelism()
+        for wave in stage.feed.waves(self, stage, paced):
+            for tasks in chunked(wave, most, first=size) if paced else filter(None, [wave]):
+                yield tasks
+                size = min(most, 2 * size)
+
+    def attempt(
+        self, stage: Stage, wave: Wave, arguments: tuple[Any, ...] = (), outputs: int = 1
+    ) -> Generator[TaskResult, None, None]:
+        """Run tasks, giving `arguments` to their outlet. A result counts once it is accepted."""
+        program, codec = self._programs[stage.engine]
+        outputs += bool(stage.diverts)
+        in_report = min(_IN_REPORT, _IN_ALL_REPORTS // len(wave))
+        tasks = []
+        for for_inlet, inputs, for_outlet in wave:
+            rows = [given.rows for given in inputs]
+            given_to = for_inlet, for_outlet + arguments
+            work = Work(stage.number, *given_to, rows, outputs, in_report, next(self._numbers))
+            tasks.append(Task(codec.dumps(work), [given.block for given in inputs], outputs))
+        if stage.engine not in self._sessions:
+            self._sessions[stage.engine] = stage.engine.open(program)
+        session, figures = self._sessions[stage.engine], self._report.stages[stage.number - 1]
+        figures.tasks = figures.tasks_done + len(tasks)
+        since = time.perf_counter()
+        try:
+            with contextlib.closing(session.run(tasks)) as finished:
+                self._runs.add(finished)
+                for done in finished:
+                    figures.seconds += (now := time.perf_counter()) - since
+                    since = now
+                    yield TaskResult(stage, codec.loads(done.report), done.blocks, session, codec)
+        except WorkerLostError as error:
+            error.add_note(f"In stage {stage.number}: {stage}")
+            raise
+
+    def accept(self, result: TaskResult) -> TaskResult:
+        """Raise the task's error, or count what it did."""
+        report = result.report
+        if isinstance(report.failure, BaseException):
+            raise TaskFailedError(report.failure)
+        if report.failure:
+            raise TaskFailedError(report.failure.exception(result.codec))
+        figures = self._report.stages[result.stage.number - 1]
+        figures.tasks_done += 1
+        figures.rows_in += report.rows_in
+        figures.rows_out += report.rows_out
+        figures.bytes_out += report.bytes_out
+        figures.bytes_spilled += report.bytes_spilled
+        figures.diverted += report.diverted.total()
+        if report.diverted:
+            self._diversions.add(report.diverted, result.payloads(len(report.outputs) - 1))
+        return result
+
+    def waves_of_results(
+        self,
+        stages: Sequence[Stage],
+        arguments: tuple[Any, ...] = (),
+        outputs: int = 1,
+        *,
+        paced: bool = False,
+    ) -> Iterator[Iterator[TaskResult]]:
+        for stage in stages:
+            for wave in self.waves(stage, paced=paced):
+                yield map(self.accept, self.attempt(stage, wave, arguments, outputs))
+
+    def results(
+        self,
+        stages: Sequence[Stage],
+        arguments: tuple[Any, ...] = (),
+        outputs: int = 1,
+        *,
+        paced: bool = False,
+    ) -> Iterator[TaskResult]:
+        """Run the stages, and give their tasks' results in the order of the stream."""
+        for results in self.waves_of_results(stages, arguments, outputs, paced=paced):
+            yield from results
+
+    def batches(self, stages: Sequence[Stage], *, paced: bool) -> Batches:
+        """Give the records of stages that end in `Deliver`."""
+        for stage in stages:
+            if stage.skipped:
+                yield from stage.feed.direct(self, paced)
+                continue
+            for result in self.results([stage], paced=paced):
+                for frame in result.frames():
+                    yield frame.tag, result.codec.loads(frame.payload)
+
+    def _program(self, engine: Engine) -> tuple[Program, Serializer]:
+        stages = [stage for stage in self._stages if stage.engine is engine]
+        code = {stage.number: stage.code() for stage in stages}
+        if engine.in_process:
+            return Program(code, None), NoCodec()
+        from anabranch.shipping.codec import Codec
+
+        codec = Codec()
+        parts = [part for stage in stages for part in stage.parts()]
+        with shipping_to(engine):
+            return Program(codec.pack(code, parts), engine.memory), codec

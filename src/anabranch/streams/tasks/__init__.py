@@ -1,0 +1,1 @@
+"""What runs on a worker. A task is an inlet, a fused loop and an outlet."""

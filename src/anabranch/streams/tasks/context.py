@@ -1,0 +1,185 @@
+"""What one attempt of one task knows and has done so far."""
+
+import contextlib
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from anabranch.base.errors import DivertLimitError, ReadError
+from anabranch.base.failures import Serializer
+from anabranch.base.sizes import MB, weigh
+from anabranch.connectors.source import BATCH, Place
+from anabranch.streams.plan import Divert, Label
+from anabranch.streams.tasks.frames import Frame, checked
+from anabranch.streams.tasks.spool import Spool
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 200
+_short.maxdict = _short.maxlist = _short.maxtuple = 12
+_short.maxlevel = 3
+
+
+@dataclass
+class TaskReport:
+    """What a task tells the client."""
+
+    outputs: list[int]
+    """For each output, the records that were emitted to its block."""
+    early: dict[int, list[Frame]] = field(default_factory=dict)
+    """For an output that is meant for the client, its first frames. The block has the rest."""
+    rows_in: int = 0
+    rows_out: int = 0
+    bytes_out: int = 0
+    bytes_spilled: int = 0
+    diverted: Counter[str] = field(default_factory=Counter)
+    summary: Any = None
+    failure: Any = None
+
+
+class TaskContext:
+    """The last output is for diverted records, if the stage diverts any."""
+
+    def __init__(
+        self,
+        codec: Serializer,
+        memory: int | None,
+        outputs: int,
+        in_report: int,
+        emit: Callable[[int, Frame], None],
+    ) -> None:
+        self.codec, self.memory, self._emit = codec, memory, emit
+        self.report = TaskReport([0] * outputs)
+        self.partition: Any = None
+        self.engine_error: Exception | None = None
+        self._blamed: BaseException | None = None
+        self._room_in_report = in_report
+        self._diverted: list[tuple[str, dict[str, Any]]] = []
+
+    def share(self, fraction: float, most: int | None = None) -> float:
+        """Give this fraction of the memory budget, but no more than `most`."""
+        limit = float("inf") if self.memory is None else self.memory * fraction
+        return min(limit, most or limit)
+
+    def frame(self, tag: Any, rows: int, weight: int, payload: object) -> Frame:
+        return Frame(tag, rows, weight, self.codec.dumps(payload))
+
+    def send(self, output: int, frame: Frame, *, to_client: bool = False) -> None:
+        size = 0 if self.memory is None else len(frame.payload)
+        self.report.bytes_out += size
+        self._room_in_report -= size if to_client else 0
+        if to_client and self._room_in_report >= 0:
+            self.report.early.setdefault(output, []).append(frame)
+        else:
+            self.report.outputs[output] += frame.rows
+            with self._engines_part():
+                self._emit(output, frame)
+
+    def receive(self, block: Iterable[Frame], rows: int | None) -> Iterator[Frame]:
+        return checked(self._moving(block), rows)
+
+    def _moving(self, block: Iterable[Frame]) -> Iterator[Frame]:
+        with self._engines_part():
+            yield from block
+
+    @contextlib.contextmanager
+    def _engines_part(self) -> Iterator[None]:
+        """An error in moving a block is the engine's own, to retry or report."""
+        try:
+            yield
+        except Exception as error:
+            self.engine_error = error
+            raise
+
+    @contextlib.contextmanager
+    def spool(self, fraction: float, frames: Iterable[Frame] = ()) -> Iterator[Spool]:
+        spool = Spool(None if self.memory is None else int(self.memory * fraction), frames)
+        try:
+            yield spool
+        finally:
+            self.report.bytes_spilled += spool.spilled
+            spool.close()
+
+    def blame(self, error: BaseException, label: Label, *lines: str) -> None:
+        """Note where an error happened. The innermost place to do so is the one that counts."""
+        if error is not self._blamed and isinstance(error, Exception):
+            self._blamed = error
+            error.add_note("\n  ".join([f"In the step {label}", *lines]))
+
+    def blame_record(
+        self, error: BaseException, label: Label, record: object, place: Place | None
+    ) -> None:
+        self.blame(
+            error, label, f"record: {_short.repr(record)}", *([f"from: {place}"] if place else [])
+        )
+
+    @contextlib.contextmanager
+    def blaming(self, label: Label) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.blame(error, label)
+            raise
+
+    def divert(
+        self, to: Divert, label: Label, error: Exception, record: object, place: Place | None
+    ) -> None:
+        self.report.diverted[to.id] += 1
+        if to.limit is not None and self.report.diverted[to.id] > to.limit:
+            raise too_many_diverted(to) from error
+        entry = diverted_entry(label, error, record, place)
+        self._diverted.append((to.id, entry))
+        if len(self._diverted) >= BATCH or weigh([entry]) > MB:
+            self.send_diverted()
+
+    def reject(self, to: Divert | None, label: Label, error: ReadError) -> None:
+        if to is None:
+            raise error
+        self.divert(to, label, error, error.text, place_of(error))
+
+    def send_diverted(self) -> None:
+        if self._diverted:
+            frame = self.frame(None, len(self._diverted), 0, self._diverted)
+            self.send(len(self.report.outputs) - 1, frame, to_client=True)
+            self._diverted = []
+
+
+def diverted_entry(
+    label: Label, error: Exception, record: object, place: Place | None
+) -> dict[str, Any]:
+    return {
+        "step": str(label),
+        "error": type(error).__name__,
+        "message": str(error),
+        "file": place.source if place else None,
+        "line": place.position if place else None,
+        "record": _as_json(record),
+    }
+
+
+def place_of(error: ReadError) -> Place | None:
+    return Place(error.file, error.line) if error.file and error.line is not None else None
+
+
+def too_many_diverted(to: Divert, example: dict[str, Any] | None = None) -> DivertLimitError:
+    error = DivertLimitError(
+        f"More than {to.limit} records failed, which is the limit of ab.divert.\n"
+        "Mend the input or the step, or raise limit=."
+    )
+    if example:
+        error.add_note("One of them failed in {step} with {error}: {message}".format(**example))
+    return error
+
+
+def _as_json(record: object) -> object:
+    """Give a copy that any sink can write: the record as JSON holds it, or else its repr."""
+    import json
+
+    from anabranch.connectors.files.jsonl import to_json
+
+    record = record._diverted_as() if hasattr(type(record), "_diverted_as") else record  # type: ignore[attr-defined]
+    try:
+        return json.loads(to_json(record))
+    except (TypeError, ValueError, RecursionError):
+        return repr(record)

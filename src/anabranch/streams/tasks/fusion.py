@@ -1,0 +1,260 @@
+"""Fuse a stage's steps and its outlet into one loop, as one would write it by hand.
+
+Records pass through one at a time, so laziness and the order of side effects are those of the
+plain loop. Nothing is recorded for errors on the way: the failing line of the loop names the step,
+its variables hold the record, and the position of the input's iterator gives the origin.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress, islice, repeat
+from operator import length_hint
+from typing import Any
+
+from anabranch.base.errors import ShippingError, UsageError
+from anabranch.connectors.source import BATCH, Place, SourceBatch
+from anabranch.streams.collecting.code import Code
+from anabranch.streams.plan import (
+    FilterStep,
+    FlatMapStep,
+    Label,
+    MapBatchesStep,
+    PeekStep,
+    RecordStep,
+    StatefulMapStep,
+)
+from anabranch.streams.tasks.context import TaskContext
+
+_MOST_NESTED_LOOPS = 10  # Python compiles at most 20 nested blocks
+_UNPACED_RECORDS = 16 * BATCH
+
+
+class EnoughError(Exception):
+    """Raised by an outlet that needs no more records."""
+
+
+class Outlet(ABC):
+    """The end of a loop. It lives for one attempt of one task."""
+
+    stride = 2 * BATCH
+    """After how many records `relieve` should be called again."""
+
+    def __init__(self, context: TaskContext, label: Label) -> None:
+        self.context, self.label = context, label
+
+    @abstractmethod
+    def emit(self, code: Code, record: str) -> None:
+        """Write the statements that take the variable `record`."""
+
+    def emit_all(self, code: Code, records: str) -> str | None:
+        """Give a statement that takes a whole list, if there is a faster one."""
+        return None
+
+    def relieve(self) -> None:  # noqa: B027
+        """Send on what has piled up. Containers that the loop holds must be emptied in place."""
+
+    def end_partition(self) -> None:  # noqa: B027
+        pass
+
+    def finish(self) -> Any:
+        """Send on the rest, and give a summary for the client."""
+        return None
+
+    def abandon(self) -> None:  # noqa: B027
+        pass
+
+
+class Loop:
+    def __init__(self, steps: Sequence[RecordStep], outlet: Outlet, context: TaskContext) -> None:
+        cut = _first_cut(steps)
+        self._next: _Rebatch | None = None
+        if cut < len(steps):
+            outlet = self._next = _Rebatch(self, steps[cut:], outlet, context)
+        self._outlet, self._context = outlet, context
+        self._batch: SourceBatch = SourceBatch([])
+        self._rest: Iterator[Any] = iter(())
+        self._ticks = chain.from_iterable(self._strides())
+        self._code = code = Code()
+        code.add(f"room = {_UNPACED_RECORDS}")
+        code.enter("for record in records:")
+        record = "record"
+        for index, step in enumerate(steps[:cut]):
+            code.blame = (step.label, record)
+            record = self._emit(step, record, is_last=index == cut - 1)
+        code.blame = (outlet.label, record)
+        outlet.emit(code, record)
+        self._run, self._blames = code.compile("records")
+
+    def begin_partition(self) -> None:
+        for hook in self._code.on_partition:
+            hook(self._context.partition)
+        if self._next:
+            self._next.loop.begin_partition()
+
+    def feed(self, batch: SourceBatch) -> None:
+        self._batch, self._rest = batch, iter(batch.records)
+        outlet = self._outlet
+        while left := length_hint(self._rest):
+            try:
+                self._run(
+                    self._rest if left <= outlet.stride else islice(self._rest, outlet.stride)
+                )
+            except Exception as error:
+                self._blame(error)
+                raise
+            with self._context.blaming(outlet.label):
+                outlet.relieve()
+
+    def end_partition(self) -> None:
+        with self._context.blaming(self._outlet.label):
+            self._outlet.end_partition()
+
+    def position(self) -> tuple[SourceBatch, int]:
+        """Give the input record that is passing through."""
+        return self._batch, len(self._batch.records) - length_hint(self._rest) - 1
+
+    def place(self) -> Place | None:
+        batch, index = self.position()
+        return batch.locate(index)
+
+    def _strides(self) -> Iterator[Iterator[bool]]:
+        while True:
+            yield repeat(True, self._outlet.stride)
+            with self._context.blaming(self._outlet.label):
+                self._outlet.relieve()
+
+    def _emit(self, step: RecordStep, record: str, is_last: bool) -> str:
+        """Write one step, and give the variable that holds its output."""
+        code, result = self._code, self._code.variable()
+        if isinstance(step, StatefulMapStep):
+            statements = _stateful(code, step, record, result)
+            record = f"{record}[1]"
+            code.blame = (step.label, record)
+        elif isinstance(step, FlatMapStep) and step.on_error:  # all of a record's outputs, or none
+            statements = f"{result} = list({code.call(step.function, record)})"
+        elif isinstance(step, FilterStep):
+            statements = f"if not {code.call(step.function, record)}: continue"
+        else:
+            statements = f"{result} = {code.call(step.function, record)}"
+        if step.on_error:
+            with code.block("try:"):
+                code.add(statements)
+            with code.block("except Exception as error:"):
+                code.add(f"{code.bind(self._divert)}({code.bind(step)}, error, {record})\ncontinue")
+        else:
+            code.add(statements)
+        if isinstance(step, FlatMapStep):
+            return self._emit_inner_loop(result, is_last)
+        return record if isinstance(step, FilterStep | PeekStep) else result
+
+    def _emit_inner_loop(self, items: str, is_last: bool) -> str:
+        """A record may yield any number. Unless in a short list, ticks relieve the outlet."""
+        code, item = self._code, self._code.variable()
+        with code.block(f"if type({items}) is not list or (room := room - len({items})) < 0:"):
+            code.add(f"{items} = {code.bind(compress)}({items}, {code.bind(self._ticks)})")
+        if is_last and (take_all := self._outlet.emit_all(code, items)):
+            blame, code.blame = code.blame, (self._outlet.label, items)
+            with code.block("else:"):
+                code.add(f"{take_all}\ncontinue")
+            code.blame = blame
+        code.enter(f"for {item} in {items}:")
+        return item
+
+    def _divert(self, step: RecordStep, error: Exception, record: object) -> None:
+        assert step.on_error is not None
+        self._context.divert(step.on_error, step.label, error, record, self.place())
+
+    def _blame(self, error: Exception) -> None:
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_code is not self._run.__code__:
+            trace = trace.tb_next
+        blame = trace and self._blames[trace.tb_lineno or 0]
+        if trace and blame and not isinstance(error, EnoughError | ShippingError):
+            record = eval(blame[1], {}, trace.tb_frame.f_locals)
+            self._context.blame_record(error, blame[0], record, self.place())
+
+
+def _first_cut(steps: Sequence[RecordStep]) -> int:
+    loops = 0
+    for index, step in enumerate(steps):
+        loops += isinstance(step, FlatMapStep)
+        if isinstance(step, MapBatchesStep) or loops > _MOST_NESTED_LOOPS:
+            return index
+    return len(steps)
+
+
+def _stateful(code: Code, step: StatefulMapStep, pair: str, result: str) -> str:
+    """The input is (key, record). A key never spans partitions, so each starts with no state."""
+    states: dict[Any, Any] = {}
+    code.on_partition.append(lambda _: states.clear())
+    table, key, both = code.bind(states), code.variable(), code.variable()
+    state = f"{table}[{key}] if {key} in {table} else {code.call(step.initial)}"
+    return f"""\
+{key} = {pair}[0]
+{both} = {code.call(step.function, state, f"{pair}[1]")}
+if type({both}) is not tuple or len({both}) != 2: {code.bind(check_pair)}({both})
+{table}[{key}], {result} = {both}"""
+
+
+def check_pair(returned: Any) -> Any:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise UsageError(
+            f"The step of stateful_map must return (state, output), not {returned!r:.100}."
+        )
+    return returned
+
+
+class _Rebatch(Outlet):
+    """Gathers one loop's output into lists, for `map_batches` and the loop after it."""
+
+    def __init__(
+        self, source: Loop, steps: Sequence[RecordStep], outlet: Outlet, context: TaskContext
+    ) -> None:
+        super().__init__(context, steps[0].label)
+        self._step = steps[0] if isinstance(steps[0], MapBatchesStep) else None
+        self._source, self._records = source, list[Any]()
+        self._first: tuple[SourceBatch, int] = (SourceBatch([]), 0)
+        self.loop = Loop(steps[1:] if self._step else steps, outlet, context)
+
+    def emit(self, code: Code, record: str) -> None:
+        records, size = code.bind(self._records), self._step.size if self._step else BATCH
+        code.add(f"""\
+if not {records}: {code.bind(self._begin)}()
+{records}.append({record})
+if len({records}) >= {size}: {code.bind(self._flush)}()""")
+
+    def end_partition(self) -> None:
+        if self._records:
+            self._flush()
+        self.loop.end_partition()
+
+    def _begin(self) -> None:
+        self._first = self._source.position()
+
+    def _flush(self) -> None:
+        (first, start), (last, stop) = self._first, self._source.position()
+        records = self._records[:]
+        self._records.clear()
+
+        def locate(_: int) -> Place | None:
+            one, other = first.locate(start), last.locate(stop)
+            return one and other and one._replace(last=other.last or other.position)
+
+        self.loop.feed(
+            SourceBatch(self._mapped(records, locate) if self._step else records, locate)
+        )
+
+    def _mapped(self, records: list[Any], locate: Any) -> list[Any]:
+        step = self._step
+        assert step is not None
+        try:
+            return list(step.function(records[:] if step.on_error else records))
+        except Exception as error:
+            if step.on_error is None:
+                self.context.blame_record(error, step.label, records, locate(0))
+                raise
+            if len(records) == 1:
+                self.context.divert(step.on_error, step.label, error, records[0], locate(0))
+                return []
+        half = len(records) // 2  # narrow it down to the records that fail
+        return self._mapped(records[:half], locate) + self._mapped(records[half:], locate)

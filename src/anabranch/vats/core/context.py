@@ -1,0 +1,44 @@
+"""What the vats of one host share: the group that is being built, and the way out."""
+
+from collections import deque
+
+from anabranch.vats.core.messages import DONE, SETTLE, Message, Outcome, VatIds
+from anabranch.vats.core.outcomes import error_of, unobserved
+from anabranch.vats.core.records import Clock, Commit, Incarnation, Limits, Notice, Reader
+from anabranch.vats.scope import Scope
+
+
+class HostContext(Scope):
+    def __init__(
+        self, incarnation: Incarnation, store: Reader, clock: Clock, limits: Limits
+    ) -> None:
+        super().__init__(incarnation.home)
+        self.incarnation, self.store, self.clock, self.limits = incarnation, store, clock, limits
+        self.ids = VatIds(incarnation.epoch, incarnation.placement)
+        self.local: deque[Message] = deque()
+        """What this group sent to this host. If the group runs it too, it is never written."""
+        self.begin(1)
+
+    def begin(self, number: int) -> None:
+        """Start a group, dropping whatever is left of the last."""
+        self.group = Commit(self.incarnation.host, self.incarnation.epoch, number)
+        self.outboxes: dict[int, list[Message]] = {}
+        self.notices: list[Notice] = []
+        self.local.clear()
+
+    def send(self, message: Message) -> None:
+        peer = self.incarnation.placement.peer_of(message[1])
+        if peer == self.incarnation.host:
+            self.local.append(message)
+        elif peer in self.outboxes:
+            self.outboxes[peer].append(message)
+        elif peer >= 0 or peer == self.incarnation.client:
+            self.outboxes[peer] = [message]
+        else:  # a call of a resolver whose client has left
+            self.answer(message[2], message[3], DONE)
+
+    def answer(self, asker: int, promise: int, outcome: Outcome) -> None:
+        if asker > 0 or asker == self.incarnation.client:
+            self.send((SETTLE, asker, 0, 0, promise, outcome))
+        elif not outcome[0]:
+            self.notices.append(unobserved(error_of(outcome, self)))

@@ -1,0 +1,274 @@
+"""Bring a host's vats into memory for their messages, save them, and let them go.
+
+A vat that cannot run is put on hold, with its messages kept, and the others go on.
+"""
+
+import logging
+import pickle
+from collections import OrderedDict
+
+from anabranch.base.errors import DamagedStoreError, Error, NoSuchVatError, StoreError
+from anabranch.base.sizes import KB
+from anabranch.base.stored import MissingCode
+from anabranch.vats.core import messages as m
+from anabranch.vats.core.context import HostContext
+from anabranch.vats.core.messages import DONE, Message
+from anabranch.vats.core.migration import migrate, outdated
+from anabranch.vats.core.names import NotSupplied, find
+from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, broken, refusal, summary
+from anabranch.vats.core.promises import Promises
+from anabranch.vats.core.records import Hold, Notice, VatRow
+from anabranch.vats.core.saving import save
+from anabranch.vats.core.vat import Vat
+from anabranch.vats.scope import thread
+
+_HEAVY = 256 * KB
+"""A larger vat leaves memory only for being idle, since loading it again is slow."""
+_REMEMBERED_FAILED_SPAWNS = 1000
+
+
+class LoadedVats:
+    """Its methods change the thread's scope, and leave the host to put it back."""
+
+    def __init__(self, context: HostContext) -> None:
+        self._context = context
+        self.vats: OrderedDict[int, Vat] = OrderedDict()
+        """In memory, the least recently used first."""
+        self.touched: dict[int, Vat] = {}
+        self.compacting: dict[int, Vat] = {}
+        self.resuming = False
+        """Whether the group lifts a hold. Kept messages must then go before any others."""
+        self.full = False
+        """Whether the group must end: it lifts a hold, or has run as many vats as memory takes."""
+        self._used: dict[int, float] = {}
+        self._holds: set[int] = set()
+        self._failed_spawns: dict[int, m.Outcome] = {}
+
+    def deliver(self, message: Message) -> bool:
+        """Run a message's turn. Gives False if its vat is on hold."""
+        vat = self.touched.get(message[1])
+        if vat is None or message[0] >= m.CREATE:
+            self.full = len(self.touched) >= self._context.limits.resident_vats
+            if self._is_for_host(message):
+                self._serve(message)
+                return True
+            vat = self.wake(message[1])
+            if vat is None:
+                if self.is_held(message[1]):
+                    return False
+                self._refuse(message)
+                return True
+        thread.scope = vat
+        vat.run(message)
+        return True
+
+    def is_held(self, vat: int) -> bool:
+        return vat in self._holds or vat in self._context.group.holds
+
+    def needs_loading(self, message: Message) -> bool:
+        vat = message[1]
+        if vat in self.vats or self._is_for_host(message) or self.is_held(vat):
+            return False
+        return self._row(vat) is not None
+
+    def wake(self, id: int) -> Vat | None:
+        """Give the vat, unless it does not exist or is on hold. This may run its constructor."""
+        if self.is_held(id):
+            return None
+        vat = self.vats.get(id)
+        if vat is not None:
+            self.touched[id] = vat
+        elif row := self._row(id):
+            vat = self._load(id, row) if row.born else self._construct(id, row)
+        return vat
+
+    def hold(self, id: int, state: str, error: BaseException) -> None:
+        context = self._context
+        cause = error.__cause__ if isinstance(error, Undo) else None
+        known = isinstance(error, Undo | MissingCode | Error)
+        reason = str(error) if known else f"its state cannot be unpickled: {summary(error)}"
+        if cause is not None:
+            reason = f"{reason}: {summary(cause)}".removeprefix(": ")
+        reason = reason or "its turn raised ab.Undo"
+        context.group.holds[id] = Hold(state, reason, broken(cause, context)[1] if cause else None)
+        text = f"{self.describe(id)} is {state}, and its messages are kept: {reason}"
+        level = logging.INFO if isinstance(error, NotSupplied) else logging.WARNING
+        context.notices.append(Notice(level, text))
+
+    def give_up(self, message: Message, error: Exception, *, loading: bool) -> bool:
+        """Deal with a step that cannot be committed. Gives True if that used up the message."""
+        row = self._row(message[1])
+        if loading and row is not None and not row.born:
+            self._fail_spawn(message[1], error)
+        elif row is not None and _pauses_on_failure(row):
+            undo = Undo()
+            undo.__cause__ = error
+            self.hold(message[1], "paused", undo)
+        elif not loading and message[0] in (m.CALL, m.CALLBACK):
+            self._context.answer(message[2], message[3], broken(error, self._context))
+            return True
+        else:
+            self.hold(message[1], "asleep", error)
+        return False
+
+    def describe(self, id: int) -> str:
+        if row := self._context.group.created.get(id):
+            return m.describe_vat(id, row.name, row.class_name)
+        try:
+            return self._context.store.describe(id)
+        except StoreError:
+            return m.describe_vat(id)
+
+    def save(self, *, compact: bool) -> None:
+        if compact:
+            self.touched.update(self.compacting)
+        for vat in self.touched.values():
+            thread.scope = vat
+            save(vat, self._context)
+
+    def committed(self, ticks: float) -> None:
+        for id, hold in self._context.group.holds.items():
+            (self._holds.add if hold else self._holds.discard)(id)
+        for id, vat in self.touched.items():
+            self.vats.move_to_end(id)
+            self._used[id] = ticks
+            if vat.journal.compacting:
+                self.compacting[id] = vat
+            else:
+                self.compacting.pop(id, None)
+        self.touched.clear()
+        self.resuming = self.full = False
+        if len(self.vats) > self._context.limits.resident_vats:
+            self.evict(ticks)
+
+    def roll_back(self) -> None:
+        """Forget the vats that ran. They come back from the store, as after a crash."""
+        for id in list(self.touched):
+            self._forget(id)
+        self.resuming = self.full = False
+
+    def evict(self, ticks: float) -> None:
+        limits, leaving = self._context.limits, list[int]()
+        excess = len(self.vats) - limits.resident_vats
+        for id, vat in self.vats.items():
+            idle = self._used[id] < ticks - limits.idle_seconds
+            if not idle and (len(leaving) >= excess or id == next(reversed(self.vats))):
+                break
+            if idle or (len(vat.state) + vat.journal.size < _HEAVY and id not in self.compacting):
+                leaving.append(id)
+        for id in leaving:
+            self._forget(id)
+
+    def _is_for_host(self, message: Message) -> bool:
+        return message[0] in (m.CREATE, m.RESUME) or (message[0] == m.DESTROY and not message[4])
+
+    def _serve(self, message: Message) -> None:
+        kind, id, asker, promise = message[:4]
+        group = self._context.group
+        if kind == m.CREATE:
+            group.created[id] = VatRow(message[4], message[5], False, message[6])
+        else:
+            if kind == m.DESTROY:
+                self._destroy(id)
+            # The kept messages of a destroyed vat run too, so that their promises are broken.
+            held = sorted({*self._holds, *group.holds}) if id == 0 else [id] * self.is_held(id)
+            group.holds.update(dict.fromkeys(held))
+            self.resuming = bool(held)
+            self.full |= self.resuming
+        self._context.answer(asker, promise, DONE)
+
+    def _row(self, id: int) -> VatRow | None:
+        group = self._context.group
+        if id in group.destroyed:
+            return None
+        try:
+            row = group.created.get(id) or self._context.store.vat(id)
+        except DamagedStoreError as error:
+            self.hold(id, "asleep", error)
+            return None
+        if row is None and id == m.GATEWAY:
+            row = group.created[id] = VatRow(None, m.GATEWAY_CLASS, False, b"")
+        return row
+
+    def _construct(self, id: int, row: VatRow) -> Vat | None:
+        thread.scope = vat = self.vats[id] = self.touched[id] = Vat(id, row, self._context)
+        try:
+            vat.construct(row.state)
+        except PASS_THROUGH:
+            raise
+        except BaseException as error:
+            self._fail_spawn(id, error)
+            return None
+        return vat
+
+    def _load(self, id: int, row: VatRow) -> Vat | None:
+        context = self._context
+        try:
+            thread.scope = vat = Vat(id, row, context)
+            count, state = pickle.loads(row.state)
+            changes = context.store.changes(id, row.generation)
+            stale = outdated(
+                vat.heap, vat.heap.load(state, vat.journal.replay(row.generation, changes, count))
+            )
+        except Exception as error:
+            if (
+                type(error) is StoreError
+            ):  # the database is out of reach, which is not this vat's fault
+                raise
+            self.hold(id, "asleep", error)
+            return None
+        vat.state = row.state
+        self.vats[id] = self.touched[id] = vat
+        if stale:
+            migrate(vat.heap, stale)
+            vat.journal.restart(context.group)
+            vat.end_turn()
+        return vat
+
+    def _fail_spawn(self, id: int, cause: BaseException) -> None:
+        error = NoSuchVatError(f"{self.describe(id)} was not created: {summary(cause)}")
+        error.__cause__ = cause
+        self._failed_spawns[id] = broken(refusal(error, id, 0), self._context)
+        if len(self._failed_spawns) > _REMEMBERED_FAILED_SPAWNS:
+            del self._failed_spawns[next(iter(self._failed_spawns))]
+        self._context.notices.append(Notice(logging.ERROR, str(error)))
+        self._destroy(id)
+
+    def _destroy(self, id: int) -> None:
+        context, vat = self._context, self.vats.get(id)
+        try:
+            owed = list(
+                (vat.promises if vat else Promises(None, context.store.promises(id))).owed()
+            )
+        except DamagedStoreError:
+            owed = []
+        if owed and id not in context.group.destroyed:
+            error = NoSuchVatError(f"{self.describe(id)} was destroyed before it answered.")
+            for asker, promise in filter(any, owed):
+                context.answer(asker, promise, broken(error, context))
+        context.group.destroyed[id] = None
+        self._forget(id)
+
+    def _refuse(self, message: Message) -> None:
+        if message[0] == m.DESTROY:
+            self._context.answer(message[2], message[3], DONE)
+        elif message[0] == m.CALL or (message[0] == m.CALLBACK and message[2]):
+            why = "does not exist: it was destroyed, or its constructor failed."
+            error = NoSuchVatError(f"{m.describe_vat(message[1])} {why}")
+            refusal(error, message[1], message[4] if message[0] == m.CALL else None)
+            outcome = self._failed_spawns.get(message[1]) or broken(error, self._context)
+            self._context.answer(message[2], message[3], outcome)
+
+    def _forget(self, id: int) -> None:
+        if vat := self.vats.get(id):
+            del vat.heap, vat.journal, vat.promises  # they point back at it, and would wait for gc
+        for table in (self.vats, self.touched, self.compacting, self._used):
+            table.pop(id, None)
+
+
+def _pauses_on_failure(row: VatRow) -> bool:
+    """A class that sets `_pauses_on_failure` is paused instead, with the message kept."""
+    try:
+        return bool(getattr(find(row.class_name), "_pauses_on_failure", False))
+    except MissingCode:
+        return True

@@ -1,0 +1,1 @@
+"""Call web-keys: `ab.connect`, and the client that serves it outside vats."""

@@ -1,0 +1,1 @@
+"""What both ends of a web-key share: its form, the JSON on the wire, and channels."""

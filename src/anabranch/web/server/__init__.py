@@ -1,0 +1,1 @@
+"""Serve a cluster's web-keys over HTTP."""
