@@ -1,0 +1,223 @@
+"""Feed a pipeline, interrupt it, and check its outputs. Scripts include what they use of this.
+
+Everything is in the working folder. An input is a folder with a file for each partition, and an
+output is a JSON Lines file or folder.
+"""
+
+import json
+import os
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+import anabranch as ab
+from anabranch import engines
+from anabranch.testing import Collected, Simulator
+from pipelines.functions import key, show
+
+
+class WrongOutputError(AssertionError):
+    pass
+
+
+class NoProgressError(AssertionError):
+    pass
+
+
+class PausedError(AssertionError):
+    pass
+
+
+def feed(name, partitions):
+    Path(name).mkdir(exist_ok=True)
+    for index, records in enumerate(partitions):
+        with open(f"{name}/{index}.jsonl", "a") as file:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def lines(path):
+    """Give the whole lines of a file or a folder, which may be growing or absent."""
+    path = Path(path)
+    files = sorted(path.glob("[!._]*")) if path.is_dir() else [path] * path.exists()
+    return [json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
+
+
+def items(name):
+    return [tuple(record) for record in lines(name)]
+
+
+def appender(path):
+    path = os.path.abspath(path)
+
+    def append(record):
+        with open(path, "a") as file:
+            file.write(show(record) + "\n")
+
+    return append
+
+
+class Polled(ab.PolledSource):
+    def __init__(self, name, follow):
+        self.folder = os.path.abspath(name)
+        self.endless = None if follow else False
+
+    def partitions(self):
+        return sorted(os.listdir(self.folder))
+
+    def poll(self, partition, position):
+        records = items(f"{self.folder}/{partition}")[position or 0 :][:5]
+        return records, (position or 0) + len(records)
+
+
+def written(name):
+    records = lines(name)
+    if name.startswith("diverted"):
+        return [json.loads(entry["message"]) for entry in records]
+    return records
+
+
+def missing(wanted, found):
+    return sorted((Counter(map(show, wanted)) - Counter(map(show, found))).elements())
+
+
+def check_so_far(name, found, order, expected):
+    """Nothing may be wrong, repeated or out of order, though some may have yet to come."""
+    if extra := missing(found, expected):
+        absent = missing(expected, found)
+        raise WrongOutputError(f"{name} has wrong or repeated records: {extra}\nNot seen: {absent}")
+    group = {"all": lambda record: "", "key": key}.get(order)
+    for which in set(map(group, found)) if group else ():
+        got, wanted = ([show(r) for r in side if group(r) == which] for side in (found, expected))
+        if got != wanted[: len(got)]:
+            raise WrongOutputError(f"{name} is out of order, or has a gap: {got}\nWanted: {wanted}")
+
+
+def check_all(expected, **results):
+    for name, (order, records) in expected.items():
+        found = results[name] if name in results else written(name)
+        check_so_far(name, found, order, records)
+        if absent := missing(records, found):
+            raise WrongOutputError(f"{name} lacks records at the end: {absent}")
+
+
+class LiveRun:
+    """One job through all its starts. `expected` has each output's order and final records."""
+
+    def __init__(self, expected, hosts, readers):
+        self.expected, self.hosts, self.readers = expected, hosts, readers
+        self.collected, self.job = Collected(), None
+
+    def start(self, pipeline, follow):
+        self.job = pipeline(self, follow)
+
+    def stop(self):
+        self.job.stop(self.patience)
+
+    def expect(self, due):
+        """Wait for these records while the input stays open."""
+        for waited in range(int(self.patience / self.pause)):
+            self.check()
+            absent = {name: missing(records, self.output(name)) for name, records in due.items()}
+            if not any(absent.values()):
+                return
+            if waited % 8 == 7:
+                self.grow_impatient(waited * self.pause)
+            self.advance(self.pause)
+        raise NoProgressError(f"These are due, and have not come: {absent}\n{self.job.status()}")
+
+    def grow_impatient(self, waited):
+        if (status := self.job.status()).state == "paused":
+            raise PausedError(f"The job has paused: {status.error}")
+
+    def finish(self):
+        self.job.wait(self.patience)
+
+    def check(self):
+        for name, (order, records) in self.expected.items():
+            check_so_far(name, self.output(name), order, records)
+
+    def check_all(self):
+        check_all(self.expected, **{name: self.output(name) for name in self.expected})
+
+    def output(self, name):
+        return self.collected.records if name == "collected" else written(name)
+
+    def __enter__(self):
+        return self
+
+
+class Simulated(LiveRun):
+    patience, patience_with_faults, pause = 60, 600, 0.25
+
+    def __init__(self, expected, hosts, readers, seed, faults):
+        super().__init__(expected, hosts, readers)
+        slow_checks = seed % 10 == 9
+        self.cluster = Simulator(seed, hosts=hosts, faults=faults, check_aliases=slow_checks)
+        self.faults = faults
+
+    def engine(self):
+        return engines.Live(cluster=self.cluster, readers=self.readers)
+
+    def advance(self, seconds):
+        self.cluster.faults = self.faults
+        self.cluster.advance(seconds)
+
+    def expect(self, due):
+        faults = self.faults
+        super().expect(due)
+        self.faults = faults
+
+    def grow_impatient(self, waited):
+        """Faults may hold a job up for any length of time, so they do not last."""
+        super().grow_impatient(waited)
+        self.faults = self.faults and waited < 3
+
+    def stop(self):
+        self.advance(0)
+        self.job.stop(self.patience_with_faults)
+
+    def finish(self):
+        self.advance(1)
+        self.cluster.faults = False
+        super().finish()
+
+    def crash(self):
+        self.cluster.crash()
+
+    def scale(self, hosts):
+        self.cluster.scale(hosts)
+
+    def restart(self, hosts):
+        self.cluster.restart(hosts)
+
+    def __exit__(self, *error):
+        self.cluster.close()
+
+
+class OnProcesses(LiveRun):
+    patience, pause = 60, 0.05
+
+    def engine(self):
+        return engines.Live("store", hosts=self.hosts, readers=self.readers)
+
+    def advance(self, seconds):
+        time.sleep(seconds)
+
+    def crash(self):
+        hosts = self.job.cluster.hosts()
+        if pid := hosts[len(lines("in0")) % len(hosts)].pid:
+            os.kill(pid, signal.SIGKILL)
+
+    def scale(self, hosts):
+        self.hosts = hosts
+        self.job.cluster.scale(hosts)
+
+    def restart(self, hosts):
+        self.crash()
+        self.job.stop(self.patience)
+        self.hosts = hosts
+
+    def __exit__(self, *error):
+        if self.job is not None:
+            self.job.__exit__(*error)

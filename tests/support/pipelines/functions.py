@@ -1,0 +1,199 @@
+"""The functions that random pipelines give to their steps. Scripts include those that they use.
+
+They take a record of any form, so that any step can follow any other. An input record is an
+*event*: (key, time, number).
+"""
+
+import json
+import zlib
+from datetime import UTC, datetime, timedelta
+
+
+def plain(value):
+    """Give the value as JSON would hold it, without the differences that are left to chance."""
+    if type(value) in (int, str):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set):
+        return sorted(map(plain, value), key=json.dumps)
+    if isinstance(value, dict):
+        if "any_order" in value:
+            return sorted(plain(value["any_order"]), key=json.dumps)
+        if "any_records" in value:
+            return len(value["any_records"])
+        return sorted(map(plain, value.items()), key=json.dumps)
+    if isinstance(value, datetime):
+        return plain(value.timestamp())
+    if isinstance(value, bool | float):
+        rounded = round(value, 6)
+        return int(rounded) if rounded == int(rounded) else rounded
+    return value
+
+
+def show(record):
+    return json.dumps(plain(record))
+
+
+def number(record):
+    return zlib.crc32(show(record).encode())
+
+
+def digit(record):
+    return number(record) % 5
+
+
+def first_event(record):
+    """Give the first event inside the record, or if it has none, its first scalar."""
+    part = plain(record)
+    while isinstance(part, list):
+        if len(part) == 3 and type(part[0]) is str and type(part[1]) is type(part[2]) is int:
+            break
+        part = next((item for item in part if item is not None), "")
+    return part
+
+
+def key(record):
+    event = first_event(record)
+    return event[0] if isinstance(event, list) else str(event)
+
+
+def mixed_key(record):
+    """One of three keys, each in several types: 1, 1.0 and True are one key."""
+    n = number(record)
+    return [0, 0.0, False, 1, 1.0, True, (2, None), (2.0, None)][n % 8]
+
+
+def seconds(record):
+    event = first_event(record)
+    return (event[1] if isinstance(event, list) else number(record)) % 100
+
+
+def quarters(record):
+    return seconds(record) / 4
+
+
+def tenths(record):
+    return seconds(record) / 10
+
+
+def hours(record):
+    """Berlin's clocks go back in the 26th of these."""
+    return datetime(2026, 10, 24, tzinfo=UTC) + timedelta(hours=seconds(record))
+
+
+def same(record):
+    return record
+
+
+def blank(record):
+    return "a", 0, 0
+
+
+def renumber(record):
+    return key(record), seconds(record), number(record)
+
+
+def renumber_in_place(record):
+    """Another branch that shared this record would show the change."""
+    if not isinstance(record, list):
+        return list(renumber(record))
+    record[:] = renumber(record)
+    return record
+
+
+def renumber_all(records):
+    return [renumber(record) for record in records]
+
+
+def most(record):
+    return number(record) % 4 != 0
+
+
+def copies(record):
+    return [renumber(record)] * (number(record) % 3)
+
+
+def picky(function):
+    """Give a function that fails on some records. Its last argument is one, or a list of them."""
+
+    def checked(*arguments):
+        for record in arguments[-1] if function is renumber_all else arguments[-1:]:
+            if number(record) % 7 == 0:
+                raise ValueError(show(record))
+        return function(*arguments)
+
+    return checked
+
+
+def chain(state, record):
+    """Its outputs depend on every earlier record, and on their order."""
+    state = number([state, record])
+    return state, (key(record), seconds(record), state)
+
+
+def tally(count, record):
+    """Its outputs for a key are the same in any order of the records."""
+    return count + 1, ("a", 0, count + 1)
+
+
+def gap(state, record):
+    """Its outputs are the same in any order of the records that have one time."""
+    count, last = state or (0, 0)
+    return (count + 1, seconds(record)), (key(record), seconds(record), 100 * count + last)
+
+
+def add(left, right):
+    return left + right
+
+
+def add_one(count, record):
+    return count + 1
+
+
+def add_digit(total, record):
+    return total + digit(record)
+
+
+def append_digit(text, record):
+    return text + str(digit(record))
+
+
+def digit_text(record):
+    return str(digit(record))
+
+
+def add_to_set(numbers, record):
+    numbers.add(digit(record))
+
+
+def add_all_to_set(numbers, records):
+    numbers.update(map(digit, records))
+
+
+def union(left, right):
+    return left | right
+
+
+def later(left, right):
+    return right
+
+
+def greater(left, right):
+    return max(left, right, key=show)
+
+
+def in_order(collector):
+    collector.ordered = True
+    return collector
+
+
+class Clerk:
+    def renumber(self, record):
+        return renumber(record)
+
+    def renumber_parts(self, *parts):
+        return renumber(parts)
+
+    def renumber_most(self, record):
+        return picky(renumber)(record)

@@ -1,0 +1,349 @@
+"""The steps of a stream that know nothing of time. To add one, add an entry such as `filter_`."""
+
+import math
+from dataclasses import replace
+
+from pipelines import collecting, oracle
+from pipelines.building import STEPS, Step
+from pipelines.functions import blank
+from pipelines.inputs import other_stream
+from pipelines.oracle import function
+
+# Steps for each record
+
+
+@STEPS.entry(weight=2)
+def filter_(draw):
+    keep, on_error, diverted = draw.divert("most")
+    return Step(
+        f".filter({keep}{on_error})",
+        lambda flow: oracle.each(flow, lambda r: [r] if function(keep)(r) else [], diverted),
+        draw.shape,
+    )
+
+
+@STEPS.entry(weight=2)
+def map_(draw):
+    plain, records = draw.pick(("renumber", "tuples"), ("renumber_in_place", "lists"))
+    if draw.shape.records == "any":  # it may share a part with another record
+        plain, records = "renumber", "tuples"
+    change, on_error, diverted = draw.divert(plain)
+    return Step(
+        f".map({change}{on_error})",
+        lambda flow: oracle.each(flow, lambda r: [function(change)(r)], diverted),
+        draw.shape.but(records=records),
+    )
+
+
+@STEPS.entry(weight=2)
+def flat_map(draw):
+    expand, on_error, diverted = draw.divert("copies")
+    return Step(
+        f".flat_map({expand}{on_error})",
+        lambda flow: oracle.each(flow, function(expand), diverted),
+        draw.shape.but(records="tuples"),
+    )
+
+
+@STEPS.entry()
+def map_batches(draw):
+    change, on_error, diverted = draw.divert("renumber_all")
+    return Step(
+        f".map_batches({change}, size={draw.pick(1, 3, 1024)}{on_error})",
+        lambda flow: oracle.each(flow, lambda r: function(change)([r]), diverted),
+        draw.shape.but(records="tuples"),
+    )
+
+
+@STEPS.entry()
+def peek(draw):
+    look, on_error, diverted = draw.divert("number")
+    return Step(
+        f".peek({look}{on_error})",
+        lambda flow: oracle.screened(flow, function(look), diverted),
+        draw.shape,
+    )
+
+
+@STEPS.entry()
+def call(draw):
+    if draw.case.target != "simulator" or not draw.shape.live:
+        return None
+    change, on_error, diverted = draw.divert("renumber")
+    method = "renumber_most" if diverted else "renumber"
+    if not diverted and draw.shape.records != "any" and draw.chance(0.5):
+        method = "renumber_parts, star=True"
+    return Step(
+        f".call(clerk.{method}{on_error})",
+        lambda flow: oracle.each(flow, lambda r: [function(change)(r)], diverted),
+        draw.shape.moved(records="tuples"),
+    )
+
+
+# Steps that count or move records
+
+
+def _by_position(draw, code, meaning, shape):
+    """Where the order is chance, so is which records pass, and only their number is compared."""
+    if draw.shape.order == "all":
+        return Step(code, meaning, shape)
+    return Step(
+        f"{code}.map(blank)",
+        lambda flow: oracle.each(meaning(flow), lambda record: [blank(record)]),
+        shape.but(records="tuples", time=None),
+    )
+
+
+@STEPS.entry()
+def skip(draw):
+    count = draw.pick(0, 1, 4, 15)
+    draw.note("skip or limit")
+    return _by_position(
+        draw, f".skip({count})", lambda flow: flow.of(flow.items[count:]), draw.shape.moved()
+    )
+
+
+@STEPS.entry()
+def limit(draw):
+    shape, count = draw.shape, draw.pick(0, 3, 10, 25, 1000)
+    if draw.parts.outputs:  # how much earlier steps have written when it is reached is chance
+        return None
+    if draw.is_nested and shape.endless and not shape.in_branch:  # the other side would wait
+        return None
+    ends = not shape.in_branch
+    draw.note("acts at the end")
+    draw.note("skip or limit")
+    return _by_position(
+        draw,
+        f".limit({count})",
+        lambda flow: oracle.limit(flow, count, ends),
+        shape.but(endless=shape.endless and not ends, time=None),
+    )
+
+
+@STEPS.entry()
+def repartition(draw):
+    code = f".repartition({draw.pick(1, 2, 5)})"
+    if draw.shape.endless:
+        draw.note("repartition of endless input")
+        return Step(code, lambda flow: flow, draw.shape.moved(order=None))
+    return Step(code, lambda flow: oracle.at_end(flow, list), draw.shape.but(time=None))
+
+
+@STEPS.entry(weight=2)
+def sorted_(draw):
+    if draw.shape.endless:
+        return None
+    by = draw.pick("digit", "show") if draw.shape.order == "all" else "show"
+    reverse = draw.chance(0.5)
+    return Step(
+        f".sorted({by}, reverse={reverse})",
+        lambda flow: oracle.at_end(flow, lambda rs: sorted(rs, key=function(by), reverse=reverse)),
+        draw.shape.but(order="all", time=None),
+    )
+
+
+@STEPS.entry(weight=2)
+def with_engine(draw):
+    if draw.case.is_live or draw.shape.in_branch:
+        return None
+    engine = draw.pick("engine", "engine", '"inline"', "engines.Live(hosts=0)")
+    if draw.case.target != "inline" and draw.chance(0.3):
+        engine = draw.pick('"local"', 'engines.Auto(["inline", "local"])')
+    live = "Live" in engine
+    if live:
+        draw.note("live in a batch job")
+    return Step(f".with_engine({engine})", lambda flow: flow, draw.shape.but(live=live))
+
+
+@STEPS.entry(weight=2)
+def tee(draw):
+    if draw.is_nested or not draw.may_write:
+        return None
+    start = Step("", lambda flow: flow, draw.shape.but(in_branch=True))
+    branch = draw.followed(start, draw.pick(0, 1, 1, 2), "t")
+    code = branch.code + ".map(plain)" * (branch.shape.records == "any")
+    output, sink = draw.output("tee", branch.shape.order)
+
+    def meaning(flow):
+        flow.write(output, branch.meaning(flow).records)
+        return flow
+
+    through = f", through=lambda branch: branch{code}" if code else ""
+    return Step(f".tee({sink}{through}{draw.name()})", meaning, draw.shape)
+
+
+# Steps with a key
+
+
+@STEPS.entry(weight=2)
+def distinct(draw):
+    shape, key = draw.shape, draw.pick("key", "mixed_key", "show", "same")
+    if key in ("key", "mixed_key") and not shape.has_order_for(key):
+        key = "show"
+    argument = "None" if key == "same" and shape.records == "tuples" else key
+    if key == "same" and shape.records != "tuples":
+        argument = key = "show"
+    return Step(
+        f".distinct({argument}{collecting.keyed_strategy(draw)}{draw.name()})",
+        lambda flow: oracle.distinct(flow, function(key)),
+        shape.shuffled_by(key),
+    )
+
+
+@STEPS.entry(weight=4)
+def stateful_map(draw):
+    key = draw.key()
+    in_order = draw.shape.has_order_for(key)
+    step, on_error, diverted = draw.divert("chain" if in_order else "tally")
+    ttl = ", ttl=10**6" * draw.chance(0.1)  # by the clock, so it must never be reached
+    options = f"{on_error}{ttl}{collecting.keyed_strategy(draw)}{draw.name()}"
+    shape = draw.shape.shuffled_by(key, records="tuples")
+    return Step(
+        f".stateful_map({key}, {step}, initial=int{options})",
+        lambda flow: oracle.stateful_map(flow, function(key), function(step), diverted),
+        shape if in_order else shape.but(order=None, time=None),
+    )
+
+
+@STEPS.entry(weight=3)
+def group_by(draw):
+    if draw.shape.endless:
+        return None
+    key, (strategy, splits) = draw.key(), collecting.any_strategy(draw)
+    inner = collecting.collector(draw, collecting.needs_of(draw, key, splits))
+    groups = collecting.by_key("", key, inner.meaning)
+    return Step(
+        f".group_by({key}, {inner.code}{strategy}{draw.name()})",
+        lambda flow: oracle.at_end(flow, lambda records: groups.meaning(records).items()),
+        draw.shape.results(),
+    )
+
+
+@STEPS.entry(weight=2)
+def collect_to_stream(draw):
+    if draw.shape.endless:
+        return None
+    strategy, splits = collecting.any_strategy(draw)
+    found = collecting.collector(draw, collecting.needs_of(draw, None, splits))
+
+    def results(records):
+        return found.meaning(records).items() if found.key else [found.meaning(records)]
+
+    return Step(
+        f".collect_to_stream({found.code}{strategy if found.key else ''}{draw.name()})",
+        lambda flow: oracle.at_end(flow, results),
+        draw.shape.results(),
+    )
+
+
+# Steps with a second stream
+
+
+def has_room_for_other(draw):
+    """Deeper nesting would only make the scripts hard to read."""
+    return not draw.is_nested or (draw.shape.in_branch and draw.label.count("t") == 1)
+
+
+def may_be_endless(draw):
+    return draw.case.is_live and draw.shape.live
+
+
+def pairs_of(left, right):
+    return "tuples" if left.records == right.records == "tuples" else "any"
+
+
+@STEPS.entry(weight=2)
+def concat(draw):
+    shape = draw.shape
+    if shape.endless or not has_room_for_other(draw):
+        return None
+    other = other_stream(draw, endless=may_be_endless(draw) and draw.chance(0.8))
+
+    def meaning(flow):
+        if not flow.ended:
+            return replace(flow, open_partitions={"the other stream": -math.inf})
+        then = other.meaning(flow.world)
+        return flow.beside(then, flow.items + then.items)
+
+    def weaker(field, *ranked):
+        return min(getattr(shape, field), getattr(other.shape, field), key=ranked.index)
+
+    return Step(
+        f".concat({other.code})",
+        meaning,
+        shape.but(
+            order=weaker("order", None, "key", "all"),
+            records=weaker("records", "any", "lists", "tuples"),
+            time=weaker("time", None, "bounded", "exact"),
+            endless=other.shape.endless,
+            timed=shape.timed or other.shape.timed,
+        ),
+    )
+
+
+@STEPS.entry(weight=3)
+def join(draw):
+    if not has_room_for_other(draw):
+        return None
+    shape, key, how = draw.shape, draw.key(), draw.pick("inner", "inner", "left", "right", "outer")
+    if shape.endless and how in ("right", "outer"):
+        how = "inner"
+    endless = how == "inner" and may_be_endless(draw) and draw.chance(0.5)
+    other = other_stream(draw, endless=endless)
+    strategy, right_is_first = collecting.keyed_strategy(draw), not endless
+    if how == "inner" and draw.chance(0.6):
+        kind = draw.pick(
+            *("JoinMatrix(4)", "JoinMatrix(3, rows=1)", "JoinBiclique(2)", "JoinBiclique(5)"),
+            *("ContRand(4)", "ContRand(4, groups=2)"),
+        )
+        strategy, right_is_first = f", strategy=s.{kind}", False
+    if other.shape.endless and "Join" not in strategy and "Cont" not in strategy:
+        draw.note("keyed join of an endless right side")
+    key_of = function(key)
+
+    def meaning(left):
+        return oracle.join(
+            left,
+            other.meaning(left.world),
+            how,
+            lambda record, partner: key_of(record) == key_of(partner),
+            left_is_done=lambda record: True,
+            right_is_done=lambda record: left.ended,
+        )
+
+    keeps_time = right_is_first and how in ("inner", "left")
+    return Step(
+        f'.join({other.code}, {key}, {key}, "{how}"{strategy}{draw.name()})',
+        meaning,
+        shape.moved(
+            order=None,
+            records=pairs_of(shape, other.shape),
+            endless=shape.endless or other.shape.endless,
+            timed=shape.timed or other.shape.timed,
+            **({} if keeps_time else {"time": None}),
+        ),
+    )
+
+
+@STEPS.entry(weight=2)
+def lookup(draw):
+    """When a change of the table meets a record is chance, so the table does not change."""
+    if not has_room_for_other(draw):
+        return None
+    shape, key, how = draw.shape, draw.key(), draw.pick("left", "inner")
+    endless = may_be_endless(draw) and draw.chance(0.3)
+    table = other_stream(draw, endless=endless, unchanging=endless)
+    if not table.shape.has_order_for(key):
+        return None
+    return Step(
+        f'.lookup({table.code}, {key}, {key}, "{how}"{draw.name()})',
+        lambda flow: oracle.lookup(flow, table.meaning(flow.world), function(key), how),
+        shape.shuffled_by(
+            key,
+            records=pairs_of(shape, table.shape),
+            endless=shape.endless or endless,
+            timed=shape.timed or table.shape.timed,
+            has_endless_table=shape.has_endless_table or endless,
+        ),
+    )

@@ -1,0 +1,60 @@
+"""Random pipelines give what plain Python gives, on every engine. See tests/support/pipelines.
+
+`PIPELINES=2000` runs more seeds, and `PIPELINES_FIRST=5000` others.
+"""
+
+import pytest
+from hadoop import installed
+from pipelines.running import Runner, seeds
+from servers import need_java
+
+pytestmark = pytest.mark.timeout(0 if seeds(0) else 300)
+
+
+@pytest.fixture
+def runner():
+    with Runner() as runner:
+        yield runner
+
+
+def test_inline(runner):
+    runner.check("inline", seeds(100))
+
+
+def test_local(runner):
+    runner.check("local", seeds(15, share=0.5))
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_live_streams_under_faults_stops_and_edits(runner, part):
+    runner.check("simulator", seeds(16)[part::4])
+
+
+def test_workflows_under_faults_stops_and_edits(runner):
+    runner.check("workflow", seeds(3, share=0.2))
+
+
+def test_live_streams_on_hosts_that_are_killed(runner):
+    runner.check("processes", seeds(1, share=0.02))
+
+
+@pytest.mark.servers
+def test_dask(runner):
+    runner.check("dask", seeds(10, share=0.05))
+
+
+@pytest.mark.servers
+def test_ray(runner):
+    runner.check("ray", seeds(10, share=0.05))
+
+
+@pytest.mark.servers
+def test_spark(runner):
+    need_java()
+    runner.check("spark", seeds(5, share=0.02))
+
+
+@pytest.mark.servers
+def test_mapreduce():
+    with installed(), Runner() as runner:
+        runner.check("mapreduce", seeds(2, share=0.005))
