@@ -26,8 +26,8 @@ from vat_classes import Counter
 import anabranch as ab
 from anabranch import operations as ops
 from anabranch import sources, web
-from anabranch.engines.remote.modules import packed_modules
 from anabranch.examples.key_value import Visits
+from anabranch.shipping.module_sources import packed_modules
 from anabranch.web.client import calling
 from anabranch.web.protocol import wire
 from anabranch.web.server.serving import uvicorn_for

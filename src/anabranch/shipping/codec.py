@@ -8,11 +8,9 @@ untouched. And what cannot be pickled is named by its path.
 import functools
 import io
 import marshal
-import os
 import pickle
 import sys
 import types
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,16 +19,14 @@ import cloudpickle
 from anabranch.base import stored
 from anabranch.base.errors import ShippingError
 from anabranch.base.usercode import is_importable
-from anabranch.shipping import hints, module_settings
+from anabranch.shipping import class_tokens, hints, module_settings
 from anabranch.shipping.bindings import CACHED_FUNCTION, originals
+from anabranch.shipping.class_tokens import needs_token, process_of, token_of
 from anabranch.shipping.culprit import find_culprit
 
 Parts = Sequence[tuple[str, object]]
 
 _CODE = (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION)
-PROCESS = os.urandom(8).hex()
-_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
 class Codec:
@@ -56,7 +52,7 @@ class Codec:
         unpickler = pickle.Unpickler(io.BytesIO(data))
         code = unpickler.load()
         for token, cls in unpickler.load():
-            _tokens.setdefault(cls, token)
+            class_tokens.adopt(cls, token)
             self._by_token[token] = cls
             self._by_name.setdefault(_name(cls), cls)
         settings = unpickler.load()
@@ -82,7 +78,7 @@ class Codec:
         pickler = kind(file)
         pickler.dump(code)
         met = pickler.met[:]
-        pickler.dump([(_token(cls), cls) for cls in met if _travels_by_value(cls)])
+        pickler.dump([(token_of(cls), cls) for cls in met if needs_token(cls)])
         pickler.dump(module_settings.settings_of(met, self._dump_setting) if whole_job else [])
         return file.getvalue()
 
@@ -95,16 +91,16 @@ class Codec:
     def _describe_class(self, cls: type) -> tuple[str, str, bytes]:
         if cls not in self._packed:
             data = self.pack(cls, [(f"The class {cls.__name__}", cls)], whole_job=False)
-            self._packed[cls] = (_token(cls), _name(cls), data)
+            self._packed[cls] = (token_of(cls), _name(cls), data)
         return self._packed[cls]
 
     def _find_class(self, token: str, name: str, data: bytes) -> type:
         if token not in self._by_token:
             # A warm worker may hold the class as an earlier job left it, so it loads it afresh.
-            cls = None if self._in_worker else _classes.get(token)
+            cls = None if self._in_worker else class_tokens.own_class(token)
             self._by_token[token] = cls or self._namesake(token, name) or self.unpack(data)
         cls = self._by_token[token]
-        if self._in_worker and _tokens.get(cls) == token:
+        if self._in_worker and class_tokens.has_token(cls, token):
             self._packed.setdefault(cls, (token, name, data))
         return cls
 
@@ -113,23 +109,8 @@ class Codec:
         cls = (self._by_name if self._in_worker else _classes_of_main()).get(name)
         if cls is None or not name.startswith("__main__:"):
             return None
-        return cls if _origin(_token(cls)) != _origin(token) else None
-
-
-def known_classes() -> dict[str, type]:
-    """Give this process's classes that travel by value, for a `Codec` elsewhere, by token."""
-    return dict(_classes)
-
-
-def _token(cls: type) -> str:
-    if cls not in _tokens:
-        _tokens[cls] = f"{PROCESS}-{os.urandom(8).hex()}"
-        _classes[_tokens[cls]] = cls
-    return _tokens[cls]
-
-
-def _origin(token: str) -> str:
-    return token.partition("-")[0]
+        is_from_another_run = process_of(token_of(cls)) != process_of(token)
+        return cls if is_from_another_run else None
 
 
 def _name(cls: type) -> str:
@@ -139,10 +120,6 @@ def _name(cls: type) -> str:
 def _classes_of_main() -> dict[str, type]:
     defined = vars(sys.modules["__main__"]).values()
     return {_name(value): value for value in defined if isinstance(value, type)}
-
-
-def _travels_by_value(thing: object) -> bool:
-    return isinstance(thing, type) and thing.__module__ != "builtins" and not is_importable(thing)
 
 
 def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
@@ -228,7 +205,7 @@ class _RecordPickler(CodePickler):
     def reducer_override(self, thing: Any) -> Any:
         if not callable(thing):
             return NotImplemented
-        if _travels_by_value(thing):
+        if needs_token(thing):
             return _class_of_job, self._codec._describe_class(thing)
         return super().reducer_override(thing)
 

@@ -16,8 +16,8 @@ from anabranch.base.system.scratch import Scratch
 from anabranch.engines.dask import worker
 from anabranch.engines.remote.blocks import frames_in
 from anabranch.engines.remote.engine import RemoteEngine, check_reachable, python_mismatch
-from anabranch.engines.remote.parcel import entry, parcel
 from anabranch.engines.remote.private import start_private
+from anabranch.shipping.bundle import entry, make_bundle
 from anabranch.streams.engine import Done, Session, Task
 from anabranch.streams.natives import export, native_stream
 from anabranch.streams.planning.stages import Input
@@ -98,7 +98,7 @@ class Dask(RemoteEngine):
     def _send(self, program: Program | None) -> Any:
         """As a task's result, unlike scattered data, it outlives the loss of every worker."""
         with _large_graphs():
-            code = list(parcel(program, private=self.private))
+            code = list(make_bundle(program, private=self.private))
             return self.client.submit(tuple, code, key=f"anabranch_program-{os.urandom(8).hex()}")
 
     def _would_attach(self) -> bool:

@@ -18,8 +18,8 @@ from anabranch.connectors.sink import Sink
 from anabranch.engines.mapreduce.formats import FormatSink, class_name, hadoop_path
 from anabranch.engines.mapreduce.session import Jobs, Split, Stages
 from anabranch.engines.mapreduce.submitter import Submitter, framed, pairs
-from anabranch.engines.remote.modules import packed_modules
-from anabranch.engines.remote.parcel import bootstrap_source, setting_of_client
+from anabranch.shipping.bundle import bootstrap_source, client_environment
+from anabranch.shipping.module_sources import packed_modules
 from anabranch.streams.engine import Engine, Offer, Session
 from anabranch.streams.natives import native_stream
 from anabranch.streams.stream import Stream
@@ -89,7 +89,7 @@ class MapReduce(Engine):
 
     def open(self, program: Program) -> Session:
         hadoop, jobs = self._submitter(), self._new_jobs()
-        setting = setting_of_client() if hadoop.is_local else None
+        setting = client_environment() if hadoop.is_local else None
         data = pickle.dumps((os.urandom(8).hex(), setting, pickle.dumps(program)))
         return Stages(hadoop, jobs, self._send_kit(), data, self._pythons)
 

@@ -16,7 +16,7 @@ from anabranch.engines.ray.catalog import ObjectCatalog
 from anabranch.engines.ray.held import held
 from anabranch.engines.remote.blocks import frames_in
 from anabranch.engines.remote.engine import RemoteEngine
-from anabranch.engines.remote.parcel import entry, parcel
+from anabranch.shipping.bundle import entry, make_bundle
 from anabranch.streams.catalog import Catalog
 from anabranch.streams.engine import Done, Session, Task
 from anabranch.streams.natives import export, native_stream
@@ -95,7 +95,7 @@ class Ray(RemoteEngine):
         return export(stream, self, "to_dataset", adopt)
 
     def _send(self, program: Program | None) -> Any:
-        return self._ray.put(parcel(program, private=self.private))
+        return self._ray.put(make_bundle(program, private=self.private))
 
     def _would_attach(self) -> bool:
         return bool(self._address) or (self._ray.is_initialized() and not connection.is_private())

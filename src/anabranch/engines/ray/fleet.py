@@ -16,8 +16,8 @@ from anabranch.base.system.secret import secret
 from anabranch.engines.ray import actor
 from anabranch.engines.ray.engine import Ray
 from anabranch.engines.ray.sender import PacketSender
-from anabranch.engines.remote.modules import packed_modules
-from anabranch.engines.remote.parcel import entry, parcel
+from anabranch.shipping.bundle import entry, make_bundle
+from anabranch.shipping.module_sources import packed_modules
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Incarnation, Limits, Notice
 from anabranch.vats.hosts.supervised import (
@@ -176,7 +176,7 @@ class _ActorSupervisor(Supervisor):
                 where = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
                 handle = fleet.actor_class.options(
                     scheduling_strategy=where(node["NodeID"], soft=False)
-                ).remote(parcel(None, private=fleet.engine.private), pickle.dumps(start))
+                ).remote(make_bundle(None, private=fleet.engine.private), pickle.dumps(start))
             except CannotStart:
                 raise
             except Exception as error:

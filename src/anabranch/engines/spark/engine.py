@@ -22,10 +22,10 @@ from anabranch.engines.remote.engine import (
     environment,
     python_mismatch,
 )
-from anabranch.engines.remote.parcel import entry, parcel
 from anabranch.engines.spark import worker
 from anabranch.engines.spark.session import Background, SparkBlock, SparkJobs, WaveOutput, failure
-from anabranch.shipping.codec import known_classes
+from anabranch.shipping.bundle import entry, make_bundle
+from anabranch.shipping.class_tokens import known_classes
 from anabranch.streams.engine import Session
 from anabranch.streams.natives import export, native_stream
 from anabranch.streams.planning.stages import Input
@@ -170,7 +170,7 @@ class Spark(RemoteEngine):
         return self.session.createDataFrame(rows, types.from_arrow_schema(common, True))
 
     def _send(self, program: Program | None) -> Any:
-        return self.session.sparkContext.broadcast(parcel(program, private=self.private))
+        return self.session.sparkContext.broadcast(make_bundle(program, private=self.private))
 
     def _active(self) -> Any:
         context = self._pyspark.SparkContext._active_spark_context

@@ -1,7 +1,7 @@
 """Run a wave of tasks as one Spark job.
 
 The functions given to Spark are closures that refer to nothing of ours, because the executors may
-have no anabranch until the parcel is opened.
+have no anabranch until the bundle is opened.
 """
 
 import os
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from anabranch.base.errors import EngineError, WorkerLostError
 from anabranch.base.extras import import_extra
-from anabranch.engines.remote.parcel import entry
 from anabranch.engines.spark import worker
+from anabranch.shipping.bundle import entry
 from anabranch.streams.engine import Done, Session, Task
 
 _POLL = 0.005

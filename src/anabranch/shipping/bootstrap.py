@@ -37,8 +37,9 @@ class _ModuleFinder:
         """A long-lived worker may have run other versions, for this client or another."""
         changed = {name for name in self.served if modules.get(name) != self.modules[name]}
         if any(name in modules for name in changed):
-            ours = any(name.startswith("anabranch") for name in changed)
-            changed |= {name for name in self.served if ours or not name.startswith("anabranch")}
+            # Any of the user's modules may hold objects from a changed one, so all are reloaded.
+            ours = {name for name in self.served if name.startswith("anabranch")}
+            changed |= self.served if changed & ours else self.served - ours
         for name in changed:
             sys.modules.pop(name, None)
         self.modules, self.served = modules, self.served - changed
@@ -89,16 +90,17 @@ def call(job: str, data: bytes, target: str, *arguments: Any) -> Any:
             _programs[job] = _unpack(data)
             while len(_programs) > _KEPT_PROGRAMS:
                 del _programs[next(iter(_programs))]
-        setting, program = _programs[job]
-        if setting:
-            _adopt(*setting)
+        environment, program = _programs[job]
+        if environment:
+            _adopt(*environment)
     module, function = target.split(":")
     return getattr(importlib.import_module(module), function)(program, *arguments)
 
 
 def _unpack(data: bytes) -> tuple[Any, Any]:
-    client, packed, setting, program = pickle.loads(data)
-    if client == getattr(sys.modules.get("anabranch.shipping.codec"), "PROCESS", None):
+    """Make the bundle's modules importable. Give the environment to adopt, and the program."""
+    client, packed, environment, program = pickle.loads(data)
+    if client == getattr(sys.modules.get("anabranch.shipping.class_tokens"), "PROCESS", None):
         return None, pickle.loads(program)  # this worker is a thread of the client
     modules, fallbacks = pickle.loads(zlib.decompress(packed))
     _users.replace(modules)
@@ -109,12 +111,12 @@ def _unpack(data: bytes) -> tuple[Any, Any]:
             _fallbacks.modules |= {n: m for n, m in fallbacks.items() if n.startswith(library)}
     if _users not in sys.meta_path:
         sys.meta_path[:0] = _users, _fallbacks
-    return setting, pickle.loads(program)
+    return environment, pickle.loads(program)
 
 
-def _adopt(path: list[str], argv: list[str], folder: str, environment: dict[str, str]) -> None:
-    """On a private cluster, be like a child of the client."""
+def _adopt(path: list[str], argv: list[str], folder: str, variables: dict[str, str]) -> None:
+    """On a private cluster, take the client's environment, as a child process would."""
     sys.path += [entry for entry in path if entry not in sys.path]
     sys.argv[:] = argv
     os.chdir(folder)
-    os.environ.update(environment)
+    os.environ.update(variables)
