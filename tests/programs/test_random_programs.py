@@ -6,7 +6,8 @@ from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_programs import WORKERS, Model, Writer, outcome_of
+from random_programs.sequential import WORKERS, Model, outcome_of
+from random_programs.writer import Writer
 
 import anabranch as ab
 from anabranch.testing import Simulator

@@ -1,11 +1,14 @@
-"""Write random programs in the subset that the compiler supports, and model them sequentially."""
-
-import copy
-import re
+"""Write random programs in the subset that the compiler supports."""
 
 HEAD = """\
 from collections import Counter, defaultdict
 import anabranch as ab
+
+def add(one, other):
+    return one + other
+
+def add_counts(one, other):
+    return Counter({key: one[key] + other[key] for key in {*one, *other}})
 
 class Base:
     LIMIT = 3
@@ -14,21 +17,30 @@ class Base:
     d = ab.partitioned(lambda: defaultdict(list))
     s = ab.partitioned(set)
     m = ab.partitioned(ab.Matrix)
-    p = ab.partial(int)
-    q = ab.partial(Counter)
+    p = ab.partial(int, merge=add)
+    q = ab.partial(Counter, merge=add_counts)
 
     def dump(self):
-        whole = list(self.a.items()), list(self.c.items()), list(self.d.items())
-        replicas = list(ab.replicas(self.p)), [dict(q) for q in ab.replicas(self.q)]
-        return whole, sorted(self.s), sorted(self.m.items()), replicas
+        return {
+            "a": list(self.a.items()),
+            "c": list(self.c.items()),
+            "d": list(self.d.items()),
+            "s": [(key, True) for key in sorted(self.s)],
+            "m": sorted(self.m.items()),
+            "p": list(ab.replicas(self.p)),
+            "q": [sorted(q.items()) for q in ab.replicas(self.q)],
+        }
 
     def _clip(self, n):
         return min(n, self.LIMIT)
 """
-WORKERS = 3
 
 
 class Writer:
+    """Writes methods that use every kind of field, statement and expression."""
+
+    first_keys = "list(self.a)[:3]"
+
     def __init__(self, luck):
         self.luck, self.helpers = luck, []
 
@@ -55,6 +67,7 @@ class Writer:
 
     def statement(self, depth):
         n, k, v = (lambda: self.number(2)), self.key, lambda: self.pick(*"xyz")
+        step = self.increment
         if depth and self.chance(0.4):
             return self.compound(depth - 1)
         if self.chance(0.12):
@@ -66,18 +79,25 @@ class Writer:
             lambda: f"self.a[{k()}] = {n()}",
             lambda: f"self.a[{k()}] = self.c[{k()}] = {n()}",
             lambda: f"self.c[{k()}], {v()}, self.a[{k()}] = {n()}, {n()}, {n()}",
-            lambda: f"self.c[{k()}] += {n()}",
+            lambda: f"self.c[{k()}] += {step()}",
             lambda: f"self.d[{k()}].append({n()})",
-            lambda: f"self.d[{k()}] += [{n()}]" if len(self.helpers) == 2 else "pass",
+            lambda: f"self.d[{k()}] += [{step()}]" if len(self.helpers) == 2 else "pass",
             lambda: f"self.s.{self.pick('add', 'add', 'discard')}({k()})",
-            lambda: f"self.m[{k()}, {k()}] {self.pick('=', '+=')} {n()}",
+            lambda: f"self.m[{k()}, {k()}] {self.pick('=', '+=')} {step()}",
             lambda: f"del self.c[{k()}]",
-            lambda: f"self.p {self.pick('=', '-=')} {n()}",
-            lambda: f"self.q[{k()}] += {n()}",
+            lambda: f"self.p {self.pick('=', '-=')} {step()}",
+            lambda: f"self.q[{k()}] += {step()}",
             lambda: self.pick(f"ab.assign_replicas(self.p, {n()})", "self.c.clear()", n()),
             lambda: f"assert {self.test(1)} or {self.test(1)} or {v()} != 2, {n()}",
         )
         return [line]
+
+    def increment(self):
+        """The right side of an update in place."""
+        return self.number(2)
+
+    def variable_key(self):
+        return self.pick(*"xy")
 
     def compound(self, depth):
         kind = self.pick("if", "if", "for", "for", "while", "try", "match")
@@ -86,7 +106,7 @@ class Writer:
             return [f"if {self.test(2)}:", *self.block(1, depth), *other]
         if kind == "try":
             handler = self.pick("z = -1", "return 7", *["break", "continue"] * bool(self.loops))
-            access = f"self.a[{self.pick(*'xy')}]"
+            access = f"self.a[{self.variable_key()}]"
             return ["try:", f"    {access} += 1", "except KeyError:", f"    {handler}"]
         if kind == "match":
             first, other = self.block(2, depth), self.block(2, depth)
@@ -114,7 +134,7 @@ class Writer:
             lambda: f"[{self.number(depth - 1)}, {self.number(depth - 1)}]",
             lambda: f"self.d[{self.key(0)}][:3]",
             lambda: f"sorted(self.m.row({self.key(0)}))[:3]",
-            "list(self.a)[:3]",
+            self.first_keys,
             "sorted(self.s)[:2]",
         )
 
@@ -164,46 +184,3 @@ class Writer:
                 f"{self.pick('any', 'all')}({self.each(depth, self.number)})" if depth > 0 else n()
             ),
         )
-
-
-class Model:
-    """The plain class, with a replica of each partial field for each worker."""
-
-    def __init__(self, source):
-        source = re.sub(r"ab\.replicas\(self\.(\w)\)", r"self.all('\1')", source)
-        source = re.sub(r"ab\.assign_replicas\(self\.(\w),", r"self.assign('\1',", source)
-        exec(source, names := {})
-
-        class Replicated(names["Program"]):
-            def all(self, name):
-                return [
-                    getattr(self, name) if n == self.chosen else r[name]
-                    for n, r in enumerate(self.others)
-                ]
-
-            def assign(self, name, value):
-                for replica in (vars(self), *self.others):
-                    replica[name] = copy.deepcopy(value)
-
-        self.plain = Replicated()
-        self.plain.others = [{"p": 0, "q": names["Counter"]()} for _ in range(WORKERS)]
-
-    def agrees(self, method, args, outcome, dump):
-        """Take the call on whichever replica gives what was seen."""
-        for chosen in range(WORKERS):
-            trial = copy.deepcopy(self.plain)
-            vars(trial).update(trial.others[chosen], chosen=chosen)
-            expected = outcome_of(lambda trial=trial: getattr(trial, method)(*args))
-            trial.others[chosen] = {"p": trial.p, "q": trial.q}
-            if (expected, trial.dump()) == (outcome, dump):
-                self.plain = trial
-                return True
-        print("expected", expected, trial.dump(), "\ngot     ", outcome, dump)
-        return False
-
-
-def outcome_of(call):
-    try:
-        return call()
-    except (ArithmeticError, AssertionError, LookupError, TypeError) as error:
-        return type(error), error.args
