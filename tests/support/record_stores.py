@@ -2,6 +2,8 @@
 
     python tests/support/record_stores.py [PROGRAM ...]
 
+To record with a release, put its `src` on PYTHONPATH, and use Python 3.11.
+
 A program that already has recordings in that format is left alone. Each other runs to its end, with
 one turn in each commit, and a copy is taken after every commit. The copies that are kept are the
 half-way point, those that the program picks, and as few more as hold every name that any holds.
@@ -47,6 +49,8 @@ PROGRAMS = [
     "steps",
     "unnamed",
     "postgres",
+    "handles",
+    "query",
     "joins",
 ]
 """Those with small stores are first, since a name is kept from the first program that has it."""

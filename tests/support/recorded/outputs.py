@@ -9,6 +9,7 @@ from pathlib import Path
 
 import anabranch as ab
 from anabranch import sinks
+from anabranch import strategies as s
 from recorded import (
     PATIENCE,
     Feed,
@@ -71,6 +72,7 @@ def note_all(records):
 
 def start(cluster, name):
     flow = ab.Workflow(name)
+    strategy = s.Single() if name == "files" else None
     outputs = {
         "files": [
             *(sinks.text("out.txt"), sinks.jsonl("out.jsonl"), sinks.csv("out.csv")),
@@ -80,15 +82,17 @@ def start(cluster, name):
         "unavailable": [sinks.function(note), Numbered()],
         "failing": [sinks.function(note_all, batches=True)],
     }
-    flow.source(PacedFeed(RECORDS, 3) if name == "files" else Feed(RECORDS, 3), readers=1) >> [
-        flow.sink(sink, name=f"{name} {n}") for n, sink in enumerate(outputs[name])
-    ]
+    feed = PacedFeed if name == "files" else Feed
+    records = flow.source(feed(RECORDS, 3), readers=1)
+    for n, sink in enumerate(outputs[name]):
+        records >> flow.sink(sink, name=f"{name} {n}", strategy=strategy)
     return flow.deploy(cluster)
 
 
 def begin(cluster):
-    jobs = [start(cluster, name) for name in ("files", "unavailable", "failing")]
+    jobs = [start(cluster, "files")]
     wait_until(cluster, lambda: len(lines("out.txt")) == len(RECORDS) // 2)
+    jobs += [start(cluster, "unavailable"), start(cluster, "failing")]
     pause(cluster, 2)
     assert [job.status().state for job in jobs] == ["running", "waiting", "paused"]
 
