@@ -22,7 +22,7 @@ ON_HOSTS = (
     "objects/halfway",
     "mixed/halfway",
 )
-IN_POSTGRESQL = ("objects/halfway",)
+IN_POSTGRESQL = ("mixed/halfway",)
 CENTURIES = 1e10
 """A recording's `once` keys must not have expired."""
 

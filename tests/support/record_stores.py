@@ -17,6 +17,7 @@ import contextlib
 import fcntl
 import functools
 import importlib
+import inspect
 import os
 import shutil
 import sqlite3
@@ -68,8 +69,8 @@ time.time = lambda: real() - shift
 @contextlib.contextmanager
 def small_commits(turns):
     """Only this uses anabranch's internals."""
-    from anabranch.testing.simulator import world
-    from anabranch.vats import cluster
+    cluster = inspect.getmodule(ab.Cluster)
+    world = inspect.getmodule(inspect.getmodule(Simulator).World)
 
     limits = functools.partial(
         cluster.Limits, group_turns=turns, group_seconds=1, log_bytes=2048, resend_seconds=0.05

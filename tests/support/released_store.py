@@ -1,28 +1,14 @@
-"""The program of the stores in released/. Its names are in them, so they must stay.
+"""The classes of the recording format-1/mixed. It has their names, and this module's."""
 
-`python -c "import released_store as r; r.record()"`, in this folder, records today's format.
-"""
-
-import contextlib
 import operator
 import os
-import sqlite3
-import tempfile
 from collections import Counter
-from pathlib import Path
-
-from servers import eventually
-from vat_classes import Account, Teller
 
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch import engines, sinks, sources
 from anabranch import operations as ops
 from anabranch import strategies as s
-from anabranch.vats.store.schema import FORMAT
-
-SECRET = "a secret for the released stores only"
-FOLDER = Path(__file__).parents[1] / "released"
 
 
 class Desk:
@@ -79,28 +65,3 @@ def deploy(cluster, count):
     for job in jobs:
         job.wait()
     return *jobs, words
-
-
-def record():
-    os.environ["ANABRANCH_SECRET"] = SECRET
-    with tempfile.TemporaryDirectory() as folder:
-        with ab.Cluster(folder, hosts=2) as cluster, ab.serve(cluster) as server:
-            deploy(cluster, 30)
-            desk = cluster.spawn(Desk, name="desk")
-            ab.wait(desk.later(ab.connect(f"http://127.0.0.1:1/#{'0' * 40}")))
-            reader = ab.wait(cluster.revocable(desk, only=["all"]))[0]
-            key = server.webkey(reader).partition("#")[2]
-            ab.wait(ab.once("first", cluster.maker).spawn(Account, "made", 5, name="made"))
-            desk.note("kept")
-            accounts = [cluster.spawn(Account, n, 100, name=str(n)) for n in range(3)]
-            teller = cluster.spawn(Teller, accounts, 10**9, name="teller")
-            eventually(lambda: cluster.status().held_vats and ab.wait(teller.progress()))
-            ab.backup(folder, f"{folder}/copy")
-            ab.destroy(teller)
-        with contextlib.closing(sqlite3.connect(f"{folder}/copy/store.sqlite")) as database:
-            names = ("application_id", "user_version", "journal_mode")
-            pragmas = [
-                f"PRAGMA {n} = {database.execute(f'PRAGMA {n}').fetchone()[0]};" for n in names
-            ]
-            lines = [f"-- {key}", *pragmas, *database.iterdump()]
-    (FOLDER / f"store-{FORMAT}.sql").write_text("\n".join(lines) + "\n")
