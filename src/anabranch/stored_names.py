@@ -120,6 +120,7 @@ ReaderTimes                       flows.runtime.watermarks:ReaderTimes          
 Watermarks                        flows.runtime.watermarks:Watermarks                             flows.watermarks:Watermarks
 Layout                            flows.layout:Layout                                             flows.layout:Layout
 NewWorker                         flows.layout:NewWorker                                          flows.layout:Birth
+NodeIdentity                      flows.layout:NodeIdentity
 JobController                     flows.runtime.controller:JobController                          flows.controller:Controller
 JobController.begin               flows.runtime.controller:JobController._begin                   _begin
 JobController.stopped             flows.runtime.controller:JobController._stopped                 _stopped
@@ -179,6 +180,7 @@ RepartitionedOutput               strategies.stateless:RepartitionedOutput      
 Window                            streams.time.windows:Window                                     streams.windows:Window
 Nothing                           streams.collecting.reductions:Nothing                           streams.reductions:Nothing
 Whole                             engines.live.whole:Whole                                        engines.live.whole:Whole
+Counting                          engines.live.counting:Counting
 Mailbox                           engines.live.query:Mailbox                                      engines.live.query:Mailbox
 Place                             connectors.source:Place                                         connectors.source:Place
 SourceBatch                       connectors.source:SourceBatch                                   connectors.source:Batch
@@ -284,6 +286,7 @@ make_sentinel                     shipping.hints:_sentinel                      
 
 _OLD_FIELDS: dict[str, dict[str, str | None]] = {
     "JobController": {"_ticket": "_run_number"},
+    "Layout": {"gates": "waits_for", "way": "read_mode"},
     "WorkerVat": {
         "alarms": "timers",
         "tally": "counters",

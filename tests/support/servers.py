@@ -5,7 +5,6 @@ One that cannot be had skips its tests with the reason. Under CI=true that is a 
 
 import contextlib
 import fcntl
-import functools
 import os
 import shutil
 import socket
@@ -66,10 +65,9 @@ def need_namespaces():
         unavailable("this needs unshare, and leave to make network and mount namespaces")
 
 
-@functools.cache
-def other_python():
+def other_python(minors=range(10, 15)):
     """An interpreter of another minor version. Its absence only ever skips."""
-    names = [f"python3.{minor}" for minor in range(10, 15) if minor != sys.version_info.minor]
+    names = [f"python3.{minor}" for minor in minors if minor != sys.version_info.minor]
     found = [path for name in names for path in Path.home().glob(f".pyenv/versions/*/bin/{name}")]
     for path in [*filter(None, map(shutil.which, names)), *found]:
         if subprocess.run([path, "-V"], capture_output=True, check=False).returncode == 0:

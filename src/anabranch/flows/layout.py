@@ -4,46 +4,76 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from anabranch.base.stored import HasOldFields
 from anabranch.flows.context import Worker
 from anabranch.flows.timing import Timing
 
 READER = "reader"
 
 
+Settings = dict[str, int]
+"""The fingerprint of each value, by its name."""
+
+
+class NodeIdentity(NamedTuple):
+    code: Settings
+    """What tells it from other unnamed nodes of its kind."""
+    state_parts: list[int]
+    """What each part of its state is for, in their order."""
+    options: Settings
+    """Of its strategy."""
+    keyed: bool
+
+
 @dataclass
-class Layout:
+class Layout(HasOldFields):
     """A node's lasting facts. It holds users' objects only as bytes, so it loads without them."""
 
-    strategy: str
-    pickled_strategy: bytes | None
-    """To drain the node with, when it is replaced by another."""
-    options: int
-    """A fingerprint of what else decides where state lies."""
-    shown: str
-    count: int
-    workers: list[Worker]
-    readers: list[Worker]
-    deployment: bytes
-    roles: tuple[str, ...]
+    kind: str
+    named: bool
+    end: str | None
+    """"source" or "sink", if it is one."""
+    shape: str | None
+    """What its state means."""
     lasting: bool
     """Whether it has state, a position, or messages on their way."""
     stateless: bool
-    end: str | None
-    """"source" or "sink", if it is one."""
-    kind: str
-    named: bool
-    signature: int
     before: list[str]
-    gates: list[tuple[str, bool]]
+    waits_for: list[tuple[str, bool]]
     """The nodes that a source waits for, and whether each is endless."""
-    shape: str | None
-    way: str | None
+
+    strategy: str
+    shown: str
+    """The strategy with its arguments, for the status."""
+    pickled_strategy: bytes | None
+    """To drain the node with, when it is replaced by another."""
+    deployment: bytes
+    count: int
+    roles: tuple[str, ...]
+    workers: list[Worker]
+
+    readers: list[Worker]
+    read_mode: str | None
     """How a source is read: "scanned", "polled" or "pushed"."""
+
     stampers: list[str] | None
     """For a node with watermarks: where its times come from. With none, they follow the clock."""
     timings: dict[str, Timing]
+
     tracks: dict[Hashable, int] = field(default_factory=dict)
     """Which reader has each track."""
+    counted_by: str | None = None
+    """See `NodeSpec`."""
+    first_format: int = 1
+    """The store's format when the node was first deployed."""
+    identity: NodeIdentity | None = None
+    """None if it was last deployed under format 1, which has the next two instead."""
+    options: int = 0
+    signature: int = 0
+
+    @property
+    def has_state(self) -> bool:
+        return self.lasting or self.counted_by is not None
 
 
 class NewWorker(NamedTuple):

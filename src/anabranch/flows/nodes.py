@@ -1,5 +1,6 @@
 """The nodes and links of a workflow, as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +41,15 @@ class NodeSpec:
     """For a source or a holding node: the stamping nodes whose watermarks wait for it."""
     in_order: bool = False
     """Whether each of its senders sees a track's records in their order."""
+
+    keeps_order: bool = False
+    """Whether it has one worker and one sender, so that passing it reorders nothing."""
+    functions: tuple[Any, ...] = ()
+    """The user's functions, where they are not its operation's own arguments."""
+    state_parts: Sequence[Any] = ()
+    """What each part of its state is for. The parts may be edited, but not change places."""
+    counted_by: str | None = None
+    """For `skip` and `limit`: who keeps the count. That cannot change, but the shape may."""
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.line})"

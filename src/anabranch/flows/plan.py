@@ -53,7 +53,8 @@ def _trace_time(plan: NodePlan) -> None:
     for name, spec in plan.items():
         before, operation = upstream(plan, name), spec.operation
         reaching = {origin for other in before for origin in origins[other]}
-        hops[name] = max(map(hops.__getitem__, before), default=0) + len(spec.strategy.roles)
+        own_hops = 0 if spec.keeps_order else len(spec.strategy.roles)
+        hops[name] = max(map(hops.__getitem__, before), default=0) + own_hops
         spec.in_order = hops[name] <= 1
         for origin in reaching if operation.timing else ():
             plan[origin].timings[name] = operation.timing
@@ -64,12 +65,12 @@ def _trace_time(plan: NodePlan) -> None:
 
 def awaited_nodes(plan: NodePlan, names: Iterable[str]) -> list[tuple[str, bool]]:
     """Give (node, whether it is endless) for all that must be ready before those nodes are."""
-    gates = []
+    awaited = []
     for name in names:
         source, before = plan[name].source, awaited_nodes(plan, upstream(plan, name))
         endless = source is not None and source.endless is not False
-        gates += before if any(flag for _, flag in before) else [(name, endless)]
-    return gates
+        awaited += before if any(flag for _, flag in before) else [(name, endless)]
+    return awaited
 
 
 def upstream(plan: NodePlan, name: str) -> list[str]:

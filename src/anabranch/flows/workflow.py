@@ -146,11 +146,13 @@ class Workflow:
         require_count("batch_size", batch_size, 1)
         if readers and readers > MAX_WORKERS:
             raise UsageError(f"readers can be at most {MAX_WORKERS:,}, not {readers:,}.")
-        gates = [after] if isinstance(after, Node) else list(after)
-        if not all(isinstance(n, Node) and n.flow is self and n.name in self.specs for n in gates):
+        awaited = [after] if isinstance(after, Node) else list(after)
+        if not all(
+            isinstance(n, Node) and n.flow is self and n.name in self.specs for n in awaited
+        ):
             raise UsageError(f"{calling_line()}: after= takes nodes of this workflow.")
         extras = {"source": source, "readers": readers or 0, "batch_size": batch_size}
-        extras["after"] = tuple(node.name for node in gates)
+        extras["after"] = tuple(node.name for node in awaited)
         node = self._add(name, "source", Identity(), strategy, (), ("out",), str(source), **extras)
         node.ports["output"]["unreadable"] = node.name, "unreadable"
         return node
@@ -228,10 +230,14 @@ class Workflow:
         ins, outs = ({port: (chosen, port) for port in ports} for ports in (inputs, outputs))
         return Node(self, chosen, ins, outs)
 
+    def next_name(self, kind: str) -> str:
+        """Give the name that the next unnamed node of this kind will get."""
+        names = (kind if n == 1 else f"{kind}-{n}" for n in range(1, len(self._taken) + 2))
+        return next(name for name in names if name not in self._taken)
+
     def _take_name(self, name: str | None, kind: str) -> str:
         if name is None:
-            names = (kind if n == 1 else f"{kind}-{n}" for n in range(1, len(self._taken) + 2))
-            name = next(name for name in names if name not in self._taken)
+            name = self.next_name(kind)
         elif check_name(name, "A node") in self._taken:
             raise UsageError(f"{calling_line()}: there is already a node named {name!r}.")
         self._taken.add(name)

@@ -218,15 +218,15 @@ class Stream(Generic[T]):
             plan.SortedStep(Label.here("sorted", key), optional(key, "key"), bool(reverse))
         )
 
-    def limit(self, count: int) -> "Stream[T]":
+    def limit(self, count: int, *, name: str | None = None) -> "Stream[T]":
         """Keep the first `count` records, and stop reading. The input may be endless."""
         require_count("limit", count, 0)
-        return self._then(plan.LimitStep(Label.here("limit", count), int(count)))
+        return self._then(plan.LimitStep(Label.here("limit", count), int(count), name=name))
 
-    def skip(self, count: int) -> "Stream[T]":
+    def skip(self, count: int, *, name: str | None = None) -> "Stream[T]":
         """Drop the first `count` records."""
         require_count("skip", count, 0)
-        return self._then(plan.SkipStep(Label.here("skip", count), int(count)))
+        return self._then(plan.SkipStep(Label.here("skip", count), int(count), name=name))
 
     def concat(self, other: "Stream[U]") -> "Stream[T | U]":
         """Follow these records with those of `other`."""

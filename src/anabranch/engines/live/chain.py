@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from anabranch import operations
 from anabranch.base.errors import ReadError
@@ -55,9 +55,17 @@ class _ChainOutlet(Outlet):
             code.add(f"{left} -= 1\nif not {left}: raise {code.bind(EnoughError)}")
 
 
+class EarlyLimit(NamedTuple):
+    """No sender need pass on more records than the `limit` after it takes. So each stops there,
+    and runs its steps on no more records. The limit's own node keeps the true count."""
+
+    node: str
+    records: int
+    ends_sources: bool
+
+
 class Chain(Stateless):
-    """It may end in a collector, and then emits a state for each batch; or in a limit, which needs
-    all records to pass one worker, and with `stops` ends the sources."""
+    """It may end in a collector, and then emits a state for each batch; or before a limit."""
 
     def __init__(
         self,
@@ -65,12 +73,11 @@ class Chain(Stateless):
         label: Label,
         *,
         collector: Collector[Any, Any] | None = None,
-        limit: int | None = None,
-        stops: bool = True,
+        limit: EarlyLimit | None = None,
     ) -> None:
         self.steps, self.label = steps, label
-        self.collector, self.limit, self._stops = collector, limit, stops
-        self.shape = None if limit is None else f"limit({limit})"
+        self.collector, self.limit = collector, limit
+        self.shape = limit and f"{limit.records} records for {limit.node}"
         self.diverts = {step.on_error.id: step.on_error for step in steps if step.on_error}
         self.outputs = ("out", *self.diverts)  # type: ignore[misc]
         self._idle: list[tuple[Loop, _ChainOutlet, _TurnTaskContext]] = []
@@ -79,12 +86,23 @@ class Chain(Stateless):
         return vars(self) | {"_idle": []}
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
-        if self.limit is not None and ctx.local.get("passed", 0) >= self.limit:
-            return ctx.enough() if self._stops else None
+        if (limit := self.limit) is None:
+            self._run(batch, ctx, 0)
+            return
+        passed = ("passed", limit.node)
+        room = max(0, limit.records - ctx.local.get(passed, 0))
+        if room:
+            room = self._run(batch, ctx, room)
+            ctx.local[passed] = limit.records - room
+        if limit.ends_sources and not room:
+            ctx.enough()
+
+    def _run(self, batch: list[Any], ctx: Context, room: int) -> int:
+        """With a limit, stop after `room` records, and give the room that is left."""
         loop, end, context = compiled = self._idle.pop() if self._idle else self._compile()
         context.ctx = ctx
         end.held[:] = [self.collector.start()] if self.collector else []
-        end.left[0] = (self.limit or 0) - (ctx.local.get("passed", 0) if self.limit else 0)
+        end.left[0] = room
         try:
             with contextlib.suppress(EnoughError):
                 self._feed(loop, end, batch, ctx)
@@ -93,12 +111,8 @@ class Chain(Stateless):
             ctx.explain_error()
             raise
         ctx.emit_all(end.held, "out")
-        if self.limit is not None:
-            ctx.local["passed"] = self.limit - end.left[0]
-            if self._stops and not end.left[0]:
-                ctx.enough()
         end.held.clear()
-        return None
+        return end.left[0]
 
     def _compile(self) -> tuple[Loop, _ChainOutlet, _TurnTaskContext]:
         end = _ChainOutlet(context := _TurnTaskContext(), self)
@@ -118,16 +132,6 @@ class Chain(Stateless):
 
 def _place(ctx: Context, batch: list[Any], start: int, index: int) -> Place | None:
     return ctx.place(start + index, batch[start + index])
-
-
-class Skip(Stateless):
-    def __init__(self, count: int) -> None:
-        self._count = count
-
-    def apply(self, batch: list[Any], ctx: Context) -> None:
-        skipped = ctx.local.get("skipped", 0)
-        ctx.local["skipped"] = min(self._count, skipped + len(batch))
-        ctx.emit_all(batch[max(0, self._count - skipped) :])
 
 
 class DivertingCall(operations.Call):

@@ -10,8 +10,9 @@ from anabranch.base.errors import UsageError
 from anabranch.connectors.items import Items
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source
-from anabranch.engines.live import joining, keyed, timed, whole
-from anabranch.engines.live.chain import Chain, DivertingCall, Skip, Unreadable
+from anabranch.engines.live import counting, joining, keyed, timed, whole
+from anabranch.engines.live.chain import Chain, DivertingCall, EarlyLimit, Unreadable
+from anabranch.engines.live.history import History
 from anabranch.flows.operation import Identity, Operation
 from anabranch.flows.runtime.pushing import Pushed
 from anabranch.flows.strategy import Single, Strategy
@@ -26,6 +27,7 @@ from anabranch.streams.planning.whole_plans import segments
 from anabranch.streams.running import terminals
 from anabranch.streams.time.screening import by_time_and_key
 from anabranch.streams.time.windows import Grid
+from anabranch.vats.owner import Owner
 
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"
 _CALLS_IN_A_BATCH = 4000
@@ -36,8 +38,9 @@ _KINDS: dict[type[Operation], str] = {
     Chain: "chain",
     DivertingCall: "call",
     Identity: "identity",
-    Skip: "skip",
     Unreadable: "unreadable",
+    counting.Limit: "limit",
+    counting.Skip: "skip",
     joining.Lookup: "lookup",
     joining.TableJoin: "join",
     joining.TimedJoin: "timedjoin",
@@ -63,9 +66,14 @@ class CompiledPart(NamedTuple):
 
     ends: tuple[Node, ...]
     sources: tuple[str, ...]
+    """Those that a later step may hold back. A branch of `tee` has no say over its trunk's."""
+    origins: frozenset[str]
+    """All the sources that lead here."""
     endless: bool
     single: bool
     """Whether all its records pass through one worker."""
+    in_reader: bool = False
+    """Whether that is the reader of its one source."""
     steps: tuple[RecordStep, ...] = ()
     in_branch: bool = False
 
@@ -81,21 +89,28 @@ class _PendingSink(NamedTuple):
 
 
 class Compiler:
-    def __init__(self, engine: Engine, name: str, readers: int | None) -> None:
+    def __init__(self, engine: Engine, name: str, readers: int | None, history: History) -> None:
+        self._history = history
         self.flow, self._engine, self._readers = Workflow(name), engine, readers
         self.functions: list[tuple[Label, Any]] = []
+        self.reached_limits: list[str] = []
+        """Those that had ended their sources under store format 1."""
+        self._limits = 0
         self._outputs: list[_PendingSink] = []
         self._limited: dict[plan.Divert, tuple[Label, list[Node]]] = {}
 
     def compile(self, whole_plan: Plan, inherited: Engine | None = None) -> CompiledPart:
-        cut = self._batch_steps(whole_plan, inherited)
-        line = self._source(whole_plan._replace(steps=whole_plan.steps[:cut]), inherited)
-        return self._follow(line, whole_plan.steps[cut:])
+        cut, readers = self._batch_steps(whole_plan, inherited), self._readers
+        for segment in segments(whole_plan, inherited):
+            if segment.engine == self._engine:  # perhaps another object, with its own readers=
+                readers = getattr(segment.engine, "readers", readers)
+        part = self._source(whole_plan._replace(steps=whole_plan.steps[:cut]), inherited, readers)
+        return self._follow(part, whole_plan.steps[cut:])
 
     def write(
-        self, line: CompiledPart, sink: Any, label: Label, name: str | None, kind: str = "sink"
+        self, part: CompiledPart, sink: Any, label: Label, name: str | None, kind: str = "sink"
     ) -> None:
-        self._output(sink, label, kind, name).extend(self._fused(line).ends)
+        self._output(sink, label, kind, name).extend(self._fused(part).ends)
 
     def finish(self, stand_in: Callable[[Any], Any] = keyed.same) -> Workflow:
         """Add the sinks, or what stands in for them."""
@@ -108,6 +123,11 @@ class Compiler:
             _ = ends >> node
         return self.flow
 
+    def check_functions(self, cluster: Owner) -> None:
+        """Name the step whose function cannot reach the hosts."""
+        for label, function in self.functions:
+            cluster.check_code(f"The step {label}", function)
+
     # Sources
 
     def _batch_steps(self, whole_plan: Plan, inherited: Engine | None) -> int:
@@ -115,25 +135,35 @@ class Compiler:
         as far as their input is bounded."""
         cut = 0
         for engine, named, start, stop in segments(whole_plan, inherited):
-            if engine is not self._engine:
+            if engine is not self._engine and not self._is_merged(engine, whole_plan):
                 while not named and stop > start and _reads_endless(whole_plan, stop):
                     stop -= 1
                 cut = stop if stop > start else cut
         return cut
 
-    def _source(self, head: Plan, inherited: Engine | None) -> CompiledPart:
+    def _is_merged(self, engine: object, whole_plan: Plan) -> bool:
+        """Do the steps on another engine object belong to this job? They do if it is equal.
+
+        Format 1 ran them apart, as a batch stage, and counted the records that came out. A job
+        that has such a count must go on in that way.
+        """
+        source = whole_plan.name or self.flow.next_name("source")
+        return engine == self._engine and not self._history.was_pushed_in_format_1(source)
+
+    def _source(self, head: Plan, inherited: Engine | None, readers: int | None) -> CompiledPart:
         source, on_error = head.source, head.on_error
         if head.steps or not _is_for_hosts(source):
             source, on_error = _pushed(head, inherited), None
         scanned = source is head.source and not source.polled
-        readers = self._readers if scanned or source.spreads else None
+        readers = readers if scanned or source.spreads else None
         node = self.flow.source(source, name=head.name, readers=readers)
         self.flow.specs[node.name].line = head.label.line
         if on_error is not None:
             entries = self._node(Unreadable(head.label), head.label, [node["unreadable"]])
             self._divert(on_error, head.label).append(entries)
         single = readers == 1 or (readers is None and not source.spreads)
-        return CompiledPart((node,), (node.name,), source.endless is not False, single)
+        endless = source.endless is not False
+        return CompiledPart((node,), (node.name,), frozenset([node.name]), endless, single, single)
 
     def _after(self, first: CompiledPart, then: CompiledPart) -> None:
         for name in then.sources:
@@ -141,85 +171,126 @@ class Compiler:
 
     # Steps
 
-    def _follow(self, line: CompiledPart, steps: Sequence[plan.Step]) -> CompiledPart:
+    def _follow(self, part: CompiledPart, steps: Sequence[plan.Step]) -> CompiledPart:
         for step in steps:
             self.functions += [(step.label, f) for f in vars(step).values() if callable(f)]
             if isinstance(step, plan.WindowedStep | plan.StatefulMapStep):
-                line = line._replace(steps=(*line.steps, *by_time_and_key(step)))
-            line = self._step(line, step)
-        return line
+                part = part._replace(steps=(*part.steps, *by_time_and_key(step)))
+            part = self._step(part, step)
+        return part
 
-    def _step(self, line: CompiledPart, step: plan.Step) -> CompiledPart:
+    def _step(self, part: CompiledPart, step: plan.Step) -> CompiledPart:
         label = step.label
         match step:
             case plan.WithEngineStep():
-                if line.in_branch:
+                if part.in_branch:
                     raise UsageError(f"{label}: a branch of a live job stays on the live engine.")
-                return line
+                return part
             case plan.StatefulMapStep(clock=plan.TimeSpec(time=when) as clock) if when:
-                return self._timed(timed.OrderedMap(step), step, [(line, clock, step.key)])
+                return self._timed(timed.OrderedMap(step), step, [(part, clock, step.key)])
             case plan.StatefulMapStep():
                 kind = keyed.StatefulMap if step.ttl is None else keyed.ExpiringMap
-                return self._stateful(kind(step), step, line)
+                return self._stateful(kind(step), step, part)
             case RecordStep():
-                if isinstance(step, plan.MapBatchesStep) and not line.steps:
-                    for node in line.ends:
+                if isinstance(step, plan.MapBatchesStep) and not part.steps:
+                    for node in part.ends:
                         self.flow.specs[node.name].unit = step.size
-                return line._replace(steps=(*line.steps, step))
+                return part._replace(steps=(*part.steps, step))
             case plan.CallStep():
-                for name in line.sources:
+                for name in part.sources:
                     self.flow.specs[name].batch_size = _CALLS_IN_A_BATCH
-                return self._stateful(DivertingCall(step), step, line)
+                return self._stateful(DivertingCall(step), step, part)
             case plan.WindowedStep():
                 window = (
                     timed.GridWindows if isinstance(step.windows, Grid) else timed.SessionWindows
                 )
-                return self._timed(window(step), step, [(line, step.clock, step.key)])
+                return self._timed(window(step), step, [(part, step.clock, step.key)])
             case plan.CollectStep():
-                return self._collect(_bounded(line, label, f"{_ADD_A_WINDOW}.group_by(...)."), step)
+                return self._collect(_bounded(part, label, f"{_ADD_A_WINDOW}.group_by(...)."), step)
             case plan.DistinctStep():
-                return self._stateful(keyed.Distinct(step.key), step, line)
+                return self._stateful(keyed.Distinct(step.key), step, part)
             case plan.SortedStep():
                 advice = f"{_ADD_A_WINDOW}.collect_to_stream(c.to_list()), and sort each list."
-                return self._stateful(whole.Sort(step), step, _bounded(line, label, advice))
-            case plan.RepartitionStep() if line.endless:
-                return self._stateful(
-                    Identity(), replace(step, strategy=RepartitionedOutput(step.count)), line
-                )
+                return self._stateful(whole.Sort(step), step, _bounded(part, label, advice))
             case plan.RepartitionStep():
-                return self._stateful(whole.Repartition(step.count), step, line)
+                return self._repartition(part, step)
             case plan.SkipStep():
-                return self._stateful(Skip(step.count), step, self._funnelled(line, label))
+                return self._skip(part, step)
             case plan.LimitStep():
-                line = self._funnelled(line, label)
-                line = self._fused(line, label, limit=step.count, stops=not line.in_branch)
-                return line._replace(endless=line.endless and line.in_branch)
+                return self._limit(part, step)
             case plan.ConcatStep():
-                first = self._fused(_bounded(line, label, "Put the stream that ends first."))
+                first = self._fused(_bounded(part, label, "Put the stream that ends first."))
                 then = self._fused(self.compile(step.other, self._engine))
                 self._after(first, then)
                 return CompiledPart(
                     first.ends + then.ends,
                     first.sources + then.sources,
+                    first.origins | then.origins,
                     then.endless,
                     single=False,
-                    in_branch=line.in_branch,
+                    in_branch=part.in_branch,
                 )
             case plan.JoinStep():
-                return self._join(line, step, self._fused(self.compile(step.other, self._engine)))
+                return self._join(part, step, self._fused(self.compile(step.other, self._engine)))
             case plan.TeeStep():
-                line = self._fused(line)
-                branch = self._follow(line._replace(sources=(), in_branch=True), step.branch.steps)
+                part = self._fused(part)
+                branch = self._follow(part._replace(sources=(), in_branch=True), step.branch.steps)
                 self.write(branch, step.sink, label, step.name, "tee")
-                return line
+                return part
         raise AssertionError(step)
 
-    def _collect(self, line: CompiledPart, step: plan.CollectStep) -> CompiledPart:
+    def _collect(self, part: CompiledPart, step: plan.CollectStep) -> CompiledPart:
         collector = step.collector
         if isinstance(collector, ByKeyCollector) and not step.whole:
-            return self._stateful(keyed.GroupBy(collector.key, collector.downstream), step, line)
-        states = self._fused(line, step.label, collector=collector)
+            return self._stateful(keyed.GroupBy(collector.key, collector.downstream), step, part)
+        states = self._fused(part, step.label, collector=collector)
         return self._stateful(whole.Collect(collector), replace(step, strategy=None), states)
+
+    def _repartition(self, part: CompiledPart, step: plan.RepartitionStep) -> CompiledPart:
+        """On endless input it deals records out as they come. On bounded input it waits for all."""
+        dealing = self._history.node(self.flow.next_name("identity"), part.origins)
+        waiting = self._history.node(self.flow.next_name("repartition"), part.origins)
+        was_dealing = dealing is not None and dealing.strategy == "RepartitionedOutput"
+        if waiting is None and (part.endless or was_dealing):
+            step = replace(step, strategy=RepartitionedOutput(step.count))
+            return self._stateful(Identity(), step, part)
+        return self._stateful(whole.Repartition(step.count, part.endless), step, part)
+
+    def _skip(self, part: CompiledPart, step: plan.SkipStep) -> CompiledPart:
+        skip, name = counting.Skip(step.count), step.name or self.flow.next_name("skip")
+        skip.first_count = min(step.count, self._history.skipped_in_format_1(name))
+        return self._counted(skip, step, self._as_in_format_1(part, step.label))
+
+    def _limit(self, part: CompiledPart, step: plan.LimitStep) -> CompiledPart:
+        name = step.name or self.flow.next_name("limit")
+        limit = counting.Limit(step.count, ends_sources=not part.in_branch)
+        limit.first_count = self._history.passed_in_format_1(self._limits)
+        self._limits += 1
+        if limit.ends_sources and 0 < step.count <= limit.first_count:
+            self.reached_limits.append(name)
+        part = self._as_in_format_1(part, step.label)
+        if part.steps:
+            early = EarlyLimit(name, step.count, limit.ends_sources)
+            part = self._fused(part, step.label, limit=early)
+        part = self._counted(limit, step, part)
+        return part._replace(endless=part.endless and part.in_branch)
+
+    def _counted(self, operation: Operation, step: plan.Step, part: CompiledPart) -> CompiledPart:
+        strategy = counting.Counting(own_worker=not part.in_reader)
+        counted = self._stateful(operation, replace(step, strategy=strategy), part)
+        spec = self.flow.specs[counted.ends[0].name]
+        spec.counted_by = "its source's reader" if part.in_reader else "a worker of its own"
+        spec.keeps_order = part.single
+        return counted
+
+    def _as_in_format_1(self, part: CompiledPart, label: Label) -> CompiledPart:
+        """Format 1 led several workers' records through one node before `skip` or `limit`. A job
+        that has that node keeps it, since records may be on their way to it."""
+        stored = self._history.node(self.flow.next_name("identity"), part.origins)
+        if part.single or stored is None or stored.strategy != "Single":
+            return part
+        node = self._node(Identity(), label, self._fused(part).ends, strategy=Single())
+        return part._replace(ends=(node,), steps=(), single=True)
 
     def _join(self, left: CompiledPart, step: plan.JoinStep, right: CompiledPart) -> CompiledPart:
         if isinstance(step, plan.TimedJoinStep):
@@ -228,9 +299,12 @@ class Compiler:
             return self._timed(joining.TimedJoin(step), step, sides)
         operation: Operation
         keyed_by_default = step.strategy is None or type(step.strategy) is Keyed
+        name = step.name or self.flow.next_name("join")
+        stored = self._history.node(name, left.origins | right.origins)
+        kept_both_sides = stored is not None and stored.shape != joining.TableJoin.shape
         if isinstance(step, plan.LookupStep):
             operation = joining.Lookup(step)
-        elif step.how == "inner" and (right.endless or not keyed_by_default):
+        elif step.how == "inner" and (right.endless or kept_both_sides or not keyed_by_default):
             return self._stateful(operations.Join(step.left_key, step.right_key), step, left, right)
         else:
             advice = "Bound it in time, with within=60 and time=..., or use lookup."
@@ -243,12 +317,12 @@ class Compiler:
     def _timed(self, operation: Operation, step: plan.Step, sides: list[Any]) -> CompiledPart:
         windows = step.windows if isinstance(step, plan.WindowedStep) else None
         stamped, stampers = [], []
-        for line, clock, key in sides:
+        for part, clock, key in sides:
             self.functions += [(step.label, clock.time)]
             stampers.append(
-                self._node(timed.Stamp(clock, key, windows), step.label, self._fused(line).ends)
+                self._node(timed.Stamp(clock, key, windows), step.label, self._fused(part).ends)
             )
-            stamped.append(line._replace(ends=(stampers[-1],), steps=()))
+            stamped.append(part._replace(ends=(stampers[-1],), steps=()))
         result = self._stateful(operation, step, *stamped)
         if (late := sides[0][1].late) is not None:
             ends = [(node.whole or node)["late"] for node in (*stampers, *result.ends)]
@@ -256,39 +330,36 @@ class Compiler:
         return result
 
     def _stateful(
-        self, operation: Operation, step: plan.Step, *lines: CompiledPart
+        self, operation: Operation, step: plan.Step, *parts: CompiledPart
     ) -> CompiledPart:
-        inputs = [self._fused(line).ends for line in lines]
+        inputs = [self._fused(part).ends for part in parts]
         node = self._node(operation, step.label, *inputs, strategy=step.strategy, name=step.name)
         if on_error := getattr(step, "on_error", None):
             self._divert(on_error, step.label).append(node[on_error.id])
-        strategy = self.flow.specs[node.name].strategy
-        single = (
-            strategy.workers == 1 and len(strategy.roles) == 1
-            if strategy.roles
-            else lines[0].single
+        spec = self.flow.specs[node.name]
+        spec.functions, spec.state_parts = _identity_of(step, parts)
+        first, roles = parts[0], spec.strategy.roles
+        return CompiledPart(
+            ends=(node["out"],),
+            sources=tuple(name for part in parts for name in part.sources),
+            origins=frozenset().union(*(part.origins for part in parts)),
+            endless=any(part.endless for part in parts),
+            single=(spec.strategy.workers == 1 and len(roles) == 1) if roles else first.single,
+            in_reader=first.in_reader and not roles,
+            in_branch=first.in_branch,
         )
-        sources = tuple(name for line in lines for name in line.sources)
-        endless = any(line.endless for line in lines)
-        return CompiledPart((node["out"],), sources, endless, single, (), lines[0].in_branch)
 
-    def _funnelled(self, line: CompiledPart, label: Label) -> CompiledPart:
-        if line.single:
-            return line
-        node = self._node(Identity(), label, self._fused(line).ends, strategy=Single())
-        return line._replace(ends=(node,), steps=(), single=True)
-
-    def _fused(self, line: CompiledPart, label: Label | None = None, **ending: Any) -> CompiledPart:
-        if not line.steps and not ending:
-            return line
-        chain = Chain(line.steps, label or line.steps[-1].label, **ending)
-        node = self._node(chain, line.steps[0].label if line.steps else chain.label, line.ends)
+    def _fused(self, part: CompiledPart, label: Label | None = None, **ending: Any) -> CompiledPart:
+        if not part.steps and not ending:
+            return part
+        chain = Chain(part.steps, label or part.steps[-1].label, **ending)
+        node = self._node(chain, part.steps[0].label if part.steps else chain.label, part.ends)
         self.flow.specs[node.name].label = " -> ".join(
-            dict.fromkeys(x.text for x in [*(step.label for step in line.steps), chain.label])
+            dict.fromkeys(x.text for x in [*(step.label for step in part.steps), chain.label])
         )
         for port, to in chain.diverts.items():
             self._divert(to, chain.label).append(node[port])
-        return line._replace(ends=(node["out"],), steps=())
+        return part._replace(ends=(node["out"],), steps=())
 
     def _node(
         self,
@@ -321,14 +392,30 @@ class Compiler:
         return output.ends
 
 
+def _identity_of(
+    step: plan.Step, inputs: Sequence[CompiledPart]
+) -> tuple[tuple[Any, ...], list[Any]]:
+    """Give a node's `functions` and `state_parts`."""
+    functions = tuple(value for value in vars(step).values() if callable(value))
+    parts: list[Any] = [part.origins for part in inputs] if len(inputs) > 1 else []
+    if isinstance(step, plan.CollectStep | plan.WindowedStep):
+        parts = [*step.collector.state_parts()]
+    if isinstance(step, plan.CollectStep) and isinstance(step.collector, ByKeyCollector):
+        functions = (step.collector.key,)
+    if isinstance(step, plan.WindowedStep | plan.TimedJoinStep):
+        # Their keys are computed by the nodes before them, so several may be edited at once.
+        return (), [*parts, ("keys", *functions)]
+    return functions, parts
+
+
 def _place(sink: Any) -> Hashable:
     return (type(sink), sink.destination) if isinstance(sink, Sink) else id(sink)
 
 
-def _bounded(line: CompiledPart, label: Label, advice: str) -> CompiledPart:
-    if line.endless:
+def _bounded(part: CompiledPart, label: Label, advice: str) -> CompiledPart:
+    if part.endless:
         raise UsageError(f"The step {label} waits for the end of an input that has none.\n{advice}")
-    return line
+    return part
 
 
 def _reads_endless(whole_plan: Plan, count: int | None = None) -> bool:

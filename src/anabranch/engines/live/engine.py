@@ -1,5 +1,6 @@
 """`engines.Live`: where the job's store is, and which terminals make a job that lasts."""
 
+import functools
 import os
 import weakref
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from anabranch.base.usercode import calling_line
 from anabranch.connectors.discard import DiscardSink
 from anabranch.connectors.sink import Sink
 from anabranch.engines.live.compiler import Compiler
+from anabranch.engines.live.history import History
 from anabranch.engines.live.job import LiveJob, catch_sigterm
 from anabranch.engines.live.leases import Lease, close_unused
 from anabranch.engines.live.query import LiveQuery
@@ -62,23 +64,45 @@ class Live(PlanEngine):
         self._jobs: weakref.WeakSet[LiveJob] = weakref.WeakSet()
         self.capabilities = frozenset({"processes"} if hosts != 0 else ())  # type: ignore[misc]
 
+    def __eq__(self, other: object) -> bool:
+        """Two that name the same job are one engine, so that the sides of a join make one job."""
+        return isinstance(other, Live) and self._job() == other._job()
+
+    def __hash__(self) -> int:
+        return hash(self._job())
+
+    def _job(self) -> tuple[object, ...]:
+        return self._cluster, self._home, self._job_name
+
     def parallelism(self) -> int:
         return 1
 
     def query(self, plan: Plan, inherited: Engine | None) -> LiveQuery:
-        return LiveQuery(self, plan, inherited)
+        compiler = Compiler(self, f"query {os.urandom(6).hex()}", self.readers, History())
+        lease = functools.partial(Lease, self._cluster, None, self._options)
+        return LiveQuery(self, compiler, lease, plan, inherited)
 
     def start(self, plan: Plan, sink: Any, name: str | None, drop: Iterable[str]) -> LiveJob:
         temporary = self._home is None and self._cluster is None
         job_name = f"{self._job_name} {os.urandom(6).hex()}" if temporary else self._job_name
-        compiler = Compiler(self, job_name, self.readers)
-        sink = DiscardSink() if sink is None else sink
-        compiler.write(compiler.compile(plan), sink, Label("", calling_line()), name)
-        flow, lease = compiler.finish(), self.lease(lasting=True)
+        sink, label = DiscardSink() if sink is None else sink, Label("", calling_line())
+
+        def compiled(history: History) -> Compiler:
+            compiler = Compiler(self, job_name, self.readers, history)
+            compiler.write(compiler.compile(plan), sink, label, name)
+            compiler.finish()
+            return compiler
+
+        compiler = compiled(History())  # a plan that cannot run is refused before a store is made
+        lease = Lease(self._cluster, self._home, self._options)
         try:
             catch_sigterm(lease, True)
-            self.check(compiler, lease.cluster)
-            job = deploy(flow.name, flow.plan(), lease.cluster, drop, LiveJob)
+            compiler.check_functions(lease.cluster)
+            if (history := History.of(lease.cluster, job_name)).layouts:
+                compiler = compiled(history)
+            job = deploy(job_name, compiler.flow.plan(), lease.cluster, drop, LiveJob)
+            for node in compiler.reached_limits:
+                job.controller.enough(node)
         except BaseException:
             lease.release()
             catch_sigterm(lease, False)
@@ -103,14 +127,6 @@ class Live(PlanEngine):
         for job in list(self._jobs):
             job.close()
         close_unused()
-
-    def lease(self, *, lasting: bool) -> Lease:
-        return Lease(self._cluster, self._home if lasting else None, self._options)
-
-    def check(self, compiler: Compiler, cluster: Owner) -> None:
-        """Name the step whose function cannot reach the hosts."""
-        for label, function in compiler.functions:
-            cluster.check_code(f"The step {label}", function)
 
 
 class _LiveCatalog(FileCatalog):

@@ -1,15 +1,15 @@
 """Run a plan as a job that is thrown away, and bring its records to the caller."""
 
 import contextlib
-import os
 import time
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator
+from typing import Any
 
 from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import PoisonError, WorkerLostError
 from anabranch.base.sizes import MB
 from anabranch.engines.live.compiler import Compiler
+from anabranch.engines.live.leases import Lease
 from anabranch.flows.job import PAUSED, Job, wait_for
 from anabranch.flows.runtime.outbox import Sender
 from anabranch.streams.engine import Engine
@@ -21,9 +21,6 @@ from anabranch.vats import verbs
 from anabranch.vats.containers import List
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
-
-if TYPE_CHECKING:
-    from anabranch.engines.live.engine import Live
 
 _AT_ONCE = 8 * MB
 
@@ -92,12 +89,18 @@ class _ToCaller(Sender):
 class LiveQuery(Query):
     """If it is bounded, the caller also writes its side outputs: whole, or not at all."""
 
-    def __init__(self, engine: "Live", plan: Plan, inherited: Engine | None) -> None:
-        self._engine = engine
-        self._compiler = Compiler(engine, f"query {os.urandom(6).hex()}", engine.readers)
-        line = self._compiler.compile(plan, inherited)
-        self.endless, self._senders, self._sinks = line.endless, [_ToCaller(0)], list[Any]()
-        self._compiler.write(line, self._senders[0], plan.label, None, "caller")
+    def __init__(
+        self,
+        engine: Engine,
+        compiler: Compiler,
+        lease: Callable[[], Lease],
+        plan: Plan,
+        inherited: Engine | None,
+    ) -> None:
+        self._engine, self._compiler, self._lease = engine, compiler, lease
+        part = self._compiler.compile(plan, inherited)
+        self.endless, self._senders, self._sinks = part.endless, [_ToCaller(0)], list[Any]()
+        self._compiler.write(part, self._senders[0], plan.label, None, "caller")
         self._flow = self._compiler.finish(self._stand_in)
 
     def __str__(self) -> str:
@@ -110,8 +113,8 @@ class LiveQuery(Query):
     def run(self, job: batch.BatchJob) -> Generator[list[Any], None, None]:
         start, outputs = time.perf_counter(), [job.side_output(sink) for sink in self._sinks]
         with contextlib.ExitStack() as stack:
-            cluster = stack.enter_context(self._engine.lease(lasting=False)).cluster
-            self._engine.check(self._compiler, cluster)
+            cluster = stack.enter_context(self._lease()).cluster
+            self._compiler.check_functions(cluster)
             mailbox = cluster.spawn(Mailbox)
             stack.callback(verbs.destroy, mailbox)
             for sender in self._senders:

@@ -32,12 +32,12 @@ class Whole(Strategy):
         ctx.operation.take(items, batch, ctx)
 
     def finish(self, ctx: Context, items: List[Any], role: str) -> None:
-        ctx.operation.end(thread.scope.copy(list(items)), ctx)
+        ctx.operation.end(items, ctx)
 
 
 class _Gathering(Operation):
     strategy: Strategy = Whole()
-    holds = True
+    holds: bool | None = True
 
     def take(self, items: List[Any], batch: list[Any], ctx: Context) -> None:
         items.extend(batch)
@@ -47,7 +47,8 @@ class Sort(_Gathering):
     def __init__(self, step: plan.SortedStep) -> None:
         self._key, self._reverse = step.key, step.reverse
 
-    def end(self, records: list[Any], ctx: Context) -> None:
+    def end(self, items: List[Any], ctx: Context) -> None:
+        records = thread.scope.copy(list(items))
         keys = keys_of(records, self._key) if self._key else records
         if any(key != key or (type(key) is tuple and any(x != x for x in key)) for key in keys):
             nan_in_order()
@@ -56,10 +57,19 @@ class Sort(_Gathering):
 
 
 class Repartition(_Gathering):
-    def __init__(self, count: int) -> None:
-        self._count = count
+    """On an input that has become endless, it passes its records straight on."""
 
-    def end(self, records: list[Any], ctx: Context) -> None:
+    def __init__(self, count: int, endless: bool) -> None:
+        self._count, self.holds = count, not endless
+
+    def take(self, items: List[Any], batch: list[Any], ctx: Context) -> None:
+        items.extend(batch)
+        if not self.holds:
+            self.end(items, ctx)
+
+    def end(self, items: List[Any], ctx: Context) -> None:
+        records = list(items)
+        items.clear()  # or a later run, with more input, would emit them again
         total = len(records)
         for run in reversed(cut_evenly(total, min(self._count, total))):
             ctx.forward(records[total - run.stop : total - run.start])
@@ -79,8 +89,8 @@ class Collect(_Gathering):
                 rank, state = rank + 1, self._collector.combine(items.pop()[1], state)
             items.append((rank, state))
 
-    def end(self, ranked: list[Any], ctx: Context) -> None:
-        collector = self._collector
+    def end(self, items: List[Any], ctx: Context) -> None:
+        collector, ranked = self._collector, thread.scope.copy(list(items))
         state = ranked[0][1] if ranked else collector.start()
         for _, later in ranked[1:]:
             state = collector.combine(state, later)
@@ -104,5 +114,5 @@ class DivertLimit(_Gathering):
             raise too_many_diverted(self._to, batch[-1])
         ctx.emit_all(batch)
 
-    def end(self, items: list[Any], ctx: Context) -> None:
+    def end(self, items: List[Any], ctx: Context) -> None:
         """All has been passed on."""

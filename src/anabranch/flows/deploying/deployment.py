@@ -15,7 +15,9 @@ from typing import Any, TypeVar
 from anabranch.base.errors import UsageError
 from anabranch.connectors.following import Share
 from anabranch.connectors.source import Track
-from anabranch.flows.deploying.matching import check_names, lay_out, must_be_replaced, way_of
+from anabranch.flows.deploying.identity import strategy_name
+from anabranch.flows.deploying.laying_out import lay_out, read_mode_of
+from anabranch.flows.deploying.matching import check_nodes, must_be_replaced
 from anabranch.flows.deploying.placing import WorkerPlacer
 from anabranch.flows.job import Job, job_vat_name, wait_for
 from anabranch.flows.layout import Layout
@@ -34,6 +36,7 @@ from anabranch.vats import verbs
 from anabranch.vats.local_classes import local_classes
 from anabranch.vats.owner import Owner
 from anabranch.vats.references import Ref, vat_of
+from anabranch.vats.store.schema import FORMAT
 from anabranch.vats.supplies import CodeName
 
 J = TypeVar("J", bound=Job)
@@ -62,14 +65,17 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
     for name, spec in plan.items():
         count = spec.strategy.workers or (old[name].count if name in old else len(hosts))
         new[name], new_workers[name] = lay_out(plan, spec, count, placer)
-    check_names(plan, new, old, {drop} if isinstance(drop, str) else set(drop))
+    check_nodes(plan, new, old, {drop} if isinstance(drop, str) else set(drop))
     replaced = [n for n in plan if n in old and must_be_replaced(plan[n], new[n], old[n])]
     draining = [name for name in replaced if old[name].workers]
     as_before = {name: _with_old_strategy(plan[name], old[name]) for name in draining}
     for name in plan:
+        new[name].first_format = old[name].first_format if name in old else FORMAT
         if name in old and old[name].readers:
             new[name].readers = old[name].readers
-            new[name].way = "polled" if old[name].way == "polled" else new[name].way
+            new[name].read_mode = (
+                "polled" if old[name].read_mode == "polled" else new[name].read_mode
+            )
         if name in old and name not in replaced:
             new[name] = _keeping_workers(new[name], old[name])
         own = (*new[name].workers, *new[name].readers)
@@ -101,13 +107,13 @@ def _prepare_source(spec: NodeSpec, old: Layout | None, cluster: Owner) -> dict[
     """Settle its number of readers, and give its tracks. Once polled, it stays so."""
     source = spec.source
     assert source is not None
-    polled = source.polled or (old is not None and old.way == "polled")
-    if way_of(source) == "pushed" or (polled and not source.spreads and not old):
+    polled = source.polled or (old is not None and old.read_mode == "polled")
+    if read_mode_of(source) == "pushed" or (polled and not source.spreads and not old):
         spec.readers = 1
     elif old and old.readers and (not spec.readers or (polled and not source.spreads)):
         spec.readers = len(old.readers)
     spec.readers = spec.readers or (len(cluster.hosts()) if source.spreads else 1)
-    if polled and not source.spreads and spec.readers > 1 and old and old.way != "polled":
+    if polled and not source.spreads and spec.readers > 1 and old and old.read_mode != "polled":
         raise UsageError(f"The {spec} has several readers, and files are followed by one.")
     tracks = {} if polled else source.tracks(spec.readers)
     for track in tracks.values():
@@ -128,7 +134,7 @@ def _sample(track: Track) -> list[Any]:
 def _with_old_strategy(spec: NodeSpec, old: Layout) -> NodeSpec:
     with contextlib.suppress(Exception):
         return replace(spec, strategy=pickle.loads(old.pickled_strategy or b""))
-    if old.strategy == type(spec.strategy).__qualname__:
+    if old.strategy == strategy_name(spec.strategy):
         return spec
     raise UsageError(
         f"The {spec} ran under {old.strategy}, which is needed to finish what is in flight to "
@@ -176,7 +182,9 @@ def _supply(
             assert spec.source is not None
             own = [item for item in tracks[name].items() if layout.tracks[item[0]] == index]
             share = Share(job, index, len(layout.readers))
-            reading = ReaderInput(spec.source, own, str(layout.way), share, cluster.poll_seconds)
+            reading = ReaderInput(
+                spec.source, own, str(layout.read_mode), share, cluster.poll_seconds
+            )
             codes[reading_name(job, reader.number)] = reading
     samples = [_sample(t) for own in tracks.values() for t in islice(own.values(), 100)]
     classes = local_classes([*plan.values(), samples])

@@ -1,129 +1,104 @@
-"""Which workers a node has, as the store keeps it, and whether new code still fits them."""
+"""Decide whether new code fits a job's stored nodes. Whatever would misread state is refused."""
 
-import contextlib
-import types
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
-
-from anabranch.base import stored
 from anabranch.base.errors import UsageError
-from anabranch.base.keys import fingerprint
-from anabranch.connectors.source import Source
-from anabranch.flows.callbacks import has
-from anabranch.flows.deploying.placing import DeployContext, WorkerPlacer
-from anabranch.flows.layout import READER, Layout, NewWorker
+from anabranch.flows.deploying import format_1
+from anabranch.flows.deploying.identity import same_settings
+from anabranch.flows.layout import Layout
 from anabranch.flows.nodes import NodeSpec
-from anabranch.flows.plan import NodePlan, awaited_nodes, upstream
-from anabranch.flows.runtime.pushing import Pushed
-from anabranch.flows.strategy import Strategy
-from anabranch.shipping.bindings import is_empty
+from anabranch.flows.plan import NodePlan
+
+Layouts = dict[str, Layout]
 
 
-def lay_out(
-    plan: NodePlan, spec: NodeSpec, count: int, placer: WorkerPlacer
-) -> tuple[Layout, list[NewWorker]]:
-    """Run a node's `deploy` hook. Nothing is spawned yet."""
-    strategy, ctx = spec.strategy, DeployContext(spec, count, placer)
-    readers = [placer.place(READER) for _ in range(spec.readers)]
-    try:
-        deployment = stored.dumps(strategy.deploy(ctx))
-        if ctx.new_workers and type(strategy).process is Strategy.process:
-            raise UsageError("It spawns workers, but has no process hook.")
-        if spec.appender and spec.appender.single and len(ctx.new_workers) != 1:
-            raise UsageError(f"{spec.label} is one file, so it needs one worker. Name a folder.")
-    except UsageError as error:
-        raise UsageError(f"The {spec} cannot be deployed with {strategy}: {error}") from None
-    except Exception as error:
-        error.add_note(f"In the deploy hook of {spec}")
-        raise
-    pickled = None
-    with contextlib.suppress(Exception):
-        pickled = stored.dumps(strategy)
-    before = upstream(plan, spec.name)
-    stampers = [name for name in before if plan[name].operation.timing]
-    layout = Layout(
-        strategy=type(strategy).__qualname__,
-        pickled_strategy=pickled,
-        options=fingerprint([vars(strategy) | {"workers": None}, has(spec.operation, "key")]),
-        shown=repr(strategy),
-        count=count,
-        workers=[new_worker.worker for new_worker in ctx.new_workers],
-        readers=[new_worker.worker for new_worker in readers],
-        deployment=deployment,
-        roles=strategy.roles,
-        lasting=bool(ctx.new_workers or readers or spec.appender),
-        stateless=not (ctx.new_workers and strategy.keeps_state(spec.operation)),
-        end="source" if spec.source else "sink" if spec.appender else None,
-        kind=spec.kind,
-        named=spec.named,
-        signature=fingerprint([spec.label, before, *_code_of(spec.operation)]),
-        before=before,
-        gates=awaited_nodes(plan, spec.after),
-        shape=spec.source.shape if spec.source else spec.operation.shape,
-        way=way_of(spec.source) if spec.source else None,
-        stampers=stampers if has(spec.operation, "on_watermark") else None,
-        timings=spec.timings,
-    )
-    return layout, readers + ctx.new_workers
-
-
-def way_of(source: Source[Any]) -> str:
-    return "pushed" if isinstance(source, Pushed) else "polled" if source.polled else "scanned"
-
-
-def _code_of(operation: object) -> Iterator[Any]:
-    """Enough to tell two unnamed nodes of one class apart."""
-    for value in getattr(operation, "__dict__", {}).values():
-        code = getattr(value, "__code__", None)
-        if isinstance(code, types.CodeType):
-            cells = [cell.cell_contents for cell in value.__closure__ or () if not is_empty(cell)]
-            yield code.co_name, code.co_code, code.co_names, code.co_consts
-            yield cells, value.__defaults__, value.__kwdefaults__
-        elif callable(value):
-            yield getattr(value, "__qualname__", repr(value).partition(" at 0x")[0])
-        else:
-            yield value
-
-
-def check_names(
-    plan: NodePlan, new: dict[str, Layout], old: dict[str, Layout], drop: set[str]
-) -> None:
+def check_nodes(plan: NodePlan, new: Layouts, old: Layouts, drop: set[str]) -> None:
     """Refuse to give stored state to a node that may not be its own, or to leave it with none."""
     for name in drop & plan.keys():
         raise UsageError(f"drop= names {plan[name]}, which is still there. Give that a new name.")
-    for name, was in old.items():
-        if was.lasting and name not in plan and name not in drop:
+    for name, layout in old.items():
+        if name in plan and layout.has_state:
+            _check_state(plan[name], new[name], layout)
+        elif layout.lasting and name not in drop:
             others = [str(plan[n]) for n in plan if n not in old and new[n].lasting]
             hint = f"If it is now {' or '.join(others)}, pass name={name!r} there. " * bool(others)
             raise UsageError(
                 f"The stored job has a node {name!r}, with state, and this workflow has none.\n"
                 f"{hint}To delete its state, pass drop=[{name!r}] to deploy or start."
             )
-        if name in plan and was.lasting and was.end != new[name].end:
-            what = was.end or "operation"
-            raise UsageError(f"The {plan[name]} has the name of a stored {what}. Give it another.")
-        if name in plan and was.lasting and was.shape != new[name].shape:
-            raise UsageError(
-                f"The {plan[name]} has the state of {was.shape or 'another kind of spec'}, and "
-                f"is now {new[name].shape or 'something else'}.\nDeploy it as it was; or to start "
-                f"it afresh, give it a new name, and pass drop=[{name!r}] to deploy or start."
-            )
-    matched = [n for n in plan if n in old and old[n].lasting and not plan[n].named]
-    edited = [name for name in matched if old[name].signature != new[name].signature]
-    for name in edited:
-        kind = new[name].kind
-        earlier, now = (
-            {n: x for n, x in side.items() if x.kind == kind and not x.named} for side in (old, new)
+    for kind in dict.fromkeys(layout.kind for layout in new.values()):
+        _check_unnamed(plan, _unnamed(new, kind), _unnamed(old, kind))
+
+
+def _check_state(spec: NodeSpec, new: Layout, old: Layout) -> None:
+    if old.end != new.end:
+        what = old.end or "operation"
+        raise UsageError(f"The {spec} has the name of a stored {what}. Give it another.")
+    if old.counted_by and new.counted_by:
+        if old.counted_by == new.counted_by:
+            return
+        problem = f"has its count in {old.counted_by}, and would now count in {new.counted_by}"
+    elif old.shape != new.shape:
+        problem = (
+            f"has the state of {old.shape or 'another kind of step'}, and is now "
+            f"{new.shape or 'something else'}"
         )
-        alone = Counter(new[n].kind for n in edited)[kind] == 1
-        taken = any(x.signature == new[name].signature for x in earlier.values())
-        if earlier.keys() != now.keys() or not alone or taken:
+    elif _have_moved(_parts(new), _parts(old)):
+        problem = (
+            "has its state in parts, such as those of all_of or the sides of a join, and they "
+            "are now in another order"
+        )
+    else:
+        return
+    raise UsageError(
+        f"The {spec} {problem}.\nDeploy it as it was; or to start it afresh, give it a new name, "
+        f"and pass drop=[{spec.name!r}] to deploy or start."
+    )
+
+
+def _parts(layout: Layout) -> list[int]:
+    return layout.identity.state_parts if layout.identity else []
+
+
+def _have_moved(new: list[int], old: list[int]) -> bool:
+    """Is there a part that both have, but nowhere in the same place?"""
+    in_place = {part for part, earlier in zip(new, old, strict=False) if part == earlier}
+    return bool((set(new) & set(old)) - in_place)
+
+
+def _unnamed(layouts: Layouts, kind: str) -> Layouts:
+    return {name: x for name, x in layouts.items() if x.kind == kind and not x.named}
+
+
+def _check_unnamed(plan: NodePlan, new: Layouts, old: Layouts) -> None:
+    """These nodes are of one kind, and are named by their order. One of them may be edited at a
+    time, as long as none is added or removed, and it does not become like another."""
+    matched = [name for name in new if name in old and old[name].has_state]
+    edited = [name for name in matched if not _is_unchanged(plan[name], new[name], old[name])]
+    # What format 1 stored may only look edited.
+    surely_edited = [name for name in edited if old[name].identity is not None]
+    for name in matched:
+        others = [layout for other, layout in old.items() if other != name]
+        in_doubt = name in edited and (new.keys() != old.keys() or len(surely_edited) > 1)
+        if in_doubt or any(_has_become(plan[name], new[name], old[name], x) for x in others):
             raise UsageError(
                 f"The {plan[name]} has no name, and has changed along with others of its kind, so "
                 f"it may not be the stored {name!r}.\nGive each the name that it had, one of "
-                f"{sorted(earlier)}, with name=. Give a new one a new name."
+                f"{sorted(old)}, with name=. Give a new one a new name."
             )
+
+
+def _is_unchanged(spec: NodeSpec, new: Layout, old: Layout) -> bool:
+    if old.identity is None or new.identity is None:
+        return format_1.is_unchanged(spec, new, old)
+    return same_settings(new.identity.code, old.identity.code)
+
+
+def _has_become(spec: NodeSpec, new: Layout, own: Layout, other: Layout) -> bool:
+    """Is the node now like another stored node, in a way in which it is not like its own?"""
+    if _is_unchanged(spec, new, other) and not _is_unchanged(spec, new, own):
+        return True
+    if own.identity is None:
+        return format_1.has_code_of(spec, other) and not format_1.has_code_of(spec, own)
+    return _parts(new) == _parts(other) != _parts(own)
 
 
 def must_be_replaced(spec: NodeSpec, new: Layout, old: Layout) -> bool:
@@ -133,24 +108,31 @@ def must_be_replaced(spec: NodeSpec, new: Layout, old: Layout) -> bool:
             f"The {spec} was deployed with readers={len(old.readers)}, and each keeps its own "
             "positions, so that cannot change."
         )
-    if old.end == "source" and (new.way == "pushed") != (old.way == "pushed"):
+    if old.end == "source" and (new.read_mode == "pushed") != (old.read_mode == "pushed"):
         raise UsageError(
             f"The {spec} has changed between a source and an iterator or a batch stage, so its "
             "position means nothing.\nGive it a new name, to read it from its start."
         )
-    roles, were = ([worker.role for worker in x.workers] for x in (new, old))
-    now, before = (
-        (x.strategy, x.options, x.count, x.stateless, len(x.readers)) for x in (new, old)
-    )
-    if (now, roles) == (before, were):
+    if _workers(new) == _workers(old) and _has_same_options(spec, new, old):
         return False
-    if old.stateless or (
-        spec.strategy.rescale and not new.stateless and set(were) <= set(new.roles)
-    ):
+    keeps_roles = {worker.role for worker in old.workers} <= set(new.roles)
+    if old.stateless or (spec.strategy.rescale and not new.stateless and keeps_roles):
         return True
     raise UsageError(
-        f"The {spec} has its state in {len(were)} workers of {old.shown}. It now has "
+        f"The {spec} has its state in {len(old.workers)} workers of {old.shown}. It now has "
         f"{spec.strategy}, or has gained or lost its key, and no rescale hook can move that state."
         "\nDeploy it as it was, "
         f"or start it afresh under a new name, with deploy(cluster, drop=[{spec.name!r}])."
     )
+
+
+def _workers(layout: Layout) -> tuple[object, ...]:
+    roles = [worker.role for worker in layout.workers]
+    return layout.strategy, layout.count, layout.stateless, len(layout.readers), roles
+
+
+def _has_same_options(spec: NodeSpec, new: Layout, old: Layout) -> bool:
+    if old.identity is None or new.identity is None:
+        return format_1.has_same_options(spec, old)
+    same_key = new.identity.keyed == old.identity.keyed
+    return same_key and same_settings(new.identity.options, old.identity.options)

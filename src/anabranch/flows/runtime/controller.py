@@ -7,6 +7,7 @@ by node and role by role, each when all that the one before caused is done.
 """
 
 import functools
+import logging
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from anabranch.flows.timing import NEVER, Timing
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict
 from anabranch.vats.references import Promise, Ref, vat_of
+from anabranch.vats.scope import thread
 
 Refs = list[Ref[Any]]
 _TICK_SECONDS = 0.1
@@ -164,29 +166,38 @@ class JobController(HasOldFields):
         for node, shape in list(self._had_enough.items()):
             if node in layouts and layouts[node].shape == shape:
                 self.enough(node)
+            elif node in layouts and layouts[node].counted_by:
+                del self._had_enough[node]
+                text = (
+                    f"The job {self._job!r} had reached its limit {node!r}, and goes on with a new "
+                    "one. Records that it read beyond the old limit are not read again."
+                )
+                thread.scope.notify(logging.WARNING, text)
         for node, layout in layouts.items():
             for ref in self._find(layout.workers):
                 ref.start(self._marks.reached.get(node, (NEVER,))[0])
         done: dict[str, Promise[Any]] = {}
         loaded: dict[str, Promise[Any]] = {}
-        awaited = {name for x in layouts.values() for name, endless in x.gates if endless}
+        awaited = {name for x in layouts.values() for name, endless in x.waits_for if endless}
         for node, layout in layouts.items():
             before = [done[other] for other in layout.before]
             if layout.readers:
-                gate = verbs.gather((loaded if endless else done)[n] for n, endless in layout.gates)
+                ready = verbs.gather(
+                    (loaded if endless else done)[n] for n, endless in layout.waits_for
+                )
                 before.append(
-                    verbs.when(gate, functools.partial(self._ask, run_number, node, "read"))
+                    verbs.when(ready, functools.partial(self._ask, run_number, node, "read"))
                 )
                 if node in awaited:
                     ask = functools.partial(self._ask, run_number, node, "loaded")
-                    loaded[node] = verbs.when(gate, ask)
+                    loaded[node] = verbs.when(ready, ask)
             done[node] = verbs.when(
                 verbs.gather(before), functools.partial(self._close, node, self._roles(layout))
             )
         return verbs.when(verbs.gather(done.values()), functools.partial(self._end, run_number))
 
-    def _ask(self, run_number: int, node: str, what: str, gates: list[int | None]) -> Any:
-        if run_number != self._run_number or None in gates:
+    def _ask(self, run_number: int, node: str, what: str, totals: list[int | None]) -> Any:
+        if run_number != self._run_number or None in totals:
             return None
         readers = self._find(self._layouts[node].readers)
         answers = [getattr(reader, what)() for reader in readers]

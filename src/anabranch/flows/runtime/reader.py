@@ -169,14 +169,14 @@ class ReaderVat(WorkerVat):
         marking = verbs.now() - (self._reporting_since or verbs.now())
         if self._asked or not self._throttle.is_open or marking > _MARKING_SECONDS:
             return
-        way, most = self._reading().way, 8 * self._node().spec.batch_size
-        if way == "pushed":
+        read_mode, most = self._reading().read_mode, 8 * self._node().spec.batch_size
+        if read_mode == "pushed":
             if self._pusher and self._pusher[0] == self._supply().number:
                 self._pusher[1].resolve((self._wanted(most), dict(self._positions)))
                 self._pusher = None
             return
         self._asked = True
-        if way == "polled":
+        if read_mode == "polled":
             self._fetch(self._wanted(most))
         else:
             verbs.export(self).pull()

@@ -37,7 +37,7 @@ class ReaderInput:
 
     source: Source[Any]
     tracks: list[tuple[Hashable, Track]]
-    way: str
+    read_mode: str
     share: Share
     patience: float
     open: list[tuple[int, Any]] = field(default_factory=list)

@@ -83,6 +83,10 @@ class Collector(Generic[T, R]):
         """Tells collectors apart whose states could not stand in for each other."""
         return self.name
 
+    def state_parts(self) -> list[tuple[Any, ...]]:
+        """Say what each part of its state is for, by names and functions, in their order."""
+        return [(getattr(self, "_accumulator", None),)]
+
     def start(self) -> Any:
         return self._supplier()
 
@@ -140,6 +144,9 @@ class ByKeyCollector(Collector[T, dict[K, V]]):
     @property
     def shape(self) -> str:
         return f"{self.name}({self.downstream.shape})"
+
+    def state_parts(self) -> list[tuple[Any, ...]]:
+        return self.downstream.state_parts()
 
     def start(self) -> dict[Any, Any]:
         return {}

@@ -34,6 +34,9 @@ class Reduction(Collector[Any, Any]):
     def __init__(self, name: str, value: Function | None = None, default: Any = Nothing) -> None:
         self.name, self._value, self._default = name, value, default
 
+    def state_parts(self) -> list[tuple[Any, ...]]:
+        return [(self.name, self._value)]
+
     def emit(self, code: Code, state: str, record: str) -> None:
         value = code.let(code.call(self._value, record))
         code.add(self.template.format(state=state, value=value, record=record))
@@ -291,14 +294,32 @@ class Fold(Collector[Any, Any]):
 class AllOf(Collector[Any, Any]):
     name = "all_of"
 
-    def __init__(self, parts: list[Collector[Any, Any]], pack: Callable[[list[Any]], Any]) -> None:
-        self._parts, self._pack = parts, pack
+    _names: Sequence[str] = ()
+
+    def __init__(
+        self,
+        parts: list[Collector[Any, Any]],
+        names: Sequence[str],
+        pack: Callable[[list[Any]], Any],
+    ) -> None:
+        self._parts, self._names, self._pack = parts, names, pack
         self.light = all(part.light for part in parts)
         self.ordered = any(part.ordered for part in parts)
 
     @property
     def shape(self) -> str:
         return f"all_of({', '.join(part.shape for part in self._parts)})"
+
+    def state_parts(self) -> list[tuple[Any, ...]]:
+        inner = [part.state_parts() for part in self._parts]
+        if not self._names:
+            return [part for own in inner for part in own]
+        # A named part is known by its name, whatever its function has become.
+        return [
+            (name, *part) if len(own) > 1 else (name,)
+            for name, own in zip(self._names, inner, strict=True)
+            for part in own
+        ]
 
     def start(self) -> list[Any]:
         return [part.start() for part in self._parts]

@@ -170,7 +170,8 @@ def all_of(*parts: Collector[T, Any], **named: Collector[T, Any]) -> Collector[T
     if bool(parts) == bool(named):
         raise UsageError("all_of takes one or more collectors, either all named or all unnamed.")
     pack = partial(_named, list(named)) if named else tuple
-    return reductions.AllOf([check_collector(part) for part in parts or named.values()], pack)
+    checked = [check_collector(part) for part in parts or named.values()]
+    return reductions.AllOf(checked, list(named), pack)
 
 
 def _named(names: list[str], results: list[Any]) -> dict[str, Any]:
