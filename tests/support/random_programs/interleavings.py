@@ -16,7 +16,7 @@ The state is a dict of cells. A cell is named by (field, key) or (field, number 
 import functools
 import itertools
 import pickle
-from collections import Counter
+from collections import Counter, deque
 from typing import NamedTuple
 
 from random_programs.running import Resize
@@ -174,13 +174,10 @@ class Search:
         return None
 
     def succeeds(self):
-        seen, pending = set(), [iter([(self.before, (WAITING,) * len(self.events))])]
+        """Orders that switch between calls least often are tried first, as they are likeliest."""
+        seen, pending = set(), deque([(self.before, (WAITING,) * len(self.events), None)])
         while pending:
-            state = next(pending[-1], None)
-            if state is None:
-                pending.pop()
-                continue
-            cells, progress = state
+            cells, progress, last = pending.popleft()
             if (summary := (tuple(cells.values()), progress)) in seen:
                 continue
             seen.add(summary)
@@ -188,7 +185,10 @@ class Search:
                 raise TooManyOrdersError
             if all(each == DONE for each in progress) and self.is_final(cells):
                 return True
-            pending.append(self.next_states(cells, progress))
+            moves = list(self.next_states(cells, progress))
+            could_go_on = any(n == last for _, _, n in moves)
+            pending.extendleft(m for m in reversed(moves) if not could_go_on or m[2] == last)
+            pending.extend(m for m in moves if could_go_on and m[2] != last)
         return False
 
     def is_final(self, cells):
@@ -213,6 +213,7 @@ class Search:
         return True
 
     def next_states(self, cells, progress):
+        """Give each (cells, progress, number of the event that moved) that may come next."""
         everyone = range(len(self.events))
         independent = next((n for n in everyone if self.is_independent(n, progress)), None)
         for n in everyone if independent is None else [independent]:
@@ -226,7 +227,7 @@ class Search:
             if independent is not None and self.next_step(event, progress[n]).key == EVERYWHERE:
                 moves = itertools.islice(moves, 1)  # the order of its visits makes no difference
             for new_cells, new in moves:
-                yield new_cells, (*progress[:n], new, *progress[n + 1 :])
+                yield new_cells, (*progress[:n], new, *progress[n + 1 :]), n
 
     def may_start(self, n, progress):
         if isinstance(self.events[n], Resize) and any(isinstance(p, Running) for p in progress):
