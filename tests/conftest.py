@@ -8,6 +8,9 @@ from data_servers import Kafka, Postgres
 from hypothesis import HealthCheck, settings
 from servers import ROOT
 
+from anabranch.base import stored
+from anabranch.vats.store.database import seal
+
 # A stray call to Ray must fail, not start a Ray with defaults that call out.
 os.environ.update(RAY_ENABLE_AUTO_CONNECT="0", RAY_USAGE_STATS_ENABLED="0")
 # The tests' JVMs are short-lived: with the default compiler and collector they take twice the CPU.
@@ -28,6 +31,25 @@ def private_home(tmp_path_factory):
     os.environ["ANABRANCH_HOME"] = str(tmp_path_factory.mktemp("home"))
     for name in ("ANABRANCH_ENGINE", "ANABRANCH_STAGING"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def only_stored_names(monkeypatch, request):
+    """Fail a test whose hosts in this process store something of ours under its path."""
+    paths = set()
+
+    def checking_seal(data):
+        paths.update(stored.paths_in(data))
+        return seal(data)
+
+    monkeypatch.setattr("anabranch.vats.store.tables.seal", checking_seal)
+    yield
+    allowed = {"anabranch.base.stored:find"}
+    if request.path.parent.name == "released":  # old pickles are passed on unopened
+        allowed |= {row.format_1 for row in stored.names.values()}
+    as_user = ("anabranch.examples.", "anabranch.testing.")
+    unnamed = {path for path in paths - allowed if not path.startswith(as_user)}
+    assert not unnamed, "add these to anabranch/stored_names.py"
 
 
 @pytest.fixture(scope="session")

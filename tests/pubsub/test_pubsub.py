@@ -107,7 +107,7 @@ def test_a_subscriber_that_never_reads_takes_no_memory_and_holds_up_nobody(tmp_p
         for start in range(0, 1000, 50):
             ann.publish_all(events[start : start + 50])
             assert data(pulled(busy, 50)) == events[start : start + 50]
-        state = cluster.fleet._runner.host.residents.vats[idle._vat].heap.objects[idle._number]
+        state = cluster.fleet._runner.host.loaded.vats[idle._vat].heap.objects[idle._number]
         assert len(pickle.dumps(state._recent)) < 600_000
         assert data(pulled(idle, 1000)) == events
 

@@ -28,8 +28,8 @@ from pathlib import Path
 from unittest import mock
 
 import recorded
+from pickled_names import names_in
 from recordings import RELEASED, Recording
-from stored_names import names_in
 
 import anabranch as ab
 from anabranch.testing import Simulator

@@ -136,8 +136,8 @@ class Promise(_Target, Generic[T]):
 
     __slots__ = ("__weakref__", "_caller", "_id")
 
-    def __init__(self, caller: Any, id: int) -> None:
-        self._caller = caller
+    def __init__(self, keeper: Any, id: int) -> None:
+        self._caller = keeper
         self._id = id
 
     def __await__(self) -> Generator[Any, None, T]:

@@ -61,7 +61,5 @@ def begin(cluster):
 
 def finish(cluster):
     scores, holder = start(cluster)
-    # In the first release, a job's state that was asked before `deploy` sleeps until this.
-    cluster.resume()
     assert wait(ab.once("use", holder).use()) == [[5, 4, None, None, None], 5, 6, None]
     assert wait(scores.all()) == {"ann": -4, "bob": 12, "cy": 1, "dee": 1}

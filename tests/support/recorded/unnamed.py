@@ -5,11 +5,7 @@ So this fails if the fingerprint of an unchanged step changes. The fingerprint h
 and line, and the bytecode of its functions.
 """
 
-import contextlib
-import sys
 from collections import Counter
-
-import pytest
 
 import anabranch as ab
 from anabranch import collectors as c
@@ -20,13 +16,6 @@ from recorded import PATIENCE, Feed, bounded, check_lines, lines, pause, wait_un
 
 WAITING = ("promises", "changes")
 NUMBERS = list(range(12))
-
-
-@contextlib.contextmanager
-def surroundings():
-    if sys.version_info[:2] != (3, 11):
-        pytest.skip("the recorded fingerprints are of Python 3.11's bytecode")
-    yield
 
 
 def in_a_fixed_file(function):

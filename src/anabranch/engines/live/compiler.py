@@ -27,7 +27,6 @@ from anabranch.streams.planning.whole_plans import segments
 from anabranch.streams.running import terminals
 from anabranch.streams.time.screening import by_time_and_key
 from anabranch.streams.time.windows import Grid
-from anabranch.vats.owner import Owner
 
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"
 _CALLS_IN_A_BATCH = 4000
@@ -122,11 +121,6 @@ class Compiler:
             self.flow.specs[node.name].line = label.line
             _ = ends >> node
         return self.flow
-
-    def check_functions(self, cluster: Owner) -> None:
-        """Name the step whose function cannot reach the hosts."""
-        for label, function in self.functions:
-            cluster.check_code(f"The step {label}", function)
 
     # Sources
 

@@ -1,9 +1,10 @@
 """`engines.Live`: where the job's store is, and which terminals make a job that lasts."""
 
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from anabranch.base.checks import require_count
@@ -79,8 +80,8 @@ class Live(PlanEngine):
 
     def query(self, plan: Plan, inherited: Engine | None) -> LiveQuery:
         compiler = Compiler(self, f"query {os.urandom(6).hex()}", self.readers, History())
-        lease = functools.partial(Lease, self._cluster, None, self._options)
-        return LiveQuery(self, compiler, lease, plan, inherited)
+        cluster = functools.partial(self._temporary_cluster, compiler)
+        return LiveQuery(self, compiler, cluster, plan, inherited)
 
     def start(self, plan: Plan, sink: Any, name: str | None, drop: Iterable[str]) -> LiveJob:
         temporary = self._home is None and self._cluster is None
@@ -97,7 +98,7 @@ class Live(PlanEngine):
         lease = Lease(self._cluster, self._home, self._options)
         try:
             catch_sigterm(lease, True)
-            compiler.check_functions(lease.cluster)
+            self.check(compiler, lease.cluster)
             if (history := History.of(lease.cluster, job_name)).layouts:
                 compiler = compiled(history)
             job = deploy(job_name, compiler.flow.plan(), lease.cluster, drop, LiveJob)
@@ -127,6 +128,17 @@ class Live(PlanEngine):
         for job in list(self._jobs):
             job.close()
         close_unused()
+
+    def check(self, compiler: Compiler, cluster: Owner) -> None:
+        """Name the step whose function cannot reach the hosts."""
+        for label, function in compiler.functions:
+            cluster.check_code(f"The step {label}", function)
+
+    @contextlib.contextmanager
+    def _temporary_cluster(self, compiler: Compiler) -> Iterator[Owner]:
+        with Lease(self._cluster, None, self._options) as lease:
+            self.check(compiler, lease.cluster)
+            yield lease.cluster
 
 
 class _LiveCatalog(FileCatalog):

@@ -9,7 +9,6 @@ from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import PoisonError, WorkerLostError
 from anabranch.base.sizes import MB
 from anabranch.engines.live.compiler import Compiler
-from anabranch.engines.live.leases import Lease
 from anabranch.flows.job import PAUSED, Job, wait_for
 from anabranch.flows.runtime.outbox import Sender
 from anabranch.streams.engine import Engine
@@ -19,6 +18,7 @@ from anabranch.streams.running import job as batch
 from anabranch.streams.running.report import StageReport
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
+from anabranch.vats.owner import Owner
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
 
@@ -93,11 +93,11 @@ class LiveQuery(Query):
         self,
         engine: Engine,
         compiler: Compiler,
-        lease: Callable[[], Lease],
+        open_cluster: Callable[[], contextlib.AbstractContextManager[Owner]],
         plan: Plan,
         inherited: Engine | None,
     ) -> None:
-        self._engine, self._compiler, self._lease = engine, compiler, lease
+        self._engine, self._compiler, self._open_cluster = engine, compiler, open_cluster
         part = self._compiler.compile(plan, inherited)
         self.endless, self._senders, self._sinks = part.endless, [_ToCaller(0)], list[Any]()
         self._compiler.write(part, self._senders[0], plan.label, None, "caller")
@@ -113,8 +113,7 @@ class LiveQuery(Query):
     def run(self, job: batch.BatchJob) -> Generator[list[Any], None, None]:
         start, outputs = time.perf_counter(), [job.side_output(sink) for sink in self._sinks]
         with contextlib.ExitStack() as stack:
-            cluster = stack.enter_context(self._lease()).cluster
-            self._compiler.check_functions(cluster)
+            cluster = stack.enter_context(self._open_cluster())
             mailbox = cluster.spawn(Mailbox)
             stack.callback(verbs.destroy, mailbox)
             for sender in self._senders:

@@ -193,4 +193,4 @@ def _supply(
         nodes, stored.deployments, stored.next_worker, controller, classes
     )
     cluster.dependents[vat_of(controller)] = [vat_of(ref) for ref in stored.refs.values()]
-    cluster.supply(codes, [controller, *stored.refs.values()])
+    cluster.supply(codes, [controller, *stored.refs.values(), *stored.views])

@@ -9,6 +9,7 @@ by node and role by role, each when all that the one before caused is done.
 import functools
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anabranch.base.stored import HasOldFields
@@ -34,6 +35,7 @@ class StoredJob(NamedTuple):
     refs: dict[int, Ref[Any]]
     next_worker: int
     deployments: int
+    views: Sequence[Ref[Any]] = ()
 
 
 class TimedNode(NamedTuple):
@@ -65,9 +67,8 @@ class JobController(HasOldFields):
         self._views: dict[str, Ref[Any]] = {}
 
     def stored(self) -> StoredJob:
-        return StoredJob(
-            dict(self._layouts), dict(self._refs), self._next_worker, self._deployments
-        )
+        layouts, views = dict(self._layouts), list(self._views.values())
+        return StoredJob(layouts, dict(self._refs), self._next_worker, self._deployments, views)
 
     def apply(
         self, layouts: dict[str, Layout], new_workers: dict[str, list[NewWorker]], next_worker: int

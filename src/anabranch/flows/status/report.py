@@ -94,8 +94,7 @@ def read_jobs(store: Store) -> list[JobStatus]:
     """Give the status of every job, without advice, for which their code is needed."""
     with store.database.snapshot():
         rows = store.database.query(
-            "SELECT name, vat FROM vats "
-            "WHERE name IS NOT NULL AND class IN (?, ?) AND own_workers = 1",
+            "SELECT name, vat FROM vats WHERE name IS NOT NULL AND class IN (?, ?) AND born = 1",
             *stored.spellings("anabranch:JobController"),
         )
         return [
