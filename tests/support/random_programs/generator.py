@@ -95,11 +95,14 @@ class Generator:
         plain, once = ["client"], ["once"]
         if self.faults and known_faults.AVOID_ONCE_WITH_SUSPENDED_HOSTS:
             once = []
+        deploys = any(isinstance(step, Deploy) for step in disturbances)
+        if deploys and known_faults.AVOID_PLAIN_CLIENT_CALLS_AT_A_DEPLOYMENT:
+            plain = []
         if self.commutes:
             # A restart may lose any of the plain calls, and there would be too many sets to try.
             restarts = any(isinstance(step, Restart) for step in disturbances)
             return once if restarts else plain + once
-        if known_faults.AVOID_MIXING_ONCE_AND_PLAIN_CALLS:
+        if known_faults.AVOID_MIXING_ONCE_AND_PLAIN_CALLS and plain and once:
             return [self.luck.choice(plain + once)] * 2
         return plain + once
 

@@ -26,3 +26,7 @@ AVOID_STREAMS_OF_SEVERAL_PARTITIONS = True
 # A host that was replaced while it was suspended may read its successor's `ab.once` key. The
 # simulator then raises a KeyError. So `ab.once` is used only without the simulator's own faults.
 AVOID_ONCE_WITH_SUSPENDED_HOSTS = True
+
+# A deployment does not wait for a plain call of the client that is still on its way, so the code
+# may change under that call. So the client makes none in a round that deploys while it runs.
+AVOID_PLAIN_CLIENT_CALLS_AT_A_DEPLOYMENT = True
