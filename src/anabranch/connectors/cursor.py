@@ -98,6 +98,10 @@ class Scan:
         self._source, self._left, self._positions = source, tracks[::-1], positions
         self._cursor: TrackCursor | None = None
 
+    @property
+    def tracks_left(self) -> int:
+        return len(self._left)
+
     def read(self, count: int, is_late: Callable[[], bool]) -> PollResult:
         """Give up to `count` records of one track."""
         if not self._left:

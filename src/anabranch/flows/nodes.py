@@ -42,6 +42,8 @@ class NodeSpec:
     in_order: bool = False
     """Whether each of its senders sees a track's records in their order."""
 
+    tables: tuple[str, ...] = ()
+    """Inputs whose records cause no output, so that no watermark after it waits for them."""
     keeps_order: bool = False
     """Whether it has one worker and one sender, so that passing it reorders nothing."""
     functions: tuple[Any, ...] = ()

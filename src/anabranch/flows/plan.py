@@ -2,7 +2,7 @@
 
 import graphlib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from anabranch.base.errors import UsageError
@@ -51,7 +51,7 @@ def _trace_time(plan: NodePlan) -> None:
     origins: dict[str, set[str]] = {}
     hops: dict[str, int] = {}
     for name, spec in plan.items():
-        before, operation = upstream(plan, name), spec.operation
+        before, operation = upstream(plan, name, without=spec.tables), spec.operation
         reaching = {origin for other in before for origin in origins[other]}
         own_hops = 0 if spec.keeps_order else len(spec.strategy.roles)
         hops[name] = max(map(hops.__getitem__, before), default=0) + own_hops
@@ -73,11 +73,16 @@ def awaited_nodes(plan: NodePlan, names: Iterable[str]) -> list[tuple[str, bool]
     return awaited
 
 
-def upstream(plan: NodePlan, name: str) -> list[str]:
+def upstream(plan: NodePlan, name: str, without: Container[str] = ()) -> list[str]:
+    """Give the nodes that lead to a node, but not through the inputs in `without`."""
     return [
         spec.name
         for spec in plan.values()
-        if any(target == name for links in spec.links.values() for target, _ in links)
+        if any(
+            target == name and port not in without
+            for links in spec.links.values()
+            for target, port in links
+        )
     ]
 
 

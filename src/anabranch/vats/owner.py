@@ -31,6 +31,8 @@ Labels = Mapping[str, Mapping[str, str]]
 class Owner:
     _client: Client
     _store: Store
+    simulated = False
+    """Then only the thread that made it may use it."""
     poll_seconds = 0.25
     """The seconds for which an effect may wait for input."""
 

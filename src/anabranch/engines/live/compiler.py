@@ -65,9 +65,6 @@ class CompiledPart(NamedTuple):
 
     ends: tuple[Node, ...]
     sources: tuple[str, ...]
-    """Those that a later step may hold back. A branch of `tee` has no say over its trunk's."""
-    origins: frozenset[str]
-    """All the sources that lead here."""
     endless: bool
     single: bool
     """Whether all its records pass through one worker."""
@@ -157,7 +154,7 @@ class Compiler:
             self._divert(on_error, head.label).append(entries)
         single = readers == 1 or (readers is None and not source.spreads)
         endless = source.endless is not False
-        return CompiledPart((node,), (node.name,), frozenset([node.name]), endless, single, single)
+        return CompiledPart((node,), (node.name,), endless, single, single)
 
     def _after(self, first: CompiledPart, then: CompiledPart) -> None:
         for name in then.sources:
@@ -191,7 +188,7 @@ class Compiler:
                         self.flow.specs[node.name].unit = step.size
                 return part._replace(steps=(*part.steps, step))
             case plan.CallStep():
-                for name in part.sources:
+                for name in () if part.in_branch else part.sources:
                     self.flow.specs[name].batch_size = _CALLS_IN_A_BATCH
                 return self._stateful(DivertingCall(step), step, part)
             case plan.WindowedStep():
@@ -219,7 +216,6 @@ class Compiler:
                 return CompiledPart(
                     first.ends + then.ends,
                     first.sources + then.sources,
-                    first.origins | then.origins,
                     then.endless,
                     single=False,
                     in_branch=part.in_branch,
@@ -228,7 +224,7 @@ class Compiler:
                 return self._join(part, step, self._fused(self.compile(step.other, self._engine)))
             case plan.TeeStep():
                 part = self._fused(part)
-                branch = self._follow(part._replace(sources=(), in_branch=True), step.branch.steps)
+                branch = self._follow(part._replace(in_branch=True), step.branch.steps)
                 self.write(branch, step.sink, label, step.name, "tee")
                 return part
         raise AssertionError(step)
@@ -242,8 +238,8 @@ class Compiler:
 
     def _repartition(self, part: CompiledPart, step: plan.RepartitionStep) -> CompiledPart:
         """On endless input it deals records out as they come. On bounded input it waits for all."""
-        dealing = self._history.node(self.flow.next_name("identity"), part.origins)
-        waiting = self._history.node(self.flow.next_name("repartition"), part.origins)
+        dealing = self._history.node(self.flow.next_name("identity"), part.sources)
+        waiting = self._history.node(self.flow.next_name("repartition"), part.sources)
         was_dealing = dealing is not None and dealing.strategy == "RepartitionedOutput"
         if waiting is None and (part.endless or was_dealing):
             step = replace(step, strategy=RepartitionedOutput(step.count))
@@ -280,7 +276,7 @@ class Compiler:
     def _as_in_format_1(self, part: CompiledPart, label: Label) -> CompiledPart:
         """Format 1 led several workers' records through one node before `skip` or `limit`. A job
         that has that node keeps it, since records may be on their way to it."""
-        stored = self._history.node(self.flow.next_name("identity"), part.origins)
+        stored = self._history.node(self.flow.next_name("identity"), part.sources)
         if part.single or stored is None or stored.strategy != "Single":
             return part
         node = self._node(Identity(), label, self._fused(part).ends, strategy=Single())
@@ -294,7 +290,7 @@ class Compiler:
         operation: Operation
         keyed_by_default = step.strategy is None or type(step.strategy) is Keyed
         name = step.name or self.flow.next_name("join")
-        stored = self._history.node(name, left.origins | right.origins)
+        stored = self._history.node(name, left.sources + right.sources)
         kept_both_sides = stored is not None and stored.shape != joining.TableJoin.shape
         if isinstance(step, plan.LookupStep):
             operation = joining.Lookup(step)
@@ -306,7 +302,10 @@ class Compiler:
             for side in (right, left) if step.how in ("right", "outer") else (right,):
                 _bounded(side, step.label, advice)
         self._after(right, left)
-        return self._stateful(operation, step, left, right)
+        joined = self._stateful(operation, step, left, right)
+        if isinstance(step, plan.LookupStep):
+            self.flow.specs[joined.ends[0].name].tables = ("right",)
+        return joined
 
     def _timed(self, operation: Operation, step: plan.Step, sides: list[Any]) -> CompiledPart:
         windows = step.windows if isinstance(step, plan.WindowedStep) else None
@@ -336,7 +335,6 @@ class Compiler:
         return CompiledPart(
             ends=(node["out"],),
             sources=tuple(name for part in parts for name in part.sources),
-            origins=frozenset().union(*(part.origins for part in parts)),
             endless=any(part.endless for part in parts),
             single=(spec.strategy.workers == 1 and len(roles) == 1) if roles else first.single,
             in_reader=first.in_reader and not roles,
@@ -391,7 +389,7 @@ def _identity_of(
 ) -> tuple[tuple[Any, ...], list[Any]]:
     """Give a node's `functions` and `state_parts`."""
     functions = tuple(value for value in vars(step).values() if callable(value))
-    parts: list[Any] = [part.origins for part in inputs] if len(inputs) > 1 else []
+    parts: list[Any] = [frozenset(part.sources) for part in inputs] if len(inputs) > 1 else []
     if isinstance(step, plan.CollectStep | plan.WindowedStep):
         parts = [*step.collector.state_parts()]
     if isinstance(step, plan.CollectStep) and isinstance(step.collector, ByKeyCollector):

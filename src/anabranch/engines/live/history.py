@@ -4,6 +4,8 @@ Some steps can be compiled in two ways, and the choice depends on whether their 
 job may gain or lose `follow=True`, so it must keep the way in which its state was made.
 """
 
+from collections.abc import Iterable
+
 from anabranch.flows.job import job_vat_name
 from anabranch.flows.layout import Layout
 from anabranch.flows.status.report import read_job_status
@@ -33,9 +35,9 @@ class History:
             nodes = read_job_status(store, job, vat_of(controller), {}, 0).nodes.values()
         return cls(layouts, {node.name: (node.records_in, node.records_out) for node in nodes})
 
-    def node(self, name: str, sources: frozenset[str]) -> Layout | None:
+    def node(self, name: str, sources: Iterable[str]) -> Layout | None:
         """Give the stored node of this name, if the same sources lead to it."""
-        if name in self.layouts and self._sources_of(name) == sources:
+        if name in self.layouts and self._sources_of(name) == frozenset(sources):
             return self.layouts[name]
         return None
 

@@ -218,6 +218,8 @@ class OrderedMap(StatefulMapBase):
             return held or DROP
         held = held or [math.inf, DROP, []]
         held[2].append((time, record))
+        if time == ctx.watermark:  # no other watermark need come
+            return self.on_watermark(held, ctx)
         ctx.wake_at(time)
         return held
 

@@ -114,7 +114,11 @@ def _prepare_source(spec: NodeSpec, old: Layout | None, cluster: Owner) -> dict[
         spec.readers = len(old.readers)
     spec.readers = spec.readers or (len(cluster.hosts()) if source.spreads else 1)
     if polled and not source.spreads and spec.readers > 1 and old and old.read_mode != "polled":
-        raise UsageError(f"The {spec} has several readers, and files are followed by one.")
+        raise UsageError(
+            f"The {spec} has its positions in {spec.readers} readers, but files are followed by "
+            "one, so it cannot gain follow=True.\nRun it again without follow=True to read what is "
+            "new. Or follow only the new files, in a source with a new name."
+        )
     tracks = {} if polled else source.tracks(spec.readers)
     for track in tracks.values():
         cluster.check_code(f"The input of {spec}", track)

@@ -8,16 +8,16 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from anabranch.base.errors import Error, MessageTooLargeError, ReadError, TimedOutError
 from anabranch.base.keys import fingerprint
 from anabranch.connectors.cursor import Position
-from anabranch.connectors.following import PollResult, TrackRecords
+from anabranch.connectors.following import PollResult, Positions, TrackRecords
 from anabranch.connectors.source import BATCH, Source, SourceBatch, Track
 from anabranch.vats import verbs
 from anabranch.vats.owner import Owner
-from anabranch.vats.references import Ref, promise_id
+from anabranch.vats.references import Promise, Ref, clients, promise_id
 
 _TRACK, _PATIENCE = "pushed", 0.25
 Lists = Callable[[], Generator[list[Any], None, None]]
@@ -46,56 +46,111 @@ class Pushed(Source[Any]):
         return {}
 
 
+Wanted = tuple[int, Positions] | None
+"""A reader's answer: how many records it wants, and its positions. None ends the pushing."""
+
+
 class Pusher:
-    """One thread makes the records, and another sends what there is whenever the reader asks."""
+    """One thread makes the records, and another sends what there is whenever the reader asks.
+
+    A simulator may be driven by one thread only, so there its own callbacks do the sending.
+    """
 
     def __init__(self, source: Pushed, cluster: Owner, reader: Ref[Any], deployment: int) -> None:
-        self._source, self._cluster, self._reader = source, cluster, reader
-        self._deployment = deployment
+        self._source, self._reader, self._deployment = source, reader, deployment
+        self._client, self._simulated = cluster.open_client(), cluster.simulated
         self._made: queue.SimpleQueue[list[Any] | Exception | None] = queue.SimpleQueue()
         self._room = threading.Condition()
         self._waiting = 0
+        self._is_quiet = False
+        """Whether the last offer had no records."""
+        self._offers = self._each_offer()
         self.stopping = threading.Event()
-        threading.Thread(target=self._push, name="anabranch-push", daemon=True).start()
+        if self._simulated:
+            self._push_next(None)
+        else:
+            threading.Thread(target=self._push_all, name="anabranch-push", daemon=True).start()
 
-    def _push(self) -> None:
-        try:
-            with contextlib.suppress(Error):  # the job was deleted, or its cluster closed
-                self._send_all()
-        finally:
+    def _push_all(self) -> None:
+        answer: Wanted | Exception = None
+        while (promise := self._offer_next(answer)) is not None:
+            answer = self._answer_of(promise)
+
+    def _answer_of(self, promise: Promise[Any]) -> Wanted | Exception:
+        while not self.stopping.is_set():
+            try:
+                return cast(Wanted, verbs.wait(promise, _PATIENCE))
+            except TimedOutError:
+                self.stopping.wait(0.01)
+            except Exception as error:
+                return error
+        return None
+
+    def _push_next(self, answer: Wanted | Exception) -> None:
+        if self._client is not clients.get(self._client.home):  # the simulator has restarted
             self.stopping.set()
+        elif (promise := self._offer_next(answer)) is not None:
+            self._when(promise, self._push_later if self._is_quiet else self._push_next)
 
-    def _send_all(self) -> None:
-        wanted = self._ask(None)
+    def _push_later(self, answer: Wanted | Exception) -> None:
+        """While no records come, let simulated time pass rather than real time."""
+        with contextlib.suppress(Error):  # the simulator has restarted
+            never, _ = self._client.promise()
+            self._client.endless.add(promise_id(never))
+            self._when(verbs.timeout(never, _PATIENCE), lambda error: self._push_next(answer))
+
+    def _when(self, promise: Promise[Any], callback: Callable[[Any], None]) -> None:
+        self._client.endless.add(promise_id(verbs.when(promise, callback, callback)))
+
+    def _offer_next(self, answer: Wanted | Exception) -> Promise[Any] | None:
+        """Take the answer to the last offer, and make the next, unless the pushing is over."""
+        while not self.stopping.is_set():
+            try:
+                failed = isinstance(answer, Exception)
+                offer = self._offers.throw(answer) if failed else self._offers.send(answer)  # type: ignore[arg-type]
+            except (
+                StopIteration,
+                Error,
+            ):  # it has ended, the job was deleted or its cluster closed
+                break
+            try:
+                promise = self._reader.offer(self._deployment, offer)
+            except Error as error:
+                answer = error
+            else:
+                self._client.endless.add(promise_id(promise))
+                return promise
+        self.stopping.set()
+        return None
+
+    def _each_offer(self) -> Generator[PollResult | Exception | None, Wanted, None]:
+        wanted = yield None
         position = Position(*wanted[1].get(_TRACK, ())) if wanted else Position()
         ended, records = position.ended_at is not None, list[Any]()
         failure: Exception | None = None
         if wanted and not ended:
             threading.Thread(target=self._make, args=[position], daemon=True).start()
         while wanted:
-            count, wait = wanted[0], _PATIENCE
+            (count, positions), is_first = wanted, not records
             with contextlib.suppress(queue.Empty):
                 while len(records) < count and not ended and failure is None:
-                    made, wait = self._made.get(timeout=0 if records else wait), 0
+                    made, is_first = self._made.get(timeout=self._patience(is_first)), False
                     if isinstance(made, list):
                         records += made
                     else:
                         ended, failure = made is None, made
             if failure is not None and not records:
-                wanted = self._ask(failure)  # it answers only if it was not running
+                wanted = yield failure  # it answers only if it was not running
                 continue
             batch, last = records[:count], ended and len(records) <= count
-            after = _after(position, batch, last)
-            behind = [_TRACK] * (self._source.steady or len(records) > count)
+            after, self._is_quiet = _after(position, batch, last), not batch
+            behind: list[Hashable] = [_TRACK] * (self._source.steady or len(records) > count)
+            read = TrackRecords(_TRACK, tuple(after), [SourceBatch(batch)])
             try:
-                wanted = self._ask(
-                    PollResult(
-                        [TrackRecords(_TRACK, tuple(after), [SourceBatch(batch)])], behind, last
-                    )
-                )
+                wanted = yield PollResult([read], behind, last)
             except Error as error:
                 if isinstance(error, MessageTooLargeError) and len(batch) > 1:
-                    wanted = len(batch) // 2, wanted[1]
+                    wanted = len(batch) // 2, positions
                     continue
                 failure, records = error, []
                 continue
@@ -106,15 +161,12 @@ class Pusher:
                 self._waiting -= len(batch)
                 self._room.notify()
 
-    def _ask(self, polled: PollResult | Exception | None) -> Any:
-        promise = self._reader.offer(self._deployment, polled)
-        self._cluster.open_client().endless.add(promise_id(promise))
-        while not self.stopping.is_set():
-            try:
-                return verbs.wait(promise, _PATIENCE)
-            except TimedOutError:
-                self.stopping.wait(0.01)
-        return None
+    def _patience(self, is_first: bool) -> float:
+        """Give how long to wait for a batch's next records. A simulator waits for a full batch, so
+        that a seed does not depend on how fast they are made."""
+        if self._simulated:
+            return 0.001 if self._is_quiet else _PATIENCE
+        return _PATIENCE if is_first else 0
 
     def _make(self, position: Position) -> None:
         assert self._source.lists is not None

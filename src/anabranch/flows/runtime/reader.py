@@ -48,6 +48,10 @@ class ReadTurn(NamedTuple):
 
 
 class ReaderVat(WorkerVat):
+    _scanned_tracks = (0, 0)
+    """A deployment's number, and how many of its tracks this run has read to their ends. The scan
+    itself is not saved, and would otherwise begin anew each time that the vat is loaded."""
+
     def __init__(self, job: str, node: str, identity: Worker, state: None) -> None:
         super().__init__(job, node, identity, state)
         self._positions: Dict[Hashable, Any] = Dict()
@@ -71,6 +75,7 @@ class ReaderVat(WorkerVat):
         """Answer when nothing is in flight: with the count of records, or None if it was halted."""
         self._halted = self._ended = self._following = False
         self._scan, self._loading, self._reported = None, None, {}
+        self._scanned_tracks = (0, 0)
         self._throttle.begin()
         if self._node().spec.timings:
             tracks = [*self._positions, *(name for name, _ in self._reading().tracks)]
@@ -149,11 +154,15 @@ class ReaderVat(WorkerVat):
     def _scanned(self) -> Any:
         """With a wide window, several batches share the cost of a turn and of its promise."""
         reading, spec = self._reading(), self._node().spec
+        deployment = self._supply().number
         if self._scan is None or self._scan[0] is not reading:
-            self._scan = reading, Scan(reading.source, reading.tracks, self._positions)
+            done = self._scanned_tracks[1] if self._scanned_tracks[0] == deployment else 0
+            self._scan = reading, Scan(reading.source, reading.tracks[done:], self._positions)
+        scan = self._scan[1]
         until, size = verbs.now() + _READING_SECONDS, spec.batch_size
         for _ in range(max(1, self._throttle.share(size, 16) // size)):
-            yield self._scan[1].read(self._wanted(size), lambda: verbs.now() > until)
+            yield scan.read(self._wanted(size), lambda: verbs.now() > until)
+            self._scanned_tracks = deployment, len(reading.tracks) - scan.tracks_left
             if self._ended or verbs.now() > until:
                 return
 

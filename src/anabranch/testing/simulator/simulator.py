@@ -41,7 +41,7 @@ class Simulator(Owner):
     gains a note of the seed.
     """
 
-    poll_seconds = 0.0
+    simulated, poll_seconds = True, 0.0
 
     def __init__(
         self,

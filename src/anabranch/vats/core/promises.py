@@ -71,6 +71,9 @@ class Promises:
         self._dropped: list[int] = []
         self._doubtful = set(self._records)
 
+    def __contains__(self, number: int) -> bool:
+        return number in self._records
+
     def add(self, number: int, forgettable: bool = False) -> Record:
         self._records[number] = record = Record(forgettable)
         self._changed.add(number)

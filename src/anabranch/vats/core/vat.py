@@ -30,6 +30,7 @@ from anabranch.vats.core.names import class_name, find, unpack
 from anabranch.vats.core.outcomes import (
     PASS_THROUGH,
     Resolver,
+    Undo,
     broken,
     error_of,
     joined,
@@ -195,6 +196,9 @@ class Vat(Scope):
             context.answer(asker, promise, broken(error, self))
         elif known.outcome:
             context.answer(asker, promise, known.outcome)
+        elif known.promise not in self.promises:
+            # Only a host that has been replaced can see a row that is newer than its vat.
+            raise Undo("another host has run the same call")
         else:
             self._listen(self.promises.handle(known.promise), (p.FORWARD, asker, promise))
         return True

@@ -1,0 +1,97 @@
+"""Small cases that the random pipelines and calls have found, kept so that they stay mended."""
+
+import queue
+import time
+
+import pytest
+from live_jobs import Feed, on, same
+
+import anabranch as ab
+from anabranch import collectors as c
+from anabranch import sinks
+from anabranch.testing import Collected, Simulator
+
+
+@pytest.fixture
+def sim():
+    with Simulator(1, faults=False) as simulator:
+        yield simulator
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_reader_that_is_loaded_for_every_turn_reaches_its_end(seed):
+    with Simulator(seed, hosts=1, faults=False) as sim:
+        outs = [Collected() for _ in range(3)]
+        numbers = ab.stream(range(9), partitions=3)
+        jobs = [on(sim, numbers, f"job {n}").start(out) for n, out in enumerate(outs)]
+        for job in jobs:
+            job.wait(30)
+    assert [out.records for out in outs] == [list(range(9))] * 3
+
+
+def test_a_record_at_the_watermark_does_not_wait_for_another(sim):
+    feed, out = Feed([5]), Collected()
+    numbered = on(sim, feed).stateful_map(bool, lambda n, t: (n + 1, n + 1), initial=int, time=same)
+    with numbered.start(out):
+        sim.advance(3)
+        feed.lists[0].append(5)
+        sim.advance(3)
+        assert out.records == [1, 2]
+
+
+@pytest.mark.parametrize("step", ["lookup", "join"])
+def test_a_branch_waits_for_its_table(sim, step, tmp_path):
+    def matched(branch):
+        return getattr(branch, step)(ab.stream(range(3000)), same, same, "inner")
+
+    on(sim, ab.stream([2999])).tee(sinks.text(tmp_path / "o.txt"), through=matched).start().wait()
+    assert (tmp_path / "o.txt").read_text() == "(2999, 2999)\n"
+
+
+def test_a_window_does_not_wait_for_a_lookups_table(sim):
+    rows, out = on(sim, Feed([1, 100])).lookup(ab.read(Feed([1])), same, same), Collected()
+    windows = rows.window(ab.tumbling(seconds=10), time=lambda pair: pair[0])
+    with windows.collect_to_stream(c.count()).start(out):
+        sim.advance(5)
+        assert out.records == [((0, 10), 1)]
+
+
+def test_an_iterator_is_pushed_only_while_the_simulator_runs(sim):
+    waiting, out = queue.SimpleQueue(), Collected()
+    job = on(sim, ab.stream(iter(waiting.get, None))).start(out)
+    waiting.put(1)
+    time.sleep(0.3)
+    assert out.records == []
+    sim.advance(20)
+    assert out.records == [1]
+    waiting.put(2)
+    waiting.put(None)
+    job.wait()
+    assert out.records == [1, 2]
+
+
+def test_several_readers_say_why_they_cannot_follow(sim, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("1\n")
+
+    def start(follow):
+        return on(sim, ab.read_text(tmp_path / "*.txt", follow=follow), readers=2).start()
+
+    start(False).wait()
+    with pytest.raises(ab.UsageError, match="Run it again without follow=True"):
+        start(True)
+
+
+class Slow:
+    def work(self):
+        return ab.after(1, int)
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_a_replaced_host_that_meets_its_successors_once_key_just_ends(seed):
+    with Simulator(seed, hosts=1) as sim:
+        slow, answers = sim.spawn(Slow), []
+        for key in range(40):
+            answers.append(ab.once(key, slow).work())
+            sim.advance(0.01)
+        assert ab.wait(ab.gather(answers)) == [0] * 40
