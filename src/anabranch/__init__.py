@@ -218,6 +218,7 @@ plugins.engines.update(
     (name.lower(), f"{__name__}.engines:{name}")
     for name in ("Dask", "Inline", "Live", "Local", "MapReduce", "Ray", "Spark")
 )
+plugins.catalogs["files"] = f"{__name__}.streams.catalog:FileCatalog"
 plugins.fleets["ray"] = f"{__name__}.engines.ray.fleet:Actors"
 plugins.file_systems["hdfs"] = f"{__name__}.connectors.files.hdfs:Hdfs"
 plugins.file_systems["coherence"] = f"{__name__}.connectors.coherence.files:CoherenceFiles"

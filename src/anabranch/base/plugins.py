@@ -16,6 +16,8 @@ class Plugins(dict[str, str]):
 
 engines = Plugins()
 """By the name that `with_engine` takes."""
+catalogs = Plugins()
+"""Where an engine keeps collections. An engine without its own uses "files"."""
 fleets = Plugins()
 """By the name that `ab.Cluster(on=)` takes."""
 file_systems = Plugins()

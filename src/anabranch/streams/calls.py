@@ -7,6 +7,7 @@ from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import Sink
 from anabranch.streams import plan
 from anabranch.streams.plan import Divert, Label, check_divert
+from anabranch.streams.tasks.context import FailedCall
 
 
 class CallSink(Sink[Any]):
@@ -18,10 +19,17 @@ class CallSink(Sink[Any]):
         self._details = check_method(method), bool(star), check_divert(on_error)
 
     def __str__(self) -> str:
-        return f"calls({self._details[0]._name})"
+        return f"calls({self._method_name()})"
+
+    def _method_name(self) -> str:
+        from anabranch.vats.references import method_name
+
+        return method_name(self._details[0])
 
     def step(self, *, wanted: bool = False) -> plan.CallStep:
-        return plan.CallStep(Label.here("call", self._details[0]._name), *self._details, wanted)
+        method, star, on_error = self._details
+        label = Label.here("call", self._method_name())
+        return plan.CallStep(label, method, star, on_error, wanted)
 
     def begin(self) -> NoReturn:
         raise UsageError(
@@ -38,19 +46,6 @@ class CallSink(Sink[Any]):
         self.begin()
 
 
-class _Failed:
-    """It shows as its record, since that is what a note or a divert should name."""
-
-    def __init__(self, record: Any, error: Exception) -> None:
-        self.record, self.error = record, error
-
-    def __repr__(self) -> str:
-        return repr(self.record)
-
-    def _diverted_as(self) -> Any:
-        return self.record
-
-
 def in_client(step: plan.CallStep) -> list[plan.RecordStep]:
     calling = plan.MapBatchesStep(step.label, partial(_call, step), size=4096)
     return [calling, plan.MapStep(step.label, _result, step.on_error)]
@@ -61,13 +56,13 @@ def _call(step: plan.CallStep, records: list[Any]) -> list[Any]:
 
     outcomes = verbs.wait(bulk.call_all(step.method, records, step.star, step.wanted))
     return [
-        result if succeeded else _Failed(records[n], bulk.error_of(step.method, result))
+        result if succeeded else FailedCall(records[n], bulk.error_of(step.method, result))
         for n, succeeded, result in sorted(outcomes, key=lambda outcome: outcome[0])
         if step.wanted or not succeeded
     ]
 
 
 def _result(result: Any) -> Any:
-    if type(result) is _Failed:
+    if type(result) is FailedCall:
         raise result.error
     return result

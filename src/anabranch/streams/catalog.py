@@ -1,4 +1,4 @@
-"""Where an engine keeps collections. The default keeps them as files.
+"""The default catalog, which keeps an engine's collections as files.
 
     STORAGE/NAME.json        the format's version, the data's folder, and each partition's place
     STORAGE/NAME.ID/*.frames pickled frames, as `frames` writes them
@@ -9,74 +9,27 @@ The data is complete before the JSON file appears, so a collection is whole or a
 import json
 import os
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from anabranch.base.errors import CollectionError, OutputExistsError, UsageError
+from anabranch.base.errors import CollectionError
 from anabranch.base.system.home import user_folder
 from anabranch.base.system.locations import Location
 from anabranch.base.system.scratch import Scratch
-from anabranch.streams.collection import Collection, CollectionSource
+from anabranch.streams.collection import Catalog, Collection, CollectionSource
+from anabranch.streams.collection_names import check_name, name_taken, not_found
 from anabranch.streams.engine import Engine
 from anabranch.streams.planning.pieces import FilePiece
+from anabranch.streams.planning.stages import Stage
 from anabranch.streams.registry import resolve
-from anabranch.streams.tasks.fusion import Outlet
+from anabranch.streams.running.job import BatchJob
 from anabranch.streams.tasks.outlets import Save
 
-if TYPE_CHECKING:
-    from anabranch.streams.planning.stages import Stage
-    from anabranch.streams.running.job import BatchJob
+__all__ = ["Catalog", "FileCatalog", "check_name", "name_taken", "not_found"]
 
 FORMAT = 2
 """Format 1 named our classes by their paths, and format 2 by their stored names."""
-
-
-class Catalog(ABC):
-    outlet: type[Outlet]
-    """How the last stages of `persist` end."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-
-    @property
-    def writer(self) -> Engine:
-        """The engine on which those stages must run."""
-        return self.engine
-
-    def accepts(self, engine: Engine) -> bool:
-        """Could stages on this engine write here just as well?"""
-        return engine is self.writer
-
-    @abstractmethod
-    def save(
-        self, job: "BatchJob", stages: Sequence["Stage"], name: str | None, overwrite: bool
-    ) -> Collection[Any]: ...
-
-    @abstractmethod
-    def find(self, name: str) -> Collection[Any]: ...
-
-
-def check_name(name: str) -> str:
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,99}", name):
-        raise UsageError(
-            f"{name!r:.120} cannot name a collection.\n"
-            "Use up to 100 letters, digits, underscores, dots and dashes."
-        )
-    return name
-
-
-def name_taken(name: str) -> OutputExistsError:
-    return OutputExistsError(
-        f"A collection named {name!r} already exists.\n"
-        f"Use it with engine.collection({name!r}), or replace it with overwrite=True."
-    )
-
-
-def not_found(name: str, place: object, names: Sequence[str]) -> CollectionError:
-    known = f"The collections there are: {', '.join(names)}." if names else "There are none there."
-    return CollectionError(f"There is no collection named {name!r} in {place}.\n{known}")
 
 
 class FileCatalog(Catalog):
@@ -97,7 +50,7 @@ class FileCatalog(Catalog):
         return engine is self.writer or engine.reaches(self._folder.scope)
 
     def save(
-        self, job: "BatchJob", stages: Sequence["Stage"], name: str | None, overwrite: bool
+        self, job: BatchJob, stages: Sequence[Stage], name: str | None, overwrite: bool
     ) -> Collection[Any]:
         if name and not overwrite and self._manifest(name).exists():
             raise name_taken(name)

@@ -1,39 +1,42 @@
-"""A stream's records, computed once and kept where an engine can read them again."""
+"""A stream's records, computed once, and the contract of the catalog that keeps them."""
 
-import contextlib
-import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from anabranch.base.errors import CollectionError, UsageError
 from anabranch.base.system.locations import Reach
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Label, Plan
 from anabranch.streams.planning.feeds import SourceFeed
-from anabranch.streams.planning.pieces import EngineSource, Piece, Pieces, from_pieces, records_of
-from anabranch.streams.planning.stages import Assignment, Batches, Feed, Input, Stage, Wave
-
-if TYPE_CHECKING:
-    from anabranch.streams.running.job import BatchJob
-    from anabranch.streams.stream import Stream
+from anabranch.streams.planning.pieces import (
+    EngineSource,
+    Piece,
+    Pieces,
+    from_pieces,
+    records_of,
+    shipping_target,
+)
+from anabranch.streams.planning.pieces import shipping_to as shipping_to
+from anabranch.streams.planning.planner import Flow
+from anabranch.streams.planning.stages import (
+    Assignment,
+    Batches,
+    Feed,
+    Input,
+    Stage,
+    StageEnd,
+    StageRunner,
+    Wave,
+)
+from anabranch.streams.running.job import BatchJob
+from anabranch.streams.stream import Stream
+from anabranch.streams.tasks.fusion import Outlet
 
 T = TypeVar("T", covariant=True)
 K = TypeVar("K")
 V = TypeVar("V")
-
-
-_shipping = threading.local()
-
-
-@contextlib.contextmanager
-def shipping_to(engine: Engine) -> Iterator[None]:
-    """Say for whose workers functions are being pickled, with the collections they hold."""
-    outer, _shipping.engine = getattr(_shipping, "engine", None), engine
-    try:
-        yield
-    finally:
-        _shipping.engine = outer
 
 
 class CollectionSource(Pieces, EngineSource):
@@ -55,7 +58,7 @@ class CollectionSource(Pieces, EngineSource):
         self.copies: dict[Engine, CollectionSource] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        engine = getattr(_shipping, "engine", None)
+        engine = shipping_target()
         source = self if engine is None or self.readable_by(engine) else self._copy_for(engine)
         return CollectionSource, (self.name, source.partitions())
 
@@ -80,9 +83,10 @@ class CollectionSource(Pieces, EngineSource):
                 "set ANABRANCH_STAGING to a URL that they can"
             )
         if engine not in self.copies:
-            self.copies[engine] = (
-                Collection[Any](self).stream().with_engine(engine).persist()._stored
-            )
+            copy = Collection[Any](self).stream().with_engine(engine).persist()
+            source = copy.stream().to_plan().source
+            assert isinstance(source, CollectionSource)
+            self.copies[engine] = source
         return self.copies[engine]
 
 
@@ -96,14 +100,14 @@ class _CollectionFeed(SourceFeed):
     def readable_by(self, engine: Engine) -> bool:
         return self._stored.readable_by(engine)
 
-    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         pieces = self._stored.pieces
         if stage.engine is not self._stored.holder or any(p.block is None for p in pieces):
             return super().waves(job, stage, paced)
         # As blocks, they let the engine run each task where its data is.
         return iter([[Assignment(([],), [Input(piece.block, piece.rows)]) for piece in pieces]])
 
-    def direct(self, job: "BatchJob", paced: bool) -> Batches:
+    def direct(self, job: StageRunner, paced: bool) -> Batches:
         return records_of(frame for piece in self._stored.pieces for frame in piece.frames())
 
 
@@ -127,19 +131,17 @@ class Collection(Generic[T]):
         """The engine on which streams over it run, unless `with_engine` says otherwise."""
         return self._stored.engine
 
-    def stream(self) -> "Stream[T]":
-        from anabranch.streams.stream import Stream
-
+    def stream(self) -> Stream[T]:
         return Stream(Plan(Label.here("collection", self.name), self._stored))
 
-    def entry_stream(self: "Collection[tuple[K, V]]") -> "Stream[tuple[K, V]]":
+    def entry_stream(self: "Collection[tuple[K, V]]") -> Stream[tuple[K, V]]:
         """The (key, value) pairs of a by-key collection, such as that of `group_by`."""
         return self.stream()
 
-    def key_stream(self: "Collection[tuple[K, V]]") -> "Stream[K]":
+    def key_stream(self: "Collection[tuple[K, V]]") -> Stream[K]:
         return self.stream().map(itemgetter(0))
 
-    def value_stream(self: "Collection[tuple[K, V]]") -> "Stream[V]":
+    def value_stream(self: "Collection[tuple[K, V]]") -> Stream[V]:
         return self.stream().map(itemgetter(1))
 
     def drop(self) -> None:
@@ -159,3 +161,39 @@ class Collection(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<{self._stored} on {self.engine}>"
+
+
+class Catalog(ABC):
+    """Where an engine keeps its collections. `Engine.catalog` gives one."""
+
+    outlet: type[Outlet]
+    """How the last stages of `persist` end."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    @property
+    def writer(self) -> Engine:
+        """The engine on which those stages must run."""
+        return self.engine
+
+    def accepts(self, engine: Engine) -> bool:
+        """Could stages on this engine write here just as well?"""
+        return engine is self.writer
+
+    def persist(
+        self, flow: Flow, label: Label, name: str | None, overwrite: bool
+    ) -> Collection[Any]:
+        """Run the flow as a job, and keep its records here."""
+        saving = flow.on(self.writer).short_circuited(self.accepts)
+        stages = saving.end(StageEnd(label, label.text, self.outlet))
+        with BatchJob(stages) as job:
+            return self.save(job, stages, name, overwrite)
+
+    @abstractmethod
+    def save(
+        self, job: BatchJob, stages: Sequence[Stage], name: str | None, overwrite: bool
+    ) -> Collection[Any]: ...
+
+    @abstractmethod
+    def find(self, name: str) -> Collection[Any]: ...

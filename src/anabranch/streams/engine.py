@@ -15,13 +15,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
+from anabranch.base import plugins
 from anabranch.base.sizes import MB, parse_size
 from anabranch.base.system.locations import Location, PathLike, Reach
+from anabranch.streams.plan import EngineChoice
+from anabranch.streams.tasks.program import Program
 
 if TYPE_CHECKING:
-    from anabranch.streams.catalog import Catalog
-    from anabranch.streams.collection import Collection
-    from anabranch.streams.tasks.program import Program
+    # For return types only. A collection gives streams, and streams run on engines.
+    from anabranch.streams.collection import Catalog, Collection
 
 Block = Any
 """An engine's handle on one output of one task. It is needed for as long as it is referenced."""
@@ -68,7 +70,7 @@ class Session(ABC):
         """Stop all tasks and free all blocks. `interrupted` is true after Ctrl-C."""
 
 
-class Engine(ABC):
+class Engine(EngineChoice, ABC):
     """Where stages run.
 
     `memory` is what a task may hold for grouping, sorting and joining before it spills to disk.
@@ -104,7 +106,7 @@ class Engine(ABC):
         """Say how many tasks can run at once."""
 
     @abstractmethod
-    def open(self, program: "Program") -> Session:
+    def open(self, program: Program) -> Session:
         """Start a job. `program` is picklable and may be large: send it once to each worker."""
 
     def shares_disk(self) -> bool:
@@ -115,7 +117,7 @@ class Engine(ABC):
         """Say what is free, without starting anything."""
         return Offer(self.parallelism())
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Stop what this engine started. It may be used again afterwards."""
 
     def reaches(self, scope: Reach) -> bool:
@@ -125,9 +127,8 @@ class Engine(ABC):
 
     def catalog(self, *, named: bool) -> "Catalog":
         """Give the place where this engine keeps such collections. By default they are files."""
-        from anabranch.streams.catalog import FileCatalog
-
-        return FileCatalog(self)
+        catalog: Catalog = plugins.catalogs.load("files")(self)
+        return catalog
 
     def collection(self, name: str) -> "Collection[Any]":
         """Find a collection that `persist(name)` made, in this process or an earlier one."""
@@ -152,7 +153,7 @@ class Situation(NamedTuple):
     """By what way its input would have to move, to get to an engine."""
 
 
-class Chooser(ABC):
+class Chooser(EngineChoice, ABC):
     """Given to `with_engine` in place of an engine, it picks one for each stage."""
 
     @abstractmethod

@@ -1,22 +1,19 @@
 """Streams over an engine's own data structures, such as an RDD, and the way back into them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.source import SourceBatch
 from anabranch.streams.engine import Block, Engine
 from anabranch.streams.plan import Label, Plan
 from anabranch.streams.planning.pieces import EngineSource, records_of
-from anabranch.streams.planning.stages import Assignment, Feed, Input, Stage, Wave
+from anabranch.streams.planning.stages import Assignment, Feed, Input, Stage, StageRunner, Wave
 from anabranch.streams.running import terminals
 from anabranch.streams.stream import Stream, plan_of
 from anabranch.streams.tasks.context import TaskContext
 from anabranch.streams.tasks.frames import Frame, checked
 from anabranch.streams.tasks.inlets import Partitions
-
-if TYPE_CHECKING:
-    from anabranch.streams.running.job import BatchJob
 
 R = TypeVar("R")
 
@@ -66,6 +63,6 @@ class _NativeFeed(Feed):
         self.label, self.description, self.inlet = label, str(source), _from_lists
         self._source = source
 
-    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         blocks = self._source.partitions()
         yield [Assignment((index,), [Input(block, None)]) for index, block in enumerate(blocks)]

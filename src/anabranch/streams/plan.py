@@ -1,39 +1,20 @@
 """A plan is plain data: a source and the steps after it. It knows nothing of how it will run."""
 
 import os
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import UsageError
-from anabranch.base.usercode import calling_line, name_of
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source
 from anabranch.shipping.bindings import freeze
+from anabranch.streams.collecting.collector import Collector
+from anabranch.streams.labels import Function as Function
+from anabranch.streams.labels import Label as Label
+from anabranch.streams.time.windows import Windows
 
-if TYPE_CHECKING:
-    from anabranch.streams.collecting.collector import Collector
-    from anabranch.streams.engine import Chooser, Engine
-    from anabranch.streams.time.windows import Windows
-
-Function = Callable[..., Any]
 How = Literal["inner", "left", "right", "outer"]
-
-
-class Label(NamedTuple):
-    """How a step is named to the user, and the user's line that added it."""
-
-    text: str
-    line: str
-
-    @classmethod
-    def here(cls, name: str, argument: object = None) -> "Label":
-        shown = name_of(argument) if callable(argument) else "" if argument is None else argument
-        return cls(f"{name}({shown})", calling_line())
-
-    def __str__(self) -> str:
-        return f"{self.text} at {self.line}"
 
 
 class Divert:
@@ -136,7 +117,7 @@ class RepartitionStep(CountedStep):
 
 @dataclass(frozen=True, eq=False)
 class CollectStep(Step):
-    collector: "Collector[Any, Any]"
+    collector: Collector[Any, Any]
     whole: bool = False
     """Whether keys must come out in the order in which they were first seen."""
 
@@ -163,10 +144,10 @@ class TimeSpec(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class WindowedStep(Step):
-    windows: "Windows"
+    windows: Windows
     clock: TimeSpec
     key: Function | None
-    collector: "Collector[Any, Any]"
+    collector: Collector[Any, Any]
     on_error: Divert | None
 
 
@@ -208,9 +189,13 @@ class TimedJoinStep(JoinStep):
     clocks: tuple[TimeSpec, TimeSpec]
 
 
+class EngineChoice:
+    """The base of `Engine` and `Chooser`. A plan holds one, and never calls it."""
+
+
 @dataclass(frozen=True, eq=False)
 class WithEngineStep(Step):
-    engine: "Engine | Chooser | str"
+    engine: EngineChoice | str
 
 
 class Plan(NamedTuple):

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from anabranch.base import plugins
 from anabranch.base.errors import EngineError, UsageError
 from anabranch.streams.engine import Chooser, Engine
+from anabranch.streams.plan import EngineChoice
+from anabranch.streams.tasks.context import in_task
 
 E = TypeVar("E", bound=Engine | Chooser | str)
 
@@ -14,10 +16,6 @@ GROUP = "anabranch.engines"
 
 _engines: dict[str, Engine] = {}
 _lock = threading.RLock()
-
-in_task = threading.local()
-"""While a thread runs a task: `active`, so that a job started there stays in that thread, and on
-a worker the job's `codec`."""
 
 
 def check_engine(engine: E) -> E:
@@ -42,6 +40,14 @@ def resolve(engine: Engine | str | None) -> Engine:
         if engine not in _engines:
             _engines[engine] = _factory(engine)()
         return _engines[engine]
+
+
+def resolve_choice(choice: EngineChoice | str) -> Engine | Chooser:
+    """Give what a `with_engine` step stands for."""
+    if isinstance(choice, str):
+        return resolve(choice)
+    assert isinstance(choice, Engine | Chooser)
+    return choice
 
 
 def _factory(name: str) -> Any:

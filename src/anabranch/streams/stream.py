@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Generic, Literal, TypeGuard, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeGuard, TypeVar, Unpack, overload
 
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import EmptyError, UsageError
@@ -21,16 +21,21 @@ from anabranch.streams.collecting.collector import (
     optional,
 )
 from anabranch.streams.collecting.reductions import Nothing, Reduce
-from anabranch.streams.collection import Collection
+from anabranch.streams.collection_names import check_name
 from anabranch.streams.engine import Chooser, Engine
 from anabranch.streams.joins import JoinOptions, join_step
 from anabranch.streams.plan import Divert, How, Label, Plan, TimeSpec, check_divert, check_sink
+from anabranch.streams.planning.planner import flow_of
 from anabranch.streams.planning.tee import Branch
 from anabranch.streams.planning.whole_plans import plan_engine
 from anabranch.streams.registry import check_engine
 from anabranch.streams.running import terminals
 from anabranch.streams.time.windows import Duration, Windows
 from anabranch.streams.windowed import WindowedStream
+
+if TYPE_CHECKING:
+    # For the return type of `persist` only. The engine's catalog makes the collection.
+    from anabranch.streams.collection import Collection
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -55,6 +60,14 @@ class Stream(Generic[T]):
     def __repr__(self) -> str:
         steps = "".join(f".{step.label.text}" for step in self._plan.steps)
         return f"<Stream {self._plan.source}{steps}>"
+
+    def to_plan(self) -> Plan:
+        """For anabranch's own modules: give the source and the steps."""
+        return self._plan
+
+    def with_step(self, step: plan.Step) -> "Stream[Any]":
+        """For anabranch's own modules: give a stream with this step added."""
+        return self._then(step)
 
     def _then(self, step: plan.Step) -> "Stream[Any]":
         return Stream(self._plan.then(step))
@@ -170,14 +183,14 @@ class Stream(Generic[T]):
         """Also write the records to each sink, in the same job; or what `through` makes of them."""
         start: Stream[T] = Stream(Plan(Label.here("tee"), Branch()))
         branch = plan_of(start if through is None else through(start))
-        if branch.source is not start._plan.source:
+        if branch.source is not start.to_plan().source:
             raise UsageError("through= must return a stream that is made from the one it is given.")
         if not sinks or (name is not None and len(sinks) > 1):
             raise UsageError("tee takes one or more sinks, and with name=, exactly one.")
         stream = self
         for sink in map(check_sink, sinks):
-            own, into = Stream[Any](branch)._into(sink)
-            stream = stream._then(plan.TeeStep(Label.here("tee", sink), into, own, name=name))
+            own, into = _with_calls_as_step(branch, sink)
+            stream = stream.with_step(plan.TeeStep(Label.here("tee", sink), into, own, name=name))
         return stream
 
     def call(
@@ -186,12 +199,6 @@ class Stream(Generic[T]):
         """Replace each record with the result of a service's or a vat's `method(record)`, or with
         `star`, of `method(*record)`."""
         return self._then(CallSink(method, star=star, on_error=on_error).step(wanted=True))
-
-    def _into(self, sink: Any) -> tuple[Plan, Any]:
-        """Calls are a step, since they take part in the job's turns."""
-        if isinstance(sink, CallSink):
-            return self._plan.then(sink.step()), DiscardSink()
-        return self._plan, sink
 
     def named(self, name: str) -> "Stream[T]":
         """Name the stream's source. A live job finds its position again under that name."""
@@ -412,19 +419,19 @@ class Stream(Generic[T]):
     def _finds(self, name: str, predicate: Callable[[T], object], truth: bool) -> bool:
         label = Label.here(name, predicate)
         answers = self._then(plan.MapStep(label, partial(_is, truth, freeze(predicate))))
-        return bool(answers._then(plan.FilterStep(label, bool)).first(False))
+        return bool(answers.with_step(plan.FilterStep(label, bool)).first(False))
 
     def for_each(self, action: Callable[[T], object]) -> None:
         """Call `action(record)` on the workers."""
         peeked = self._each(plan.PeekStep, "for_each", action, None)
         if plan_engine(self._plan):
-            peeked._then(plan.FilterStep(Label.here("for_each"), _never)).write(DiscardSink())
+            peeked.with_step(plan.FilterStep(Label.here("for_each"), _never)).write(DiscardSink())
         else:
             peeked.count()
 
     def write(self, sink: Sink[T]) -> None:
         """Write the records. A batch job's output appears whole, or not at all."""
-        whole, into = self._into(sink)
+        whole, into = _with_calls_as_step(self._plan, sink)
         terminals.write(whole, Label.here("write", sink), into)
 
     def start(
@@ -434,14 +441,22 @@ class Stream(Generic[T]):
         names the stored nodes that are gone for good."""
         if (engine := plan_engine(self._plan)) is None:
             raise UsageError("start needs .with_engine(engines.Live(...)). A batch job uses write.")
-        return engine.start(*self._into(sink), name, drop)
+        return engine.start(*_with_calls_as_step(self._plan, sink), name, drop)
 
-    def persist(self, name: str | None = None, *, overwrite: bool = False) -> Collection[T]:
+    def persist(self, name: str | None = None, *, overwrite: bool = False) -> "Collection[T]":
         """Compute the records once and keep them. With a name, they outlive this process."""
-        from anabranch.streams.catalog import check_name
-
         name = None if name is None else check_name(name)
-        return terminals.persist(self._plan, Label.here("persist", name), name, overwrite)
+        label = Label.here("persist", name)
+        flow = flow_of(self._plan).require_end(label)
+        catalog = flow.engine.catalog(named=name is not None)
+        return catalog.persist(flow, label, name, overwrite)
+
+
+def _with_calls_as_step(whole: Plan, sink: Any) -> tuple[Plan, Any]:
+    """Give the plan and the sink to run. Calls become a step, to take part in the job's turns."""
+    if isinstance(sink, CallSink):
+        return whole.then(sink.step()), DiscardSink()
+    return whole, sink
 
 
 def _never(record: object) -> bool:
@@ -457,4 +472,4 @@ def plan_of(other: Stream[Any]) -> Plan:
         raise UsageError(
             f"Expected a stream, not {other!r:.60}.\nUse ab.stream(items) or collection.stream()."
         )
-    return other._plan
+    return other.to_plan()

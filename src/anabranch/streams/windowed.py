@@ -10,6 +10,7 @@ from anabranch.streams.plan import Divert, Label, TimeSpec
 from anabranch.streams.time.windows import Window, Windows
 
 if TYPE_CHECKING:
+    # For types only. `Stream.window` gives a WindowedStream, whose methods give a Stream again.
     from anabranch.streams.stream import Stream
 
 T = TypeVar("T", covariant=True)
@@ -70,7 +71,7 @@ class WindowedStream(Generic[T]):
         key = None
         if isinstance(collector, ByKeyCollector):
             key, collector = collector.key or _itself, collector.downstream
-        return self._stream._then(
+        return self._stream.with_step(
             plan.WindowedStep(
                 label,
                 self._windows,

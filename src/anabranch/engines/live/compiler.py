@@ -23,9 +23,9 @@ from anabranch.streams.collecting.collector import ByKeyCollector
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Label, Plan, RecordStep
 from anabranch.streams.planning.pieces import EngineSource
+from anabranch.streams.planning.screening import by_time_and_key
 from anabranch.streams.planning.whole_plans import segments
 from anabranch.streams.running import terminals
-from anabranch.streams.time.screening import by_time_and_key
 from anabranch.streams.time.windows import Grid
 
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"

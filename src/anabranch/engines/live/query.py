@@ -13,9 +13,9 @@ from anabranch.flows.job import PAUSED, Job, wait_for
 from anabranch.flows.runtime.outbox import Sender
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Plan
+from anabranch.streams.planning.stages import StageRunner
 from anabranch.streams.planning.whole_plans import Query
 from anabranch.streams.running import job as batch
-from anabranch.streams.running.report import StageReport
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
 from anabranch.vats.owner import Owner
@@ -110,7 +110,7 @@ class LiveQuery(Query):
         )
         return f"a job on {self._engine}{nodes}\n "
 
-    def run(self, job: batch.BatchJob) -> Generator[list[Any], None, None]:
+    def run(self, job: StageRunner) -> Generator[list[Any], None, None]:
         start, outputs = time.perf_counter(), [job.side_output(sink) for sink in self._sinks]
         with contextlib.ExitStack() as stack:
             cluster = stack.enter_context(self._open_cluster())
@@ -131,7 +131,7 @@ class LiveQuery(Query):
                         yield records
             # The mailbox closes on a failure too.
             self._wait(running, running.controller.outcome())
-            job.add_figures(self._figures(running, time.perf_counter() - start))
+            self._report(job, running, time.perf_counter() - start)
 
     def _stand_in(self, sink: Any) -> Any:
         if self.endless or isinstance(sink, Sender):
@@ -150,10 +150,10 @@ class LiveQuery(Query):
             error.__notes__ = [note for note in getattr(error, "__notes__", ()) if note != PAUSED]
             raise batch.TaskFailedError(error) from None
 
-    def _figures(self, running: Job, seconds: float) -> StageReport:
+    def _report(self, job: StageRunner, running: Job, seconds: float) -> None:
         nodes, steps = running.status().nodes, self._flow.specs.values()
         rows_in = sum(nodes[step.name].records_in for step in steps if step.source)
         rows_out = sum(nodes[step.name].records_in for step in steps if step.kind == "caller")
-        return StageReport(
-            0, str(self._engine), str(self), 1, 1, rows_in, rows_out, seconds=seconds
+        job.report_query(
+            str(self._engine), str(self), rows_in=rows_in, rows_out=rows_out, seconds=seconds
         )

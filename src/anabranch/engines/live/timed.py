@@ -17,7 +17,7 @@ from anabranch.flows.timing import NEVER, Timing
 from anabranch.operations import Stateless
 from anabranch.streams import plan
 from anabranch.streams.collecting.folding import Folding, SessionFolding
-from anabranch.streams.time.screening import try_collecting
+from anabranch.streams.planning.screening import try_collecting
 from anabranch.streams.time.windows import NUMBER, Grid, Windows, read_time
 from anabranch.vats.verbs import now
 

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from anabranch.streams.plan import Function, Label
+from anabranch.streams.labels import Function, Label
 
 Blame = tuple[Label, str]
 """The step that a line belongs to, and the variable that holds that step's input."""

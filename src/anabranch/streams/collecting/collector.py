@@ -11,7 +11,7 @@ from anabranch.base.errors import UsageError
 from anabranch.base.keys import PLAIN, canonical, canonical_all
 from anabranch.shipping.bindings import freeze
 from anabranch.streams.collecting.code import Code
-from anabranch.streams.plan import Function
+from anabranch.streams.labels import Function
 
 T = TypeVar("T", contravariant=True)
 R = TypeVar("R", covariant=True)

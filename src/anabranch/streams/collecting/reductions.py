@@ -10,7 +10,7 @@ from anabranch.base.errors import EmptyError, UsageError
 from anabranch.base.keys import NAN
 from anabranch.streams.collecting.code import Code
 from anabranch.streams.collecting.collector import Collector
-from anabranch.streams.plan import Function
+from anabranch.streams.labels import Function
 
 
 class Nothing:

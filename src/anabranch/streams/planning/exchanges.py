@@ -5,18 +5,23 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.base.sizes import KB, MB
 from anabranch.connectors.source import PARTITIONS
 from anabranch.streams.plan import Label
 from anabranch.streams.planning.feeds import TASK_SIZE
-from anabranch.streams.planning.stages import Assignment, Batches, Feed, Stage, Wave
+from anabranch.streams.planning.stages import (
+    Assignment,
+    Batches,
+    Feed,
+    Stage,
+    StageRunner,
+    TaskResult,
+    Wave,
+)
 from anabranch.streams.tasks import inlets
 from anabranch.streams.tasks.outlets import Fanout
-
-if TYPE_CHECKING:
-    from anabranch.streams.running.job import BatchJob, TaskResult
 
 _BUCKET_SIZE, _MOST_BUCKETS = 32 * MB, 4096
 
@@ -41,14 +46,14 @@ class Blocking(Exchange):
         super().__init__(label, description, upstream)
         self._tasks: Wave | None = None
 
-    def prepare(self, job: "BatchJob") -> None:
+    def prepare(self, job: StageRunner) -> None:
         if self._tasks is None:
             self._tasks = self._run_upstream(job)
 
     @abstractmethod
-    def _run_upstream(self, job: "BatchJob") -> Wave: ...
+    def _run_upstream(self, job: StageRunner) -> Wave: ...
 
-    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         tasks, self._tasks = self._tasks, []  # the blocks go when the tasks have run
         yield tasks or []
 
@@ -73,7 +78,7 @@ class ShuffleExchange(Blocking):
         self.inlet, self._sides, self._task_each = inlet, sides, task_each
         self.buckets = buckets or buckets_for(self.size)
 
-    def _run_upstream(self, job: "BatchJob") -> Wave:
+    def _run_upstream(self, job: StageRunner) -> Wave:
         engine = self.upstream[0].engine
         wanted = engine.parallelism() * max(1, engine.tasks_per_worker // 2)
         outputs = self.buckets if self._task_each else max(wanted, self.size // TASK_SIZE)
@@ -100,7 +105,7 @@ class Gather(Blocking):
         super().__init__(label, description, upstream)
         self.inlet, self.size = inlet, KB
 
-    def _run_upstream(self, job: "BatchJob") -> Wave:
+    def _run_upstream(self, job: StageRunner) -> Wave:
         return [
             Assignment((), [b for result in job.results(self.upstream) for b in result.block()])
         ]
@@ -111,7 +116,7 @@ class Positioned(Blocking):
 
     inlet = staticmethod(inlets.from_blocks)
 
-    def _run_upstream(self, job: "BatchJob") -> Wave:
+    def _run_upstream(self, job: StageRunner) -> Wave:
         results = [result for result in job.results(self.upstream) if result.rows]
         starts = [0, *accumulate(result.rows for result in results)]
         return [
@@ -125,7 +130,7 @@ class Ranged(Blocking):
 
     inlet = staticmethod(inlets.from_blocks)
 
-    def _run_upstream(self, job: "BatchJob") -> Wave:
+    def _run_upstream(self, job: StageRunner) -> Wave:
         results = [result for result in job.results(self.upstream) if result.rows]
         samples = [sample for result in results for sample in result.summary]
         try:
@@ -147,7 +152,7 @@ class Ranged(Blocking):
         return [Assignment((), result.block(), (bounds,)) for result in results]
 
 
-_Slice = tuple["TaskResult", int, int]
+_Slice = tuple[TaskResult, int, int]
 
 
 class Sliced(Exchange):
@@ -161,20 +166,20 @@ class Sliced(Exchange):
         self._count = count
 
     @abstractmethod
-    def _slices(self, job: "BatchJob", paced: bool) -> Iterator[list[_Slice]]: ...
+    def _slices(self, job: StageRunner, paced: bool) -> Iterator[list[_Slice]]: ...
 
-    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         for slices in self._slices(job, paced):
             yield [Assignment((start, stop), result.block()) for result, start, stop in slices]
 
-    def direct(self, job: "BatchJob", paced: bool) -> Batches:
+    def direct(self, job: StageRunner, paced: bool) -> Batches:
         for slices in self._slices(job, paced):
             for result, start, stop in slices:
                 yield from inlets.sliced(result.codec, result.frames(), start, stop)
 
 
 class Skipped(Sliced):
-    def _slices(self, job: "BatchJob", paced: bool) -> Iterator[list[_Slice]]:
+    def _slices(self, job: StageRunner, paced: bool) -> Iterator[list[_Slice]]:
         left = self._count
         for results in job.waves_of_results(self.upstream, paced=paced):
             slices = []
@@ -192,7 +197,7 @@ class Limited(Sliced):
         super().__init__(label, upstream, count)
         self.size = min(self.size or count * KB, count * KB)
 
-    def _slices(self, job: "BatchJob", paced: bool) -> Iterator[list[_Slice]]:
+    def _slices(self, job: StageRunner, paced: bool) -> Iterator[list[_Slice]]:
         left = self._count
         waves = ((stage, w) for stage in self.upstream for w in job.waves(stage, paced=True))
         while left and (following := next(waves, None)):

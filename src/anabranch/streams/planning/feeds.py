@@ -3,18 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.base.errors import UsageError
 from anabranch.base.sizes import MB
 from anabranch.connectors.source import Source
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Divert, Label
-from anabranch.streams.planning.stages import Assignment, Feed, Stage, Wave
+from anabranch.streams.planning.stages import Assignment, Feed, Stage, StageRunner, Wave
 from anabranch.streams.tasks import inlets
-
-if TYPE_CHECKING:
-    from anabranch.streams.running.job import BatchJob
 
 TASK_SIZE = 128 * MB
 """Input beyond this goes to another task, so that a retry repeats little."""
@@ -37,7 +34,7 @@ class SourceFeed(Feed):
         if isinstance(self._partitions, Sequence):
             self.size = sum(map(source.size, self._partitions))
 
-    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         numbered = enumerate(self._partitions)
         if isinstance(self._partitions, Sequence):
             return iter([share_out(list(numbered), self.source, stage)])

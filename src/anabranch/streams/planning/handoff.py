@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from anabranch.base.sizes import MB, weigh
 from anabranch.base.system.locations import Location
@@ -13,11 +13,8 @@ from anabranch.streams.plan import Label
 from anabranch.streams.planning.exchanges import Exchange
 from anabranch.streams.planning.feeds import as_they_come, share_out
 from anabranch.streams.planning.pieces import FilePiece, Pieces, from_pieces
-from anabranch.streams.planning.stages import Batches, Stage, Wave
+from anabranch.streams.planning.stages import Batches, Stage, StageRunner, Wave
 from anabranch.streams.tasks import inlets
-
-if TYPE_CHECKING:
-    from anabranch.streams.running.job import BatchJob
 
 _PART = 128 * MB
 
@@ -58,7 +55,7 @@ class ThroughFiles(Exchange):
         super().__init__(label, f"receive ({route.description})", upstream)
         self._route, self.inlet = route, from_pieces
 
-    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         folder = job.temporary_folder(self._route.folder)
         for results in job.waves_of_results(self.upstream, (folder,), paced=paced):
             spans = [span for result in results for span in result.summary]
@@ -88,10 +85,10 @@ class ThroughClient(Exchange):
         super().__init__(label, f"receive ({route.description})", upstream)
         self.inlet = partial(inlets.from_source, Carried())
 
-    def direct(self, job: "BatchJob", paced: bool) -> Batches:
+    def direct(self, job: StageRunner, paced: bool) -> Batches:
         return job.batches(self.upstream, paced=True)
 
-    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         return as_they_come(_parts(self.direct(job, paced)), Carried(), stage, paced)
 
 

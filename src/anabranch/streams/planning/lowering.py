@@ -14,8 +14,8 @@ from anabranch.streams.collecting.collector import ByKeyCollector, Collector
 from anabranch.streams.collecting.folding import Folding, OpenSession, SessionFolding
 from anabranch.streams.collecting.reductions import Nothing, Reduce, ToList
 from anabranch.streams.plan import Function, Label
+from anabranch.streams.planning.screening import by_time_and_key, try_collecting
 from anabranch.streams.tasks.fusion import check_pair
-from anabranch.streams.time.screening import by_time_and_key, try_collecting
 from anabranch.streams.time.windows import Grid, Windows, read_time
 
 _FIRST, _SECOND = itemgetter(0), itemgetter(1)

@@ -1,5 +1,7 @@
-"""Stored partitions, as a source."""
+"""Stored partitions: how they are referred to, shipped and read as a source."""
 
+import contextlib
+import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
@@ -12,10 +14,26 @@ from anabranch.connectors.source import BatchSource, Source, SourceBatch
 from anabranch.streams.engine import Block, Engine
 from anabranch.streams.plan import Label
 from anabranch.streams.planning.stages import Batches, Feed
-from anabranch.streams.registry import in_task
-from anabranch.streams.tasks.context import TaskContext
+from anabranch.streams.tasks.context import TaskContext, in_task
 from anabranch.streams.tasks.frames import Frame, read_frames
 from anabranch.streams.tasks.inlets import Inputs, Partitions
+
+_shipping = threading.local()
+
+
+@contextlib.contextmanager
+def shipping_to(engine: Engine) -> Iterator[None]:
+    """Say for whose workers functions are being pickled, with the collections they hold."""
+    outer, _shipping.engine = getattr(_shipping, "engine", None), engine
+    try:
+        yield
+    finally:
+        _shipping.engine = outer
+
+
+def shipping_target() -> Engine | None:
+    """Give the engine of the `shipping_to` that this thread is in, if any."""
+    return getattr(_shipping, "engine", None)
 
 
 class Piece(Protocol):

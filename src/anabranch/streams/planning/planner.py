@@ -7,7 +7,7 @@ that follow it.
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import Sink
@@ -30,15 +30,12 @@ from anabranch.streams.planning.feeds import SourceFeed
 from anabranch.streams.planning.handoff import ThroughClient, ThroughFiles, negotiate
 from anabranch.streams.planning.lowering import lowered, screens
 from anabranch.streams.planning.pieces import EngineSource
-from anabranch.streams.planning.stages import Feed, Stage, StageEnd
+from anabranch.streams.planning.stages import Feed, Stage, StageEnd, StageRunner
 from anabranch.streams.planning.tee import Branch, Fork
 from anabranch.streams.planning.whole_plans import PlanEngine, QueryFeed, Segment, segments
-from anabranch.streams.registry import resolve
+from anabranch.streams.registry import resolve, resolve_choice
+from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks import inlets, outlets
-
-if TYPE_CHECKING:
-    from anabranch.streams.running.diverting import SinkOutput
-    from anabranch.streams.running.job import BatchJob
 
 
 class Pipe(NamedTuple):
@@ -144,9 +141,9 @@ def _flow(whole: Plan, inherited: Engine | None) -> Flow:
     chooser = None
     for step in whole.steps[done:]:
         if isinstance(step, plan.WithEngineStep):
-            chooser = step.engine if isinstance(step.engine, Chooser) else None
-            where = step.engine
-            flow = flow.chosen_by(where) if isinstance(where, Chooser) else flow.on(resolve(where))
+            where = resolve_choice(step.engine)
+            chooser = where if isinstance(where, Chooser) else None
+            flow = flow.chosen_by(where) if isinstance(where, Chooser) else flow.on(where)
             continue
         if chooser and not any(pipe.steps or pipe.reason for pipe in flow.pipes):
             flow = flow.chosen_by(chooser)
@@ -183,7 +180,7 @@ def writing(flow: Flow, label: Label, sink: Sink[Any]) -> tuple[list[Stage], Any
     reaching = flow.short_circuited(lambda engine: engine.reaches(sink.scope))
     stages = reaching.end(end) if in_tasks else delivered(flow, label)
 
-    def perform(job: "BatchJob", output: "SinkOutput") -> None:
+    def perform(job: StageRunner, output: SinkOutput) -> None:
         if in_tasks:
             for result in job.results(stages, (output.ticket,)):
                 output.receipts += result.summary

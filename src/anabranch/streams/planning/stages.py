@@ -1,19 +1,24 @@
 """The physical plan: stages, each one fused loop on one engine, and the inlets that feed them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from anabranch.streams.engine import Block, Engine
+from anabranch.base.failures import Serializer
+from anabranch.base.system.locations import Location
+from anabranch.connectors.sink import Sink
+from anabranch.streams.engine import Block, Engine, Session
 from anabranch.streams.plan import Divert, Label, RecordStep
+from anabranch.streams.sink_output import SinkOutput
+from anabranch.streams.tasks.context import TaskReport
+from anabranch.streams.tasks.frames import Frame, checked
 from anabranch.streams.tasks.fusion import Outlet
 from anabranch.streams.tasks.inlets import Partitions
 from anabranch.streams.tasks.outlets import Deliver
 from anabranch.streams.tasks.program import StageCode
 
-if TYPE_CHECKING:
-    from anabranch.streams.running.job import BatchJob
+T = TypeVar("T")
 
 
 class Input(NamedTuple):
@@ -51,18 +56,18 @@ class Feed(ABC):
     readable = False
     endless = False
 
-    def prepare(self, job: "BatchJob") -> None:  # noqa: B027
+    def prepare(self, job: "StageRunner") -> None:  # noqa: B027
         """Run all that must finish before the first task. Upstream feeds are already prepared."""
 
     @abstractmethod
-    def waves(self, job: "BatchJob", stage: "Stage", paced: bool) -> Iterator[Wave]:
+    def waves(self, job: "StageRunner", stage: "Stage", paced: bool) -> Iterator[Wave]:
         """Give the tasks in order. If `paced`, they may not all be needed: do little ahead."""
 
     def readable_by(self, engine: Engine) -> bool:
         """Could this feed serve a stage on that engine just as well?"""
         return False
 
-    def direct(self, job: "BatchJob", paced: bool) -> Batches:
+    def direct(self, job: "StageRunner", paced: bool) -> Batches:
         """Give the records to the client without running a task. Called only if `readable`."""
         raise NotImplementedError
 
@@ -114,6 +119,100 @@ class Stage:
     def __str__(self) -> str:
         steps = [step.label.text for step in self.steps if step.label.text]
         return " -> ".join([self.feed.description, *steps, self.end.description])
+
+
+@dataclass
+class TaskResult:
+    """A finished task."""
+
+    stage: Stage
+    report: TaskReport
+    blocks: Sequence[Block]
+    session: Session
+    codec: Serializer
+
+    @property
+    def rows(self) -> int:
+        return self.report.rows_out
+
+    @property
+    def summary(self) -> Any:
+        return self.report.summary
+
+    def block(self, output: int = 0) -> list[Input]:
+        """Give the output's block in a list, which is empty if the block is."""
+        rows = self.report.outputs[output]
+        return [Input(self.blocks[output], rows)] if rows else []
+
+    def frames(self, output: int = 0) -> Iterator[Frame]:
+        yield from self.report.early.pop(output, ())
+        for block, rows in self.block(output):
+            yield from checked(self.session.read(block), rows)
+
+    def payloads(self, output: int = 0) -> Iterator[Any]:
+        return (self.codec.loads(frame.payload) for frame in self.frames(output))
+
+
+class StageRunner(ABC):
+    """The job that runs the stages, as a feed sees it. `running/job.py` implements it."""
+
+    @abstractmethod
+    def results(
+        self,
+        stages: Sequence[Stage],
+        arguments: tuple[Any, ...] = (),
+        outputs: int = 1,
+        *,
+        paced: bool = False,
+    ) -> Iterator[TaskResult]:
+        """Run the stages, and give their tasks' results in the order of the stream."""
+
+    @abstractmethod
+    def waves_of_results(
+        self,
+        stages: Sequence[Stage],
+        arguments: tuple[Any, ...] = (),
+        outputs: int = 1,
+        *,
+        paced: bool = False,
+    ) -> Iterator[Iterator[TaskResult]]:
+        """Like `results`, with an iterator for each wave."""
+
+    @abstractmethod
+    def batches(self, stages: Sequence[Stage], *, paced: bool) -> Batches:
+        """Run stages that end in `Deliver`, and give their records."""
+
+    @abstractmethod
+    def waves(self, stage: Stage, *, paced: bool) -> Iterator[Wave]:
+        """Run what the stage depends on, and give its own tasks without running them."""
+
+    @abstractmethod
+    def attempt(
+        self, stage: Stage, wave: Wave, arguments: tuple[Any, ...] = (), outputs: int = 1
+    ) -> Generator[TaskResult, None, None]:
+        """Run tasks, giving `arguments` to their outlet. A result counts once it is accepted."""
+
+    @abstractmethod
+    def accept(self, result: TaskResult) -> TaskResult:
+        """Raise the task's error, or count what it did."""
+
+    @abstractmethod
+    def side_output(self, sink: Sink[Any]) -> SinkOutput:
+        """Begin an output that is committed when the job succeeds."""
+
+    @abstractmethod
+    def temporary_folder(self, within: Location | None) -> Location:
+        """Give a new folder that is removed when the job ends, even if the client is killed."""
+
+    @abstractmethod
+    def close_at_end(self, generator: Generator[T, None, None]) -> Generator[T, None, None]:
+        """Give the generator back, and close it when the job ends."""
+
+    @abstractmethod
+    def report_query(
+        self, engine: str, description: str, *, rows_in: int, rows_out: int, seconds: float
+    ) -> None:
+        """Add to the job's report the work of an engine that took a whole plan."""
 
 
 def in_running_order(last: Sequence[Stage], *, blocking_only: bool = False) -> list[Stage]:

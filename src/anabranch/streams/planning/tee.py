@@ -1,18 +1,15 @@
 """Feed two branches of a batch job from the same kept blocks."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.base.errors import UsageError
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Label
 from anabranch.streams.planning.exchanges import Blocking
 from anabranch.streams.planning.pieces import EngineSource
-from anabranch.streams.planning.stages import Assignment, Feed, Stage, Wave
+from anabranch.streams.planning.stages import Assignment, Feed, Stage, StageRunner, Wave
 from anabranch.streams.tasks import inlets
-
-if TYPE_CHECKING:
-    from anabranch.streams.running.job import BatchJob
 
 
 class Branch(EngineSource):
@@ -43,15 +40,15 @@ class Fork(Blocking):
         self._kept = kept
         self._wave: Wave | None = None
 
-    def attach(self, branch: Sequence[Stage], write: Callable[["BatchJob"], None]) -> None:
+    def attach(self, branch: Sequence[Stage], write: Callable[[StageRunner], None]) -> None:
         self.upstream, self._write = [*self._kept, *branch], write
 
-    def blocks(self, job: "BatchJob") -> Wave:
+    def blocks(self, job: StageRunner) -> Wave:
         if self._wave is None:
             self._wave = [Assignment((), r.block()) for r in job.results(self._kept) if r.rows]
         return self._wave
 
-    def _run_upstream(self, job: "BatchJob") -> Wave:
+    def _run_upstream(self, job: StageRunner) -> Wave:
         self._write(job)
         return self.blocks(job)
 
@@ -63,5 +60,5 @@ class _Again(Blocking):
         super().__init__(fork.label, f"the records of {fork.label.text}", ())
         self._fork, self.size = fork, fork.size
 
-    def _run_upstream(self, job: "BatchJob") -> Wave:
+    def _run_upstream(self, job: StageRunner) -> Wave:
         return self._fork.blocks(job)

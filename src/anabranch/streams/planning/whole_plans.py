@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import Sink
@@ -12,12 +12,9 @@ from anabranch.streams.plan import Label, Plan, WithEngineStep
 from anabranch.streams.planning.feeds import as_they_come
 from anabranch.streams.planning.handoff import Carried
 from anabranch.streams.planning.pieces import EngineSource
-from anabranch.streams.planning.stages import Batches, Feed, Stage, Wave
-from anabranch.streams.registry import resolve
+from anabranch.streams.planning.stages import Batches, Feed, Stage, StageRunner, Wave
+from anabranch.streams.registry import resolve, resolve_choice
 from anabranch.streams.tasks import inlets
-
-if TYPE_CHECKING:
-    from anabranch.streams.running.job import BatchJob
 
 
 class Query(ABC):
@@ -26,7 +23,7 @@ class Query(ABC):
     endless: bool
 
     @abstractmethod
-    def run(self, job: "BatchJob") -> Generator[list[Any], None, None]:
+    def run(self, job: StageRunner) -> Generator[list[Any], None, None]:
         """Give the records in lists. Closing the generator leaves nothing behind."""
 
 
@@ -61,7 +58,7 @@ def segments(plan: Plan, inherited: Engine | None) -> list[Segment]:
     changes = {n: s.engine for n, s in enumerate(plan.steps) if isinstance(s, WithEngineStep)}
     stops = [*changes, len(plan.steps)]
     found = [
-        Segment(where if isinstance(where, Chooser) else resolve(where), True, start + 1, stop)
+        Segment(resolve_choice(where), True, start + 1, stop)
         for (start, where), stop in zip(changes.items(), stops[1:], strict=True)
     ]
     if 0 in changes:
@@ -83,9 +80,9 @@ class QueryFeed(Feed):
         self.label, self.description, self.endless = label, str(query), query.endless
         self.inlet, self._query = partial(inlets.from_source, Carried()), query
 
-    def direct(self, job: "BatchJob", paced: bool) -> Batches:
-        return ((0, records) for records in job.owning(self._query.run(job)))
+    def direct(self, job: StageRunner, paced: bool) -> Batches:
+        return ((0, records) for records in job.close_at_end(self._query.run(job)))
 
-    def waves(self, job: "BatchJob", stage: Stage, paced: bool) -> Iterator[Wave]:
+    def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         parts = enumerate(records for _, records in self.direct(job, paced))
         return as_they_come(parts, Carried(), stage, paced)

@@ -2,41 +2,14 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from anabranch.base.errors import UsageError
-from anabranch.connectors.sink import Sink, Writer
+from anabranch.connectors.sink import Sink
 from anabranch.streams.plan import Divert
+from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks.context import too_many_diverted
-
-
-class SinkOutput:
-    """One write to a sink, whose records come from tasks or from the client."""
-
-    def __init__(self, sink: Sink[Any], stack: contextlib.ExitStack) -> None:
-        self.sink, self.ticket = sink, sink.begin()
-        self.receipts: list[Any] = []
-        self._writer: Writer[Any] | None = None
-        stack.callback(self._end)
-
-    def write(self, records: Sequence[Any]) -> None:
-        if self._writer is None:
-            self._writer = self.sink.writer(self.ticket)
-        self._writer.write(records)
-
-    def commit(self) -> None:
-        if self._writer is not None:
-            self.receipts.append(self._writer.close())
-            self._writer = None
-        self.sink.commit(self.ticket, self.receipts)
-
-    def _end(self) -> None:
-        try:
-            if self._writer is not None:
-                self._writer.abandon()
-        finally:
-            self.sink.end(self.ticket)
 
 
 class Diversions:

@@ -6,7 +6,6 @@ import os
 import time
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from anabranch.base.chunks import chunked
@@ -16,14 +15,21 @@ from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location
 from anabranch.connectors.sink import Sink
 from anabranch.shipping.bindings import bind_late_names
-from anabranch.streams.collection import shipping_to
-from anabranch.streams.engine import Block, Done, Engine, Session, Task
-from anabranch.streams.planning.stages import Batches, Input, Stage, Wave, in_running_order
-from anabranch.streams.running.diverting import Diversions, SinkOutput
+from anabranch.streams.engine import Done, Engine, Session, Task
+from anabranch.streams.planning.pieces import shipping_to
+from anabranch.streams.planning.stages import (
+    Batches,
+    Stage,
+    StageRunner,
+    TaskResult,
+    Wave,
+    in_running_order,
+)
+from anabranch.streams.running.diverting import Diversions
 from anabranch.streams.running.progress import ProgressDisplay
 from anabranch.streams.running.report import JobReport, StageReport, publish
-from anabranch.streams.tasks.context import TaskReport
-from anabranch.streams.tasks.frames import Frame, NoCodec, checked
+from anabranch.streams.sink_output import SinkOutput
+from anabranch.streams.tasks.frames import NoCodec
 from anabranch.streams.tasks.program import Program, Work
 
 T = TypeVar("T")
@@ -38,39 +44,7 @@ class TaskFailedError(Exception):
         self.error = error
 
 
-@dataclass
-class TaskResult:
-    """A finished task."""
-
-    stage: Stage
-    report: TaskReport
-    blocks: Sequence[Block]
-    session: Session
-    codec: Serializer
-
-    @property
-    def rows(self) -> int:
-        return self.report.rows_out
-
-    @property
-    def summary(self) -> Any:
-        return self.report.summary
-
-    def block(self, output: int = 0) -> list[Input]:
-        """Give the output's block in a list, which is empty if the block is."""
-        rows = self.report.outputs[output]
-        return [Input(self.blocks[output], rows)] if rows else []
-
-    def frames(self, output: int = 0) -> Iterator[Frame]:
-        yield from self.report.early.pop(output, ())
-        for block, rows in self.block(output):
-            yield from checked(self.session.read(block), rows)
-
-    def payloads(self, output: int = 0) -> Iterator[Any]:
-        return (self.codec.loads(frame.payload) for frame in self.frames(output))
-
-
-class BatchJob:
+class BatchJob(StageRunner):
     """Use it as a context manager, and call `commit` on success.
 
     Entering pickles all the code and checks the sinks of diverted records, before any work.
@@ -89,7 +63,7 @@ class BatchJob:
         self._runs: weakref.WeakSet[Generator[Done, None, None]] = weakref.WeakSet()
         self._scratch: Any = None
         self._numbers = itertools.count(1)
-        self._earlier: list[StageReport] = []
+        self._query_reports: list[StageReport] = []
         self._stack = contextlib.ExitStack()
         """Unwinds when the job ends, after its tasks have been stopped."""
 
@@ -108,8 +82,10 @@ class BatchJob:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._report.seconds = time.perf_counter() - self._started
-        if self._earlier:
-            self._report.stages[:] = self._earlier + [s for s in self._report.stages if s.tasks]
+        if self._query_reports:
+            self._report.stages[:] = self._query_reports + [
+                s for s in self._report.stages if s.tasks
+            ]
         publish(self._report)
         with self._stack:
             for session in self._sessions.values():
@@ -129,23 +105,23 @@ class BatchJob:
         return self._diversions.begin(sink)
 
     def side_output(self, sink: Sink[Any]) -> SinkOutput:
-        """Begin an output that `commit` commits."""
         return self._diversions.beside(sink)
 
-    def owning(self, generator: Generator[T, None, None]) -> Generator[T, None, None]:
-        """Have it closed when the job ends."""
+    def close_at_end(self, generator: Generator[T, None, None]) -> Generator[T, None, None]:
         self._stack.callback(generator.close)
         return generator
 
-    def add_figures(self, figures: StageReport) -> None:
-        """Report work that was done before any stage."""
-        self._earlier.append(figures)
+    def report_query(
+        self, engine: str, description: str, *, rows_in: int, rows_out: int, seconds: float
+    ) -> None:
+        figures = StageReport(0, engine, description, tasks=1, tasks_done=1, seconds=seconds)
+        figures.rows_in, figures.rows_out = rows_in, rows_out
+        self._query_reports.append(figures)
 
     def commit(self) -> None:
         self._diversions.commit()
 
     def temporary_folder(self, within: Location | None) -> Location:
-        """Give a new folder that goes when the job ends, even if the client is killed."""
         from anabranch.base.system.scratch import Scratch
 
         if self._scratch is None:
@@ -169,7 +145,6 @@ class BatchJob:
     def attempt(
         self, stage: Stage, wave: Wave, arguments: tuple[Any, ...] = (), outputs: int = 1
     ) -> Generator[TaskResult, None, None]:
-        """Run tasks, giving `arguments` to their outlet. A result counts once it is accepted."""
         program, codec = self._programs[stage.engine]
         outputs += bool(stage.diverts)
         in_report = min(_IN_REPORT, _IN_ALL_REPORTS // len(wave))
@@ -196,7 +171,6 @@ class BatchJob:
             raise
 
     def accept(self, result: TaskResult) -> TaskResult:
-        """Raise the task's error, or count what it did."""
         report = result.report
         if isinstance(report.failure, BaseException):
             raise TaskFailedError(report.failure)
@@ -233,12 +207,10 @@ class BatchJob:
         *,
         paced: bool = False,
     ) -> Iterator[TaskResult]:
-        """Run the stages, and give their tasks' results in the order of the stream."""
         for results in self.waves_of_results(stages, arguments, outputs, paced=paced):
             yield from results
 
     def batches(self, stages: Sequence[Stage], *, paced: bool) -> Batches:
-        """Give the records of stages that end in `Deliver`."""
         for stage in stages:
             if stage.skipped:
                 yield from stage.feed.direct(self, paced)

@@ -1,4 +1,4 @@
-"""Run a plan to its end: in the client, in a collector, in a sink or in a collection."""
+"""Run a plan to its end: in the client, in a collector, in a sink or in an engine's blocks."""
 
 import contextlib
 from collections.abc import Callable, Generator, Iterator
@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from anabranch.base.sizes import MB
 from anabranch.connectors.sink import Sink
 from anabranch.streams.collecting.collector import ByKeyCollector, Collector
-from anabranch.streams.collection import Collection
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import CollectStep, Label, Plan, check_sink
 from anabranch.streams.planning.planner import (
@@ -110,15 +109,6 @@ def write(plan: Plan, label: Label, sink: Sink[Any]) -> None:
         perform(job, output := job.output(sink))
         job.commit()  # diverted records first: the output must not appear without them
         output.commit()
-
-
-def persist(plan: Plan, label: Label, name: str | None, overwrite: bool) -> Collection[Any]:
-    flow = flow_of(plan).require_end(label)
-    catalog = flow.engine.catalog(named=name is not None)
-    saving = flow.on(catalog.writer).short_circuited(catalog.accepts)
-    stages = saving.end(StageEnd(label, label.text, catalog.outlet))
-    with BatchJob(stages) as job:
-        return catalog.save(job, stages, name, overwrite)
 
 
 def export(plan: Plan, label: Label, engine: Engine, adopt: Callable[[list[Input]], R]) -> R:

@@ -2,6 +2,7 @@
 
 import contextlib
 import reprlib
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,10 @@ from anabranch.connectors.source import BATCH, Place
 from anabranch.streams.plan import Divert, Label
 from anabranch.streams.tasks.frames import Frame, checked
 from anabranch.streams.tasks.spool import Spool
+
+in_task = threading.local()
+"""Set while a thread runs a task. `active` keeps a job that the task starts in the same thread.
+On a worker, `codec` is the job's codec."""
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
@@ -36,6 +41,16 @@ class TaskReport:
     diverted: Counter[str] = field(default_factory=Counter)
     summary: Any = None
     failure: Any = None
+
+
+class FailedCall:
+    """Takes the place of a call's result. Error notes and diverts show it as its record."""
+
+    def __init__(self, record: Any, error: Exception) -> None:
+        self.record, self.error = record, error
+
+    def __repr__(self) -> str:
+        return repr(self.record)
 
 
 class TaskContext:
@@ -178,7 +193,8 @@ def _as_json(record: object) -> object:
 
     from anabranch.connectors.files.jsonl import to_json
 
-    record = record._diverted_as() if hasattr(type(record), "_diverted_as") else record  # type: ignore[attr-defined]
+    if type(record) is FailedCall:
+        record = record.record
     try:
         return json.loads(to_json(record))
     except (TypeError, ValueError, RecursionError):

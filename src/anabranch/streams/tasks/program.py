@@ -10,8 +10,7 @@ from anabranch.base.errors import ReadError
 from anabranch.base.failures import Failure, Serializer
 from anabranch.connectors.sink import task_number
 from anabranch.streams.plan import Divert, Label, RecordStep
-from anabranch.streams.registry import in_task
-from anabranch.streams.tasks.context import TaskContext, TaskReport
+from anabranch.streams.tasks.context import TaskContext, TaskReport, in_task
 from anabranch.streams.tasks.frames import NoCodec
 from anabranch.streams.tasks.fusion import EnoughError, Loop, Outlet
 from anabranch.streams.tasks.inlets import Inputs, Partitions
