@@ -10,19 +10,19 @@ class DiscardSink(Sink[object]):
     """Takes every record, and writes nothing."""
 
     def writer(self, ticket: Any) -> Writer[object]:
-        return _Nowhere()
+        return _Discarding()
 
     def commit(self, ticket: Any, receipts: list[Any]) -> None:
         """There is nothing to show."""
 
     def appender(self) -> Appender[object]:
-        return _Nowhere()
+        return _Discarding()
 
     def __str__(self) -> str:
         return "discard"
 
 
-class _Nowhere(Writer[object], Appender[object]):
+class _Discarding(Writer[object], Appender[object]):
     def write(self, records: Sequence[object]) -> None:
         """Drop them."""
 

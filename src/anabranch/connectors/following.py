@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.keys import stable_hash
@@ -21,10 +21,10 @@ class Share(NamedTuple):
     readers: int
 
     def has(self, track: Hashable) -> bool:
-        """Small numbers, and (name, number) pairs, are dealt in turn."""
+        """Small numbers, and (name, number) pairs, are assigned round-robin."""
         name, number = track if isinstance(track, tuple) and len(track) == 2 else (None, track)
-        turn = number if isinstance(number, int) else stable_hash(number)
-        return (stable_hash(name) + turn) % self.readers == self.reader
+        offset = number if isinstance(number, int) else stable_hash(number)
+        return (stable_hash(name) + offset) % self.readers == self.reader
 
 
 class TrackRecords(NamedTuple):
@@ -59,10 +59,26 @@ class Follower(ABC):
         """
 
     def committed(self) -> None:  # noqa: B027
-        """Hear that all it has given is in the store."""
+        """Called when everything that `poll` has given is committed to the store."""
 
     def close(self) -> None:  # noqa: B027
         pass
+
+
+@runtime_checkable
+class Followable(Protocol):
+    """A source that a workflow can poll."""
+
+    def follower(self, share: Share, positions: Positions) -> Follower:
+        """Go on from the stored position of each track. It runs on a host."""
+
+
+def open_follower(source: Source[Any], share: Share, positions: Positions) -> Follower:
+    if not isinstance(source, Followable):
+        raise UsageError(
+            f"This job has followed another source, and {source} cannot go on from there."
+        )
+    return source.follower(share, positions)
 
 
 class PolledSource(Source[T_co]):
@@ -102,22 +118,23 @@ def _poll(source: PolledSource[Any], partition: Hashable, position: Any) -> tupl
 
 
 class _PollingFollower(Follower):
-    _LOOK_EVERY = 2.0
+    _DISCOVER_EVERY = 2.0
 
     def __init__(self, source: PolledSource[Any], share: Share, positions: Positions) -> None:
         self._source, self._share, self._positions = source, share, dict(positions)
         self._due: dict[Hashable, float] = dict.fromkeys(positions, 0.0)
         """When to poll each track next, or 0 while it is behind. The longest unserved is first."""
-        self._look_at = 0.0
+        self._discover_at = 0.0
 
     def poll(self, count: int, seconds: float) -> PollResult:
         deadline = time.monotonic() + seconds
         # With no time to wait, as in the simulator, the real clock decides nothing.
-        pieces = self._look() if not seconds or time.monotonic() >= self._look_at else []
+        pieces = (
+            self._discover_tracks() if not seconds or time.monotonic() >= self._discover_at else []
+        )
         while True:
-            for track in [
-                t for t, due in self._due.items() if not seconds or due <= time.monotonic()
-            ]:
+            ready = [t for t, due in self._due.items() if not seconds or due <= time.monotonic()]
+            for track in ready:
                 records, position = _poll(self._source, track, self._positions[track])
                 del self._due[track]
                 self._due[track] = 0.0 if records else time.monotonic() + self._source.every
@@ -128,11 +145,13 @@ class _PollingFollower(Follower):
                     break
             if pieces or time.monotonic() >= deadline:
                 behind = [track for track, due in self._due.items() if not due]
-                return PollResult(pieces, behind, self._source.endless is False and not behind)
-            time.sleep(max(0.0, min([deadline, *self._due.values()]) - time.monotonic()))
+                ended = self._source.endless is False and not behind
+                return PollResult(pieces, behind, ended)
+            wake_at = min([deadline, *self._due.values()])
+            time.sleep(max(0.0, wake_at - time.monotonic()))
 
-    def _look(self) -> list[TrackRecords]:
-        self._look_at = time.monotonic() + self._LOOK_EVERY
+    def _discover_tracks(self) -> list[TrackRecords]:
+        self._discover_at = time.monotonic() + self._DISCOVER_EVERY
         named = {track: None for track in self._source.partitions() if self._share.has(track)}
         pieces = [TrackRecords(track, None) for track in named if track not in self._positions]
         for piece in pieces:

@@ -25,7 +25,7 @@ class Ledger(Protocol):
 
 class NumberedAppender(Appender[Any]):
     """A writer's name is random, and lies in the store. So a new store starts afresh, and an
-    older copy of the same store is found out."""
+    older copy of the same store is detected."""
 
     def __init__(self, sink: object) -> None:
         self._shown = str(sink)

@@ -4,14 +4,11 @@ from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from anabranch.base.chunks import chunked
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.system.locations import Reach
-
-if TYPE_CHECKING:
-    from anabranch.connectors.following import Follower, Positions, Share
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -65,7 +62,7 @@ class Source(ABC, Generic[T_co]):
     endless: bool | None = False
     """None if it is endless in a live job, while a batch job reads what is there."""
     polled = False
-    """Whether a workflow reads it through `follower`, and not through `tracks`."""
+    """Whether a workflow polls it as a `following.Followable`, instead of reading its `tracks`."""
     shape: str | None = None
     """What its positions are in. A job that has positions in another is refused."""
     spreads = False
@@ -104,12 +101,6 @@ class Source(ABC, Generic[T_co]):
         if not isinstance(partitions, Sequence):
             raise UsageError(f"In a workflow, {self}.partitions() must give a list.")
         return {index: Track([partition]) for index, partition in enumerate(partitions)}
-
-    def follower(self, share: "Share", positions: "Positions") -> "Follower":
-        """For a workflow: go on from the stored position of each track. It runs on a host."""
-        raise UsageError(
-            f"This job has followed another source, and {self} cannot go on from there."
-        )
 
     def __str__(self) -> str:
         return type(self).__name__

@@ -14,7 +14,7 @@ class Transaction(Protocol):
     def write(self, records: Sequence[Any]) -> None: ...
     def commit(self) -> None: ...
     def close(self) -> None:
-        """Take back what was not committed."""
+        """Roll back what was not committed."""
 
 
 class TransactionalSink(Sink[T_contra]):
@@ -28,7 +28,7 @@ class TransactionalSink(Sink[T_contra]):
         return "process"
 
     def writer(self, ticket: Transaction) -> Writer[T_contra]:
-        return _Within(ticket)
+        return _TransactionWriter(ticket)
 
     def commit(self, ticket: Transaction, receipts: list[Any]) -> None:
         ticket.commit()
@@ -37,7 +37,7 @@ class TransactionalSink(Sink[T_contra]):
         ticket.close()
 
 
-class _Within(Writer[Any]):
+class _TransactionWriter(Writer[Any]):
     def __init__(self, transaction: Transaction) -> None:
         self._transaction = transaction
 

@@ -29,15 +29,16 @@ def join_step(
         raise TypeError(f"join() got an unexpected keyword argument {name!r}")
     if how not in get_args(How):
         raise UsageError(f"how must be one of {get_args(How)}, not {how!r:.60}.")
-    plain = Label.here("join"), other, freeze(left_key, "left_key"), freeze(right_key, "right_key")
+    label = Label.here("join")
+    left_key, right_key = freeze(left_key, "left_key"), freeze(right_key, "right_key")
     node: dict[str, Any] = {"strategy": options.get("strategy"), "name": options.get("name")}
     time = options.get("time")
-    rest = options.get("lateness", 0), options.get("idle"), options.get("late")
-    left, right = (
-        TimeSpec.of(t, *rest) for t in (time if isinstance(time, tuple) else (time, time))
-    )
+    times = time if isinstance(time, tuple) else (time, time)
+    lateness, idle, late = options.get("lateness", 0), options.get("idle"), options.get("late")
+    left, right = (TimeSpec.of(own, lateness, idle, late) for own in times)
     if (within := options.get("within")) is not None:
-        return TimedJoinStep(*plain, how, bounds_of(within), (left, right), **node)
+        bounds = bounds_of(within)
+        return TimedJoinStep(label, other, left_key, right_key, how, bounds, (left, right), **node)
     if time is not None:
         raise UsageError("time= needs within=, the seconds that a pair may be apart.")
-    return JoinStep(*plain, how, **node)
+    return JoinStep(label, other, left_key, right_key, how, **node)

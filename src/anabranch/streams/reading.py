@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.files.finding import Paths
-from anabranch.connectors.files.lines import MAX_LINE
+from anabranch.connectors.files.textfile import MAX_LINE
 from anabranch.connectors.items import Items
 from anabranch.connectors.sink import Sink
 from anabranch.connectors.source import Source

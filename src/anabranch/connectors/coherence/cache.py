@@ -110,7 +110,7 @@ def _background(process: int) -> tuple[Any, dict[str, Any]]:
     return loop, {}
 
 
-class _AsItIs:
+class _RawSerializer:
     format = "json"
 
     def serialize(self, text: bytes) -> bytes:
@@ -126,14 +126,16 @@ def _library() -> Any:
     import logging
 
     coherence = import_extra("coherence", "coherence")
-    logging.getLogger("coherence").addFilter(_hear)
+    logging.getLogger("coherence").addFilter(_filter_log)
     registry = coherence.serialization.SerializerRegistry
     theirs = registry.serializer
-    registry.serializer = staticmethod(lambda name: _AsItIs() if name == _FORMAT else theirs(name))
+    registry.serializer = staticmethod(
+        lambda name: _RawSerializer() if name == _FORMAT else theirs(name)
+    )
     return coherence
 
 
-def _hear(record: Any) -> bool:
+def _filter_log(record: Any) -> bool:
     """When a connection breaks, the client logs that in a loop that never yields. End it there."""
     import asyncio
 
@@ -156,7 +158,8 @@ async def _connect(address: str) -> Any:
         channel_options=[("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)],
         tls_options=coherence.TlsOptions(enabled=True) if secure else None,
     )
-    options._address = address  # its constructor prefers the environment's
+    # Its constructor prefers the address in the environment.
+    options._address = address  # noqa: SLF001, RUF100
     return await asyncio.wait_for(coherence.Session.create(options), _CONNECT_SECONDS)
 
 

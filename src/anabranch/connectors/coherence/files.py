@@ -28,7 +28,7 @@ class CoherenceFiles(AbstractFileSystem):  # type: ignore[misc]
         raise FileNotFoundError(path)
 
     def exists(self, path: str, **options: Any) -> bool:
-        """Unlike fsspec's own, these two let it be known that the cache is out of reach."""
+        """Unlike fsspec's own, these two raise if the cache cannot be reached."""
         return bool(_entry(path := self._strip_protocol(path)) or _below(path))
 
     def isdir(self, path: str) -> bool:

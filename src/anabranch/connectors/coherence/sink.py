@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from anabranch.connectors.coherence.cache import Cache, encode
@@ -32,15 +32,18 @@ class CoherenceSink(Sink[Any]):
         return os.urandom(6).hex()
 
     def writer(self, ticket: str) -> Writer[Any]:
-        return _Putting(self, ticket)
+        return _CoherenceWriter(self, ticket)
 
     def commit(self, ticket: str, receipts: list[Any]) -> None:
-        """All is there already."""
+        """The writers have already put every entry."""
 
     def appender(self) -> Appender[Any]:
-        return _Appending(self)
+        return _CoherenceAppender(self)
 
-    def _entries(
+    def put_entries(self, entries: Iterable[tuple[bytes, bytes]]) -> None:
+        self._cache.put_all(entries)
+
+    def encode_entries(
         self, records: Sequence[Any], prefix: str, first: int
     ) -> list[tuple[bytes, bytes]]:
         keys = (
@@ -52,27 +55,27 @@ class CoherenceSink(Sink[Any]):
         return list(zip(map(encode, keys), map(encode, values), strict=True))
 
 
-class _Putting(Writer[Any]):
+class _CoherenceWriter(Writer[Any]):
     def __init__(self, sink: CoherenceSink, ticket: str) -> None:
         self._sink, self._ticket, self._count = sink, ticket, 0
 
     def write(self, records: Sequence[Any]) -> None:
         prefix = f"{self._ticket}-{task_number.get():06}"
-        self._sink._cache.put_all(self._sink._entries(records, prefix, self._count))
+        self._sink.put_entries(self._sink.encode_entries(records, prefix, self._count))
         self._count += len(records)
 
     def close(self) -> None:
         return None
 
 
-class _Appending(Appender[Any]):
+class _CoherenceAppender(Appender[Any]):
     def __init__(self, sink: CoherenceSink) -> None:
         self._sink = sink
 
     def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
         prefix, count = memo or (os.urandom(6).hex(), 0)
-        entries = self._sink._entries(records, prefix, count)
+        entries = self._sink.encode_entries(records, prefix, count)
         return pickle.dumps(entries, 5), (prefix, count + len(records))
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> None:
-        self._sink._cache.put_all(entry for piece in pieces for entry in pickle.loads(piece))
+        self._sink.put_entries(entry for piece in pieces for entry in pickle.loads(piece))

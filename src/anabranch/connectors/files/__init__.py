@@ -1,1 +1,8 @@
-"""Sources and sinks for files: text, JSON Lines, CSV and Parquet."""
+"""Sources and sinks for files.
+
+text, jsonl, csv/, parquet          the formats
+finding, opening, textfile, lines   reading: list the files, decode them, cut them into ranges
+tailing                             reading files that grow
+parts, output, appending            writing: what is shared, in a batch job, in a workflow
+arrow, hdfs, ranged                 Arrow tables, and file systems
+"""

@@ -14,15 +14,15 @@ from anabranch.base import stored
 from anabranch.base.errors import UsageError, WriteError
 from anabranch.base.system.locations import Location
 from anabranch.connectors.files.opening import suffix_compression
-from anabranch.connectors.files.output import FileSink, Part
+from anabranch.connectors.files.parts import FileOutput, Part
 from anabranch.connectors.sink import Appender
 
 
-def appender_for(sink: FileSink[Any]) -> Appender[Any]:
-    target = sink._resolved()
+def appender_for(sink: FileOutput[Any]) -> Appender[Any]:
+    target = sink.resolved_target()
     if sink.appendable and target.is_local:
         return _SingleFileAppender(sink, target)
-    if not sink._is_folder(target):
+    if not sink.writes_folder(target):
         raise UsageError(
             f"A workflow cannot add to {sink} as one file.\nName a folder, such as "
             f'"{target.name.partition(".")[0]}/": it gets a file for each batch.'
@@ -31,13 +31,13 @@ def appender_for(sink: FileSink[Any]) -> Appender[Any]:
 
 
 class _FileAppender(Appender[Any]):
-    def __init__(self, sink: FileSink[Any], target: Location) -> None:
+    def __init__(self, sink: FileOutput[Any], target: Location) -> None:
         self._sink, self._target = sink, target
-        self.single, self.destination = not sink._is_folder(target), sink.destination
+        self.single, self.destination = not sink.writes_folder(target), sink.destination
 
     def start(self, first: bool) -> None:
         target = self._target
-        with self._sink._naming_errors():
+        with self._sink.naming_errors():
             empty = self.single and target.exists() and not os.path.getsize(target.path)
             if not first and target.is_local and not target.exists():
                 raise WriteError(
@@ -46,7 +46,7 @@ class _FileAppender(Appender[Any]):
                     "another pipeline, give its job a name of its own."
                 )
             if first and not empty:
-                self._sink._check(target)
+                self._sink.check_target(target)
                 if target.exists() and not (target.is_folder() and not target.children()):
                     target.remove()
             (target.parent if self.single else target).make_folder()
@@ -76,7 +76,7 @@ class _SingleFileAppender(_FileAppender):
         name = f"part-{writer:05}{self._sink.suffix}"
         location = self._target if self.single else self._target / name
         data, start = b"".join(pieces), position or 0
-        with self._sink._naming_errors():
+        with self._sink.naming_errors():
             flags = os.O_RDWR | (0 if start else os.O_CREAT)
             with open(os.open(location.path, flags, 0o666), "r+b") as file:
                 if file.seek(0, os.SEEK_END) < start:
@@ -110,14 +110,12 @@ class _FilePerBatch(_FileAppender):
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> None:
         sink = self._sink
-        file, following = (
-            self._target / f"part-{writer:05}{n:010}{sink.suffix}" for n in (number, number + 1)
-        )
+        file = self._target / f"part-{writer:05}{number:010}{sink.suffix}"
+        following = self._target / f"part-{writer:05}{number + 1:010}{sink.suffix}"
         # Beside the folder, so that a crash leaves nothing in it.
-        draft, whole = (
-            self._target.parent / f".{self._target.name}.{file.name}.{step}" for step in (1, 2)
-        )
-        with sink._naming_errors():
+        draft = self._target.parent / f".{self._target.name}.{file.name}.1"
+        whole = self._target.parent / f".{self._target.name}.{file.name}.2"
+        with sink.naming_errors():
             if following.exists():
                 raise self._mismatch(self._target, "more")
             with draft.open("wb") as opened:
@@ -125,6 +123,6 @@ class _FilePerBatch(_FileAppender):
                 for piece in pieces:
                     encoder.write(pickle.loads(piece))
                 part = Part(draft, encoder.finish())
-            sink._write([part], sink.common_shape([part.shape]), whole, None).move_to(file)
+            sink.write_parts([part], sink.common_shape([part.shape]), whole, None).move_to(file)
             draft.remove()
             self._target.sync()

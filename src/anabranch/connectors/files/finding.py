@@ -68,7 +68,7 @@ class FileSource(BatchSource[T]):
         """Give the path of each local file that is there now, by the name of its track."""
         paths: dict[str, str] = {}
         for index, location in enumerate(self._locations):
-            for file in _local(location, passing=True):
+            for file in _local(location, may_vanish=True):
                 name = file.track
                 paths[str((name, index)) if name in paths else name] = file.location.path
         return paths
@@ -78,7 +78,7 @@ class FileSource(BatchSource[T]):
         tracks: dict[Hashable, Track] = {}
         for index, location in enumerate(self._locations):
             one = copy.copy(self)
-            one._locations, one._block_size = [location], _TRACK_BLOCK
+            one.narrow_to(location, _TRACK_BLOCK)
             files, partitions = one.files(), defaultdict(list)
             for partition in one.partitions():
                 partitions[partition.location].append(partition)
@@ -87,6 +87,10 @@ class FileSource(BatchSource[T]):
                 own = partitions[file.location]
                 tracks[(name, index) if name in tracks else name] = Track(own, file.size)
         return tracks
+
+    def narrow_to(self, location: Location, block_size: int) -> None:
+        """Read only this location from now on. Call it on a copy."""
+        self._locations, self._block_size = [location], block_size
 
     def block_size(self, files: list[File]) -> int:
         share = -(-sum(file.size for file in files) // PARTITIONS)
@@ -116,10 +120,10 @@ def _is_data(name: str) -> bool:
     return not name.startswith((".", "_"))
 
 
-def _local(location: Location, passing: bool = False) -> Iterator[File]:
-    """With `passing`, files may come and go meanwhile."""
+def _local(location: Location, may_vanish: bool = False) -> Iterator[File]:
+    """With `may_vanish`, a file that vanishes during the walk is skipped."""
     if location.exists() or not _is_glob(location.path):
-        yield from _walk(location.path, (), passing)
+        yield from _walk(location.path, (), may_vanish)
         return
     import glob
 
@@ -133,21 +137,21 @@ def _local(location: Location, passing: bool = False) -> Iterator[File]:
         file
         for match in matches
         for file in _walk(
-            os.path.join(root.path, match), tuple(filter(None, match.split(os.sep))), passing
+            os.path.join(root.path, match), tuple(filter(None, match.split(os.sep))), may_vanish
         )
     )
     yield from {file.location: file for file in found}.values()  # ** meets a file at each level
 
 
-def _walk(path: str, trail: tuple[str, ...], passing: bool) -> Iterator[File]:
-    if passing and not os.path.exists(path):
+def _walk(path: str, trail: tuple[str, ...], may_vanish: bool) -> Iterator[File]:
+    if may_vanish and not os.path.exists(path):
         return
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         for name in filter(_is_data, sorted(os.listdir(path))):
-            if not os.path.exists(child := os.path.join(path, name)) and not passing:
+            if not os.path.exists(child := os.path.join(path, name)) and not may_vanish:
                 raise ReadError("It is a link to nothing.", file=child)
-            yield from _walk(child, (*trail, name), passing)
+            yield from _walk(child, (*trail, name), may_vanish)
     elif stat.S_ISREG(status.st_mode):
         yield File(Location(path), status.st_size, trail[:-1])
     else:

@@ -16,7 +16,7 @@ _BUFFER = 1 << 18
 
 class Hdfs(HdfsFileSystem):  # type: ignore[misc]
     def __init__(self, host: str | None = None, port: int | None = None, **options: Any) -> None:
-        """Its client would try for minutes, deaf to Ctrl-C."""
+        """Check the connection first: hdfs-native would retry for minutes, and ignore Ctrl-C."""
         try:
             if host and port:
                 socket.create_connection((host, port), 5).close()

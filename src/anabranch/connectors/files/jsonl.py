@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 from anabranch.base.errors import ReadError, WriteError
-from anabranch.connectors.files.lines import ByteRange, LineSource
-from anabranch.connectors.files.output import FileSink, PartWriter
+from anabranch.connectors.files.lines import LineSource
+from anabranch.connectors.files.output import FileSink
+from anabranch.connectors.files.parts import PartWriter
+from anabranch.connectors.files.textfile import ByteRange
 from anabranch.connectors.source import Place, SourceBatch
 
 _decoder: Any = json.JSONDecoder()

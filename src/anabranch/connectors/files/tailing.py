@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from xxhash import xxh3_64_intdigest
 
@@ -19,12 +19,12 @@ from anabranch.base.errors import ReadError
 from anabranch.base.sizes import KB, MB
 from anabranch.base.system.locations import Location
 from anabranch.connectors.cursor import Position
-from anabranch.connectors.files.lines import END, ByteRange, LineSource, TextFile
+from anabranch.connectors.files.textfile import END, ByteRange, TextFile
 from anabranch.connectors.following import Follower, PollResult, Positions, TrackRecords
 from anabranch.connectors.source import SourceBatch
 
 LINGER = 5.0
-"""How long a file that was rotated away must be still, before it is let go."""
+"""How long a file that was rotated away must stay unchanged before its track ends."""
 _EVERY = 0.01
 _SAMPLE = KB
 _LARGEST_READ = 2 * MB
@@ -43,14 +43,14 @@ class FilePosition(NamedTuple):
     """Of the file's first bytes, and of those just before `offset`."""
 
 
-class _Found(NamedTuple):
+class _FileStat(NamedTuple):
     path: str
     inode: int
     size: int
     modified: int
 
     @classmethod
-    def at(cls, path: str) -> "_Found | None":
+    def at(cls, path: str) -> "_FileStat | None":
         try:
             status = os.stat(path)
         except FileNotFoundError:
@@ -60,19 +60,31 @@ class _Found(NamedTuple):
 
 @dataclass
 class _FollowedFile:
-    mark: FilePosition
-    found: _Found | None = None
-    exhausted: _Found | None = None
+    position: FilePosition
+    found: _FileStat | None = None
+    exhausted: _FileStat | None = None
     """The file as it was when it last had no whole record to give."""
     changed_at: float = 0.0
     rotated: bool = False
     text: TextFile | None = None
 
 
+class TailedSource(Protocol):
+    """What `Tail` needs of a `LineSource`, whose methods say what these do."""
+
+    endless: bool | None
+
+    def listing(self) -> dict[str, str]: ...
+    def open(self, location: Location) -> TextFile: ...
+    def adopt(self, location: Location, file: TextFile | None) -> None: ...
+    def whole_records(self, file: TextFile, start: int, stop: int) -> int: ...
+    def batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]: ...
+
+
 class Tail(Follower):
     """If the source is not endless, it reads what is there and ends."""
 
-    def __init__(self, source: LineSource[Any], positions: Positions) -> None:
+    def __init__(self, source: TailedSource, positions: Positions) -> None:
         self._source = copy.copy(source)
         self._announced: list[TrackRecords] = []
         self._tracks = {
@@ -85,7 +97,7 @@ class Tail(Follower):
             start = time.monotonic()
             try:
                 pieces = self._scan() + list(self._read(count))
-            except FileNotFoundError:  # moved between two looks
+            except FileNotFoundError:  # moved while it was being looked at
                 return PollResult([], list(self._tracks))
             except OSError as error:
                 raise ReadError(f"It cannot be read: {error}", file=error.filename) from error
@@ -96,11 +108,12 @@ class Tail(Follower):
                 return PollResult(pieces, behind, not (self._source.endless or behind), trouble)
             time.sleep(min(deadline - now, max(_EVERY, 10 * (now - start))))
 
-    def _resume(self, name: Hashable, position: Any) -> FilePosition:
+    def _resume(self, name: Hashable, stored: Any) -> FilePosition:
         """Take over from a run without `follow`, which counted records and not bytes."""
-        if isinstance(position, FilePosition):
-            return position
-        path, size = self._source.listing().get(str(name)), Position(*position).ended_at
+        if isinstance(stored, FilePosition):
+            return stored
+        path = self._source.listing().get(str(name))
+        size = Position(*stored).ended_at
         if path is None or size is None or os.path.getsize(path) < size:
             raise ReadError(
                 f"This job began {name} without follow=True, and has not read it to its end, or "
@@ -113,17 +126,17 @@ class Tail(Follower):
 
     def _scan(self) -> list[TrackRecords]:
         """Find each track's file, and make tracks of the files that are left."""
-        listed = {n: f for n, path in self._source.listing().items() if (f := _Found.at(path))}
+        listed = {n: f for n, path in self._source.listing().items() if (f := _FileStat.at(path))}
         by_inode = {found.inode: found for found in listed.values()}
         taken: set[int] = set()
         lost = dict(self._tracks)
-        for way in (self._by_inode, self._by_name, self._as_copy):
+        for find in (self._by_inode, self._by_name, self._as_copy):
             for name, track in list(lost.items()):
-                for found in way(track.mark, listed, by_inode):
+                for found in find(track.position, listed, by_inode):
                     if found.inode not in taken and (
-                        found == track.found or _fits(found, track.mark)
+                        found == track.found or _fits(found, track.position)
                     ):
-                        self._meet(track, found, rotated=found.inode not in by_inode)
+                        self._match(track, found, rotated=found.inode not in by_inode)
                         taken.add(found.inode)
                         del lost[name]
                         break
@@ -138,31 +151,37 @@ class Tail(Follower):
                 self._tracks[free] = _FollowedFile(
                     FilePosition(name, found.path, found.inode, found.modified)
                 )
-                self._meet(self._tracks[free], found, rotated=False)
-                self._announced.append(TrackRecords(free, self._tracks[free].mark))
+                self._match(self._tracks[free], found, rotated=False)
+                self._announced.append(TrackRecords(free, self._tracks[free].position))
         return self._announced[:]
 
     def _by_inode(
-        self, mark: FilePosition, listed: Any, by_inode: dict[int, _Found]
-    ) -> Iterator[_Found]:
-        if mark.inode in by_inode:
-            yield by_inode[mark.inode]
+        self, position: FilePosition, listed: Any, by_inode: dict[int, _FileStat]
+    ) -> Iterator[_FileStat]:
+        if position.inode in by_inode:
+            yield by_inode[position.inode]
         else:
-            near = (found for found in _beside(mark) if found.inode == mark.inode)
-            yield from (found for found in near if mark.offset or _is_namesake(found, mark))
+            near = (found for found in _files_in_folder(position) if found.inode == position.inode)
+            yield from (
+                found for found in near if position.offset or _has_same_stem(found, position)
+            )
 
     def _by_name(
-        self, mark: FilePosition, listed: dict[str, _Found], by_inode: Any
-    ) -> Iterator[_Found]:
+        self, position: FilePosition, listed: dict[str, _FileStat], by_inode: Any
+    ) -> Iterator[_FileStat]:
         """The file was replaced by a longer copy, or moved to another disk."""
-        if mark.name in listed:
-            yield listed[mark.name]
+        if position.name in listed:
+            yield listed[position.name]
 
-    def _as_copy(self, mark: FilePosition, listed: Any, by_inode: Any) -> Iterator[_Found]:
-        copies = [f for f in _beside(mark) if f.modified >= mark.modified and _is_namesake(f, mark)]
-        yield from sorted(copies if mark.offset else (), key=lambda found: -found.modified)
+    def _as_copy(self, position: FilePosition, listed: Any, by_inode: Any) -> Iterator[_FileStat]:
+        copies = [
+            f
+            for f in _files_in_folder(position)
+            if f.modified >= position.modified and _has_same_stem(f, position)
+        ]
+        yield from sorted(copies if position.offset else (), key=lambda found: -found.modified)
 
-    def _meet(self, track: _FollowedFile, found: _Found, *, rotated: bool) -> None:
+    def _match(self, track: _FollowedFile, found: _FileStat, *, rotated: bool) -> None:
         if track.found is None or found.path != track.found.path:
             track.text = None
         if found != track.found:
@@ -186,10 +205,10 @@ class Tail(Follower):
                 yield self._announced[-1]
 
     def _read_track(
-        self, name: Hashable, track: _FollowedFile, found: _Found, count: int, over: bool
+        self, name: Hashable, track: _FollowedFile, found: _FileStat, count: int, over: bool
     ) -> TrackRecords | None:
-        mark, location = track.mark, Location(found.path)
-        if found.size <= mark.offset:
+        position, location = track.position, Location(found.path)
+        if found.size <= position.offset:
             return None
         self._source.adopt(location, track.text)
         text = self._source.open(location)
@@ -199,34 +218,45 @@ class Tail(Follower):
                 "Narrow the pattern, and read it first: history.concat(tail).",
                 file=found.path,
             )
-        text.rebase(mark.offset, mark.lines)
-        wanted = min(_LARGEST_READ, count * (mark.offset // mark.lines if mark.lines else 64) + 1)
-        stop = mark.offset
-        while stop == mark.offset:
-            line_end = _line_end(found, mark.offset, wanted)
-            stop = self._source.whole_records(text, mark.offset, line_end) if line_end else stop
-            if not line_end or mark.offset + wanted >= found.size:
+        text.rebase(position.offset, position.lines)
+        wanted = min(
+            _LARGEST_READ, count * (position.offset // position.lines if position.lines else 64) + 1
+        )
+        stop = position.offset
+        while stop == position.offset:
+            line_end = _line_end(found, position.offset, wanted)
+            stop = self._source.whole_records(text, position.offset, line_end) if line_end else stop
+            if not line_end or position.offset + wanted >= found.size:
                 break
             wanted *= 4
-        if stop == mark.offset and not over:
+        if stop == position.offset and not over:
             return None
-        span = ByteRange(location, mark.offset, stop if stop > mark.offset else END, 0)
+        span = ByteRange(location, position.offset, stop if stop > position.offset else END, 0)
         batches = list(self._source.batches(span))
         stop = min(span.stop, found.size)
-        after = text.line_number(max(stop, text.opening.mark)) - 1, _digest(found.path, stop)
-        now = _Found.at(found.path)
+        lines = text.line_number(max(stop, text.opening.mark)) - 1
+        digest = _digest(found.path, stop)
+        now = _FileStat.at(found.path)
         grown = now != found and span.stop == END
-        if not now or now.inode != found.inode or now.size < stop or grown or not _fits(now, mark):
+        if (
+            not now
+            or now.inode != found.inode
+            or now.size < stop
+            or grown
+            or not _fits(now, position)
+        ):
             raise FileNotFoundError  # rotated while it was being read
-        track.mark = FilePosition(mark.name, found.path, found.inode, found.modified, stop, *after)
+        track.position = FilePosition(
+            position.name, found.path, found.inode, found.modified, stop, lines, digest
+        )
         if any(isinstance(batch, SourceBatch) and batch.records for batch in batches):
             track.text = text  # no sooner, since a CSV file's header may be yet to come
         if stop == found.size:
             track.exhausted = found
-        return TrackRecords(name, track.mark, batches)
+        return TrackRecords(name, track.position, batches)
 
 
-def _line_end(found: _Found, start: int, wanted: int) -> int | None:
+def _line_end(found: _FileStat, start: int, wanted: int) -> int | None:
     """Give the end of the last whole line within `wanted` bytes, or else of the first beyond.
 
     A line is whole at its CR. If an LF follows, no line starts there, so the next range skips it.
@@ -249,16 +279,21 @@ def _digest(path: str, offset: int) -> int:
         return xxh3_64_intdigest(file.read(size) + os.pread(file.fileno(), size, offset - size))
 
 
-def _fits(found: _Found, mark: FilePosition) -> bool:
-    return found.size >= mark.offset and _digest(found.path, mark.offset) == mark.digest
+def _fits(found: _FileStat, position: FilePosition) -> bool:
+    return found.size >= position.offset and _digest(found.path, position.offset) == position.digest
 
 
-def _beside(mark: FilePosition) -> list[_Found]:
-    with contextlib.suppress(FileNotFoundError), os.scandir(os.path.dirname(mark.path)) as entries:
-        return [found for e in entries if e.is_file() and (found := _Found.at(e.path))]
+def _files_in_folder(position: FilePosition) -> list[_FileStat]:
+    with (
+        contextlib.suppress(FileNotFoundError),
+        os.scandir(os.path.dirname(position.path)) as entries,
+    ):
+        return [found for e in entries if e.is_file() and (found := _FileStat.at(e.path))]
     return []
 
 
-def _is_namesake(found: _Found, mark: FilePosition) -> bool:
+def _has_same_stem(found: _FileStat, position: FilePosition) -> bool:
     """As app.log.1 and app-20261224.log are of app.log."""
-    return os.path.basename(found.path).startswith(os.path.basename(mark.name).partition(".")[0])
+    return os.path.basename(found.path).startswith(
+        os.path.basename(position.name).partition(".")[0]
+    )

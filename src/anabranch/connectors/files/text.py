@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from anabranch.connectors.files.lines import LineSource
-from anabranch.connectors.files.output import FileSink, PartWriter
+from anabranch.connectors.files.output import FileSink
+from anabranch.connectors.files.parts import PartWriter
 
 
 class TextSource(LineSource[str]):

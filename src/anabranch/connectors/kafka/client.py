@@ -9,7 +9,7 @@ from anabranch.base.errors import UnavailableError, UsageError
 from anabranch.base.extras import import_extra
 from anabranch.base.text import without
 
-PATIENCE = 10.0
+REQUEST_TIMEOUT = 10.0
 """The seconds that a request may take, before the brokers count as down."""
 _SECRET = re.compile(r"password|secret|passphrase|jaas|key\.pem|oauthbearer\.config")
 _log = logging.getLogger("anabranch.kafka")
@@ -60,21 +60,21 @@ class KafkaSettings:
 
 
 class KafkaClient:
-    """A consumer or a producer, as `handle`, with the last complaint that it made."""
+    """A consumer or a producer, as `handle`, with the last error that it reported."""
 
     def __init__(
         self, kind: str, settings: KafkaSettings, defaults: dict[str, Any], **ours: Any
     ) -> None:
-        self.settings, self._complaints = settings, list[str]()
-        complaints, kafka = self._complaints, library()
+        self.settings, self._last_errors = settings, list[str]()
+        last_errors, kafka = self._last_errors, library()
 
-        def complain(error: Any) -> None:
-            if error.code() != kafka.KafkaError._ALL_BROKERS_DOWN:
-                complaints[:] = [error.str()]
+        def note_error(error: Any) -> None:
+            if error.code() != kafka.KafkaError._ALL_BROKERS_DOWN:  # noqa: SLF001, RUF100
+                last_errors[:] = [error.str()]
 
         config = {
-            "error_cb": complain,
-            "logger": _Quiet(settings),
+            "error_cb": note_error,
+            "logger": _DebugLogger(settings),
             "reconnect.backoff.max.ms": 1000,
         }
         config |= defaults | settings.given | {n.replace("_", "."): v for n, v in ours.items()}
@@ -85,7 +85,9 @@ class KafkaClient:
             raise UsageError(f"The Kafka client refuses config=: {reason}") from None
 
     def unavailable(self, error: object) -> UnavailableError:
-        reason = self.settings.clean(self._complaints[-1] if self._complaints else reason_of(error))
+        reason = self.settings.clean(
+            self._last_errors[-1] if self._last_errors else reason_of(error)
+        )
         return UnavailableError(f"Kafka at {self.settings.brokers} does not answer: {reason}")
 
 
@@ -94,7 +96,7 @@ def reason_of(error: Any) -> str:
     return str(detail.str() if hasattr(detail, "str") else detail)
 
 
-class _Quiet:
+class _DebugLogger:
     """The client would print a line for each attempt to connect. The job's status says it once."""
 
     def __init__(self, settings: KafkaSettings) -> None:

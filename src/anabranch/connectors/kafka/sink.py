@@ -1,7 +1,7 @@
 """Write to a Kafka topic in transactions.
 
 A live job commits each batch's number in the batch's own transaction, as the offset of a consumer
-group that stands for the writer. Opening a writer fences its earlier self, and settles any
+group that stands for the writer. Opening a writer fences its earlier instance, and ends any
 transaction that was left open, so the number that it then reads is final.
 """
 
@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from anabranch.base.errors import WriteError
 from anabranch.base.sizes import format_size
 from anabranch.connectors.kafka.client import (
-    PATIENCE,
+    REQUEST_TIMEOUT,
     KafkaClient,
     KafkaSettings,
     check_topic,
@@ -121,13 +121,15 @@ class _Producer:
         self._client = KafkaClient("Producer", sink.settings, defaults, transactional_id=self.name)
         self.handle = self._client.handle
         with self.naming_errors():
-            found = self.handle.list_topics(sink.topic, timeout=PATIENCE / 3).topics[sink.topic]
+            found = self.handle.list_topics(sink.topic, timeout=REQUEST_TIMEOUT / 3).topics[
+                sink.topic
+            ]
             if found.error and found.error.code() != found.error.LEADER_NOT_AVAILABLE:
                 raise WriteError(
                     f"The topic {sink.topic!r} cannot be written: {found.error.str()}.\n"
                     "Create it, or grant access to it."
                 )
-            self.handle.init_transactions(3 * PATIENCE)
+            self.handle.init_transactions(3 * REQUEST_TIMEOUT)
 
     def write(self, records: Sequence[Any]) -> None:
         self.send(self._sink.rows(records))
@@ -149,7 +151,7 @@ class _Producer:
         with self.naming_errors():
             if self._open:
                 self._flush()
-                self.handle.commit_transaction(PATIENCE)
+                self.handle.commit_transaction(REQUEST_TIMEOUT)
                 self._open = False
 
     def close(self) -> None:
@@ -167,7 +169,7 @@ class _Producer:
 
     def _raise(self, error: Any) -> NoReturn:
         with contextlib.suppress(Exception):
-            self.handle.poll(0)  # for its complaints
+            self.handle.poll(0)  # runs the error callback
         for cause in (*self._failures, error):
             if any(word in getattr(cause, "name", str)() for word in _REFUSALS):
                 reason = self._sink.settings.clean(reason_of(cause))
@@ -181,7 +183,7 @@ class _Producer:
         left, since = len(self.handle), time.monotonic()
         while now := self.handle.flush(0.5):
             left, since = (now, time.monotonic()) if now < left else (left, since)
-            if self._failures or time.monotonic() > since + PATIENCE / 2:
+            if self._failures or time.monotonic() > since + REQUEST_TIMEOUT / 2:
                 self._raise("it takes no messages")
 
 
@@ -192,7 +194,7 @@ class _KafkaLedger:
         own = {"group_id": producer.name, "enable_auto_commit": False}
         group = KafkaClient("Consumer", sink.settings, {}, **own, isolation_level="read_committed")
         with contextlib.closing(group.handle), producer.naming_errors():
-            (found,) = group.handle.committed(self._mark(), timeout=PATIENCE)
+            (found,) = group.handle.committed(self._group_offset(), timeout=REQUEST_TIMEOUT)
             if found.error:
                 raise library().KafkaException(found.error)
             self._taken = max(0, found.offset) - 1, str(found.metadata)
@@ -200,10 +202,10 @@ class _KafkaLedger:
 
     def append(self, number: int, digest: str, rows: list[EncodedMessage]) -> tuple[int, str]:
         if self._taken[0] < number:
-            producer, mark = self._producer, self._mark(number + 1, digest)
+            producer, offset = self._producer, self._group_offset(number + 1, digest)
             producer.send(rows)
             with producer.naming_errors():
-                producer.handle.send_offsets_to_transaction(mark, self._group, PATIENCE)
+                producer.handle.send_offsets_to_transaction(offset, self._group, REQUEST_TIMEOUT)
             producer.commit()
             self._taken = number, digest
         return self._taken
@@ -211,5 +213,5 @@ class _KafkaLedger:
     def close(self) -> None:
         self._producer.close()
 
-    def _mark(self, *details: object) -> list[Any]:
+    def _group_offset(self, *details: object) -> list[Any]:
         return [library().TopicPartition(self._topic, 0, *details)]

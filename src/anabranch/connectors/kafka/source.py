@@ -11,7 +11,7 @@ from typing import Any, Literal
 from anabranch.base.errors import ReadError, UnavailableError, UsageError
 from anabranch.connectors.following import Follower, PollResult, Positions, Share, TrackRecords
 from anabranch.connectors.kafka.client import (
-    PATIENCE,
+    REQUEST_TIMEOUT,
     KafkaClient,
     KafkaSettings,
     check_topic,
@@ -23,7 +23,7 @@ from anabranch.connectors.source import BATCH, BatchSource, Place, SourceBatch
 TopicPartition = tuple[str, int]
 _RANGE = 250_000
 """Offsets in one partition of a batch job."""
-_LOOK_EVERY, _LOOK_PATIENCE, _REPORT_EVERY = 2.0, 3.0, 0.5
+_DISCOVER_EVERY, _DISCOVER_TIMEOUT, _REPORT_EVERY = 2.0, 3.0, 0.5
 _DEFAULTS = {
     "isolation.level": "read_committed",
     "auto.offset.reset": "error",
@@ -69,7 +69,7 @@ class KafkaSource(BatchSource[Any]):
 
     def partitions(self) -> list[tuple[TopicPartition, int, int]]:
         with contextlib.closing(_Consumer(self, "anabranch")) as consumer:
-            tracks, missing = consumer.tracks(PATIENCE)
+            tracks, missing = consumer.tracks(REQUEST_TIMEOUT)
             if missing:
                 raise ReadError(missing)
             spans = [(track, *consumer.span(track)) for track in tracks]
@@ -89,9 +89,9 @@ class KafkaSource(BatchSource[Any]):
         with contextlib.closing(_Consumer(self, "anabranch")) as consumer:
             consumer.assign(track, start, stop)
             while consumer.behind:
-                pieces = consumer.take(BATCH, PATIENCE)
+                pieces = consumer.take(BATCH, REQUEST_TIMEOUT)
                 if not pieces:
-                    consumer.tracks(PATIENCE)  # raises if the brokers are down
+                    consumer.tracks(REQUEST_TIMEOUT)  # raises if the brokers are down
                 for piece in pieces:
                     yield from piece.batches
 
@@ -164,7 +164,7 @@ class _Consumer:
         self._stops: dict[TopicPartition, float] = {}
 
     def tracks(self, seconds: float) -> tuple[list[TopicPartition], str | None]:
-        """Give the partitions, and a word on any topic that does not exist."""
+        """Give the partitions, and a message if a topic does not exist."""
         tracks, missing = list[TopicPartition](), None
         for topic in self._source.topics:
             found = self._ask(self.handle.list_topics, topic, seconds).topics[topic]
@@ -177,7 +177,7 @@ class _Consumer:
 
     def span(self, track: TopicPartition) -> tuple[int, int]:
         ask = self.handle.get_watermark_offsets
-        low, high = self._ask(ask, self._kafka.TopicPartition(*track), PATIENCE)
+        low, high = self._ask(ask, self._kafka.TopicPartition(*track), REQUEST_TIMEOUT)
         return low, high
 
     def assign(self, track: TopicPartition, offset: int, stop: float = math.inf) -> None:
@@ -195,14 +195,19 @@ class _Consumer:
         runs: dict[TopicPartition, list[Any]] = {}
         done = 0
         for (topic, number, at_end), same in groupby(kinds):
-            track, run = (topic, number), messages[done : (done := done + len(list(same)))]
+            track = (topic, number)
+            run = messages[done : done + len(list(same))]
+            done += len(run)
             for message in run if at_end else ():
-                self._judge(track, message.error())
+                self._check_error(track, message.error())
             if self.offsets[track] < (stop := self._stops[track]):
                 # The end of a partition may lie beyond its last record, at a transaction's marker.
                 following = run[-1].offset() + (not at_end)
                 self.offsets[track] = int(min(following, stop))
-                (self.behind.discard if at_end or following >= stop else self.behind.add)(track)
+                if at_end or following >= stop:
+                    self.behind.discard(track)
+                else:
+                    self.behind.add(track)
                 run = [m for m in run if m.offset() < stop] if following > stop else run
                 runs.setdefault(track, []).extend(() if at_end else run)
         decode = self._source.decode
@@ -219,22 +224,22 @@ class _Consumer:
         except self._kafka.KafkaException as error:
             failure = error
         if not self.offsets:
-            self.handle.poll(0)  # for its complaints
+            self.handle.poll(0)  # runs the error callback
         raise self._client.unavailable(failure)
 
-    def _judge(self, track: TopicPartition, error: Any) -> None:
+    def _check_error(self, track: TopicPartition, error: Any) -> None:
         """Raise, unless it only says that the partition has no more for now."""
-        if error.code() == error._PARTITION_EOF:
+        if error.code() == error._PARTITION_EOF:  # noqa: SLF001, RUF100
             return
         reason = self._source.settings.clean(error.str())
-        if error.code() == error._AUTO_OFFSET_RESET:
+        if error.code() == error._AUTO_OFFSET_RESET:  # noqa: SLF001, RUF100
             raise ReadError(
                 f"{track[0]}, partition {track[1]} no longer has offset {self.offsets[track]:,}: "
                 f"retention has deleted it, or the topic was made anew ({reason}).\nTo go on from "
                 'what is left: config={"auto.offset.reset": "earliest"}.'
             )
-        passing = (error._TRANSPORT, error.UNKNOWN_TOPIC_OR_PART, error._UNKNOWN_PARTITION)
-        if error.retriable() or error.code() in passing:
+        transient = (error._TRANSPORT, error.UNKNOWN_TOPIC_OR_PART, error._UNKNOWN_PARTITION)  # noqa: SLF001, RUF100
+        if error.retriable() or error.code() in transient:
             raise UnavailableError(f"Kafka cannot serve {self._source} now: {reason}")
         raise ReadError(f"{self._source} cannot be read: {reason}")
 
@@ -246,14 +251,14 @@ class _KafkaFollower(Follower):
         self._ids: dict[Any, str] = {track[0]: id for track, (_, id) in positions.items() if id}  # type: ignore[index]
         self._admin = KafkaClient("AdminClient", source.settings, {}).handle
         self._consumer = _Consumer(source, f"anabranch-{share.job}")
-        self._look_at = self._report_at = 0.0
+        self._discover_at = self._report_at = 0.0
         self._missing: str | None = None
-        self._safe: dict[Hashable, int] = {}
+        self._committed: dict[Hashable, int] = {}
         self._reported: dict[Hashable, int] = {}
 
     def poll(self, count: int, seconds: float) -> PollResult:
         consumer, bounded = self._consumer, self._source.endless is False
-        pieces = self._look() if time.monotonic() >= self._look_at else []
+        pieces = self._discover_tracks() if time.monotonic() >= self._discover_at else []
         pieces += consumer.take(count, 0 if pieces else seconds)
         pieces = [p._replace(position=(p.position, self._ids.get(p.track[0]))) for p in pieces]  # type: ignore[index]
         return PollResult(
@@ -261,7 +266,7 @@ class _KafkaFollower(Follower):
         )
 
     def committed(self) -> None:
-        self._safe = dict(self._consumer.offsets)
+        self._committed = dict(self._consumer.offsets)
         if time.monotonic() >= self._report_at:
             self._report()
 
@@ -269,9 +274,9 @@ class _KafkaFollower(Follower):
         self._report()
         self._consumer.close()
 
-    def _look(self) -> list[TrackRecords]:
-        consumer, source, first = self._consumer, self._source, not self._look_at
-        tracks, self._missing = consumer.tracks(_LOOK_PATIENCE)
+    def _discover_tracks(self) -> list[TrackRecords]:
+        consumer, source, first = self._consumer, self._source, not self._discover_at
+        tracks, self._missing = consumer.tracks(_DISCOVER_TIMEOUT)
         if self._missing and source.endless is False:
             raise ReadError(self._missing)
         self._check_ids(sorted({topic for topic, _ in tracks}))
@@ -284,14 +289,16 @@ class _KafkaFollower(Follower):
                 stop = high if source.endless is False else math.inf
                 consumer.assign(track, self._stored.get(track, fresh), stop)
                 pieces.append(TrackRecords(track, consumer.offsets[track]))
-        self._look_at = time.monotonic() + _LOOK_EVERY
+        self._discover_at = time.monotonic() + _DISCOVER_EVERY
         return pieces
 
     def _check_ids(self, topics: list[str]) -> None:
         """A topic that is made anew has the old offsets, but another id."""
         kafka = library()
         asked = kafka.TopicCollection(topics)
-        found = self._admin.describe_topics(asked, request_timeout=_LOOK_PATIENCE) if topics else {}
+        found = (
+            self._admin.describe_topics(asked, request_timeout=_DISCOVER_TIMEOUT) if topics else {}
+        )
         for topic, description in found.items():
             with contextlib.suppress(kafka.KafkaException):
                 id = str(description.result().topic_id)
@@ -303,9 +310,9 @@ class _KafkaFollower(Follower):
 
     def _report(self) -> None:
         """Tell the group, for lag monitors. We never read these offsets back."""
-        if self._safe != self._reported:
-            kafka, self._reported = library(), self._safe
+        if self._committed != self._reported:
+            kafka, self._reported = library(), self._committed
             self._report_at = time.monotonic() + _REPORT_EVERY
-            offsets = [kafka.TopicPartition(*track, at) for track, at in self._safe.items()]  # type: ignore[misc]
+            offsets = [kafka.TopicPartition(*track, at) for track, at in self._committed.items()]  # type: ignore[misc]
             with contextlib.suppress(kafka.KafkaException):
                 self._consumer.handle.commit(offsets=offsets, asynchronous=True)

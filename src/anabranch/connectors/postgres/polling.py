@@ -8,17 +8,17 @@ only once those writers are done.
 import time
 from bisect import bisect_left
 from collections import Counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
+from anabranch.base.system.postgres import PostgresServer
 from anabranch.connectors.following import Follower, PollResult, Positions, TrackRecords
 from anabranch.connectors.source import SourceBatch
-
-if TYPE_CHECKING:
-    from anabranch.connectors.postgres.source import PostgresSource
 
 _TRACK = "rows"
 _REMEMBERED = 1000
 _LONG_WAIT = 5.0
+_WRITERS_POLL = 0.02
 _WRITERS = """
     SELECT virtualtransaction, pid FROM pg_locks
     WHERE mode = 'RowExclusiveLock' AND granted AND (database, relation) IN (
@@ -35,10 +35,25 @@ class ColumnPosition(NamedTuple):
     """The others that were read, so that a row which comes later with the same value is found."""
 
 
+class PolledTable(Protocol):
+    """What `ColumnFollower` needs of a `PostgresSource`. The strings are quoted SQL."""
+
+    server: PostgresServer
+    relation: str
+    columns: str
+    by: str | None
+    params: tuple[Any, ...]
+    every: float
+    endless: bool | None
+
+    def names(self, cursor: Any) -> list[str]: ...
+    def naming_errors(self) -> AbstractContextManager[None]: ...
+
+
 class ColumnFollower(Follower):
-    def __init__(self, source: "PostgresSource", positions: Positions) -> None:
-        self._source, self._mark = source, positions.get(_TRACK, ColumnPosition())
-        self._announce = [] if positions else [TrackRecords(_TRACK, self._mark)]
+    def __init__(self, source: PolledTable, positions: Positions) -> None:
+        self._source, self._position = source, positions.get(_TRACK, ColumnPosition())
+        self._announce = [] if positions else [TrackRecords(_TRACK, self._position)]
         with source.naming_errors():
             self._connection = source.server.connect()
         self._cursor: Any = None
@@ -61,7 +76,7 @@ class ColumnFollower(Follower):
                     return PollResult(pieces, [_TRACK], trouble=why if slow else None)
             rows = self._cursor.fetchmany(count)
             if records := self._take(rows):
-                pieces.append(TrackRecords(_TRACK, self._mark, [SourceBatch(records)]))
+                pieces.append(TrackRecords(_TRACK, self._position, [SourceBatch(records)]))
             if len(rows) == count:
                 return PollResult(pieces, [_TRACK])
             self._cursor.close()
@@ -75,7 +90,7 @@ class ColumnFollower(Follower):
             self._cursor.close()
 
     def _begin_round(self) -> bool:
-        source, connection, mark = self._source, self._connection, self._mark
+        source, connection, position = self._source, self._connection, self._position
         by, relation = source.by, source.relation
         greatest = connection.execute(
             f"SELECT ({by})::text AS _text FROM {relation} WHERE {by} IS NOT NULL "
@@ -89,23 +104,27 @@ class ColumnFollower(Follower):
         self._writers = {name: pid for name, pid in self._writers.items() if name in writing}
         connection.rollback()
         if self._writers:
-            time.sleep(0.02)
+            time.sleep(_WRITERS_POLL)
             return False
         digest = 'left(md5(ROW(_row.*)::text), 16) COLLATE "C"'
-        after = f"AND {by} >= %s AND ({by} > %s OR {digest} >= %s)" * (mark.value is not None)
-        values = (mark.value, mark.value, mark.floor) if after else ()
+        after = f"AND {by} >= %s AND ({by} > %s OR {digest} >= %s)" * (position.value is not None)
+        values = (position.value, position.value, position.floor) if after else ()
         self._cursor = connection.cursor("rows")
         self._cursor.execute(
             f"SELECT {source.columns}, ({by})::text AS _value, {digest} AS _digest FROM {relation} "
             f"WHERE {by} <= %s {after} ORDER BY {by}, _digest",
             (*source.params, self._horizon, *values),
         )
-        self._writers, self._seen = None, Counter(mark.digests)
+        self._writers, self._seen = None, Counter(position.digests)
         return True
 
     def _take(self, rows: list[tuple[Any, ...]]) -> list[dict[str, Any]]:
         names, records = self._source.names(self._cursor)[:-2], []
-        value, floor, digests = self._mark.value, self._mark.floor, list(self._mark.digests)
+        value, floor, digests = (
+            self._position.value,
+            self._position.floor,
+            list(self._position.digests),
+        )
         for row in rows:
             if self._seen[row[-1]]:
                 self._seen[row[-1]] -= 1
@@ -116,5 +135,5 @@ class ColumnFollower(Follower):
             records.append(dict(zip(names, row, strict=False)))
         digests.sort()
         floor = digests[-_REMEMBERED] if len(digests) > _REMEMBERED else floor
-        self._mark = ColumnPosition(value, floor, tuple(digests[bisect_left(digests, floor) :]))
+        self._position = ColumnPosition(value, floor, tuple(digests[bisect_left(digests, floor) :]))
         return records

@@ -116,7 +116,7 @@ class _SinkConnection:
         self._connection.close()
 
     def append(self, number: int, digest: str, rows: list[SqlRow]) -> tuple[int, str]:
-        """The ledger's row is locked first, so a late twin of this writer waits, and then skips."""
+        """The ledger's row is locked first, so a replaced writer waits, and then skips."""
         execute, taken = self._connection.execute, (number, digest)
         with self._naming_errors():
             if execute(

@@ -84,48 +84,48 @@ class _LocalBlock(NamedTuple):
     file: _AttemptFile
 
 
-class _Ticket:
+class _QueuedTask:
     """A task on its way through the queue."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
         self.outcome: Done | BaseException | None = None
-        self.over = threading.Event()
+        self.finished = threading.Event()
         self.cancelled = False
         self.worker: Child | None = None
 
 
 class _LocalSession(Session):
-    def __init__(self, engine: Local, setting: JobSetup) -> None:
-        self._engine, self._setting = engine, setting
+    def __init__(self, engine: Local, setup: JobSetup) -> None:
+        self._engine, self._setup = engine, setup
         self._scratch = Scratch()
         self._numbers = itertools.count()
-        self._queue: queue.SimpleQueue[_Ticket | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_QueuedTask | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
-        self._open: set[_Ticket] = set()
+        self._open: set[_QueuedTask] = set()
         self._workers: list[Child] = []
 
     def run(self, tasks: Sequence[Task]) -> Generator[Done, None, None]:
-        tickets = [_Ticket(task) for task in tasks]
-        self._open.update(tickets)
-        for ticket in tickets:
-            self._queue.put(ticket)
+        pending = [_QueuedTask(task) for task in tasks]
+        self._open.update(pending)
+        for queued in pending:
+            self._queue.put(queued)
         while len(self._threads) < min(len(tasks), self._engine.workers):
             self._threads.append(threading.Thread(target=self._serve, daemon=True))
             self._threads[-1].start()
-        tickets.reverse()
+        pending.reverse()
         try:
-            while tickets:
-                tickets[-1].over.wait()
-                self._open.discard(ticket := tickets.pop())
-                outcome, ticket.outcome = ticket.outcome, None
+            while pending:
+                pending[-1].finished.wait()
+                self._open.discard(queued := pending.pop())
+                outcome, queued.outcome = queued.outcome, None
                 if not isinstance(outcome, Done):
                     assert outcome is not None
                     raise outcome
                 yield outcome
         finally:
-            self._cancel(tickets)
+            self._cancel(pending)
 
     def read(self, block: _LocalBlock) -> Iterator[Any]:
         yield from block.block.frames()
@@ -145,55 +145,57 @@ class _LocalSession(Session):
                 worker.close()
             self._scratch.close()
 
-    def _cancel(self, tickets: list[_Ticket]) -> None:
+    def _cancel(self, pending: list[_QueuedTask]) -> None:
         with self._lock:
-            for ticket in tickets:
-                ticket.cancelled = True
+            for queued in pending:
+                queued.cancelled = True
         deadline = time.monotonic() + _GRACE
-        for ticket in tickets:
-            if ticket.worker and not ticket.over.wait(max(0, deadline - time.monotonic())):
+        for queued in pending:
+            if queued.worker and not queued.finished.wait(max(0, deadline - time.monotonic())):
                 with self._lock:
-                    if ticket.worker:
-                        ticket.worker.kill()
-        self._open.difference_update(tickets)
+                    if queued.worker:
+                        queued.worker.kill()
+        self._open.difference_update(pending)
 
     def _serve(self) -> None:
         worker = None
-        while ticket := self._queue.get():
+        while queued := self._queue.get():
             try:
-                worker, ticket.outcome = self._run(ticket, worker)
+                worker, queued.outcome = self._run(queued, worker)
             except BaseException as error:
-                worker, ticket.outcome = None, error
-            ticket.over.set()
-            del ticket
+                worker, queued.outcome = None, error
+            queued.finished.set()
+            del queued
 
-    def _run(self, ticket: _Ticket, worker: Child | None) -> tuple[Child | None, Any]:
-        task, ends = ticket.task, list[str]()
-        while not ticket.cancelled and len(ends) <= self._engine.retries:
-            setting = None
+    def _run(self, queued: _QueuedTask, worker: Child | None) -> tuple[Child | None, Any]:
+        task = queued.task
+        ends: list[str] = []  # how each attempt's worker died
+        while not queued.cancelled and len(ends) <= self._engine.retries:
+            setup = None
             if worker is None or not worker.alive:
-                worker, setting = pool.borrow(), self._setting
+                worker, setup = pool.borrow(), self._setup
                 self._workers.append(worker)
             file = _AttemptFile((self._scratch.folder / f"block-{next(self._numbers)}").path)
             inputs = [block.block for block in task.inputs]
             with self._lock:
-                if ticket.cancelled:
-                    return (None if setting else worker), None
-                ticket.worker = worker
+                if queued.cancelled:
+                    return (None if setup else worker), None
+                queued.worker = worker
             try:
-                answer = worker.ask(Request(setting, task.work, inputs, task.outputs, file.path))
+                answer = worker.ask(Request(setup, task.work, inputs, task.outputs, file.path))
             except EOFError:
                 answer = None
             with self._lock:
-                ticket.worker = None
+                queued.worker = None
             if isinstance(answer, OSError):
                 return worker, EngineError(
                     f"Temporary files in {self._scratch.folder} failed: {answer}\n"
                     "If that disk is full, set TMPDIR to a folder on a larger one."
                 )
             if answer is not None:
-                blocks = [_LocalBlock(FileBlock(file.path, offsets), file) for offsets in answer[1]]
-                return worker, Done(answer[0], blocks)
+                report, outputs = answer
+                blocks = [_LocalBlock(FileBlock(file.path, offsets), file) for offsets in outputs]
+                return worker, Done(report, blocks)
             self._workers.remove(worker)
             ends.append(worker.close())
             worker = None

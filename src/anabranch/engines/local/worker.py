@@ -11,11 +11,11 @@ from anabranch.streams.tasks.program import Program
 
 class JobSetup(NamedTuple):
     program: Program
-    surroundings: ProcessEnvironment
+    environment: ProcessEnvironment
 
 
 class Request(NamedTuple):
-    setting: JobSetup | None
+    setup: JobSetup | None
     """Given with the first task of each job."""
     work: Any
     inputs: list[FileBlock]
@@ -34,9 +34,9 @@ def serve(incoming: str, outgoing: str) -> None:
             if request is None:  # the job is over: let go of what it captured
                 program = None
                 continue
-            if request.setting:
-                request.setting.surroundings.adopt()
-                program = request.setting.program
+            if request.setup:
+                request.setup.environment.adopt()
+                program = request.setup.program
             assert program is not None
             channel.send(_run(program, request))
 

@@ -15,7 +15,7 @@ from anabranch.base.errors import UsageError
 from anabranch.base.system.locations import Location, PathLike
 from anabranch.base.system.processes import cores
 from anabranch.connectors.sink import Sink
-from anabranch.engines.mapreduce.formats import FormatSink, class_name, hadoop_path
+from anabranch.engines.mapreduce.formats import FormatSink, HadoopAccess, class_name, hadoop_path
 from anabranch.engines.mapreduce.session import Jobs, Split, Stages
 from anabranch.engines.mapreduce.submitter import Submitter, framed, pairs
 from anabranch.shipping.bundle import bootstrap_source, client_environment
@@ -132,9 +132,8 @@ class MapReduce(Engine):
         value: str = "Text",
     ) -> Sink[tuple[Any, Any]]:
         """A sink of (key, value) pairs through an OutputFormat, as these classes of Writable."""
-        return FormatSink(self, path, format, (key, value), settings or {})
-
-    # For this package
+        hadoop = HadoopAccess(self._submitter, self._scratch, self._new_jobs)
+        return FormatSink(hadoop, path, format, (key, value), settings or {})
 
     def _submitter(self) -> Submitter:
         with self._lock:
@@ -153,7 +152,8 @@ class MapReduce(Engine):
         return f"file:{hadoop.scratch}/jobs" if hadoop.is_local else f"{hadoop.home}/{self._name}"
 
     def _new_jobs(self) -> Jobs:
-        hadoop, defaults = self._submitter(), dict[str, Any]({"mapreduce.job.name": "anabranch"})
+        hadoop = self._submitter()
+        defaults: dict[str, Any] = {"mapreduce.job.name": "anabranch"}
         if hadoop.is_local:
             defaults |= {
                 "mapreduce.local.map.tasks.maximum": self.parallelism(),

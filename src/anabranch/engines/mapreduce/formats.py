@@ -3,14 +3,13 @@
 import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from anabranch.base.errors import OutputExistsError, UsageError, WriteError
 from anabranch.base.system.locations import Location, PathLike, Reach
 from anabranch.connectors.sink import Sink, Writer
-
-if TYPE_CHECKING:
-    from anabranch.engines.mapreduce.engine import MapReduce
+from anabranch.engines.mapreduce.session import Jobs
+from anabranch.engines.mapreduce.submitter import Submitter
 
 _BITS = {"IntWritable": 32, "LongWritable": 64}
 _TYPES: dict[str, Any] = {
@@ -34,10 +33,18 @@ def hadoop_path(path: PathLike) -> str:
     return f"file:{location.path}" if location.is_local else location.path
 
 
+class HadoopAccess(NamedTuple):
+    """What the sink needs of its engine. Hadoop's client is started by the first call."""
+
+    submitter: Callable[[], Submitter]
+    scratch: Callable[[], str]
+    new_jobs: Callable[[], Jobs]
+
+
 class FormatSink(Sink[tuple[Any, Any]]):
     def __init__(
         self,
-        engine: "MapReduce",
+        hadoop: HadoopAccess,
         path: PathLike | None,
         format: str,
         classes: tuple[str, str],
@@ -45,7 +52,7 @@ class FormatSink(Sink[tuple[Any, Any]]):
     ) -> None:
         if unknown := set(classes) - _TYPES.keys():
             raise UsageError(f"key and value are each one of {', '.join(_TYPES)}, not {unknown}.")
-        self._engine, self._classes = engine, classes
+        self._hadoop, self._classes = hadoop, classes
         self._path = None if path is None else hadoop_path(path)
         self._settings = {
             "mapreduce.job.map.class": "anabranch.Formats$Writing",
@@ -65,14 +72,14 @@ class FormatSink(Sink[tuple[Any, Any]]):
 
     @property
     def scope(self) -> Reach:
-        return "machine" if self._engine._scratch().startswith("file:") else "anywhere"
+        return "machine" if self._hadoop.scratch().startswith("file:") else "anywhere"
 
     def begin(self) -> Location:
         if self._path:
             parent, _, name = self._path.rstrip("/").rpartition("/")
-            if name in self._engine._submitter().sizes(f"{parent}/"):
+            if name in self._hadoop.submitter().sizes(f"{parent}/"):
                 raise OutputExistsError(f"{self._path} exists, and Hadoop replaces no output.")
-        jobs = self._engine._new_jobs()
+        jobs = self._hadoop.new_jobs()
         self._jobs[ticket := Location(jobs.folder.removeprefix("file:"))] = jobs
         return ticket
 
@@ -80,7 +87,8 @@ class FormatSink(Sink[tuple[Any, Any]]):
         return _Pairs(ticket / os.urandom(8).hex(), list(map(_encoder, self._classes)))
 
     def commit(self, ticket: Location, receipts: list[tuple[str, int]]) -> None:
-        folder, jobs = self._jobs[ticket].new_folder(), self._jobs[ticket]
+        jobs = self._jobs[ticket]
+        folder = jobs.new_folder()
         spans = [[(0, 0, 0, size, f"{jobs.folder}/{name}")] for name, size in receipts]
         job = jobs.submit(folder, spans or [[(0, 0, 0, 0, f"{folder}/plan")]], self._settings)
         try:

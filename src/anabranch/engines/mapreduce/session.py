@@ -105,7 +105,8 @@ class Stages(Session):
     def __init__(
         self, hadoop: Submitter, jobs: Jobs, kit: str, program: bytes, pythons: list[str]
     ) -> None:
-        self._hadoop, self._jobs, cached = hadoop, jobs, {"kit": kit}
+        self._hadoop, self._jobs = hadoop, jobs
+        cached = {"kit": kit}
         self._settings: dict[str, Any] = {
             "anabranch.python": "\n".join(pythons),
             "anabranch.stub": STUB.replace("VERSION", repr(sys.version_info[:2])),
@@ -128,7 +129,9 @@ class Stages(Session):
             self._settings["anabranch.cached"] = ",".join(links)
 
     def run(self, tasks: Sequence[Task]) -> Generator[Done, None, None]:
-        folder, files, given = self._jobs.new_folder(), dict[int, tuple[str, int]](), 0
+        folder = self._jobs.new_folder()
+        files: dict[int, tuple[str, int]] = {}  # the path and size of each finished task's output
+        given = 0
         job = self._submit(folder, tasks)
         try:
             while given < len(tasks):

@@ -17,7 +17,7 @@ from anabranch.base.system.scratch import Scratch
 from anabranch.engines.mapreduce import installation
 from anabranch.engines.mapreduce.worker import read_count, read_framed
 
-_IMPATIENT = {
+_FEW_RETRIES = {
     "ipc.client.connect.max.retries": 3,
     "ipc.client.connect.max.retries.on.timeouts": 1,
     "yarn.resourcemanager.connect.max-wait.ms": 20_000,
@@ -69,7 +69,7 @@ class Submitter:
                 process_group=watchdog.group,
             )
         stack.callback(self._end)
-        framework, self.home, machines = self.texts("start", *pairs(_IMPATIENT | dict(settings)))
+        framework, self.home, machines = self.texts("start", *pairs(_FEW_RETRIES | dict(settings)))
         self.is_local, self.machines = framework == "local", int(machines)
 
     @property

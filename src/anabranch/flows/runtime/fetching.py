@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch.base.errors import ReadError, UnavailableError
-from anabranch.connectors.following import PollResult, Positions
+from anabranch.connectors.following import PollResult, Positions, open_follower
 from anabranch.connectors.source import Place, SourceBatch
 from anabranch.flows.runtime.supply import ReaderInput, reading_name
 from anabranch.vats.supplies import supplied
@@ -40,7 +40,7 @@ def fetch(
             if follower is None:
                 if positions is None:
                     return None
-                follower = reading.source.follower(reading.share, positions)
+                follower = open_follower(reading.source, reading.share, positions)
             on_error.callback(follower.close)
             follower.committed()
             polled = follower.poll(count, reading.patience)

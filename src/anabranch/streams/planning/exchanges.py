@@ -37,7 +37,7 @@ class Exchange(Feed):
         self.size = sum(stage.feed.size for stage in upstream)
 
 
-class Blocking(Exchange):
+class BlockingExchange(Exchange):
     """Its tasks are known once all upstream tasks are done."""
 
     blocking = True
@@ -58,7 +58,7 @@ class Blocking(Exchange):
         yield tasks or []
 
 
-class ShuffleExchange(Blocking):
+class ShuffleExchange(BlockingExchange):
     """Each task gets a run of buckets from every upstream task.
 
     With two sides, the inlet is told how many of its inputs are the first side's.
@@ -92,7 +92,7 @@ class ShuffleExchange(Blocking):
         return tasks
 
 
-class Gather(Blocking):
+class GatherExchange(BlockingExchange):
     """One task gets the output of all upstream tasks, even if there were none."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Gather(Blocking):
         ]
 
 
-class Positioned(Blocking):
+class PositionExchange(BlockingExchange):
     """Reads kept blocks again, telling each task where in the stream its records lie."""
 
     inlet = staticmethod(inlets.from_blocks)
@@ -125,7 +125,7 @@ class Positioned(Blocking):
         ]
 
 
-class Ranged(Blocking):
+class RangeExchange(BlockingExchange):
     """Reads kept blocks again, with bounds that cut their sampled sort keys into even ranges."""
 
     inlet = staticmethod(inlets.from_blocks)
@@ -138,7 +138,8 @@ class Ranged(Blocking):
         except Exception as error:
             error.add_note(f"In the step {self.label}")
             raise
-        buckets, total = buckets_for(self.size), sum(weight for _, weight in samples)
+        buckets = buckets_for(self.size)
+        total = sum(weight for _, weight in samples)
         bounds: list[Any] = []
         seen = 0
         for key, weight in samples:
@@ -155,7 +156,7 @@ class Ranged(Blocking):
 _Slice = tuple[TaskResult, int, int]
 
 
-class Sliced(Exchange):
+class SliceExchange(Exchange):
     """Takes part of the upstream records, running no more upstream tasks than it has to."""
 
     inlet = staticmethod(inlets.from_blocks)
@@ -178,7 +179,7 @@ class Sliced(Exchange):
                 yield from inlets.sliced(result.codec, result.frames(), start, stop)
 
 
-class Skipped(Sliced):
+class SkipExchange(SliceExchange):
     def _slices(self, job: StageRunner, paced: bool) -> Iterator[list[_Slice]]:
         left = self._count
         for results in job.waves_of_results(self.upstream, paced=paced):
@@ -190,8 +191,8 @@ class Skipped(Sliced):
             yield slices
 
 
-class Limited(Sliced):
-    """Each task of a wave stops at what the whole wave lacked, since it cannot know the others."""
+class LimitExchange(SliceExchange):
+    """Each task of a wave may give all the records still needed, since it cannot see the others."""
 
     def __init__(self, label: Label, upstream: Sequence[Stage], count: int) -> None:
         super().__init__(label, upstream, count)

@@ -37,23 +37,23 @@ class SourceFeed(Feed):
     def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         numbered = enumerate(self._partitions)
         if isinstance(self._partitions, Sequence):
-            return iter([share_out(list(numbered), self.source, stage)])
-        return as_they_come(numbered, self.source, stage, paced)
+            return iter([assign_partitions(list(numbered), self.source, stage)])
+        return assign_lazily(numbered, self.source, stage, paced)
 
     def readable_by(self, engine: Engine) -> bool:
         return engine.reaches(self.source.scope)
 
 
 def task_count(stage: Stage, size: int) -> int:
-    """Several tasks for each worker even out the load. But each task of a by-key stage builds and
-    sends its own table, so there bulk input, whose cost follows its bytes, gets one."""
+    """Several tasks for each worker even out the load. A by-key stage with large input gets only
+    one for each worker, because each of its tasks builds and sends a table of its own."""
     wanted = stage.engine.parallelism()
     if not stage.end.merges or size < wanted * _BULK:
         wanted *= stage.engine.tasks_per_worker
     return wanted * max(1, round(size / TASK_SIZE / wanted))
 
 
-def share_out(partitions: list[tuple[Any, Any]], source: Source[Any], stage: Stage) -> Wave:
+def assign_partitions(partitions: list[tuple[Any, Any]], source: Source[Any], stage: Stage) -> Wave:
     """Cut (identity, partition) pairs into runs of about equal size."""
     sizes = [source.size(partition) for _, partition in partitions]
     count = task_count(stage, sum(sizes))
@@ -67,22 +67,24 @@ def share_out(partitions: list[tuple[Any, Any]], source: Source[Any], stage: Sta
     return [Assignment((run,)) for run in runs.values()]
 
 
-def as_they_come(
+def assign_lazily(
     partitions: Iterable[tuple[Any, Any]], source: Source[Any], stage: Stage, paced: bool
 ) -> Iterator[Wave]:
     """Make waves from partitions that may never end, holding few of them at a time."""
     workers = stage.engine.parallelism()
     most = _PARTITIONS_AHEAD * workers
-    wanted, size = 1 if paced else most, 0
+    wanted = 1 if paced else most
+    size = 0
     some: list[tuple[Any, Any]] = []
     try:
         for partition in partitions:
             some.append(partition)
             size += source.size(partition[1])
             if len(some) >= wanted or size > min(workers, 8) * _BYTES_AHEAD:
-                yield share_out(some, source, stage)
-                wanted, size, some = min(most, 2 * wanted), 0, []
+                yield assign_partitions(some, source, stage)
+                wanted = min(most, 2 * wanted)
+                size, some = 0, []
     except Exception:
-        yield share_out(some, source, stage)  # a limit may be met before the failure
+        yield assign_partitions(some, source, stage)  # a limit may be met before the failure
         raise
-    yield share_out(some, source, stage)
+    yield assign_partitions(some, source, stage)

@@ -11,7 +11,7 @@ from anabranch.connectors.source import BatchSource, SourceBatch
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Label
 from anabranch.streams.planning.exchanges import Exchange
-from anabranch.streams.planning.feeds import as_they_come, share_out
+from anabranch.streams.planning.feeds import assign_lazily, assign_partitions
 from anabranch.streams.planning.pieces import FilePiece, Pieces, from_pieces
 from anabranch.streams.planning.stages import Batches, Stage, StageRunner, Wave
 from anabranch.streams.tasks import inlets
@@ -60,10 +60,10 @@ class ThroughFiles(Exchange):
         for results in job.waves_of_results(self.upstream, (folder,), paced=paced):
             spans = [span for result in results for span in result.summary]
             pieces = [(tag, FilePiece(folder / name, *rest)) for tag, name, *rest in spans]
-            yield share_out(pieces, Pieces(), stage)
+            yield assign_partitions(pieces, Pieces(), stage)
 
 
-class Carried(BatchSource[Any]):
+class RecordsInTask(BatchSource[Any]):
     """Records that travel inside their task."""
 
     def partitions(self) -> list[Any]:
@@ -83,13 +83,13 @@ class ThroughClient(Exchange):
 
     def __init__(self, label: Label, upstream: Sequence[Stage], route: Route) -> None:
         super().__init__(label, f"receive ({route.description})", upstream)
-        self.inlet = partial(inlets.from_source, Carried())
+        self.inlet = partial(inlets.from_source, RecordsInTask())
 
     def direct(self, job: StageRunner, paced: bool) -> Batches:
         return job.batches(self.upstream, paced=True)
 
     def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
-        return as_they_come(_parts(self.direct(job, paced)), Carried(), stage, paced)
+        return assign_lazily(_parts(self.direct(job, paced)), RecordsInTask(), stage, paced)
 
 
 def _parts(batches: Batches) -> Iterator[tuple[Any, list[Any]]]:
@@ -98,9 +98,15 @@ def _parts(batches: Batches) -> Iterator[tuple[Any, list[Any]]]:
     part: list[Any] = []
     for identity, records in batches:
         if part and (identity != current or weight > _PART):
-            yield (current, "part", number) if number else current, part
-            number, weight, part = number + 1 if identity == current else 0, 0, []
-        current, weight = identity, weight + weigh(records, sample=4)
+            yield _part_identity(current, number), part
+            number = number + 1 if identity == current else 0
+            weight, part = 0, []
+        current = identity
+        weight += weigh(records, sample=4)
         part += records
     if part:
-        yield (current, "part", number) if number else current, part
+        yield _part_identity(current, number), part
+
+
+def _part_identity(partition: Any, number: int) -> Any:
+    return (partition, "part", number) if number else partition

@@ -21,7 +21,7 @@ from anabranch.streams.time.windows import Grid, Windows, read_time
 _FIRST, _SECOND = itemgetter(0), itemgetter(1)
 
 
-def screens(step: plan.Step) -> Sequence[plan.Step]:
+def divert_checks(step: plan.Step) -> Sequence[plan.Step]:
     """Give the steps that divert, ahead of this one, what it could not divert itself."""
     found = (
         by_time_and_key(step) if isinstance(step, plan.WindowedStep | plan.StatefulMapStep) else []
@@ -114,7 +114,8 @@ def _without_key(result: Any) -> Any:
 
 
 def _sessions(windows: Windows, folding: SessionFolding, group: Any) -> Iterator[Any]:
-    (key, stamped), sessions = group, list[OpenSession]()
+    key, stamped = group
+    sessions: list[OpenSession] = []
     for number, (seconds, _, _, record) in enumerate(stamped):
         folding.take(sessions, (seconds, seconds + windows.size), number, record)
     for start, end, result in folding.results(sessions):

@@ -19,16 +19,16 @@ from anabranch.streams.collecting.reductions import First
 from anabranch.streams.engine import Chooser, Engine, Situation
 from anabranch.streams.plan import Label, Plan, RecordStep
 from anabranch.streams.planning.exchanges import (
-    Gather,
-    Limited,
-    Positioned,
-    Ranged,
+    GatherExchange,
+    LimitExchange,
+    PositionExchange,
+    RangeExchange,
     ShuffleExchange,
-    Skipped,
+    SkipExchange,
 )
 from anabranch.streams.planning.feeds import SourceFeed
 from anabranch.streams.planning.handoff import ThroughClient, ThroughFiles, negotiate
-from anabranch.streams.planning.lowering import lowered, screens
+from anabranch.streams.planning.lowering import divert_checks, lowered
 from anabranch.streams.planning.pieces import EngineSource
 from anabranch.streams.planning.stages import Feed, Stage, StageEnd, StageRunner
 from anabranch.streams.planning.tee import Branch, Fork
@@ -38,8 +38,8 @@ from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks import inlets, outlets
 
 
-class Pipe(NamedTuple):
-    """A stage that has no end yet."""
+class OpenStage(NamedTuple):
+    """A stage that has no end yet. A flow calls these its pipes."""
 
     engine: Engine
     feed: Feed
@@ -49,12 +49,12 @@ class Pipe(NamedTuple):
     def end(self, end: StageEnd, branch: int | None = None) -> Stage:
         return Stage(self.engine, self.feed, self.steps, end, branch, self.reason)
 
-    def before_handoff(self) -> "Pipe":
+    def before_handoff(self) -> "OpenStage":
         """If this would only receive from another engine, give the pipe that would send."""
         if self.steps or not isinstance(self.feed, ThroughClient | ThroughFiles):
             return self
         (sender,) = self.feed.upstream
-        return Pipe(sender.engine, sender.feed, sender.steps, sender.reason)
+        return OpenStage(sender.engine, sender.feed, sender.steps, sender.reason)
 
     def route(self, engine: Engine) -> Literal["none", "storage", "client"]:
         pipe = self.before_handoff()
@@ -62,30 +62,30 @@ class Pipe(NamedTuple):
             return "none"
         return "client" if negotiate(pipe.engine, engine).through_client else "storage"
 
-    def on(self, engine: Engine) -> "Pipe":
+    def on(self, engine: Engine) -> "OpenStage":
         """Continue on `engine`, with a stage on this one only if there is work for it."""
         if engine is self.engine:
             return self
         pipe = self.before_handoff()
         if pipe.route(engine) == "none":
-            return pipe if engine is pipe.engine else Pipe(engine, pipe.feed)
+            return pipe if engine is pipe.engine else OpenStage(engine, pipe.feed)
         label, route = pipe.feed.label, negotiate(pipe.engine, engine)
         if route.through_client:
             sender = pipe.end(StageEnd(label, f"send to {engine}", outlets.Deliver))
-            return Pipe(engine, ThroughClient(label, [sender], route))
+            return OpenStage(engine, ThroughClient(label, [sender], route))
         sender = pipe.end(StageEnd(label, f"write for {engine}", outlets.Save))
-        return Pipe(engine, ThroughFiles(label, [sender], route))
+        return OpenStage(engine, ThroughFiles(label, [sender], route))
 
 
 class Flow(NamedTuple):
-    """Where planning stands: concatenated pipes, and the engine of the next step."""
+    """The state of planning: an open stage for each concatenated stream, and the next engine."""
 
     engine: Engine
-    pipes: list[Pipe]
+    pipes: list[OpenStage]
 
     @classmethod
     def of(cls, engine: Engine, feed: Feed, *steps: RecordStep) -> "Flow":
-        return cls(engine, [Pipe(engine, feed, steps)])
+        return cls(engine, [OpenStage(engine, feed, steps)])
 
     @property
     def size(self) -> int:
@@ -112,8 +112,11 @@ class Flow(NamedTuple):
 
     def short_circuited(self, can_end_it: Callable[[Engine], bool]) -> "Flow":
         """Before a terminal: leave out stages that would only pass records on."""
-        senders = ((pipe, pipe.before_handoff()) for pipe in self.pipes)
-        return Flow(self.engine, [s if can_end_it(s.engine) else pipe for pipe, s in senders])
+        pipes = []
+        for pipe in self.pipes:
+            sender = pipe.before_handoff()
+            pipes.append(sender if can_end_it(sender.engine) else pipe)
+        return Flow(self.engine, pipes)
 
     def then(self, step: RecordStep) -> "Flow":
         return Flow(self.engine, [p._replace(steps=(*p.steps, step)) for p in self.pipes])
@@ -147,7 +150,7 @@ def _flow(whole: Plan, inherited: Engine | None) -> Flow:
             continue
         if chooser and not any(pipe.steps or pipe.reason for pipe in flow.pipes):
             flow = flow.chosen_by(chooser)
-        flow = reduce(_after, [*screens(step), step], flow)
+        flow = reduce(_after, [*divert_checks(step), step], flow)
     return flow
 
 
@@ -167,7 +170,7 @@ def _queried(whole: Plan, segment: Segment, inherited: Engine | None) -> Flow:
     engine, rest = segment.engine, whole.steps[segment.stop :]
     assert isinstance(engine, PlanEngine)
     query = engine.query(whole._replace(steps=whole.steps[: segment.stop]), inherited)
-    flow = Flow(engine, [Pipe(resolve("inline"), QueryFeed(whole.label, query))])
+    flow = Flow(engine, [OpenStage(resolve("inline"), QueryFeed(whole.label, query))])
     if rest or inherited not in (None, engine):
         flow.require_end(rest[0].label if rest else whole.label)
     return flow
@@ -237,7 +240,9 @@ def _after(flow: Flow, step: plan.Step) -> Flow:
         case plan.SortedStep():
             return _sorted(flow, step)
         case plan.RepartitionStep():
-            kept = Positioned(label, "records", flow.end(StageEnd(label, "count", outlets.Keep)))
+            kept = PositionExchange(
+                label, "records", flow.end(StageEnd(label, "count", outlets.Keep))
+            )
             end = StageEnd(label, "shuffle by position", outlets.ScatterByPosition)
             sides = [Flow.of(engine, kept).end(end)]
             shuffle = ShuffleExchange(
@@ -246,10 +251,10 @@ def _after(flow: Flow, step: plan.Step) -> Flow:
             return Flow.of(engine, shuffle)
         case plan.LimitStep():
             end = StageEnd(label, f"keep at most {step.count}", outlets.Keep)
-            return Flow.of(engine, Limited(label, flow.end(end), step.count))
+            return Flow.of(engine, LimitExchange(label, flow.end(end), step.count))
         case plan.SkipStep():
             stages = flow.end(StageEnd(label, "count", outlets.Keep))
-            return Flow.of(engine, Skipped(label, stages, step.count))
+            return Flow.of(engine, SkipExchange(label, stages, step.count))
     raise AssertionError(step)
 
 
@@ -271,7 +276,7 @@ def _sorted(flow: Flow, step: plan.SortedStep) -> Flow:
         StageEnd(label, "sample sort keys", outlet_with(outlets.KeepAndSample, step.key))
     )
     end = StageEnd(label, "shuffle by range", outlet_with(outlets.ScatterByRange, step.reverse))
-    scattered = Flow.of(flow.engine, Ranged(label, "records", sampled)).end(end)
+    scattered = Flow.of(flow.engine, RangeExchange(label, "records", sampled)).end(end)
     inlet = partial(inlets.in_order, step.reverse)
     return Flow.of(flow.engine, ShuffleExchange(label, label.text, inlet, [scattered]))
 
@@ -309,4 +314,4 @@ def collected(
             flow.engine, ShuffleExchange(label, description, inlet, [stages], buckets=buckets)
         )
     inlet = partial(inlets.combined, collector)
-    return Flow.of(flow.engine, Gather(label, description, inlet, stages))
+    return Flow.of(flow.engine, GatherExchange(label, description, inlet, stages))

@@ -6,7 +6,7 @@ from typing import Any
 from anabranch.base.errors import UsageError
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Label
-from anabranch.streams.planning.exchanges import Blocking
+from anabranch.streams.planning.exchanges import BlockingExchange
 from anabranch.streams.planning.pieces import EngineSource
 from anabranch.streams.planning.stages import Assignment, Feed, Stage, StageRunner, Wave
 from anabranch.streams.tasks import inlets
@@ -21,7 +21,7 @@ class Branch(EngineSource):
     def feed(self, label: Label) -> Feed:
         if self._fork is None:
             raise UsageError("The stream that tee gives to through= cannot be run, or used twice.")
-        return _Again(self._fork)
+        return _BranchFeed(self._fork)
 
     def partitions(self) -> list[Any]:
         return []
@@ -30,7 +30,7 @@ class Branch(EngineSource):
         return []
 
 
-class Fork(Blocking):
+class Fork(BlockingExchange):
     """Feeds the main line, after it has had the branch written."""
 
     inlet = staticmethod(inlets.from_blocks)
@@ -53,7 +53,7 @@ class Fork(Blocking):
         return self.blocks(job)
 
 
-class _Again(Blocking):
+class _BranchFeed(BlockingExchange):
     inlet = staticmethod(inlets.from_blocks)
 
     def __init__(self, fork: Fork) -> None:

@@ -9,8 +9,8 @@ from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import Sink
 from anabranch.streams.engine import Chooser, Engine
 from anabranch.streams.plan import Label, Plan, WithEngineStep
-from anabranch.streams.planning.feeds import as_they_come
-from anabranch.streams.planning.handoff import Carried
+from anabranch.streams.planning.feeds import assign_lazily
+from anabranch.streams.planning.handoff import RecordsInTask
 from anabranch.streams.planning.pieces import EngineSource
 from anabranch.streams.planning.stages import Batches, Feed, Stage, StageRunner, Wave
 from anabranch.streams.registry import resolve, resolve_choice
@@ -78,11 +78,11 @@ class QueryFeed(Feed):
 
     def __init__(self, label: Label, query: Query) -> None:
         self.label, self.description, self.endless = label, str(query), query.endless
-        self.inlet, self._query = partial(inlets.from_source, Carried()), query
+        self.inlet, self._query = partial(inlets.from_source, RecordsInTask()), query
 
     def direct(self, job: StageRunner, paced: bool) -> Batches:
         return ((0, records) for records in job.close_at_end(self._query.run(job)))
 
     def waves(self, job: StageRunner, stage: Stage, paced: bool) -> Iterator[Wave]:
         parts = enumerate(records for _, records in self.direct(job, paced))
-        return as_they_come(parts, Carried(), stage, paced)
+        return assign_lazily(parts, RecordsInTask(), stage, paced)

@@ -98,7 +98,7 @@ class BatchJob(StageRunner):
             cause, context = error.error.__cause__, error.error.__context__
             try:
                 raise error.error
-            finally:  # as it was raised in the task, not as a consequence of its carrier
+            finally:  # as it was raised in the task, not as a consequence of TaskFailedError
                 error.error.__context__ = context if cause is None else cause
 
     def output(self, sink: Sink[Any]) -> SinkOutput:
@@ -151,12 +151,14 @@ class BatchJob(StageRunner):
         tasks = []
         for for_inlet, inputs, for_outlet in wave:
             rows = [given.rows for given in inputs]
-            given_to = for_inlet, for_outlet + arguments
-            work = Work(stage.number, *given_to, rows, outputs, in_report, next(self._numbers))
+            for_outlet += arguments
+            number = next(self._numbers)
+            work = Work(stage.number, for_inlet, for_outlet, rows, outputs, in_report, number)
             tasks.append(Task(codec.dumps(work), [given.block for given in inputs], outputs))
         if stage.engine not in self._sessions:
             self._sessions[stage.engine] = stage.engine.open(program)
-        session, figures = self._sessions[stage.engine], self._report.stages[stage.number - 1]
+        session = self._sessions[stage.engine]
+        figures = self._report.stages[stage.number - 1]
         figures.tasks = figures.tasks_done + len(tasks)
         since = time.perf_counter()
         try:

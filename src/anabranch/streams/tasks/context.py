@@ -88,18 +88,18 @@ class TaskContext:
             self.report.early.setdefault(output, []).append(frame)
         else:
             self.report.outputs[output] += frame.rows
-            with self._engines_part():
+            with self._noting_engine_errors():
                 self._emit(output, frame)
 
     def receive(self, block: Iterable[Frame], rows: int | None) -> Iterator[Frame]:
-        return checked(self._moving(block), rows)
+        return checked(self._frames_from_engine(block), rows)
 
-    def _moving(self, block: Iterable[Frame]) -> Iterator[Frame]:
-        with self._engines_part():
+    def _frames_from_engine(self, block: Iterable[Frame]) -> Iterator[Frame]:
+        with self._noting_engine_errors():
             yield from block
 
     @contextlib.contextmanager
-    def _engines_part(self) -> Iterator[None]:
+    def _noting_engine_errors(self) -> Iterator[None]:
         """An error in moving a block is the engine's own, to retry or report."""
         try:
             yield

@@ -90,8 +90,11 @@ class Program:
 def _run(
     stages: Mapping[int, StageCode], context: TaskContext, work: Work, inputs: Inputs
 ) -> TaskReport:
-    stage, outlet, outer = stages[work.stage], None, task_number.set(work.task)
-    nested, in_task.active = getattr(in_task, "active", False), True
+    stage = stages[work.stage]
+    outlet = None
+    outer = task_number.set(work.task)
+    nested = getattr(in_task, "active", False)
+    in_task.active = True
     try:
         with context.blaming(stage.outlet_label):
             outlet = stage.outlet(context, stage.outlet_label, *work.outlet_arguments)

@@ -7,7 +7,7 @@ ordinary character elsewhere. So counting quotes is not enough.
 import re
 
 from anabranch.base.sizes import KB
-from anabranch.connectors.files.lines import TextFile
+from anabranch.connectors.files.textfile import TextFile
 
 FIRST_REACH = 64 * KB
 

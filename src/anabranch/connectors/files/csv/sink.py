@@ -9,7 +9,8 @@ from typing import IO, Any, NamedTuple
 from anabranch.base.errors import WriteError
 from anabranch.base.system.locations import PathLike
 from anabranch.connectors.files.csv.source import allow_fields_of, check_delimiter
-from anabranch.connectors.files.output import FileSink, Part, PartWriter, copy_bytes
+from anabranch.connectors.files.output import FileSink
+from anabranch.connectors.files.parts import Part, PartWriter, copy_bytes
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
 from anabranch.connectors.source import BATCH
 

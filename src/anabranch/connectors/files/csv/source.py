@@ -12,7 +12,8 @@ from anabranch.connectors.files.csv.cells import CellTypes, Converter
 from anabranch.connectors.files.csv.layout import Options, find_layout
 from anabranch.connectors.files.csv.quotes import Quotes
 from anabranch.connectors.files.finding import Paths
-from anabranch.connectors.files.lines import END, MAX_LINE, BadLine, ByteRange, LineSource, TextFile
+from anabranch.connectors.files.lines import LineSource
+from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, TextFile
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import Place, SourceBatch
 

@@ -1,0 +1,151 @@
+"""What a batch job and a workflow share in writing files: the target, and the format's parts."""
+
+import contextlib
+import importlib
+import io
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple, TypeVar
+
+from anabranch.base.errors import OutputExistsError, WriteError
+from anabranch.base.sizes import MB
+from anabranch.base.system.locations import Location, PathLike, Reach
+from anabranch.connectors.files.finding import INCOMPLETE
+from anabranch.connectors.sink import Sink
+
+T = TypeVar("T")
+
+_OURS = re.compile(rf"part-\d+\.\w+|{INCOMPLETE}|\.DS_Store")
+
+
+class Part(NamedTuple):
+    location: Location
+    shape: Any
+    """What the format needs to know of it, such as its columns."""
+
+
+class PartWriter(ABC):
+    """Encodes records into one open file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+
+    @abstractmethod
+    def write(self, records: Sequence[Any]) -> None: ...
+
+    def finish(self) -> Any:
+        """Write what is pending, and give the part's shape."""
+        return None
+
+
+class FileOutput(Sink[T]):
+    """A path and a format. `FileSink` adds the commit, and `appending` a workflow's writes."""
+
+    suffix: str
+    appendable = True
+    """Whether bytes added to a file's end can add records to it."""
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._target, self._overwrite = Location.of(path, storage_options), overwrite
+        self._named_as_folder = os.fspath(path).endswith("/") or "." not in self._target.name
+
+    @abstractmethod
+    def part_writer(self, file: IO[bytes]) -> PartWriter: ...
+
+    def common_shape(self, shapes: list[Any]) -> Any:
+        """Give the one shape that every part must have in the output."""
+        return None
+
+    def is_ready(self, part: Part, shape: Any) -> bool:
+        """Can the part go into a folder as it is?"""
+        return bool(part.shape == shape)
+
+    def join(self, parts: list[Part], shape: Any, file: IO[bytes]) -> None:
+        """Write the parts, of which there may be none, as one file of the given shape."""
+        for part in parts:
+            with part.location.open() as source:
+                copy_bytes(source, file)
+
+    def encode_more(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
+        """Give the bytes that add records to a file, and the next `memo`, at first None."""
+        self.part_writer(file := io.BytesIO()).write(records)
+        return file.getvalue(), memo
+
+    def __str__(self) -> str:
+        return str(self._target)
+
+    @property
+    def scope(self) -> Reach:
+        return self._target.scope
+
+    @property
+    def destination(self) -> str:
+        return self.resolved_target().path.rstrip("/")
+
+    def resolved_target(self) -> Location:
+        """Write through a link, as open() would, and stage on the disk that it leads to."""
+        return (
+            Location(os.path.realpath(self._target.path)) if self._target.is_local else self._target
+        )
+
+    def writes_folder(self, target: Location) -> bool:
+        return self._named_as_folder or target.is_folder()
+
+    def check_target(self, target: Location) -> None:
+        """Raise if something is there that this sink may not replace."""
+        if target.is_folder():
+            names = target.children()
+            if foreign := [name for name in names if not _OURS.fullmatch(name)]:
+                raise OutputExistsError(
+                    f"{self} is a folder that holds {foreign[0]!r}, which a sink did not write, "
+                    "so it is never replaced.\nChoose a new folder, or name a file."
+                )
+            taken = bool(names)
+        else:
+            taken = target.exists()
+            if taken and self._named_as_folder:
+                raise OutputExistsError(
+                    f"{self} exists and is not a folder, but a path without an extension is "
+                    "written as one.\nChoose another path."
+                )
+        if taken and not self._overwrite:
+            raise OutputExistsError(already_exists(self._target))
+
+    def write_parts(
+        self, parts: list[Part], shape: Any, location: Location, compression: str | None
+    ) -> Location:
+        with location.open("wb") as file:
+            if compression:
+                with importlib.import_module(compression).open(file, "wb") as packed:
+                    self.join(parts, shape, packed)
+            else:
+                self.join(parts, shape, file)
+        location.sync()
+        return location
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Turn an OSError into a WriteError that names this sink."""
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, WriteError):
+                raise
+            raise WriteError(f"{self} cannot be written: {error}") from error
+
+
+def copy_bytes(source: IO[bytes], target: IO[bytes]) -> None:
+    while data := source.read(MB):
+        target.write(data)
+
+
+def already_exists(target: Location) -> str:
+    return f"{target} already exists.\nPass overwrite=True to the sink to replace it."
