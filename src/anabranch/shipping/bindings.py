@@ -57,6 +57,7 @@ class Names(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def names_in(code: types.CodeType) -> Names:
+    """Give the names that the code uses, with those of the functions nested in it."""
     by_operation: dict[str, set[str]] = {}
     for instruction in dis.get_instructions(code):
         if instruction.opname.endswith(("_GLOBAL", "_NAME", "_DEREF")):
@@ -78,7 +79,7 @@ def globals_read(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _needs_its_module(function: types.FunctionType, seen: set[object]) -> bool:
-    """Would a copy behave differently, by parting from state or a sentinel in its module?"""
+    """Would a copy behave differently, for not sharing its module's state or sentinels?"""
     seen.add(function)
     names = names_in(function.__code__)
     if names.globals_assigned or names.globals_read & {"globals", "eval", "exec"}:
@@ -128,6 +129,14 @@ class _Snapshot:
             self._functions.setdefault(cached, again)
         return self._functions[cached]
 
+    def _cell_for(self, cell: types.CellType, *, is_assigned: bool) -> types.CellType:
+        """A variable that the function assigns is state, and an empty one is not bound yet.
+
+        Both stay shared with the original. Any other gets a new cell.
+        """
+        stays_shared = is_assigned or is_empty(cell)
+        return self._cells.setdefault(id(cell), cell if stays_shared else types.CellType())
+
     def _copy_function(self, function: types.FunctionType) -> types.FunctionType:
         code, defined = function.__code__, function.__globals__
         names = names_in(code)
@@ -136,12 +145,7 @@ class _Snapshot:
         )
         old_cells = function.__closure__ or ()
         cells = tuple(
-            # A variable that the function itself assigns is state, and an empty one is not
-            # bound yet. Both stay shared.
-            self._cells.setdefault(
-                id(cell),
-                cell if name in names.cells_assigned or is_empty(cell) else types.CellType(),
-            )
+            self._cell_for(cell, is_assigned=name in names.cells_assigned)
             for name, cell in zip(code.co_freevars, old_cells, strict=True)
         )
         copy = types.FunctionType(code, module, function.__name__, None, cells)

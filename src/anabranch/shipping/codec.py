@@ -1,8 +1,7 @@
 """Turn code and records into bytes for another process of the same job, and back.
 
-This is cloudpickle with two additions. A class that cannot be imported, such as one of `__main__`,
-keeps its identity: it travels under a token, and a process that has the class uses its own,
-untouched. And what cannot be pickled is named by its path.
+This is cloudpickle with two additions. A class that cannot be imported keeps its identity (see
+`class_tokens`), and an error names the object that cannot be pickled (see `culprit`).
 """
 
 import functools
@@ -22,9 +21,10 @@ from anabranch.base.usercode import is_importable
 from anabranch.shipping import class_tokens, hints, module_settings
 from anabranch.shipping.bindings import CACHED_FUNCTION, originals
 from anabranch.shipping.class_tokens import needs_token, process_of, token_of
-from anabranch.shipping.culprit import find_culprit
+from anabranch.shipping.culprit import find_culprit, pickling_error
 
 Parts = Sequence[tuple[str, object]]
+"""What an error may blame, each under the name that the user knows it by."""
 
 _CODE = (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION)
 
@@ -39,7 +39,7 @@ class Codec:
         self._packed: dict[type, tuple[str, str, bytes]] = {}
 
     def pack(self, code: object, parts: Parts, *, whole_job: bool = True) -> bytes:
-        """Pickle functions with all that they capture. `parts` names what an error may blame."""
+        """Pickle functions with all that they capture."""
         try:
             try:
                 return self._pack(code, CodePickler, whole_job)
@@ -61,6 +61,7 @@ class Codec:
         return code
 
     def dumps(self, records: object) -> bytes:
+        """Pickle records. A class that needs a token is pickled once, and those bytes reused."""
         file = io.BytesIO()
         try:
             _RecordPickler(file, self).dump(records)
@@ -71,42 +72,48 @@ class Codec:
         return file.getvalue()
 
     def loads(self, data: bytes) -> Any:
-        return stored.ReplacingUnpickler(data, _class_of_job, self._find_class).load()
+        return stored.ReplacingUnpickler(data, _class_of_job, self.find_class).load()
 
-    def _pack(self, code: object, kind: "type[CodePickler]", whole_job: bool) -> bytes:
-        file = io.BytesIO()
-        pickler = kind(file)
-        pickler.dump(code)
-        met = pickler.met[:]
-        pickler.dump([(token_of(cls), cls) for cls in met if needs_token(cls)])
-        pickler.dump(module_settings.settings_of(met, self._dump_setting) if whole_job else [])
-        return file.getvalue()
-
-    def _dump_setting(self, value: object, met: list[Any]) -> bytes:
-        pickler = _RecordPickler(file := io.BytesIO(), self)
-        pickler.dump(value)
-        met += pickler.met
-        return file.getvalue()
-
-    def _describe_class(self, cls: type) -> tuple[str, str, bytes]:
+    def describe_class(self, cls: type) -> tuple[str, str, bytes]:
+        """Give the arguments for `find_class`: the token, the name and the pickled class."""
         if cls not in self._packed:
             data = self.pack(cls, [(f"The class {cls.__name__}", cls)], whole_job=False)
             self._packed[cls] = (token_of(cls), _name(cls), data)
         return self._packed[cls]
 
-    def _find_class(self, token: str, name: str, data: bytes) -> type:
+    def find_class(self, token: str, name: str, data: bytes) -> type:
+        """Give the class that a record refers to. `data` is loaded only if we lack the class."""
         if token not in self._by_token:
             # A warm worker may hold the class as an earlier job left it, so it loads it afresh.
             cls = None if self._in_worker else class_tokens.own_class(token)
-            self._by_token[token] = cls or self._namesake(token, name) or self.unpack(data)
+            self._by_token[token] = (
+                cls or self._class_of_same_name(token, name) or self.unpack(data)
+            )
         cls = self._by_token[token]
         if self._in_worker and class_tokens.has_token(cls, token):
             self._packed.setdefault(cls, (token, name, data))
         return cls
 
-    def _namesake(self, token: str, name: str) -> type | None:
+    def _pack(self, code: object, pickler_class: "type[CodePickler]", whole_job: bool) -> bytes:
+        file = io.BytesIO()
+        pickler = pickler_class(file)
+        pickler.dump(code)
+        code_seen = pickler.code_seen[:]
+        pickler.dump([(token_of(cls), cls) for cls in code_seen if needs_token(cls)])
+        settings = module_settings.settings_of(code_seen, self._dump_setting) if whole_job else []
+        pickler.dump(settings)
+        return file.getvalue()
+
+    def _dump_setting(self, value: object, code_seen: list[Any]) -> bytes:
+        pickler = _RecordPickler(file := io.BytesIO(), self)
+        pickler.dump(value)
+        code_seen += pickler.code_seen
+        return file.getvalue()
+
+    def _class_of_same_name(self, token: str, name: str) -> type | None:
         """For a class of `__main__` that an earlier run saved, this run's class of that name."""
-        cls = (self._by_name if self._in_worker else _classes_of_main()).get(name)
+        by_name = self._by_name if self._in_worker else _classes_of_main()
+        cls = by_name.get(name)
         if cls is None or not name.startswith("__main__:"):
             return None
         is_from_another_run = process_of(token_of(cls)) != process_of(token)
@@ -135,6 +142,11 @@ def _register(function: Any, registry: dict[type, Any]) -> None:
         function.register(kind, implementation)
 
 
+def _reduce_single_dispatch(function: Any) -> tuple[Any, ...]:
+    registry = dict(function.registry)
+    return functools.singledispatch, (function.__wrapped__,), registry, None, None, _register
+
+
 def _reduce_cached_property(attribute: Any) -> tuple[Any, ...]:
     """Before Python 3.12 it holds a lock."""
     return functools.cached_property, (attribute.func,), {"attrname": attribute.attrname}
@@ -146,12 +158,14 @@ def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
 
 
 def _class_of_job(token: str, name: str, data: bytes) -> type:
-    """Stands in a pickle for `Codec._find_class`."""
-    return Codec()._find_class(token, name, data)
+    """Stands in a pickle for `Codec.find_class`."""
+    return Codec().find_class(token, name, data)
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+    """cloudpickle, taught our stored names, cached functions and the newer typing objects."""
+
+    def __init__(self, file: io.BytesIO, protocol: int = 5) -> None:
         # cloudpickle's ChainMap would cost two failed look-ups in Python for each instance.
         self.dispatch_table = {}
         for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
@@ -159,24 +173,17 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dispatch_table[types.CodeType] = _reduce_code
         self.dispatch_table[functools.cached_property] = _reduce_cached_property
         self.dispatch_table.update(hints.REDUCERS)
-        super().__init__(file, protocol=5)
-        self.met: list[Any] = []
+        super().__init__(file, protocol)
+        self.code_seen: list[Any] = []
         """The functions, classes and modules that were pickled."""
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, _CODE):
-            self.met.append(thing)
+            self.code_seen.append(thing)
         if isinstance(thing, stored.PICKLED_BY_NAME) and (name := stored.name_of(thing)):
             return stored.find, (name,)
         if _is_single_dispatch(thing) and not is_importable(thing):
-            return (
-                functools.singledispatch,
-                (thing.__wrapped__,),
-                dict(thing.registry),
-                None,
-                None,
-                _register,
-            )
+            return _reduce_single_dispatch(thing)
         if type(thing) is CACHED_FUNCTION and not is_importable(thing):
             return _cache_again, (thing.__wrapped__, thing.cache_parameters())
         try:
@@ -192,7 +199,7 @@ class ImportingPickler(CodePickler):
 
     def reducer_override(self, thing: Any) -> Any:
         original = originals.get(thing) if isinstance(thing, types.FunctionType) else None
-        if is_importable(original) and _failure(thing, CodePickler):
+        if is_importable(original) and pickling_error(thing, CodePickler):
             return hints.same, (original,)
         return super().reducer_override(thing)
 
@@ -206,39 +213,22 @@ class _RecordPickler(CodePickler):
         if not callable(thing):
             return NotImplemented
         if needs_token(thing):
-            return _class_of_job, self._codec._describe_class(thing)
+            return _class_of_job, self._codec.describe_class(thing)
         return super().reducer_override(thing)
 
 
-def _failure(thing: object, kind: type[CodePickler] = ImportingPickler) -> Exception | None:
-    try:
-        kind(io.BytesIO()).dump(thing)
-    except Exception as error:
-        return error
-    return None
-
-
 def _diagnose(parts: Parts, error: Exception) -> ShippingError:
-    owner, thing = next(((name, part) for name, part in parts if _failure(part)), ("The job", None))
-    path, thing = find_culprit(thing, fails_alone)
-    reason = _failure(thing) or error
+    failing = ((name, part) for name, part in parts if pickling_error(part, ImportingPickler))
+    owner, part = next(failing, ("The job", None))
+    culprit = find_culprit(part, ImportingPickler)
+    reason = pickling_error(culprit.thing, ImportingPickler) or error
     if owner == "records":
         return ShippingError(
-            f"A record cannot be sent to another process: records{path} is a "
-            f"{type(thing).__qualname__} ({reason}).\n"
+            f"A record cannot be sent to another process: {culprit.describe(reason, owner)}.\n"
             'Turn it into plain data first, or run with .with_engine("inline").'
         )
-    what = f"{path.lstrip('.') or 'it'} is a {type(thing).__qualname__}"
     return ShippingError(
-        f"{owner} cannot be sent to the workers: {what} ({reason}).\n"
+        f"{owner} cannot be sent to the workers: {culprit.describe(reason)}.\n"
         "Create that object inside the function, capture only the values you need from it, "
         'or run with .with_engine("inline").'
     )
-
-
-def fails_alone(thing: object, ancestors: set[int]) -> bool:
-    class Probe(ImportingPickler):
-        def persistent_id(self, part: object) -> int | None:
-            return 0 if id(part) in ancestors else None
-
-    return _failure(thing, Probe) is not None

@@ -1,34 +1,63 @@
 """Follow what fails to pickle down to the innermost object that does, and give its path."""
 
 import functools
+import io
+import pickle
 import types
-from collections.abc import Callable, Iterator, MutableSequence
-from typing import Any
+from collections.abc import Iterator, MutableSequence
+from typing import Any, NamedTuple
 
 from anabranch.shipping.bindings import globals_read, is_empty
 
 _MAX_DEPTH = 50
 
 
-def find_culprit(
-    thing: object, fails: Callable[[object, set[int]], bool], leaves: tuple[type, ...] = ()
-) -> tuple[str, object]:
-    """Give a path such as `.cfg.lock`, and the object there.
+class Culprit(NamedTuple):
+    path: str
+    """From the outermost object, such as `.cfg.lock`. Empty if that is itself at fault."""
+    thing: object
 
-    `fails(part, ancestors)` tells whether a part fails for a reason other than a reference back to
-    what holds it, given by id. Instances of `leaves` are not looked into.
-    """
-    path, seen = "", {id(thing)}
-    while len(seen) < _MAX_DEPTH and not isinstance(thing, leaves):
-        inside = ((p, part) for p, part in parts_of(path, thing) if id(part) not in seen)
-        if type in leaves:  # an object whose class has no name is itself at fault
-            inside = (pair for pair in list(inside) if pair[1] is not type(thing))
-        found = next(((p, part) for p, part in inside if fails(part, seen)), None)
-        if found is None:
+    def describe(self, error: Exception, name: str = "") -> str:
+        """Give "cfg.lock is a lock (the error)". `name` is that of the outermost object."""
+        where = (name + self.path).lstrip(".") or "it"
+        return f"{where} is a {type(self.thing).__qualname__} ({error})"
+
+
+def pickling_error(thing: object, pickler_class: type[pickle.Pickler]) -> Exception | None:
+    try:
+        pickler_class(io.BytesIO(), 5).dump(thing)
+    except Exception as error:
+        return error
+    return None
+
+
+def find_culprit(
+    thing: object,
+    pickler_class: type[pickle.Pickler],
+    *,
+    leaves: tuple[type, ...] = (),
+    fine: tuple[type, ...] = (),
+) -> Culprit:
+    """Instances of `leaves` are not looked into. Instances of `fine` are never at fault."""
+    culprit, ancestors = Culprit("", thing), {id(thing)}
+
+    class Probe(pickler_class):  # type: ignore[misc, valid-type]
+        """A part is not at fault for referring back to what holds it."""
+
+        def persistent_id(self, part: object) -> int | None:
+            return 0 if id(part) in ancestors or isinstance(part, fine) else None
+
+    while len(ancestors) < _MAX_DEPTH and not isinstance(culprit.thing, leaves + fine):
+        for path, part in parts_of(culprit.path, culprit.thing):
+            if type in leaves and part is type(culprit.thing):
+                continue  # an object whose class has no name is itself at fault
+            if id(part) not in ancestors and pickling_error(part, Probe) is not None:
+                culprit = Culprit(path, part)
+                ancestors.add(id(part))
+                break
+        else:
             break
-        path, thing = found
-        seen.add(id(thing))
-    return path, thing
+    return culprit
 
 
 def parts_of(path: str, thing: Any) -> Iterator[tuple[str, object]]:

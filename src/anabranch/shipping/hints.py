@@ -47,18 +47,18 @@ def _unless_importable(reduce: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _define(statement: str, name: str, module: str, given: dict[str, Any]) -> Any:
-    """Run a statement as though in that module, which is what gives the result its own."""
+    """Run a statement as though in that module, so that the result belongs to it."""
     exec(statement, namespace := {"__name__": module, **given})
     return namespace[name]
 
 
 def _reduce_alias(alias: Any) -> Any:
-    """Its value comes afterwards, since it may mention the alias."""
+    """The value is filled in afterwards, since it may mention the alias."""
     value, box = Any, list[Any]()
     with contextlib.suppress(NameError):
         value = alias.__value__
-    made = alias.__name__, alias.__module__, bool(alias.__type_params__), box
-    return _alias, made, (box, value), None, None, _fill
+    arguments = alias.__name__, alias.__module__, bool(alias.__type_params__), box
+    return _alias, arguments, (box, value), None, None, _fill
 
 
 def _alias(name: str, module: str, generic: bool, box: list[Any]) -> Any:
@@ -67,7 +67,8 @@ def _alias(name: str, module: str, generic: bool, box: list[Any]) -> Any:
 
 
 def _fill(alias: Any, state: tuple[list[Any], Any]) -> None:
-    state[0].append(state[1])
+    box, value = state
+    box.append(value)
 
 
 def _reduce_sentinel(sentinel: Any) -> Any:

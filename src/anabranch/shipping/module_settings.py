@@ -20,10 +20,10 @@ ModuleSetting = tuple[Any, str, bytes]
 
 
 def settings_of(
-    met: Iterable[object], dumps: Callable[[object, list[Any]], bytes]
+    code_seen: Iterable[object], dumps: Callable[[object, list[Any]], bytes]
 ) -> list[ModuleSetting]:
-    """`met` has the functions, classes and modules in the job. `dumps` adds those in a value."""
-    pending, seen = list(met), dict[int, object]()
+    """`code_seen` has the job's functions, classes and modules. `dumps` adds those in a value."""
+    pending, followed = list(code_seen), dict[int, object]()
     names: set[str] = set()
     owners: list[Any] = []
     taken: set[tuple[int, str]] = set()
@@ -31,20 +31,16 @@ def settings_of(
     while pending:
         while pending:
             thing = pending.pop()
-            if id(thing) not in seen:
-                seen[id(thing)] = thing
+            if id(thing) not in followed:
+                followed[id(thing)] = thing
                 pending += _follow(thing, names, owners)
-        for owner in owners:
-            for name in sorted(names.intersection(vars(owner))):
-                if (id(owner), name) not in taken and not name.startswith("__"):
-                    taken.add((id(owner), name))
-                    value = vars(owner)[name]
-                    if _is_code(value):
-                        pending.append(value)
-                    elif type(value) is not object:  # a sentinel is only ever itself
-                        # What cannot be pickled, such as a lock, stays the worker's own.
-                        with contextlib.suppress(Exception):
-                            settings.append((owner, name, dumps(value, pending)))
+        for owner, name, value in _new_attributes(owners, names, taken):
+            if _is_code(value):
+                pending.append(value)
+            elif type(value) is not object:  # a copy of a sentinel would not be that sentinel
+                # What cannot be pickled, such as a lock, stays the worker's own.
+                with contextlib.suppress(Exception):
+                    settings.append((owner, name, dumps(value, pending)))
     return settings
 
 
@@ -61,6 +57,17 @@ def adopt(
         setattr(owner, name, loads(data))
 
 
+def _new_attributes(
+    owners: list[Any], names: set[str], taken: set[tuple[int, str]]
+) -> Iterator[tuple[Any, str, object]]:
+    """Give the owners' attributes of those names that are not yet in `taken`, and add them."""
+    for owner in owners:
+        for name in sorted(names.intersection(vars(owner))):
+            if (id(owner), name) not in taken and not name.startswith("__"):
+                taken.add((id(owner), name))
+                yield owner, name, vars(owner)[name]
+
+
 def _is_code(value: object) -> bool:
     return isinstance(value, type | types.ModuleType) or hasattr(type(value), "__get__")
 
@@ -68,11 +75,13 @@ def _is_code(value: object) -> bool:
 def _is_users_module(module: object) -> bool:
     if not isinstance(module, types.ModuleType) or module.__name__ == "__main__":
         return False
-    place = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    attributes = vars(module)
+    place = attributes.get("__file__") or next(iter(attributes.get("__path__", ())), None)
     return isinstance(place, str) and is_users(place)
 
 
 def _follow(thing: Any, names: set[str], owners: list[Any]) -> Iterator[object]:
+    """Give the code that `thing` leads to, and add to the names used and their possible owners."""
     if isinstance(thing, types.FunctionType) and is_users(thing.__code__.co_filename):
         found = names_in(thing.__code__)
         names |= found.everything

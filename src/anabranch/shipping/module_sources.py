@@ -34,7 +34,8 @@ def packed_modules() -> bytes:
         if size + (more := _size(neighbour)) <= LIMIT:
             files, size = neighbour | files, size + more
     files |= _installed("anabranch")
-    return _pack(tuple((name, path, os.stat(path).st_mtime_ns) for name, path in files.items()))
+    versions = tuple((name, path, os.stat(path).st_mtime_ns) for name, path in files.items())
+    return _pack(versions)
 
 
 @lru_cache(maxsize=1)
@@ -43,7 +44,9 @@ def _pack(files: tuple[tuple[str, str, int], ...]) -> bytes:
         return path, b"" if path.endswith("/") else Path(path).read_bytes()
 
     modules = {name: read(path) for name, path, _ in files}
-    fallbacks = {n: read(p) for library in _DEPENDENCIES for n, p in _installed(library).items()}
+    fallbacks = {
+        name: read(path) for library in _DEPENDENCIES for name, path in _installed(library).items()
+    }
     return zlib.compress(pickle.dumps((modules, fallbacks)), 1)
 
 
@@ -52,7 +55,8 @@ def _size(files: ModuleFiles) -> int:
 
 
 def _installed(package: str) -> ModuleFiles:
-    return dict(_tree(package, os.path.dirname(importlib.import_module(package).__file__ or "")))
+    init_file = importlib.import_module(package).__file__ or ""
+    return dict(_tree(package, os.path.dirname(init_file)))
 
 
 def _loaded_packages() -> ModuleFiles:

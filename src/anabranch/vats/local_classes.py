@@ -3,22 +3,20 @@
 Pickle cannot find such a class by name, so the job supplies it under one.
 """
 
-import contextlib
-import io
-import sys
 import weakref
 
-from anabranch.shipping.codec import ImportingPickler
-from anabranch.vats.scope import nicknames
+from anabranch.shipping.on_demand import local_classes_in
+from anabranch.vats.scope import local_class_reductions
 from anabranch.vats.supplies import CodeName, supplied
 
 
 class LocalClass:
-    """Wherever it arrives, pickles use the name from then on."""
+    """A class and its supplied name. A process that holds one pickles the class by that name."""
 
     def __init__(self, cls: type, name: CodeName) -> None:
         self.cls, self.name = cls, name
-        nicknames[cls], _known[cls] = (_class, (name,)), self
+        local_class_reductions[cls] = _class, (name,)
+        _known[cls] = self
 
     def __reduce__(self) -> tuple[type, tuple[type, CodeName]]:
         return LocalClass, (self.cls, self.name)
@@ -29,17 +27,13 @@ _known: weakref.WeakValueDictionary[type, LocalClass] = weakref.WeakValueDiction
 
 
 def _class(name: CodeName) -> type:
-    nickname: LocalClass = supplied(name)
-    return nickname.cls
+    local: LocalClass = supplied(name)
+    return local.cls
 
 
 def local_classes(code: object) -> list[LocalClass]:
-    pickler = ImportingPickler(io.BytesIO())
-    with contextlib.suppress(Exception):  # with hosts=0, code need not pickle
-        pickler.dump(code)
-    classes = [c for c in pickler.met if isinstance(c, type) and "<locals>" in c.__qualname__]
+    """Give what must be supplied for the local classes that the code uses."""
     return [
         _known.get(cls) or LocalClass(cls, (f"The class {cls.__qualname__}", cls.__module__))
-        for cls in dict.fromkeys(classes)
-        if cls.__module__.partition(".")[0] not in sys.stdlib_module_names
+        for cls in local_classes_in(code)
     ]

@@ -17,7 +17,7 @@ from anabranch.base.sizes import MB, format_size
 from anabranch.shipping.culprit import find_culprit
 
 MAX_MESSAGE = 64 * MB
-nicknames: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+local_class_reductions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """How to pickle each class that has no name but a supplied one."""
 
 
@@ -36,7 +36,9 @@ class Pickler(pickle.Pickler):
             )
             return reduced if own else (_exception, reduced[:2], *reduced[2:])
         if isinstance(thing, stored.PICKLED_BY_NAME):
-            return (nicknames and nicknames.get(thing)) or stored.reduce(thing)
+            return (local_class_reductions and local_class_reductions.get(thing)) or stored.reduce(
+                thing
+            )
         return NotImplemented
 
 
@@ -126,22 +128,10 @@ def why_unpicklable(
     value: object, error: Exception, name: str = "", fine: tuple[type, ...] = ()
 ) -> str:
     """Say which part of a value does not pickle. Instances of `fine` are not at fault."""
-
-    def fails(part: object, ancestors: set[int]) -> bool:
-        class Probe(pickle.Pickler):
-            def persistent_id(self, inner: object) -> int | None:
-                return 0 if id(inner) in ancestors or isinstance(inner, fine) else None
-
-        try:
-            Probe(io.BytesIO(), 5).dump(part)
-        except Exception:
-            return True
-        return False
-
     if isinstance(error, RecursionError):
         return f"{name or 'it'} is nested too deeply to pickle"
-    path, culprit = find_culprit(value, fails, leaves=(type, types.FunctionType, *fine))
-    return f"{name + path or 'it'} is a {type(culprit).__qualname__} ({error})"
+    culprit = find_culprit(value, pickle.Pickler, leaves=(type, types.FunctionType), fine=fine)
+    return culprit.describe(error, name)
 
 
 class _Thread(threading.local):

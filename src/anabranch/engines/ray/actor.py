@@ -1,48 +1,56 @@
-"""A host inside a Ray actor. A thread runs its turns, while the actor's methods move its packets.
+"""A host inside a Ray actor. A thread runs the host loop, and the actor's methods move its packets.
 
-Other hosts and the owner call `take`. The owner is no actor, so it keeps a call of `give` waiting.
+Other hosts and the owner call `deliver`. The owner is not an actor and cannot be called, so it
+always keeps a call of `poll` waiting.
 """
 
 import contextlib
-import gc
 import os
 import pickle
 import queue
 import sys
 import threading
-import time
 import traceback
 import types
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import StoreError
 from anabranch.base.system.secret import VARIABLE
-from anabranch.engines.ray.sender import PacketSender
+from anabranch.engines.ray.sender import UNNUMBERED, PacketSender
+from anabranch.shipping.on_demand import PickledCode, RequestedName
 from anabranch.vats.core.messages import Packet
-from anabranch.vats.core.records import Incarnation, Limits, Notice
-from anabranch.vats.hosts import lending
-from anabranch.vats.hosts.runner import Runner, open_store
-from anabranch.vats.hosts.supervised import HEARTBEAT, STOP, Heartbeat
-from anabranch.vats.store.place import StorePlace
+from anabranch.vats.core.records import Notice
+from anabranch.vats.hosts.loop import (
+    HEARTBEAT_SECONDS,
+    Heartbeat,
+    HostLoop,
+    HostStart,
+    prepare_process,
+)
 from anabranch.vats.store.tables import Replaced
-from anabranch.vats.supplies import CodeName, Supplies, by_home
+
+_replaced_mains: list[types.ModuleType] = []
+"""The owner's code gets a new `__main__`. This keeps Ray's own alive, since Ray runs in it."""
 
 
 class ActorStart(NamedTuple):
-    incarnation: Incarnation
-    place: StorePlace
-    limits: Limits
+    host: HostStart
     secret: str
     folder: str
 
 
+class ActorStarted(NamedTuple):
+    pid: int
+
+
 class CodeRequest(NamedTuple):
-    name: str | CodeName
+    name: RequestedName
 
 
 class CodeReply(NamedTuple):
-    code: bytes | str | None
+    code: PickledCode
 
 
 class Ended(NamedTuple):
@@ -52,134 +60,135 @@ class Ended(NamedTuple):
     """The store's error, if that is why."""
 
 
-class _Peer(NamedTuple):
-    host: int
-    actor: Any
-
-
 def actor_class(enter: Callable[..., Any]) -> type:
     """It refers to nothing of ours, so Ray ships it by value to machines that lack anabranch."""
 
     class AnabranchHost:
-        def __init__(self, parcel: Any, start: bytes) -> None:
-            self.host = enter(parcel, start)
+        def __init__(self, bundle: Any, start: bytes) -> None:
+            self.transport = enter(bundle, start)
 
-        def take(self, data: bytes) -> None:
-            self.host.take(data)
+        def deliver(self, batch: bytes) -> None:
+            self.transport.deliver(batch)
 
-        def meet(self, actors: dict[int, Any]) -> None:
-            self.host.meet(actors)
+        def add_peers(self, actors: dict[int, Any]) -> None:
+            self.transport.add_peers(actors)
 
-        def give(self, data: bytes) -> bytes:
-            self.host.take(data)
-            return bytes(self.host.give())
+        def poll(self, batch: bytes) -> bytes:
+            self.transport.deliver(batch)
+            return bytes(self.transport.poll())
 
     return AnabranchHost
 
 
-def begin(nothing: None, start: bytes) -> "_HostActor":
-    return _HostActor(pickle.loads(start))
+def begin(no_program: None, pickled_start: bytes) -> "_ActorTransport":
+    """Make this process a host, and start its loop in a thread."""
+    start: ActorStart = pickle.loads(pickled_start)
+    os.environ[VARIABLE] = start.secret
+    with contextlib.suppress(OSError):  # this machine may not have it
+        os.chdir(start.folder)
+    _replaced_mains.append(sys.modules["__main__"])
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    transport = _ActorTransport()
+    prepare_process(start.host, transport.request_code)
+    arguments = start.host, transport
+    threading.Thread(target=_run_host, args=arguments, name="anabranch", daemon=True).start()
+    return transport
 
 
-class _HostActor:
-    def __init__(self, start: ActorStart) -> None:
-        os.environ[VARIABLE] = start.secret
-        with contextlib.suppress(OSError):  # this machine may not have it
-            os.chdir(start.folder)
+def _run_host(start: HostStart, transport: "_ActorTransport") -> None:
+    why = blocker = None
+    try:
+        HostLoop(start, transport).run()
+    except Replaced:
+        why = "was replaced, and the store refused its commit"
+        print(f"anabranch: host-{start.incarnation.host} {why}.", file=sys.stderr, flush=True)
+    except StoreError as error:
+        why, blocker = f"cannot go on: {error}", str(error)
+    except BaseException:
+        why = f"failed: {traceback.format_exc()}"
+    transport.finish(Ended(why, blocker))
+
+
+class _ActorTransport:
+    """Implements `Transport`, with queues between Ray's threads and the host's."""
+
+    def __init__(self) -> None:
+        self.new_peers: set[int] = set()
         self._inbox: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
-        self._lent: queue.SimpleQueue[CodeReply] = queue.SimpleQueue()
-        self._couriers: dict[int, PacketSender] = {}
-        self._ordering, self._loads = threading.Lock(), 0
-        self._early: dict[int, list[Any]] = {}
+        self._code_replies: queue.SimpleQueue[CodeReply] = queue.SimpleQueue()
+        self._new_actors: deque[tuple[int, Any]] = deque()
+        self._senders: dict[int, PacketSender] = {}
         self._for_owner: list[Any] = []
-        # Ray's own is kept alive, since Ray is running in it.
-        self._rays_main, sys.modules["__main__"] = (
-            sys.modules["__main__"],
-            types.ModuleType("__main__"),
-        )
-        lending.borrow_from(self._ask, by_home.setdefault(start.incarnation.home, Supplies()))
-        gc.freeze()
-        gc.set_threshold(100_000, 20, 20)
-        self._outbox.put([os.getpid()])
-        threading.Thread(
-            target=self._run_host, args=(start,), name="anabranch", daemon=True
-        ).start()
+        self._order_lock = threading.Lock()
+        self._next_batch = 1
+        self._early_batches: dict[int, list[Any]] = {}
+        self._outbox.put([ActorStarted(os.getpid())])
 
-    def take(self, data: bytes) -> None:
-        number, arrivals = pickle.loads(data)
-        with self._ordering:
-            if not number:
-                return self._admit(arrivals)
-            self._early[number] = arrivals
-            while self._loads + 1 in self._early:
-                self._loads += 1
-                self._admit(self._early.pop(self._loads))
-        return None
+    # Called by Ray's threads
 
-    def _admit(self, arrivals: list[Any]) -> None:
-        for lent in [arrival for arrival in arrivals if type(arrival) is CodeReply]:
-            self._lent.put(lent)
-        if arrivals:
-            self._inbox.put(arrivals)
+    def deliver(self, batch: bytes) -> None:
+        """Queue a `PacketSender`'s batch. Numbered ones are put back in order."""
+        number, arrivals = pickle.loads(batch)
+        with self._order_lock:
+            if number == UNNUMBERED:
+                self._enqueue(arrivals)
+                return
+            self._early_batches[number] = arrivals
+            while self._next_batch in self._early_batches:
+                self._enqueue(self._early_batches.pop(self._next_batch))
+                self._next_batch += 1
 
-    def meet(self, actors: dict[int, Any]) -> None:
-        self._inbox.put([_Peer(*peer) for peer in actors.items()])
+    def add_peers(self, actors: dict[int, Any]) -> None:
+        self._new_actors.extend(actors.items())
+        self.wake()
 
-    def give(self) -> bytes:
-        return pickle.dumps(_drain(self._outbox, 2 * HEARTBEAT), 5)
+    def poll(self) -> bytes:
+        """Wait a while for something to tell the owner, and give it."""
+        return pickle.dumps(_drain(self._outbox, 2 * HEARTBEAT_SECONDS), 5)
 
-    def _ask(self, name: str | CodeName) -> bytes | str | None:
-        self._outbox.put([CodeRequest(name)])
-        return self._lent.get().code
+    def _enqueue(self, arrivals: list[Any]) -> None:
+        for_loop = []
+        for arrival in arrivals:
+            if type(arrival) is CodeReply:  # the loop may be in the turn that waits for it
+                self._code_replies.put(arrival)
+            else:
+                for_loop.append(arrival)
+        if for_loop:
+            self._inbox.put(for_loop)
 
-    def _run_host(self, start: ActorStart) -> None:
-        why = blocker = None
-        try:
-            store = open_store(start.place, start.incarnation)
-            self._run(Runner(start.incarnation, store, start.limits, self._emit, self._wake))
-        except Replaced:
-            why = "was replaced, and the store refused its commit"
-            print(f"anabranch: host-{start.incarnation.host} {why}.", file=sys.stderr, flush=True)
-        except StoreError as error:
-            why, blocker = f"cannot go on: {error}", str(error)
-        except BaseException:
-            why = f"failed: {traceback.format_exc()}"
-        for courier in self._couriers.values():
-            courier.close()
-        self._outbox.put([*self._for_owner, Ended(why, blocker)])
+    # Called by the host's threads
 
-    def _run(self, runner: Runner) -> None:
-        host, beat_at, new_peers = runner.host, 0.0, set[int]()
-        while not runner.stopped:
-            for arrival in _drain(self._inbox, min(runner.delay(), HEARTBEAT)):
-                if type(arrival) is Packet and runner.trouble is None:  # or it is sent again
-                    host.receive(arrival)
-                elif type(arrival) is _Peer:
-                    if old := self._couriers.get(arrival.host):
-                        old.close()
-                    self._couriers[arrival.host] = PacketSender(arrival.actor)
-                    new_peers.add(arrival.host)
-                elif arrival == STOP:
-                    runner.stop()
-            while new_peers and runner.trouble is None:
-                host.reconnected(new_peers.pop())
-            runner.step()
-            if time.monotonic() > beat_at:
-                beat_at = time.monotonic() + HEARTBEAT
-                self._for_owner.append(Heartbeat(runner.trouble, runner.meters))
-            if self._for_owner:
-                self._outbox.put(self._for_owner)
-                self._for_owner = []
+    def receive(self, seconds: float) -> list[Any]:
+        if self._for_owner:
+            self._outbox.put(self._for_owner)
+            self._for_owner = []
+        arrivals = _drain(self._inbox, seconds)
+        while self._new_actors:
+            peer, actor = self._new_actors.popleft()
+            if old := self._senders.get(peer):
+                old.close()
+            self._senders[peer] = PacketSender(actor)
+            self.new_peers.add(peer)
+        return arrivals
 
-    def _emit(self, output: Packet | Notice) -> None:
-        if isinstance(output, Notice) or output.receiver < 0:
+    def send(self, output: Packet | Notice | Heartbeat) -> None:
+        if type(output) is not Packet or output.receiver < 0:
             self._for_owner.append(output)
-        elif courier := self._couriers.get(output.receiver):
-            courier.send(output)
+        elif sender := self._senders.get(output.receiver):
+            sender.send(output)
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         self._inbox.put([])
+
+    def request_code(self, name: RequestedName) -> PickledCode:
+        self._outbox.put([CodeRequest(name)])
+        return self._code_replies.get().code
+
+    def finish(self, ended: Ended) -> None:
+        for sender in self._senders.values():
+            sender.close()
+        self._outbox.put([*self._for_owner, ended])
 
 
 def _drain(lists: "queue.SimpleQueue[list[Any]]", seconds: float) -> list[Any]:

@@ -32,7 +32,7 @@ def _owner_class() -> type:
             self.entries: dict[str, Any] = {}
 
         def copy(self, blocks: list[Any]) -> list[Any]:
-            """The results of this actor's tasks are its own, and stay on the blocks' machines."""
+            """Copy by tasks, whose results this actor owns and which stay on their machines."""
             import pickle
 
             import ray
@@ -81,7 +81,8 @@ class ObjectCatalog(Catalog):
         if name:
             owner = _owner(create=True)
             blocks = ray.get(owner.copy.remote(blocks))
-            ray.get([ray.remote(lambda _: None).remote(block) for block in blocks])  # or raise
+            touch = ray.remote(lambda _: None)
+            ray.get([touch.remote(block) for block in blocks])  # raises if a copy failed
         job.commit()
         if name and not ray.get(owner.put.remote(name, (key, blocks, sizes), overwrite)):
             raise name_taken(name)
@@ -108,7 +109,7 @@ class ObjectCatalog(Catalog):
 
         def remove() -> None:
             references.clear()
-            if name and (owner := self._look_up(name)[0] and _owner(create=False)):
+            if name and self._look_up(name)[0] and (owner := _owner(create=False)):
                 ray_module().get(owner.drop.remote(name, key))
 
         pieces = [ObjectPiece(key, number, *size) for number, size in enumerate(sizes)]

@@ -28,11 +28,16 @@ _LONGEST_FOLDER = 40  # Ray's sockets lie below it, and a socket's path has at m
 
 
 class _SharedConnection:
-    lock = threading.RLock()
-    stack: contextlib.ExitStack | None = None
-    users = 0
-    private = False
-    address: str | None = None
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.stack: contextlib.ExitStack | None = None
+        """Undoes the connection, if we made it."""
+        self.users = 0
+        self.private = False
+        self.address: str | None = None
+
+
+_connection = _SharedConnection()
 
 
 def ray_module() -> Any:
@@ -41,50 +46,46 @@ def ray_module() -> Any:
 
 def is_private() -> bool:
     """Is this process connected to a cluster that we started?"""
-    return _SharedConnection.users > 0 and _SharedConnection.private
+    return _connection.users > 0 and _connection.private
 
 
 @contextlib.contextmanager
 def connected(address: str | None, workers: int) -> Iterator[None]:
     ray = ray_module()
-    with _SharedConnection.lock:
+    with _connection.lock:
         if ray.is_initialized():
             _check_same(address)
         else:
-            if _SharedConnection.stack:
-                _SharedConnection.stack.close()
+            if _connection.stack:
+                _connection.stack.close()
             with contextlib.ExitStack() as stack:
-                _SharedConnection.private, _SharedConnection.address = address is None, address
+                _connection.private, _connection.address = address is None, address
                 if address:
                     _attach(stack, address)
                 else:
                     _start_private(stack, workers)
-                _SharedConnection.stack = stack.pop_all()
-        _SharedConnection.users += 1
+                _connection.stack = stack.pop_all()
+        _connection.users += 1
     try:
         yield
     finally:
-        with _SharedConnection.lock:
-            _SharedConnection.users -= 1
-            if not _SharedConnection.users and _SharedConnection.stack:
+        with _connection.lock:
+            _connection.users -= 1
+            if not _connection.users and _connection.stack:
                 for references in held.values():
                     references.clear()
-                _SharedConnection.stack.close()
-                _SharedConnection.stack, _SharedConnection.private, _SharedConnection.address = (
-                    None,
-                    False,
-                    None,
-                )
+                _connection.stack.close()
+                _connection.stack = _connection.address = None
+                _connection.private = False
 
 
 def _check_same(address: str | None) -> None:
     current = ray_module().get_runtime_context().gcs_address
-    if address in (None, _SharedConnection.address) or (
-        address == "auto" and not _SharedConnection.private
-    ):
+    if address is None or address == _connection.address:
         return
-    assert address is not None
-    if _SharedConnection.private or address.rpartition(":")[2] != current.rpartition(":")[2]:
+    if address == "auto" and not _connection.private:
+        return
+    if _connection.private or address.rpartition(":")[2] != current.rpartition(":")[2]:
         raise EngineError(
             f"This process is connected to the Ray at {current}, and Ray allows only one.\n"
             f"Close the other engine, or call ray.shutdown(), before using {address}."
@@ -126,7 +127,8 @@ def _start_private(stack: contextlib.ExitStack, workers: int) -> None:
     address = start_private(stack, "Ray", _start, (workers, folder.path), theirs)
     # Ray reads these two from the environment once, and may have done so already.
     ray = ray_module()
-    constants, tokens = ray._private.ray_constants, ray._raylet.AuthenticationTokenLoader.instance()
+    constants = ray._private.ray_constants  # noqa: SLF001, RUF100
+    tokens = ray._raylet.AuthenticationTokenLoader.instance()  # noqa: SLF001, RUF100
     stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
     constants.ENABLE_RAY_CLUSTER = False
     stack.callback(tokens.reset_cache)

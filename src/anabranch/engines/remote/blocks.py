@@ -18,7 +18,8 @@ class SortedInputs:
 
     def __getitem__(self, wanted: int) -> Iterator[Any]:
         while self._next and self._next[0] <= wanted:
-            (number, frame), self._next = self._next, next(self._pairs, None)
+            number, frame = self._next
+            self._next = next(self._pairs, None)
             if number == wanted:
                 yield pickle.loads(frame) if isinstance(frame, bytes) else frame
 

@@ -23,7 +23,11 @@ _OPAQUE = (type, types.FunctionType, types.ModuleType, enum.Enum, Method)
 
 def check_aliases(vat: Vat) -> None:
     objects = vat.heap.objects.items()
-    pending = [(0, "self" if n == ROOT else type(x).__name__, x) for n, x in reversed(objects)]
+    # Each has an owner: 0 for the vat's objects, and a number of its own for each container entry.
+    pending = [
+        (0, "self" if number == ROOT else type(thing).__name__, thing)
+        for number, thing in reversed(objects)
+    ]
     seen: dict[int, tuple[int, str]] = {}
     owners, states = 0, []
     while pending:
@@ -42,13 +46,15 @@ def check_aliases(vat: Vat) -> None:
         if isinstance(thing, Container):
             for label, value in _entries(thing):
                 owners += 1
-                if _is_worth_a_look(value, vat):
+                if _may_be_aliased(value, vat):
                     pending.append((owners, f"{path}[{label!r:.40}]", value))
         elif isinstance(getattr(type(thing), "__getstate__", None), types.FunctionType):
             states.append(state := thing.__getstate__())  # kept, so that its id is not used again
             pending.append((owner, path, state))
         else:
-            pending += [(owner, *p) for p in parts_of(path, thing) if _is_worth_a_look(p[1], vat)]
+            for part_path, part in parts_of(path, thing):
+                if _may_be_aliased(part, vat):
+                    pending.append((owner, part_path, part))
 
 
 def _entries(container: Container) -> Iterator[tuple[Any, Any]]:
@@ -58,7 +64,7 @@ def _entries(container: Container) -> Iterator[tuple[Any, Any]]:
         yield from enumerate(tracking.snapshot_of(container)[0])
 
 
-def _is_worth_a_look(thing: object, vat: Vat) -> bool:
+def _may_be_aliased(thing: object, vat: Vat) -> bool:
     """A numbered object is saved once, wherever it occurs."""
     if not isinstance(thing, Container | tuple) and not is_mutable(thing):
         return False
@@ -71,5 +77,5 @@ def _can_change(thing: object) -> bool:
     if cls.__hash__ is None:
         return not isinstance(thing, Container)
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    ours = cls.__module__ == "__main__" or (file is not None and is_users(file))
-    return cls.__hash__ is object.__hash__ and ours
+    is_users_class = cls.__module__ == "__main__" or (file is not None and is_users(file))
+    return cls.__hash__ is object.__hash__ and is_users_class

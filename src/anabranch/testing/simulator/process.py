@@ -1,14 +1,15 @@
-"""A simulated host process. It is the real `Host`, and can die or freeze between any two acts."""
+"""A simulated host process. It is the real `Host`, and can die or freeze between any two steps."""
 
 import functools
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from anabranch.testing.simulator.network import Network
+from anabranch.testing.simulator.world import World
 from anabranch.vats.core.effects import perform
 from anabranch.vats.core.host import Host
-from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.outcomes import Fatal
 from anabranch.vats.core.records import (
     BLAME_LIMIT,
@@ -16,12 +17,10 @@ from anabranch.vats.core.records import (
     OWN_DEATH,
     Effect,
     Incarnation,
+    Limits,
     Notice,
 )
-from anabranch.vats.store.tables import Replaced
-
-if TYPE_CHECKING:
-    from anabranch.testing.simulator.network import Network
+from anabranch.vats.store.tables import Replaced, Store
 
 _SLACK = 1e-6
 """More than the rounding of a time since 1970, so that a host never wakes just too early."""
@@ -31,51 +30,68 @@ class Crash(Fatal):
     """Raise it in a turn or an effect to kill the simulated host, as `os._exit` would."""
 
 
+class SimulatedCluster(NamedTuple):
+    """What the hosts of one run share."""
+
+    world: World
+    network: Network
+    store: Store
+    limits: Limits
+    before_commit: Callable[[Host], None]
+
+
 class SimulatedHost:
-    def __init__(self, number: int, network: "Network", blame: int) -> None:
-        self.number, self._network, self._world = number, network, network.world
+    """It attaches itself to the network, and starts its successor when it dies or is suspended."""
+
+    def __init__(self, number: int, cluster: SimulatedCluster, blame: int = OUTSIDE_DEATH) -> None:
+        self.number, self._cluster = number, cluster
+        self._network, self._world = cluster.network, cluster.world
         self.alive, self.replaced = True, False
         self.host: Host | None = None
         self._inbox: deque[Callable[[Host], None]] = deque()
-        self._acts = self._run_host(blame)
-        self._idle, self._turn = False, 0
+        self._steps = self._run_host(blame)
+        self._idle = False
+        self._latest_event = 0
+        """Scheduling an event cancels the earlier ones."""
+        self._network.attach(self)
         self._schedule(self._world.random.expovariate(1 / 0.005))
 
-    def receive(self, packet: Packet) -> None:
-        self.post(lambda host: host.receive(packet))
-
-    def post(self, news: Callable[[Host], None]) -> None:
-        self._inbox.append(news)
+    def post(self, action: Callable[[Host], None]) -> None:
+        self._inbox.append(action)
         if self._idle:
             self._idle = False
             self._schedule(None)
 
     def kill(self, blame: int = OUTSIDE_DEATH) -> None:
         self.alive = False
-        self._be_replaced(blame)
+        self._start_successor(blame)
 
-    def _be_replaced(self, blame: int) -> None:
+    def _start_successor(self, blame: int) -> None:
         if not self.replaced:
             self.replaced = True
-            self._network.replace(self, blame)
+            SimulatedHost(self.number, self._cluster, blame)
 
     def _schedule(self, seconds: float | None) -> None:
-        self._turn += 1
-        act = functools.partial(self._act, self._turn)
-        self._world.soon(act, 0.0002) if seconds is None else self._world.after(seconds, act)
+        self._latest_event += 1
+        step = functools.partial(self._step, self._latest_event)
+        if seconds is None:
+            self._world.soon(step, 0.0002)
+        else:
+            self._world.after(seconds, step)
 
-    def _act(self, turn: int) -> None:
-        if turn != self._turn or not self.alive:
+    def _step(self, event: int) -> None:
+        if event != self._latest_event or not self.alive:
             return
-        world, self._idle = self._world, False
+        world = self._world
+        self._idle = False
         if world.strikes("crashed" if self.host else "crashed in recovery"):
             self.kill()
         elif self.host and not self.replaced and world.strikes("suspended"):
-            self._be_replaced(OUTSIDE_DEATH)
+            self._start_successor(OUTSIDE_DEATH)
             self._schedule(world.random.expovariate(1 / 0.02))
         else:
             try:
-                self._schedule(next(self._acts))
+                self._schedule(next(self._steps))
             except Replaced:
                 world.struck["old host refused"] += 1
                 self.kill()
@@ -83,21 +99,21 @@ class SimulatedHost:
                 self.kill(OWN_DEATH)
 
     def _run_host(self, blame: int) -> Iterator[float | None]:
-        """Pauses after each act, for a moment or for the seconds that it gives."""
-        network, world, store = self._network, self._world, self._network.store
-        claimed = store.claim(self.number, network.client.address, self._fair(blame))
+        """Pauses after each step, for a moment or for the seconds that it gives."""
+        network, world, store = self._network, self._world, self._cluster.store
+        claimed = store.claim(self.number, network.client.address, self._capped_blame(blame))
         yield None
         client, salt = network.client, f"{world.random.getrandbits(64):016x}"
         incarnation = Incarnation(
             client.home, self.number, client.placement, client.address, *claimed, salt
         )
-        self.host = host = Host(incarnation, store, world.clock, network.limits)
+        self.host = host = Host(incarnation, store, world.clock, self._cluster.limits)
         network.announce(self.number)
         while True:
             while self._inbox:
                 self._inbox.popleft()(host)
             if commit := host.work():
-                network.inspect(host)
+                self._cluster.before_commit(host)
                 yield from self._emit(host)
                 yield None
                 while True:
@@ -119,7 +135,7 @@ class SimulatedHost:
             if isinstance(output, Effect):
                 self._world.soon(functools.partial(self._perform, output), 0.005)
             elif isinstance(output, Notice):
-                self._network.notify(output)
+                self._network.client.driver.notify(output)
             else:
                 self._network.send(output)
                 yield None
@@ -133,10 +149,12 @@ class SimulatedHost:
             else:
                 self._world.soon(lambda: self.post(lambda host: host.finish(finished)))
 
-    def _fair(self, blame: int) -> int:
-        """The simulator's own crashes come so thick that they could convict the innocent."""
-        query = self._network.store.database.query
+    def _capped_blame(self, blame: int) -> int:
+        """Injected crashes are so frequent that they could get a harmless call taken for poison."""
+        query = self._cluster.store.database.query
         [(attempts,)] = query("SELECT attempts FROM hosts WHERE host = ?", self.number)
         [(effects,)] = query("SELECT MAX(blame) FROM effects WHERE host = ?", self.number)
-        worst = max([effects or 0, *json.loads(attempts or "[0, {}]")[1].values()])
-        return 0 if blame == OUTSIDE_DEATH and worst >= BLAME_LIMIT - 2 * OWN_DEATH - 1 else blame
+        blame_of_messages = json.loads(attempts or "[0, {}]")[1]
+        worst = max([effects or 0, *blame_of_messages.values()])
+        is_near_limit = worst >= BLAME_LIMIT - 2 * OWN_DEATH - 1
+        return 0 if blame == OUTSIDE_DEATH and is_near_limit else blame

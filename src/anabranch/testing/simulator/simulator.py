@@ -5,18 +5,18 @@ import math
 import os
 import random
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import asdict
 
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import StuckError
 from anabranch.testing.simulator.aliases import check_aliases
+from anabranch.testing.simulator.driver import SimulatedDriver
 from anabranch.testing.simulator.network import Network
+from anabranch.testing.simulator.process import SimulatedCluster, SimulatedHost
 from anabranch.testing.simulator.world import World
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.host import Host
-from anabranch.vats.core.messages import Packet, Placement, host_name
-from anabranch.vats.core.pending import Pending, awaited_vat, is_settled
+from anabranch.vats.core.messages import Placement, host_name
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.session import log
 from anabranch.vats.owner import Labels, Owner
@@ -27,10 +27,6 @@ from anabranch.vats.store.tables import Store
 from anabranch.vats.supplies import Supplies, by_home
 
 _numbers = itertools.count(1)
-_LULL = 0.5
-"""With no event for this many seconds, a wait asks whether it is in vain."""
-_BUSY_STEPS = 2000
-"""It also asks after this many, since a job on endless input has no lull."""
 
 
 class Simulator(Owner):
@@ -63,10 +59,10 @@ class Simulator(Owner):
         """What the cluster has logged."""
         self._world = World(seed, faults)
         self._limits = self._world.limits(require_seconds("keep_once", keep_once))
-        self._check_aliases, self._max_steps = check_aliases, max_steps
+        self._check_aliases = check_aliases
         self._home = f"simulator {next(_numbers)}"
         self._store = Store(SQLite(None))
-        self._callbacks: list[Callable[[], None]] = []
+        self._driver = SimulatedDriver(self, self._world, self._store, max_steps, self._notify)
         self._start(hosts)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -100,15 +96,16 @@ class Simulator(Owner):
         self.open_client()
         until = self._world.ticks + require_seconds("seconds", seconds)
         self._client.flush()
-        self._run(lambda: False, until, lambda: None)
+        self._driver.run(lambda: False, until)
 
     def drain(self) -> None:
         """Stop the faults, and run until no message or effect is left. Later timers stay."""
         self.open_client()
-        self.faults, before = False, self._world.ticks
+        self.faults = False
+        before = self._world.ticks
         self._client.flush()
         try:
-            self._run(self._is_quiet, math.inf, lambda: None)
+            self._driver.run(self._driver.is_quiet, math.inf)
         except StuckError as error:
             waited = self._world.ticks - before
             raise StuckError(
@@ -117,7 +114,7 @@ class Simulator(Owner):
 
     def crash(self) -> None:
         """Kill every host now. They start again by themselves, with the code as it then is."""
-        for process in list(self._network.processes):
+        for process in list(self._driver.network.processes.values()):
             process.kill()
 
     def restart(self, hosts: int | None = None) -> None:
@@ -134,17 +131,17 @@ class Simulator(Owner):
         self._store.rescale(client.address, Placement(hosts))
         client.relocate(Placement(hosts), progress)
         self._world.forget_events()
-        self._connect()
+        self._start_hosts()
 
     def hosts(self) -> list[HostInfo]:
-        restarts = enumerate(self._network.restarts)
+        restarts = enumerate(self._driver.network.restarts)
         return self._labelled(
             [HostInfo(host_name(n), os.getpid(), "simulated", {}, r) for n, r in restarts]
         )
 
     def status(self) -> Status:
-        word = {"pid": os.getpid(), "hosts": list(map(asdict, self.hosts()))}
-        return read_status(self._store, self._home, word, self._world.clock.now())
+        info = {"pid": os.getpid(), "hosts": list(map(asdict, self.hosts()))}
+        return read_status(self._store, self._home, info, self._world.clock.now())
 
     def close(self) -> None:
         if not self.closed:
@@ -158,101 +155,23 @@ class Simulator(Owner):
         require_count("hosts", hosts, 1)
         world, placement = self._world, Placement(hosts)
         epoch = self._store.begin_run(placement)
-        driver = _SimulatedDriver(self)
-        self._client = Client(self._home, epoch, placement, world.clock, self._limits, driver)
-        self._connect()
+        self._client = Client(self._home, epoch, placement, world.clock, self._limits, self._driver)
+        self._start_hosts()
         self._unwritten.clear()
         clients[self._home], by_home[self._home] = self._client, Supplies()
 
-    def _connect(self) -> None:
-        client = self._client
-        self._network = Network(
-            self._world, self._store, client, self._limits, client.driver.notify, self._inspect
-        )
+    def _start_hosts(self) -> None:
+        network = self._driver.network = Network(self._world, self._client)
+        cluster = SimulatedCluster(self._world, network, self._store, self._limits, self._inspect)
+        for number in range(self._client.placement.hosts):
+            SimulatedHost(number, cluster)
 
-    def _inspect(self, host: Host) -> None:
-        for vat in host.loaded.touched.values() if self._check_aliases else ():
-            check_aliases(vat)
-
-    def _run(self, ready: Callable[[], object], until: float, in_vain: Callable[[], None]) -> None:
-        world, client = self._world, self._client
-        for step in range(1, self._max_steps + 1):
-            while self._callbacks:
-                self._callbacks.pop(0)()
-            if ready():
-                return
-            deadline, event = client.deadline(), world.next_event()
-            if min(deadline, event) > world.ticks + _LULL or not step % _BUSY_STEPS:
-                in_vain()
-            if min(deadline, event) > until:
-                world.ticks = max(world.ticks, until)
-                return
-            if deadline <= event:
-                world.ticks = max(world.ticks, deadline)
-                client.attend()
-            else:
-                world.step()
-        raise StuckError(f"The simulator gave up after {self._max_steps:,} steps.\n{self.status()}")
-
-    def _is_quiet(self) -> bool:
-        client = self._client
-        if (
-            client.uncommitted()
-            or self._callbacks
-            or self._store.is_moving(self._world.clock.now())
-        ):
-            return False
-        query = self._store.database.query
-        sent = dict(query("SELECT host, sent FROM lanes WHERE peer < 0"))
-        received = client.received()
-        return all(received[host] == n for host, n in sent.items()) and not query(
-            "SELECT 1 FROM effects LIMIT 1"
-        )
-
-
-class _SimulatedDriver:
-    def __init__(self, simulator: Simulator) -> None:
-        self._simulator = simulator
-
-    def send(self, packet: Packet) -> None:
-        self._simulator._network.send(packet)
-
-    def notify(self, notice: Notice) -> None:
-        if not (notice.once and notice.text in self._simulator.log):
-            self._simulator.log.append(notice.text)
+    def _notify(self, notice: Notice) -> None:
+        if not (notice.once and notice.text in self.log):
+            self.log.append(notice.text)
             log.log(notice.level, "%s", notice.text)
 
-    def defer(self, callback: Callable[[], None]) -> None:
-        self._simulator._callbacks.append(callback)
-
-    def wake(self) -> None:
-        """Nothing sleeps."""
-
-    def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
-        simulator = self._simulator
-        client = simulator.open_client()
-
-        def in_vain() -> None:
-            simulator.raise_if_held(vat)
-            timers = simulator._store.database.query("SELECT 1 FROM timers LIMIT 1")
-            if (
-                seconds is None
-                and not timers
-                and client.deadline() == math.inf
-                and simulator._is_quiet()
-            ):
-                raise StuckError(f"Nothing is left that could resolve it.\n{simulator.status()}")
-
-        client.flush()
-        simulator._run(
-            ready, simulator._world.ticks + (math.inf if seconds is None else seconds), in_vain
-        )
-        if not ready():
-            raise simulator.timeout_error(seconds or 0)
-
-    async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
-        self.block(
-            lambda: is_settled(promise),
-            awaited_vat(promise),
-            None if seconds == math.inf else seconds,
-        )
+    def _inspect(self, host: Host) -> None:
+        if self._check_aliases:
+            for vat in host.loaded.touched.values():
+                check_aliases(vat)

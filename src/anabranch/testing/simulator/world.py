@@ -1,4 +1,4 @@
-"""The simulator's time, its luck, and the faults that a seed chooses."""
+"""The simulator's clock, its queue of events, and the faults that a seed chooses."""
 
 import heapq
 import itertools
@@ -11,7 +11,7 @@ from anabranch.vats.core.records import Clock, Limits
 
 START = 1_800_000_000.0
 """2027-01-15, 08:00 UTC."""
-_WORST = {
+_HIGHEST_RATES = {
     "lost": 0.2,
     "repeated": 0.2,
     "delayed": 0.2,
@@ -33,7 +33,7 @@ class World:
         self.faults = faults
         self.struck: Counter[str] = Counter()
         self._rates = {
-            name: worst * self.random.choice((0, 0.2, 1)) for name, worst in _WORST.items()
+            name: worst * self.random.choice((0, 0.2, 1)) for name, worst in _HIGHEST_RATES.items()
         }
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()

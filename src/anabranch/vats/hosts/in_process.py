@@ -32,7 +32,7 @@ class InProcessHost:
         self._runner: Runner | None = None
         self._starts = 0
         self._ready_at = 0.0
-        self._program_size = self._measure_program()
+        self._definitions = self._count_definitions()
 
     def default_hosts(self) -> int:
         return 0
@@ -67,14 +67,15 @@ class InProcessHost:
         self._woken.set()
 
     def check(self, name: str, code: object) -> None:
-        """Nothing travels."""
+        """No code is sent anywhere."""
 
     def refresh(self) -> None:
         """The host shares the program's code."""
 
     def has_new_code(self) -> bool:
-        size, self._program_size = self._program_size, self._measure_program()
-        return size != self._program_size
+        before = self._definitions
+        self._definitions = self._count_definitions()
+        return self._definitions != before
 
     def hosts(self) -> list[HostInfo]:
         name, restarts = host_name(0), self._starts - 1
@@ -114,5 +115,6 @@ class InProcessHost:
         else:
             self._client.receive(output)
 
-    def _measure_program(self) -> int:
-        return sum(map(callable, list(vars(sys.modules["__main__"]).values())))
+    def _count_definitions(self) -> int:
+        main_globals = list(vars(sys.modules["__main__"]).values())
+        return sum(map(callable, main_globals))

@@ -1,26 +1,31 @@
-"""Hosts as processes of this machine, each with a wire to the owner and to every other."""
+"""Hosts as processes of this machine, each with a socket to the owner and to every other."""
 
 import contextlib
 import os
+import platform
 import socket
 
+from anabranch.base.errors import StoreError
+from anabranch.base.system.processes import Child, ProcessEnvironment
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Packet
-from anabranch.vats.hosts.process import PEER
+from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Incarnation
+from anabranch.vats.hosts import process
+from anabranch.vats.hosts.loop import STOP, Heartbeat, HostStart
 from anabranch.vats.hosts.sockets import PeerSockets, Poller
-from anabranch.vats.hosts.supervised import Heartbeat, Supervised
-from anabranch.vats.hosts.supervisor import ProcessSupervisor
+from anabranch.vats.hosts.supervised import TICK, Ending, Supervised, Supervisor
 
-_SPIN = 0.001
+_SPIN_SECONDS = 0.001
+_SUSPENDED_SECONDS = 1.0
 
 
 class Processes(Supervised):
     """Implements `Fleet`. The client's lock guards the sockets."""
 
-    supervisors: list[ProcessSupervisor]  # type: ignore[assignment]
+    supervisors: list["ProcessSupervisor"]  # type: ignore[assignment]
     _sockets: PeerSockets
     _busy = False
-    """Left set if Ctrl-C strikes while the sockets are in use, and may have torn a packet."""
+    """Left set if Ctrl-C arrives while the sockets are in use, and may have cut a packet short."""
 
     def default_hosts(self) -> int:
         return min(os.cpu_count() or 1, 4)
@@ -28,16 +33,17 @@ class Processes(Supervised):
     def start(self, client: Client) -> None:
         if not self.supervisors:
             self._sockets = PeerSockets(client.address)
-            self._idle_poller, self._wait = Poller(self._sockets), Poller(self._sockets, _SPIN).wait
+            self._idle_poller = Poller(self._sockets)
+            self._wait = Poller(self._sockets, _SPIN_SECONDS).wait
         super().start(client)
 
-    def _supervisor(self, host: int) -> ProcessSupervisor:
+    def _supervisor(self, host: int) -> "ProcessSupervisor":
         return ProcessSupervisor(host, self)
 
     def send(self, packet: Packet) -> None:
-        was, self._busy = self._busy, True
+        was_busy, self._busy = self._busy, True
         self._sockets.send(packet)
-        self._busy = was
+        self._busy = was_busy
 
     def tell(self, host: int, note: object) -> None:
         with self.client.lock:
@@ -53,16 +59,18 @@ class Processes(Supervised):
         client, notices = self.client, []
         ready = self._wait(seconds)
         with client.lock:
-            torn, self._busy = self._busy, True
-            for arrival in () if torn else self._sockets.read(ready):
+            interrupted, self._busy = self._busy, True
+            for arrival in () if interrupted else self._sockets.read(ready):
                 if type(arrival) is Packet:
                     client.receive(arrival)
-                elif isinstance(arrival[1], Heartbeat):
-                    self.supervisors[arrival[0]].hear(arrival[1])
+                    continue
+                host, note = arrival
+                if isinstance(note, Heartbeat):
+                    self.supervisors[host].on_heartbeat(note)
                 else:
-                    notices.append(arrival[1])
-            for supervisor in self.supervisors if torn else ():
-                self._wire_to_owner(supervisor)
+                    notices.append(note)
+            for supervisor in self.supervisors if interrupted else ():
+                self._connect_to_owner(supervisor)
             self._busy = False
         for notice in notices:
             self.notify(notice)
@@ -79,30 +87,98 @@ class Processes(Supervised):
 
     # What supervisors call
 
-    def connect(self, newcomer: ProcessSupervisor, wiring: socket.socket) -> None:
-        wiring.setblocking(False)
+    def connect(self, newcomer: "ProcessSupervisor", control: socket.socket) -> None:
+        control.setblocking(False)
         with self.client.lock:
-            newcomer.wiring = wiring
-            self._wire_to_owner(newcomer)
+            newcomer.control = control
+            self._connect_to_owner(newcomer)
             for other in self.supervisors:
-                if other is not newcomer and other.wiring is not None:
+                if other is not newcomer and other.control is not None:
                     one, two = socket.socketpair()
-                    _hand(newcomer, other.host, one)
-                    _hand(other, newcomer.host, two)
+                    _pass_socket(newcomer, other.host, one)
+                    _pass_socket(other, newcomer.host, two)
 
-    def disconnect(self, supervisor: ProcessSupervisor) -> None:
+    def disconnect(self, supervisor: "ProcessSupervisor") -> None:
         with self.client.lock:
-            supervisor.wiring = None
+            supervisor.control = None
 
-    def _wire_to_owner(self, supervisor: ProcessSupervisor) -> None:
+    def _connect_to_owner(self, supervisor: "ProcessSupervisor") -> None:
         ours, theirs = socket.socketpair()
         self._sockets.attach(supervisor.host, ours)
-        _hand(supervisor, self.client.address, theirs)
+        _pass_socket(supervisor, self.client.address, theirs)
         self.client.reconnected(supervisor.host)
 
 
-def _hand(supervisor: ProcessSupervisor, peer: int, end: socket.socket) -> None:
-    """If this fails the host is dead or stuck, and its successor will be wired anew."""
+class ProcessSupervisor(Supervisor):
+    """Replaces one host process when it dies, is suspended or stops answering."""
+
+    def __init__(self, host: int, fleet: Processes) -> None:
+        super().__init__(host, fleet)
+        self._fleet, self.machine = fleet, platform.node()
+        self.control: socket.socket | None = None
+        """The socket over which the running host is passed its sockets to peers."""
+        self._child: Child | None = None
+
+    def stop(self) -> None:
+        super().stop()
+        self._fleet.tell(self.host, STOP)
+
+    def kill(self) -> None:
+        self._ended.set()
+        if child := self._child:
+            child.kill()
+
+    def _run_host(self, incarnation: Incarnation) -> Ending:
+        fleet = self._fleet
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                child = Child(process.__name__, "serve", shared=[theirs.fileno()])
+            self._child, self.pid = child, child.pid
+            self._begin()
+            ending = None
+            try:
+                with contextlib.suppress(EOFError):
+                    start = HostStart(incarnation, fleet.place, fleet.limits)
+                    child.tell((start, ProcessEnvironment.now()))
+                    fleet.connect(self, ours)
+                    self.started.set()
+                    ending = self._watch(child)
+            finally:
+                fleet.disconnect(self)
+                self._child = self.pid = None
+                if ending is None:
+                    child.await_exit(1)
+                exit_status = child.close()
+        if ending:
+            return ending
+        blame = OUTSIDE_DEATH if "SIGKILL" in exit_status else OWN_DEATH
+        return Ending(f"died with {exit_status}", blame)
+
+    def _watch(self, child: Child) -> Ending:
+        suspended = 0.0
+        while True:
+            if self._should_stop_host():
+                self._fleet.tell(self.host, STOP)
+            if child.has_spoken(TICK):
+                request = child.hear()
+                if request is None:  # it has stopped cleanly
+                    return Ending(None, OUTSIDE_DEATH)
+                if isinstance(request, StoreError):
+                    self.blocker = str(request)
+                    return Ending(f"cannot go on: {request}", 0)
+                child.tell(self.code.answer(request))
+                continue
+            self._silent += TICK
+            suspended = suspended + TICK if child.suspended else 0.0
+            if suspended > _SUSPENDED_SECONDS:
+                return Ending("was suspended", OUTSIDE_DEATH)
+            if self._is_overdue():
+                return Ending(f"did not answer for {self._fleet.patience:g} s", OWN_DEATH)
+
+
+def _pass_socket(supervisor: ProcessSupervisor, peer: int, end: socket.socket) -> None:
+    """If this fails the host is dead or stuck, and its successor will get new sockets."""
     with end, contextlib.suppress(OSError):
-        if supervisor.wiring is not None:
-            socket.send_fds(supervisor.wiring, [PEER.pack(peer)], [end.fileno()])
+        if supervisor.control is not None:
+            socket.send_fds(supervisor.control, [process.PEER.pack(peer)], [end.fileno()])

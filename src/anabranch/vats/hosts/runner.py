@@ -21,19 +21,19 @@ from anabranch.vats.store.tables import Store
 CLOCK = Clock(time.time, time.monotonic)
 EFFECTS_GRACE = 5.0
 """How long a clean stop waits for effects that are running."""
-_READING_PATIENCE = 10.0
+_READ_TIMEOUT = 10.0
 
 
 def claim(
     store: Store, home: str, host: int, placement: Placement, client: int, blame: int
 ) -> Incarnation:
-    return Incarnation(
-        home, host, placement, client, *store.claim(host, client, blame), os.urandom(8).hex()
-    )
+    """Take a new epoch for the host, after which the store refuses its earlier incarnations."""
+    claimed, salt = store.claim(host, client, blame), os.urandom(8).hex()
+    return Incarnation(home, host, placement, client, *claimed, salt)
 
 
 def open_store(place: StorePlace, incarnation: Incarnation) -> Store:
-    return Store(place.open(f"{host_name(incarnation.host)} ", _READING_PATIENCE))
+    return Store(place.open(f"{host_name(incarnation.host)} ", _READ_TIMEOUT))
 
 
 class Meters(NamedTuple):
@@ -111,11 +111,13 @@ class Runner:
             if self.trouble is None:
                 text = f"{host_name(commit.host)} cannot commit, and keeps trying: {error}"
                 self._emit(Notice(logging.ERROR, text))
-            self.trouble, self._retry_at = str(error), time.monotonic() + retrying.STORE.longest
+            self.trouble = str(error)
+            self._retry_at = time.monotonic() + retrying.STORE.longest
             self.stopped = self._stop_by is not None
         else:
             self._commit = self.trouble = None
-            self.stopped, (commits, size, seconds) = commit.last, self.meters
+            self.stopped = commit.last
+            commits, size, seconds = self.meters
             self.meters = Meters(
                 commits + 1, size + commit.size, seconds + time.monotonic() - start
             )

@@ -1,7 +1,8 @@
 """Drive the client with threads.
 
 A thread that waits for a promise does the fleet's I/O itself, which saves a hand-over between
-threads on every call. Others that wait follow it. A background thread stands in when none does.
+threads on every call. Other waiting threads sleep until it has made progress. When no thread is
+waiting, a background thread does the I/O.
 """
 
 import functools
@@ -20,14 +21,14 @@ from anabranch.vats.hosts.fleet import Fleet
 from anabranch.vats.hosts.runner import EFFECTS_GRACE
 
 log = logging.getLogger("anabranch")
-_CHECK = 0.25
-"""How often a long wait asks whether it is in vain."""
-_STAND_BY = 0.005
+_CHECK_SECONDS = 0.25
+"""How often a long wait checks whether it is stuck."""
+_IDLE_SECONDS = 0.005
 _STOPPING_SECONDS = EFFECTS_GRACE + 2
 
 
 class ClientThreads:
-    """Implements `Driver`. `stuck(vat)` raises if waiting for that vat is in vain."""
+    """Implements `Driver`. `stuck(vat)` raises if that vat is stuck."""
 
     client: Client
 
@@ -38,19 +39,20 @@ class ClientThreads:
         timed_out: Callable[[float], Exception],
         chores: Callable[[], None],
     ) -> None:
-        self._fleet, self._stuck, self._timed_out, self._chores = fleet, stuck, timed_out, chores
+        self._fleet, self._chores = fleet, chores
+        self._stuck, self._timed_out = stuck, timed_out
         self.send = fleet.send
-        self._lead = threading.Lock()
+        self._io_lock = threading.Lock()
         self._progress = threading.Condition(threading.Lock())
-        self._followers = 0
-        self._threadwise = threading.local()
+        self._waiters = 0
+        self._per_thread = threading.local()
         self._waited_at = 0.0
         self._closed = self._in_callback = self._restarting = False
-        self._said: set[str] = set()
+        self._logged_once: set[str] = set()
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=target, name="anabranch-client", daemon=True)
-            for target in (self._stand_in, self._call_back)
+            for target in (self._run_in_background, self._run_callbacks)
         ]
 
     def start(self, client: Client) -> None:
@@ -64,32 +66,32 @@ class ClientThreads:
         self._fleet.wake()
         if self._threads[0].is_alive():
             self._threads[0].join()
-        with self._lead:
+        with self._io_lock:
             try:
                 self._fleet.stop(_STOPPING_SECONDS)
             finally:
                 self.client.close()
                 self._callbacks.put(None)
-        self._announce()
+        self._wake_waiters()
 
     def restart(self, meanwhile: Callable[[], None]) -> None:
         """Stop the hosts, and start those that the client then has."""
         self._restarting = True
         try:
             self._fleet.wake()
-            with self._lead:
+            with self._io_lock:
                 self._fleet.stop(_STOPPING_SECONDS)
                 meanwhile()
                 self._fleet.start(self.client)
         finally:
             self._restarting = False
-            self._announce()
+            self._wake_waiters()
 
     def notify(self, notice: Notice) -> None:
-        if notice.text not in self._said:
+        if notice.text not in self._logged_once:
             log.log(notice.level, "%s", notice.text)
         if notice.once:
-            self._said.add(notice.text)
+            self._logged_once.add(notice.text)
 
     def defer(self, callback: Callable[[], None]) -> None:
         self._callbacks.put(callback)
@@ -101,13 +103,14 @@ class ClientThreads:
     def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
         self.client.flush()
         now = time.monotonic()
-        deadline, check_at = now + (math.inf if seconds is None else seconds), now + _CHECK
+        deadline = now + (math.inf if seconds is None else seconds)
+        check_at = now + _CHECK_SECONDS
         while not ready():
             self._waited_at = now
-            self._take_part(ready, max(0.0, min(deadline, check_at) - now))
+            self._step_or_wait(ready, max(0.0, min(deadline, check_at) - now))
             now = time.monotonic()
             if (now >= check_at or now >= deadline) and not ready():
-                check_at = now + _CHECK
+                check_at = now + _CHECK_SECONDS
                 self._check(ready, vat)
                 if now >= deadline and not ready():
                     raise self._timed_out(seconds or 0)
@@ -116,13 +119,13 @@ class ClientThreads:
     async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
         import asyncio
 
-        awaiting = getattr(self._threadwise, "awaiting", None)
-        if awaiting is None or awaiting.loop is not asyncio.get_running_loop():
-            from anabranch.vats.hosts.awaiting import Awaiting
+        waits = getattr(self._per_thread, "waits", None)
+        if waits is None or waits.loop is not asyncio.get_running_loop():
+            from anabranch.vats.hosts.awaiting import AsyncWaits
 
-            check = functools.partial(self._check, bool)
-            awaiting = self._threadwise.awaiting = Awaiting(check, self._timed_out)
-        await awaiting.arrival(promise, seconds)
+            check = functools.partial(self._check, lambda: False)
+            waits = self._per_thread.waits = AsyncWaits(check, self._timed_out)
+        await waits.arrival(promise, seconds)
 
     def _check(self, ready: Callable[[], object], vat: int) -> None:
         try:
@@ -133,23 +136,23 @@ class ClientThreads:
             if not ready():
                 raise
 
-    def _take_part(self, ready: Callable[[], object], seconds: float) -> None:
-        if not (self._closed or self._restarting) and self._lead.acquire(blocking=False):
+    def _step_or_wait(self, ready: Callable[[], object], seconds: float) -> None:
+        if not (self._closed or self._restarting) and self._io_lock.acquire(blocking=False):
             try:
                 if not ready() and not self._closed:
                     self._step(seconds)
             finally:
-                self._lead.release()
-                if self._followers:
-                    self._announce()
+                self._io_lock.release()
+                if self._waiters:
+                    self._wake_waiters()
             return
         with self._progress:
-            self._followers += 1
+            self._waiters += 1
             try:
-                if (self._closed or self._restarting or self._lead.locked()) and not ready():
+                if (self._closed or self._restarting or self._io_lock.locked()) and not ready():
                     self._progress.wait(seconds)
             finally:
-                self._followers -= 1
+                self._waiters -= 1
 
     def _step(self, seconds: float) -> None:
         client = self.client
@@ -159,7 +162,7 @@ class ClientThreads:
             seconds = 0
         self._fleet.step(min(seconds, max(0.0, remaining)))
 
-    def _announce(self) -> None:
+    def _wake_waiters(self) -> None:
         with self._progress:
             self._progress.notify_all()
 
@@ -167,29 +170,28 @@ class ClientThreads:
         if not self._closed:
             self._fleet.wake()
 
-    def _stand_in(self) -> None:
+    def _run_in_background(self) -> None:
         chores_at = 0.0
         while not self._closed:
             try:
                 if time.monotonic() > chores_at:
-                    chores_at = time.monotonic() + _CHECK
+                    chores_at = time.monotonic() + _CHECK_SECONDS
                     self._chores()
-                if self._is_needed():
-                    self._fleet.wait_for_work(
-                        max(0.0, min(_CHECK, self.client.deadline() - time.monotonic()))
-                    )
-                if self._is_needed():
-                    self._take_part(lambda: False, 0)
+                if self._is_unattended():
+                    remaining = self.client.deadline() - time.monotonic()
+                    self._fleet.wait_for_work(max(0.0, min(_CHECK_SECONDS, remaining)))
+                if self._is_unattended():
+                    self._step_or_wait(lambda: False, 0)
                 else:
-                    time.sleep(_STAND_BY)
+                    time.sleep(_IDLE_SECONDS)
             except BaseException:
                 log.exception("The cluster's background thread met an error, and goes on.")
                 time.sleep(1)
 
-    def _is_needed(self) -> bool:
-        return not self._lead.locked() and time.monotonic() > self._waited_at + _STAND_BY
+    def _is_unattended(self) -> bool:
+        return not self._io_lock.locked() and time.monotonic() > self._waited_at + _IDLE_SECONDS
 
-    def _call_back(self) -> None:
+    def _run_callbacks(self) -> None:
         while callback := self._callbacks.get():
             self._in_callback = True
             callback()

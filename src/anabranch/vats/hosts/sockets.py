@@ -1,4 +1,4 @@
-"""Carry packets over connected sockets without ever blocking. A wire may lose what it is given.
+"""Carry packets over connected sockets without ever blocking. Packets may be lost.
 
 The owner makes the sockets in pairs and hands them out, so nothing listens, and nothing else can
 connect.
@@ -18,14 +18,16 @@ from anabranch.base.sizes import KB, MB
 from anabranch.vats.core.messages import Packet
 
 _HEADER = struct.Struct("<Qqq")
-_CONTROL = -1
-_READ = 64 * KB
-_BACKLOG = 32 * MB
+"""The length of a packet's data, and its `acknowledged` and `first`."""
+_NOTE = -1
+"""In place of `first`, it marks what `tell` sent."""
+_READ_SIZE = 64 * KB
+_MAX_BACKLOG = 32 * MB
 """Beyond this, what waits for a stalled peer is mostly repeats, and more is dropped."""
 
 
 class PeerSockets:
-    """One end of each wire, by peer. All but `wait` and `wake` are for one thread at a time."""
+    """A socket for each peer. All methods but `wake` are for one thread at a time."""
 
     def __init__(self, me: int) -> None:
         self._me = me
@@ -39,26 +41,26 @@ class PeerSockets:
         self.watch(self._wake_read)
 
     def watch(self, descriptor: int) -> None:
-        """Have `wait` return for input on another descriptor too."""
+        """Have `Poller.wait` return for input on another descriptor too."""
         self._watched.append(descriptor)
-        self._renew()
+        self._update_interest()
 
     def attach(self, peer: int, connected: socket.socket) -> None:
         self.detach(peer)
         self._sockets[peer] = _PeerSocket(peer, connected)
-        self._renew()
+        self._update_interest()
 
     def detach(self, peer: int) -> None:
-        if wire := self._sockets.pop(peer, None):
-            self._renew()
-            wire.socket.close()
+        if connection := self._sockets.pop(peer, None):
+            self._update_interest()
+            connection.socket.close()
 
     def send(self, packet: Packet) -> None:
         self._send(*packet[1:])
 
     def tell(self, peer: int, note: object) -> None:
         """Send something that is not part of the protocol."""
-        self._send(peer, 0, _CONTROL, pickle.dumps(note))
+        self._send(peer, 0, _NOTE, pickle.dumps(note))
 
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -68,14 +70,14 @@ class PeerSockets:
         """Give the packets, and the (peer, note) of what was told, that have come in."""
         arrived: list[Any] = []
         for descriptor, events in ready:
-            if wire := self._by_descriptor.get(descriptor):
+            if connection := self._by_descriptor.get(descriptor):
                 try:
-                    if events & select.POLLOUT and wire.flush():
-                        self._renew()
+                    if events & select.POLLOUT and connection.flush():
+                        self._update_interest()
                     if events != select.POLLOUT:
-                        wire.read(self._me, arrived)
+                        connection.read(self._me, arrived)
                 except OSError:
-                    self.detach(wire.peer)
+                    self.detach(connection.peer)
             elif descriptor == self._wake_read:
                 with contextlib.suppress(BlockingIOError):
                     os.read(self._wake_read, 4096)
@@ -83,10 +85,10 @@ class PeerSockets:
 
     def finish(self, peer: int) -> None:
         """Wait a moment for a peer to take what is left for it."""
-        if wire := self._sockets.get(peer):
-            wire.socket.settimeout(2)
+        if connection := self._sockets.get(peer):
+            connection.socket.settimeout(2)
             with contextlib.suppress(OSError):
-                wire.flush()
+                connection.flush()
 
     def close(self) -> None:
         for peer in list(self._sockets):
@@ -95,24 +97,26 @@ class PeerSockets:
         os.close(self._wake_write)
 
     def _send(self, peer: int, acknowledged: int, first: int, data: bytes) -> None:
-        wire = self._sockets.get(peer)
-        if wire is None or wire.backlog > _BACKLOG:
+        connection = self._sockets.get(peer)
+        if connection is None or connection.backlog > _MAX_BACKLOG:
             return
-        idle = not wire.backlog
+        idle = not connection.backlog
         header = _HEADER.pack(len(data), acknowledged, first)
-        wire.backlog += len(header) + len(data)
-        wire.unsent += (header, data) if len(data) > _READ else (header + data,)
+        connection.backlog += len(header) + len(data)
+        connection.unsent += (header, data) if len(data) > _READ_SIZE else (header + data,)
         try:
-            if idle and not wire.flush():
-                self._renew()
+            if idle and not connection.flush():
+                self._update_interest()
         except OSError:
             self.detach(peer)
 
-    def _renew(self) -> None:
-        self._by_descriptor = {wire.socket.fileno(): wire for wire in self._sockets.values()}
+    def _update_interest(self) -> None:
+        self._by_descriptor = {
+            connection.socket.fileno(): connection for connection in self._sockets.values()
+        }
         self.interest = dict.fromkeys(self._watched, select.POLLIN) | {
-            descriptor: select.POLLIN | (select.POLLOUT if wire.backlog else 0)
-            for descriptor, wire in self._by_descriptor.items()
+            descriptor: select.POLLIN | (select.POLLOUT if connection.backlog else 0)
+            for descriptor, connection in self._by_descriptor.items()
         }
         self.wake()
 
@@ -170,9 +174,9 @@ class _PeerSocket:
 
     def read(self, me: int, arrived: list[Any]) -> None:
         buffer = self._partial
-        for _ in range(128):  # others are waiting too
+        for _ in range(128):  # a limit, so that one busy peer cannot starve the rest
             try:
-                chunk = self.socket.recv(_READ)
+                chunk = self.socket.recv(_READ_SIZE)
             except BlockingIOError:
                 return
             if not chunk:
@@ -184,9 +188,9 @@ class _PeerSocket:
                     break
                 data = bytes(memoryview(buffer)[_HEADER.size : _HEADER.size + size])
                 del buffer[: _HEADER.size + size]
-                if first == _CONTROL:
+                if first == _NOTE:
                     arrived.append((self.peer, pickle.loads(data)))
                 else:
                     arrived.append(Packet(self.peer, me, acknowledged, first, data))
-            if len(chunk) < _READ:
+            if len(chunk) < _READ_SIZE:
                 return

@@ -11,24 +11,28 @@ from anabranch.base.errors import StoreError, StoreInUseError
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import host_name
 from anabranch.vats.core.records import OUTSIDE_DEATH, Incarnation, Limits, Notice
-from anabranch.vats.hosts import lending
+from anabranch.vats.hosts.code import HostCode, check_code
+from anabranch.vats.hosts.loop import Heartbeat
 from anabranch.vats.hosts.runner import Meters, claim
 from anabranch.vats.status import HostInfo
 from anabranch.vats.store.place import StorePlace
 from anabranch.vats.store.tables import Store
 from anabranch.vats.supplies import Supplies
 
-HEARTBEAT, TICK = 0.25, 0.1
-STOP = "stop"
+TICK = 0.1
+"""The seconds between a supervisor's checks of its host."""
 _SLOW_SECONDS = 3.0
 _STARTING_SECONDS = 30.0
-Ending = tuple[str | None, int]
-"""How an incarnation ended, unless cleanly, and how much that points at its work."""
+_MAX_FAILED_STARTS = 5
 
 
-class Heartbeat(NamedTuple):
-    trouble: str | None
-    meters: Meters
+class Ending(NamedTuple):
+    """How an incarnation of a host ended."""
+
+    how: str | None
+    """Such as "was suspended". None after a clean stop."""
+    blame: int
+    """How strongly that points at the work that the host was doing."""
 
 
 class CannotStart(Exception):
@@ -41,7 +45,9 @@ class Supervised:
     def __init__(
         self, place: StorePlace, limits: Limits, patience: float, supplies: Supplies
     ) -> None:
-        self.place, self.limits, self.patience, self.supplies = place, limits, patience, supplies
+        self.place, self.limits, self.supplies = place, limits, supplies
+        self.patience = patience
+        """The seconds of silence after which a host is replaced."""
         self.supervisors: list[Supervisor] = []
         self.lost_store: Exception | None = None
 
@@ -75,22 +81,23 @@ class Supervised:
                     supervisor.thread.join()
 
     def check(self, name: str, code: object) -> None:
-        lending.check(name, code)
+        check_code(name, code)
 
     def refresh(self) -> None:
-        for supervisor, lender in self._retire_stale():
-            while supervisor.lender is lender and not supervisor.blocker and supervisor.is_running:
+        for supervisor, code in self._restart_stale():
+            while supervisor.code is code and not supervisor.blocker and supervisor.is_running:
                 time.sleep(0.01)
 
-    def _retire_stale(self) -> list[tuple["Supervisor", lending.Lender]]:
-        stale = [(s, lender) for s in self.supervisors if (lender := s.lender).is_stale()]
-        for _, lender in stale:
-            lender.retired = True
+    def _restart_stale(self) -> list[tuple["Supervisor", HostCode]]:
+        stale = [(s, code) for s in self.supervisors if (code := s.code).is_stale()]
+        for _, code in stale:
+            code.needs_restart = True
         return stale
 
     def has_new_code(self) -> bool:
-        self._retire_stale()
-        return any([supervisor.lender.take_arrivals() for supervisor in self.supervisors])  # noqa: C419
+        self._restart_stale()
+        answers = [supervisor.code.has_new_code() for supervisor in self.supervisors]
+        return any(answers)  # each is asked, so that each reports its new code only once
 
     def hosts(self) -> list[HostInfo]:
         return [supervisor.info() for supervisor in self.supervisors]
@@ -99,7 +106,8 @@ class Supervised:
         return [supervisor.meters for supervisor in self.supervisors]
 
     def blocker(self, host: int) -> str | None:
-        return next((supervisor.blocker for supervisor in self.supervisors[host : host + 1]), None)
+        supervisors = self.supervisors
+        return supervisors[host].blocker if 0 <= host < len(supervisors) else None
 
 
 class Supervisor:
@@ -107,8 +115,10 @@ class Supervisor:
 
     def __init__(self, host: int, fleet: Supervised) -> None:
         self.host, self.name = host, host_name(host)
-        self.lender, self.meters = lending.Lender(fleet.supplies), Meters()
+        self.code = HostCode(fleet.supplies)
+        self.meters = Meters()
         self.blocker: str | None = None
+        """What stops the host until somebody mends it."""
         self.pid: int | None = None
         self.machine = ""
         self.labels: dict[str, str] = {}
@@ -124,8 +134,10 @@ class Supervisor:
     def is_running(self) -> bool:
         return self.thread.is_alive()
 
-    def hear(self, beat: Heartbeat) -> None:
-        self._silent, self._heard, self.blocker, self.meters = 0.0, True, *beat
+    def on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self._silent = 0.0
+        self._heard = True
+        self.blocker, self.meters = heartbeat.trouble, heartbeat.meters
 
     def info(self) -> HostInfo:
         trouble = self.blocker
@@ -142,21 +154,26 @@ class Supervisor:
         raise NotImplementedError
 
     def _run_host(self, incarnation: Incarnation) -> Ending:
+        """Start the host, and watch it until it ends."""
         raise NotImplementedError
 
     def _why_silent(self) -> str:
         return "a turn is running long"
 
     def _begin(self) -> None:
-        self.lender, self._silent = lending.Lender(self._supervised.supplies), 0.0
+        self.code = HostCode(self._supervised.supplies)
+        self._silent = 0.0
         self._starts += 1
+
+    def _should_stop_host(self) -> bool:
+        return self.code.needs_restart or self._ended.is_set()
 
     def _is_overdue(self) -> bool:
         patience = self._supervised.patience
         return self._silent > (patience if self._heard else max(patience, _STARTING_SECONDS))
 
     def _run(self) -> None:
-        blame, pause, false_starts = OUTSIDE_DEATH, 0.0, 0
+        blame, pause, failed_starts = OUTSIDE_DEATH, 0.0, 0
         while not self._ended.wait(pause):
             self._heard = False
             try:
@@ -167,8 +184,9 @@ class Supervisor:
                 return
             except (StoreError, OSError, CannotStart) as error:
                 how, self.blocker = f"cannot start: {error}", str(error)
-            false_starts = 0 if self._heard or not how or "SIGKILL" in how else false_starts + 1
-            if false_starts > 5 and not self.blocker:
+            failed_to_start = how and not self._heard and "SIGKILL" not in how
+            failed_starts = failed_starts + 1 if failed_to_start else 0
+            if failed_starts > _MAX_FAILED_STARTS and not self.blocker:
                 self.blocker = f"each time it is started, it {how}"
             self.started.set()
             if how and not self._ended.is_set() and pause < retrying.HOST.longest:

@@ -1,0 +1,89 @@
+"""The main loop of a host that has a process to itself: a child process, or a Ray actor.
+
+It takes input and sends heartbeats only between groups of turns, so a stuck turn silences it.
+"""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from anabranch.shipping.on_demand import PickledCode, RequestedName
+from anabranch.vats.core.messages import Packet
+from anabranch.vats.core.records import Incarnation, Limits, Notice
+from anabranch.vats.hosts.code import fetch_code_from
+from anabranch.vats.hosts.runner import Meters, Runner, open_store
+from anabranch.vats.store.place import StorePlace
+
+HEARTBEAT_SECONDS = 0.25
+STOP = "stop"
+"""The owner sends this to have a host make its last commit and end."""
+
+
+class HostStart(NamedTuple):
+    incarnation: Incarnation
+    place: StorePlace
+    limits: Limits
+
+
+class Heartbeat(NamedTuple):
+    trouble: str | None
+    meters: Meters
+
+
+class Transport(Protocol):
+    """How a host reaches the owner and the other hosts. It may lose packets, which are resent."""
+
+    new_peers: set[int]
+    """`receive` adds each peer that it has connected to anew, and the loop takes them out."""
+
+    def receive(self, seconds: float) -> list[Any]:
+        """Wait that long at most, and give what has arrived. All but a `Packet` means `STOP`."""
+
+    def send(self, output: Packet | Notice | Heartbeat) -> None:
+        """Send a packet to its receiver, and anything else to the owner, without blocking.
+
+        It may be kept back until the next `receive` begins.
+        """
+
+    def wake(self) -> None:
+        """End the waiting in `receive`. Any thread may call this."""
+
+
+def prepare_process(start: HostStart, request_code: Callable[[RequestedName], PickledCode]) -> None:
+    """Set this process up as a host. Call it once, before making the `HostLoop`."""
+    fetch_code_from(request_code, start.incarnation.home)
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)  # state is large and long-lived, and messages make no cycles
+
+
+class HostLoop:
+    """Making it or running it may raise `StoreError`, or `Replaced` if the host has a successor."""
+
+    def __init__(self, start: HostStart, transport: Transport) -> None:
+        store = open_store(start.place, start.incarnation)
+        self._transport = transport
+        self._runner = Runner(
+            start.incarnation, store, start.limits, transport.send, transport.wake
+        )
+
+    def stop(self) -> None:
+        """Have `run` make the last commit and return."""
+        self._runner.stop()
+
+    def run(self) -> None:
+        runner, host, transport = self._runner, self._runner.host, self._transport
+        new_peers = transport.new_peers
+        next_heartbeat = 0.0
+        while not runner.stopped:
+            for arrival in transport.receive(min(runner.delay(), HEARTBEAT_SECONDS)):
+                if type(arrival) is not Packet:
+                    runner.stop()
+                elif runner.trouble is None:  # otherwise it is lost, and will be sent again
+                    host.receive(arrival)
+            while new_peers and runner.trouble is None:
+                host.reconnected(new_peers.pop())
+            runner.step()
+            if time.monotonic() > next_heartbeat:
+                next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+                transport.send(Heartbeat(runner.trouble, runner.meters))
