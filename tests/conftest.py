@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from data_servers import Kafka, Postgres
 from hypothesis import HealthCheck, settings
-from servers import ROOT
+from servers import ROOT, unavailable
 
 from anabranch.base import stored
 from anabranch.vats.store.database import seal
@@ -24,6 +24,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Mark the tests that get a server through a fixture."""
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        if {"postgres", "kafka"} & set(item.fixturenames) or parameters.get(
+            "new_store"
+        ) == "postgres":
+            item.add_marker(pytest.mark.servers)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,10 +65,12 @@ def only_stored_names(monkeypatch, request):
 @pytest.fixture(scope="session")
 def data():
     """Real data that is not ours to ship."""
-    folder = ROOT.parent / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the real data in ../shared/data is absent")
-    return folder
+    shared = ROOT.parent / "shared"
+    if not shared.exists():
+        pytest.skip("the real data is in ../shared, which is absent")
+    if not (shared / "data").is_dir():
+        unavailable("../shared is there, but has no folder of data")
+    return shared / "data"
 
 
 @pytest.fixture

@@ -172,20 +172,19 @@ class Join(Operation):
         self.right_key = right_key and freeze(right_key, "right_key")
         self.predicate = predicate and freeze(predicate, "predicate")
         self.strategy = Keyed() if left_key else JoinMatrix()
-        self.key, self._is_left = self.left_key, True
+        self.key, self.is_left = self.left_key, True
 
     def on(self, port: str) -> "Join":
         side = copy.copy(self)
-        side.key, side._is_left = (
-            (self.left_key, True) if port == "left" else (self.right_key, False)
-        )
+        side.is_left = port == "left"
+        side.key = self.left_key if side.is_left else self.right_key
         return side
 
     def initial(self) -> list[Any]:
         return [[], []]
 
     def react(self, sides: list[Any], record: Any, ctx: Context) -> list[Any]:
-        own = not self._is_left
+        own = not self.is_left
         sides[own] = appended(sides[own], [self.keep(record)])
         if len(sides[not own]):
             self.meet([record], sides[not own], ctx)
@@ -198,7 +197,5 @@ class Join(Operation):
     def meet(self, records: list[Any], kept: Iterable[bytes], ctx: Context) -> None:
         others, predicate = list(map(pickle.loads, kept)), self.predicate
         for record in records if others else ():
-            pairs = (
-                [(record, x) for x in others] if self._is_left else [(x, record) for x in others]
-            )
+            pairs = [(record, x) for x in others] if self.is_left else [(x, record) for x in others]
             ctx.emit_all(pairs if predicate is None else [p for p in pairs if predicate(*p)])

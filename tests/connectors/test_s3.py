@@ -12,6 +12,8 @@ from servers import eventually, s3_server
 import anabranch as ab
 from anabranch import engines, sinks
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -20,6 +20,8 @@ from servers import (
 import anabranch as ab
 from anabranch import engines
 
+pytestmark = pytest.mark.servers
+
 SYSTEMS = ["ray", "spark", "dask"]
 
 

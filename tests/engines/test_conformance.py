@@ -30,6 +30,7 @@ class TestLive(EngineSuite):
         return engines.Live(hosts=2)
 
 
+@pytest.mark.servers
 class TestDask(EngineSuite):
     random_pipelines = 30
 
@@ -37,6 +38,7 @@ class TestDask(EngineSuite):
         return engines.Dask(workers=2)
 
 
+@pytest.mark.servers
 class TestRay(EngineSuite):
     random_pipelines = 50
 
@@ -44,6 +46,7 @@ class TestRay(EngineSuite):
         return engines.Ray(workers=2)
 
 
+@pytest.mark.servers
 class TestSpark(EngineSuite):
     random_pipelines = 15
 
@@ -52,6 +55,7 @@ class TestSpark(EngineSuite):
         return engines.Spark(workers=2)
 
 
+@pytest.mark.servers
 class TestMapReduce(EngineSuite):
     random_pipelines = 5
 

@@ -18,6 +18,8 @@ from anabranch import collectors as c
 from anabranch import engines, sinks
 from anabranch.examples.kmeans import kmeans
 
+pytestmark = pytest.mark.servers
+
 NAMES = ["inline", "local", "ray", "spark", "dask"]
 
 

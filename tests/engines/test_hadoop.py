@@ -12,6 +12,8 @@ from servers import ROOT
 import anabranch as ab
 from anabranch import engines
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.fixture(scope="module")
 def engine():

@@ -286,6 +286,7 @@ ON_A_PRIVATE_RAY = """
 """
 
 
+@pytest.mark.servers
 def test_one_machine_of_ray_may_use_a_folder(scripts):
     (scripts.folder / "job.py").write_text(textwrap.dedent(ON_A_PRIVATE_RAY))
     output = subprocess.check_output(isolated(sys.executable, "job.py"), cwd=scripts.folder)
@@ -323,6 +324,7 @@ WITH_A_TABLE_THAT_CANNOT_BE_READ = """
 """
 
 
+@pytest.mark.servers
 def test_on_ray_no_call_is_blamed_for_the_stores_trouble(scripts):
     (scripts.folder / "job.py").write_text(textwrap.dedent(WITH_A_TABLE_THAT_CANNOT_BE_READ))
     output = subprocess.check_output(isolated(sys.executable, "job.py"), cwd=scripts.folder)
@@ -330,6 +332,7 @@ def test_on_ray_no_call_is_blamed_for_the_stores_trouble(scripts):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.servers
 def test_four_programs_come_through_the_loss_of_machines_the_store_and_the_driver():
     command = isolated(sys.executable, SUPPORT / "failover.py")
     output = subprocess.check_output(command, text=True)

@@ -10,6 +10,8 @@ import sys
 import pytest
 from servers import NO_ROUTE_OUT, ROOT, SUPPORT, fetching, need_namespaces, unavailable
 
+pytestmark = pytest.mark.servers
+
 PROGRAM = """
 import subprocess, sys, time
 import anabranch as ab

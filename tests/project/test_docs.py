@@ -15,7 +15,12 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = [page for page in PAGES if blocks(page, "python") and page.name != "connectors.md"]
 
 
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda p: p.name)
+ON_CLUSTERS = {"clusters.md": [pytest.mark.servers], "federation.md": [pytest.mark.servers]}
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=ON_CLUSTERS.get(p.name, [])) for p in RUNNABLE]
+)
 def test_examples_print_what_they_show(page, scripts):
     if page.name == "federation.md":
         need_java()

@@ -107,5 +107,5 @@ def _frame(file: str, line: int, function: str) -> types.FrameType:
         vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
     code = compile(call, file, "eval")
     code = code.replace(co_name=function, co_qualname=function)
-    frame: types.FrameType = eval(code, {"frame": sys._getframe})
+    frame: types.FrameType = eval(code, {"frame": sys._getframe})  # noqa: SLF001
     return frame

@@ -62,8 +62,9 @@ def _fingerprint(value: Any) -> int:
         return stable_hash(frozenset(map(_fingerprint, value.items())))
     if isinstance(value, list | tuple):
         return stable_hash(tuple(map(_fingerprint, value)))
+    own = getattr(type(value), "_fingerprint", None)
     try:
-        return stable_hash(value._fingerprint() if hasattr(type(value), "_fingerprint") else value)
+        return stable_hash(value if own is None else own(value))
     except UnroutableKeyError:
         return 0
 

@@ -46,7 +46,7 @@ def loaded_modules(attribute: str) -> dict[str, object]:
 
 def calling_line() -> str:
     """Give "file:line" of the nearest caller outside anabranch."""
-    frame = sys._getframe(1)
+    frame = sys._getframe(1)  # noqa: SLF001
     while frame.f_back and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

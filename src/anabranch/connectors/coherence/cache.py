@@ -159,7 +159,7 @@ async def _connect(address: str) -> Any:
         tls_options=coherence.TlsOptions(enabled=True) if secure else None,
     )
     # Its constructor prefers the address in the environment.
-    options._address = address  # noqa: SLF001, RUF100
+    options._address = address  # noqa: SLF001
     return await asyncio.wait_for(coherence.Session.create(options), _CONNECT_SECONDS)
 
 

@@ -69,7 +69,7 @@ class KafkaClient:
         last_errors, kafka = self._last_errors, library()
 
         def note_error(error: Any) -> None:
-            if error.code() != kafka.KafkaError._ALL_BROKERS_DOWN:  # noqa: SLF001, RUF100
+            if error.code() != kafka.KafkaError._ALL_BROKERS_DOWN:  # noqa: SLF001
                 last_errors[:] = [error.str()]
 
         config = {

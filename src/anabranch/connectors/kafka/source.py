@@ -229,16 +229,16 @@ class _Consumer:
 
     def _check_error(self, track: TopicPartition, error: Any) -> None:
         """Raise, unless it only says that the partition has no more for now."""
-        if error.code() == error._PARTITION_EOF:  # noqa: SLF001, RUF100
+        if error.code() == error._PARTITION_EOF:  # noqa: SLF001
             return
         reason = self._source.settings.clean(error.str())
-        if error.code() == error._AUTO_OFFSET_RESET:  # noqa: SLF001, RUF100
+        if error.code() == error._AUTO_OFFSET_RESET:  # noqa: SLF001
             raise ReadError(
                 f"{track[0]}, partition {track[1]} no longer has offset {self.offsets[track]:,}: "
                 f"retention has deleted it, or the topic was made anew ({reason}).\nTo go on from "
                 'what is left: config={"auto.offset.reset": "earliest"}.'
             )
-        transient = (error._TRANSPORT, error.UNKNOWN_TOPIC_OR_PART, error._UNKNOWN_PARTITION)  # noqa: SLF001, RUF100
+        transient = (error._TRANSPORT, error.UNKNOWN_TOPIC_OR_PART, error._UNKNOWN_PARTITION)  # noqa: SLF001
         if error.retriable() or error.code() in transient:
             raise UnavailableError(f"Kafka cannot serve {self._source} now: {reason}")
         raise ReadError(f"{self._source} cannot be read: {reason}")

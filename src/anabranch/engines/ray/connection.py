@@ -127,8 +127,8 @@ def _start_private(stack: contextlib.ExitStack, workers: int) -> None:
     address = start_private(stack, "Ray", _start, (workers, folder.path), theirs)
     # Ray reads these two from the environment once, and may have done so already.
     ray = ray_module()
-    constants = ray._private.ray_constants  # noqa: SLF001, RUF100
-    tokens = ray._raylet.AuthenticationTokenLoader.instance()  # noqa: SLF001, RUF100
+    constants = ray._private.ray_constants  # noqa: SLF001
+    tokens = ray._raylet.AuthenticationTokenLoader.instance()  # noqa: SLF001
     stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
     constants.ENABLE_RAY_CLUSTER = False
     stack.callback(tokens.reset_cache)

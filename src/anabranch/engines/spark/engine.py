@@ -77,7 +77,7 @@ class Spark(RemoteEngine):
     def session(self) -> Any:
         """The `SparkSession` in use."""
         self.connect()
-        if self._session.sparkContext._jsc is None:  # noqa: SLF001, RUF100
+        if self._session.sparkContext._jsc is None:  # noqa: SLF001
             if self._given:
                 raise EngineError("The Spark session has been stopped.\nMake a new one.")
             self.close()
@@ -173,7 +173,7 @@ class Spark(RemoteEngine):
         return self.session.sparkContext.broadcast(make_bundle(program, private=self.private))
 
     def _active(self) -> Any:
-        context = self._pyspark.SparkContext._active_spark_context  # noqa: SLF001, RUF100
+        context = self._pyspark.SparkContext._active_spark_context  # noqa: SLF001
         return context and self._sql.SparkSession.builder.getOrCreate()
 
     def _would_attach(self) -> bool:
@@ -214,7 +214,7 @@ class Spark(RemoteEngine):
                 advice = "Start its master, or leave master= out for a private session."
                 check_reachable("Spark", self._master, 7077, advice)
             variables = {"PYSPARK_PYTHON": os.environ.get("PYSPARK_PYTHON", sys.executable)}
-        if self._pyspark.SparkContext._gateway is None:  # noqa: SLF001, RUF100
+        if self._pyspark.SparkContext._gateway is None:  # noqa: SLF001
             stack.callback(_stop_java, self._pyspark.SparkContext)
         try:
             with environment(**variables):
@@ -228,7 +228,7 @@ class Spark(RemoteEngine):
     def _everywhere(self, function: Callable[[], Any]) -> Iterable[Any]:
         """Spark cannot address its executors, so this runs a task for each of their cores."""
         context = self._session.sparkContext
-        if context._jsc is None:  # noqa: SLF001, RUF100
+        if context._jsc is None:  # noqa: SLF001
             raise EngineError("The Spark session has been stopped.\nMake a new one.")
         count = context.defaultParallelism
         job = Background(
@@ -269,9 +269,9 @@ def _can_pickle(cls: type) -> bool:
 
 def _stop_java(context_class: Any) -> None:
     """Stopping a session leaves its JVM, whose address and folders would bind the next one."""
-    gateway = context_class._gateway  # noqa: SLF001, RUF100
-    if gateway and gateway.proc and not context_class._active_spark_context:  # noqa: SLF001, RUF100
-        context_class._gateway = context_class._jvm = None  # noqa: SLF001, RUF100
+    gateway = context_class._gateway  # noqa: SLF001
+    if gateway and gateway.proc and not context_class._active_spark_context:  # noqa: SLF001
+        context_class._gateway = context_class._jvm = None  # noqa: SLF001
         gateway.shutdown()
         gateway.proc.stdin.close()  # it exits at the end of its input
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -88,7 +88,7 @@ class SparkJobs(Session):
         output = WaveOutput(rdd.persist(pyspark.StorageLevel.DISK_ONLY))
         self._cached.append((weakref.ref(output), rdd))
         # Counting in the JVM spares a second Python worker for each task.
-        self._running.add(job := Background(self._context, rdd._jrdd.count))  # noqa: SLF001, RUF100
+        self._running.add(job := Background(self._context, rdd._jrdd.count))  # noqa: SLF001
         try:
             for index, task in enumerate(tasks):
                 while (waiting := job.is_alive()) and index not in reports.value:

@@ -192,7 +192,7 @@ def _supply(
             codes[reading_name(job, reader.number)] = reading
     samples = [_sample(t) for own in tracks.values() for t in islice(own.values(), 100)]
     classes = local_classes([*plan.values(), samples])
-    codes.update((nickname.name, nickname) for nickname in classes)
+    codes.update((local.name, local) for local in classes)
     codes[supply_name(job)] = JobCode(
         nodes, stored.deployments, stored.next_worker, controller, classes
     )

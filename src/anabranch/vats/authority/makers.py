@@ -33,7 +33,8 @@ class MakerRevoker:
         """Stop the maker and its subclusters. With `vats`, destroy what they have spawned."""
         if not isinstance(vats, bool):
             raise UsageError(f"vats is True or False, not {vats!r:.60}.")
-        return verbs.when(verbs.gather(self._maker._revoke(vats)), _nothing)
+        ended = self._maker._revoke(vats)  # noqa: SLF001  (a holder could call a public one)
+        return verbs.when(verbs.gather(ended), _nothing)
 
 
 class _Maker(Interceptor):

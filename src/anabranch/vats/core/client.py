@@ -27,7 +27,7 @@ from anabranch.vats.core.outcomes import (
 )
 from anabranch.vats.core.pending import Pending, Raise, Result, has_failed
 from anabranch.vats.core.records import Clock, Limits, MessageBatch, Notice
-from anabranch.vats.references import Once, Promise, Ref
+from anabranch.vats.references import Once, Promise, Ref, address_of
 from anabranch.vats.scope import Scope
 
 _BATCH_CALLS, _BATCH_BYTES = 500, 256 * KB
@@ -129,7 +129,7 @@ class Client(Scope):
             self._post(host, self._lanes[host].sender.resend(self._clock.ticks()))
 
     def flush(self) -> None:
-        """Send the calls that wait for company."""
+        """Send the calls that are waiting to fill a batch."""
         for host, lane in enumerate(lanes := self._lanes):
             if lane.unsent:
                 with self.lock:
@@ -232,8 +232,8 @@ class Client(Scope):
         self, target: Ref[Any] | Promise[Any], method: str, arguments: bytes, once: Once | None
     ) -> Promise[Any]:
         if isinstance(target, Ref):
-            details = (target._number, method, arguments, once)
-            return self.ask(m.CALL, target._vat, details, len(arguments))
+            vat, number = address_of(target)
+            return self.ask(m.CALL, vat, (number, method, arguments, once), len(arguments))
         promise = self._new_promise(target)
 
         def release(result: Result) -> None:
@@ -255,8 +255,9 @@ class Client(Scope):
     def _release(
         self, promise: int, ref: Ref[Any], method: str, arguments: bytes, once: Once | None
     ) -> None:
-        head = (m.CALL, ref._vat, self.address, promise)
-        self._enqueue((*head, ref._number, method, arguments, once), len(arguments))
+        vat, number = address_of(ref)
+        message = (m.CALL, vat, self.address, promise, number, method, arguments, once)
+        self._enqueue(message, len(arguments))
 
     def ask(self, kind: int, vat: int, details: tuple[Any, ...], size: int = 0) -> Pending:
         """Send a message that is answered. Waits while too much is uncommitted."""
@@ -283,8 +284,9 @@ class Client(Scope):
         return vat
 
     def destroy(self, ref: Ref[Any]) -> Promise[None]:
-        promise = self.ask(m.DESTROY, ref._vat, (ref._number,))
-        self._track(self.destroying, ref._vat, promise)
+        vat, number = address_of(ref)
+        promise = self.ask(m.DESTROY, vat, (number,))
+        self._track(self.destroying, vat, promise)
         return promise
 
     def resume_all(self) -> Promise[Any]:

@@ -43,7 +43,10 @@ from anabranch.vats.scope import Scope, why_unpicklable, within_limit
 
 
 class Interceptor:
-    """A vat's root that takes some calls unopened, before any `once` key is looked up."""
+    """A vat's root that takes some calls unopened, before any `once` key is looked up.
+
+    The hooks have private names so that they cannot be called from outside.
+    """
 
     def _intercepts(self, number: Any) -> bool:
         raise NotImplementedError
@@ -115,10 +118,9 @@ class Vat(Scope):
         self, asker: int, promise: int, number: int, name: str, arguments: bytes, once: Once | None
     ) -> None:
         root = self.heap.objects[ROOT]
-        if isinstance(root, Interceptor) and root._intercepts(number):
-            return self._invoke(
-                root._intercept, (number, name, arguments, once), {}, name, asker, promise
-            )
+        if isinstance(root, Interceptor) and root._intercepts(number):  # noqa: SLF001
+            call = (number, name, arguments, once)
+            return self._invoke(root._intercept, call, {}, name, asker, promise)  # noqa: SLF001
         from_client = asker == self._context.incarnation.client
         if once is not None and (number <= ROOT or number in self.heap.exported):
             if self._repeats(once, asker, promise):
