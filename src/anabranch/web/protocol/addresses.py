@@ -1,12 +1,14 @@
 """The form of a web-key, and the addresses that one may lead to. No error here shows a key."""
 
+import base64
 import hashlib
 import ipaddress
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anabranch.base.errors import UsageError
+from anabranch.base.extras import import_extra
 
 _ADDRESS = (
     r"(?P<scheme>https?)://(?P<host>[\w.-]{1,253}|\[[\da-f:.]{2,45}\])(?::(?P<port>\d{1,5}|\*))?"
@@ -24,7 +26,8 @@ class Origin(NamedTuple):
     """In a list of allowed ones, 0 is any."""
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}:{self.port}"
 
     def is_among(self, allowed: Iterable["Origin"]) -> bool:
         return self in allowed or self._replace(port=0) in allowed
@@ -76,6 +79,13 @@ def parse_allowed(addresses: Iterable[str]) -> list[Origin]:
 def digest_of(key: str) -> bytes:
     """A key is random, so a plain hash hides it."""
     return hashlib.sha256(key.encode()).digest()
+
+
+def fingerprint(public_key: Any) -> str:
+    """Give the pin of a server's TLS key, in the form of curl's --pinnedpubkey."""
+    forms = import_extra("cryptography.hazmat.primitives.serialization", "web")
+    data = public_key.public_bytes(forms.Encoding.DER, forms.PublicFormat.SubjectPublicKeyInfo)
+    return "sha256//" + base64.b64encode(hashlib.sha256(data).digest()).decode()
 
 
 def is_loopback(host: str) -> bool:

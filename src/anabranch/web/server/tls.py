@@ -12,14 +12,15 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from anabranch.base.errors import UsageError
 from anabranch.web.protocol.secret import derive
-from anabranch.web.protocol.transport import fingerprint
+from anabranch.web.protocol.addresses import fingerprint
 
 Path = str | os.PathLike[str]
 
 
 def own_context(identity: bytes) -> tuple[ssl.SSLContext, str]:
-    """Give the fingerprint too."""
-    key = ec.derive_private_key(int.from_bytes(derive("tls", identity)) // 2 + 1, ec.SECP256R1())
+    """Give a context with the server's own certificate, and the fingerprint of its key."""
+    private_value = int.from_bytes(derive("tls", identity)) // 2 + 1
+    key = ec.derive_private_key(private_value, ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "anabranch")])
     since, until = datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31)
     draft = x509.CertificateBuilder(name, name, key.public_key(), 1, since, until)
