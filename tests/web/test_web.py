@@ -430,7 +430,7 @@ def test_with_the_users_certificate(served, desk, tmp_path, monkeypatch):
 
 
 def test_a_server_that_is_not_there_is_an_error(monkeypatch):
-    monkeypatch.setattr(calling, "PATIENCE", 0.2)
+    monkeypatch.setattr(calling, "RETRY_SECONDS", 0.2)
     with socket.socket() as unused, pytest.raises(ab.UnavailableError, match="cannot be reached"):
         unused.bind(("127.0.0.1", 0))
         ab.wait(ab.connect(f"http://127.0.0.1:{unused.getsockname()[1]}/#{'0' * 40}").note())

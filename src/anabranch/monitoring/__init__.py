@@ -1,1 +1,6 @@
-"""Pages that show a running store: the dashboard, metrics and a health check."""
+"""Pages that show a running store.
+
+dashboard    `ab.dashboard`, a page for people
+metrics      `ab.monitor`: Prometheus metrics and a health check
+pages        the small HTTP server under both
+"""

@@ -14,7 +14,7 @@ _HELP = {
     "store_up": "Whether the store answers.",
     "host_up": "Whether the host is running, with no trouble.",
     "host_restarts_total": "Times that the host was replaced.",
-    "commits_total": "Commits of the host's present life.",
+    "commits_total": "Commits since the host last started.",
     "commit_bytes_total": "Bytes of messages, state and promises in them.",
     "commit_seconds_total": "Time spent in them.",
     "refused_hosts_total": "Hosts that tried to commit after they were replaced.",
@@ -64,49 +64,53 @@ def _samples(cluster: Cluster) -> Iterator[MetricSample]:
     reached = False
     with contextlib.suppress(Error):
         for host, meters in zip(cluster.hosts(), cluster.fleet.meters(), strict=False):
-            own = {"host": host.name}
-            yield "host_up", own, bool(host.pid and not host.trouble)
-            yield "host_restarts_total", own, host.restarts
-            yield "commits_total", own, meters.commits
-            yield "commit_bytes_total", own, meters.bytes
-            yield "commit_seconds_total", own, meters.seconds
+            labels = {"host": host.name}
+            yield "host_up", labels, bool(host.pid and not host.trouble)
+            yield "host_restarts_total", labels, host.restarts
+            yield "commits_total", labels, meters.commits
+            yield "commit_bytes_total", labels, meters.bytes
+            yield "commit_seconds_total", labels, meters.seconds
         status = cluster.status()
         for name in ("vats", "held_vats", "messages", "timers", "effects"):
             yield name, {}, getattr(status, name)
         with cluster.reading() as store:
-            refusals, jobs, reached = store.refusals(), read_jobs(store), True
+            refusals, jobs = store.refusals(), read_jobs(store)
+            reached = True
         yield "refused_hosts_total", {}, refusals
         for job in jobs:
-            yield from _of_job(job)
+            yield from _job_samples(job)
     yield "store_up", {}, reached
 
 
-def _of_job(status: JobStatus) -> Iterator[MetricSample]:
+def _job_samples(status: JobStatus) -> Iterator[MetricSample]:
     for state in ("running", "waiting", "paused", "stopped", "finished"):
         yield "job_state", {"job_name": status.name, "state": state}, status.state == state
     for node in status.nodes.values():
-        own = {"job_name": status.name, "node": node.name}
-        yield "records_in_total", own, node.records_in
-        yield "records_out_total", own, node.records_out
-        yield "late_records_total", own, node.late
-        yield "backlog", own, node.backlog
+        labels = {"job_name": status.name, "node": node.name}
+        yield "records_in_total", labels, node.records_in
+        yield "records_out_total", labels, node.records_out
+        yield "late_records_total", labels, node.late
+        yield "backlog", labels, node.backlog
         if node.watermark is not None:
-            yield "watermark_seconds", own, node.watermark
+            yield "watermark_seconds", labels, node.watermark
 
 
 def _exposition(cluster: Cluster) -> str:
     lines: dict[str, list[str]] = {name: [] for name in _HELP}
     for name, labels, value in _samples(cluster):
-        inside = ",".join(f'{label}="{_escaped(text)}"' for label, text in labels.items())
         number = repr(float(value)).replace("inf", "Inf")
-        lines[name].append(f"anabranch_{name}{inside and f'{{{inside}}}'} {number}\n")
-    return "".join(
-        f"# HELP anabranch_{name} {_HELP[name]}\n"
-        f"# TYPE anabranch_{name} {'counter' if name.endswith('_total') else 'gauge'}\n"
-        + "".join(own)
-        for name, own in lines.items()
-        if own
-    )
+        lines[name].append(f"anabranch_{name}{_label_set(labels)} {number}\n")
+    return "".join(_heading(name) + "".join(samples) for name, samples in lines.items() if samples)
+
+
+def _heading(name: str) -> str:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return f"# HELP anabranch_{name} {_HELP[name]}\n# TYPE anabranch_{name} {kind}\n"
+
+
+def _label_set(labels: dict[str, str]) -> str:
+    pairs = ",".join(f'{label}="{_escaped(text)}"' for label, text in labels.items())
+    return "{" + pairs + "}" if pairs else ""
 
 
 def _escaped(text: str) -> str:

@@ -33,7 +33,7 @@ class Pages:
             def log_message(self, *details: Any) -> None:
                 return None
 
-        class Server(http.server.ThreadingHTTPServer):
+        class PageServer(http.server.ThreadingHTTPServer):
             address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
             def server_bind(self) -> None:  # without the look-up of its own name
@@ -41,11 +41,12 @@ class Pages:
                 self.socket.bind(self.server_address)
 
         try:
-            self._server = Server((host, port), Handler)
+            self._server = PageServer((host, port), Handler)
         except (OSError, OverflowError, TypeError) as error:
             raise UsageError(f"Cannot listen on port {port!r} of {host}: {error}.") from None
         self.port: int = self._server.socket.getsockname()[1]
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/"
+        host_in_url = f"[{host}]" if ":" in host else host
+        self.url = f"http://{host_in_url}:{self.port}/"
         serve = self._server.serve_forever
         threading.Thread(target=serve, args=(0.1,), name="anabranch-pages", daemon=True).start()
 

@@ -35,7 +35,8 @@ class Admin:
 
     def add_publisher(self, topic: str, publisher: str) -> Any:
         """Answer with the publisher's `EventReceiver`."""
-        publishers = (found := _find(self._topics, topic, "topic"))["publishers"]
+        found = _find(self._topics, topic, "topic")
+        publishers = found["publishers"]
         if _name(publisher) not in publishers:
             publishers[publisher] = self._spawn(topic, EventReceiver, found["vat"], publisher)
         return publishers[publisher]
@@ -52,8 +53,8 @@ class Admin:
         if push is not None and not isinstance(push, ab.Ref):
             raise ab.UsageError('push is a reference: in JSON, {"@": WEBKEY}.')
         if _name(subscriber) not in self._subscribers:
-            timely = isinstance(batch_seconds, int | float) and 0 <= batch_seconds <= 86400
-            if type(batch_size) is not int or batch_size < 1 or not timely:
+            valid_seconds = isinstance(batch_seconds, int | float) and 0 <= batch_seconds <= 86400
+            if type(batch_size) is not int or batch_size < 1 or not valid_seconds:
                 raise ab.UsageError("batch_size is at least 1, and batch_seconds 0 to 86,400.")
             file = self._file("subscriber", subscriber)
             vat = self._spawn(subscriber, Batcher, file, batch_size, batch_seconds, push)
@@ -74,13 +75,13 @@ class Admin:
         found = _find(self._topics, topic, "topic")
         batcher = _find(self._subscribers, subscriber, "subscriber")["vat"]
         found["subscribers"] = sorted({*found["subscribers"], subscriber})
-        return _in_turn(found, batcher, partial(_subscribe, subscriber, replay))
+        return _change_in_order(found, batcher, partial(_subscribe, subscriber, replay))
 
     def unsubscribe(self, topic: str, subscriber: str) -> ab.Promise[None]:
         found = _find(self._topics, topic, "topic")
         _find(dict.fromkeys(found["subscribers"]), subscriber, f"subscriber of {topic!r} named")
         found["subscribers"].remove(subscriber)
-        return _in_turn(found, None, partial(_unsubscribe, subscriber))
+        return _change_in_order(found, None, partial(_unsubscribe, subscriber))
 
     def archive(self, topic: str) -> Any:
         """Answer with a new read-only reference to the topic's events, and its revoker."""
@@ -111,7 +112,7 @@ class Admin:
         return ab.when(ready, partial(_spawn, self._maker, name, cls))
 
 
-def _in_turn(topic: dict[str, Any], batcher: Any, change: Any) -> ab.Promise[None]:
+def _change_in_order(topic: dict[str, Any], batcher: Any, change: Any) -> ab.Promise[None]:
     """Changes of subscriptions reach the topic in order, even while a batcher is being made."""
     changed = ab.when(ab.gather([topic["vat"], batcher, topic.get("changed")]), change)
     topic["changed"] = ab.when(changed, None, _nothing)
@@ -120,7 +121,8 @@ def _in_turn(topic: dict[str, Any], batcher: Any, change: Any) -> ab.Promise[Non
 
 def _spawn(maker: ab.Ref[Any], name: str, cls: type, ready: list[Any]) -> Any:
     hosts, *args = ready
-    return maker.spawn(cls, *args, host=hosts[zlib.crc32(ascii(name).encode()) % len(hosts)])
+    name_hash = zlib.crc32(ascii(name).encode())
+    return maker.spawn(cls, *args, host=hosts[name_hash % len(hosts)])
 
 
 def _subscribe(subscriber: str, replay: bool, refs: list[Any]) -> Any:

@@ -13,15 +13,22 @@ _RETRY_SECONDS = 5
 
 
 class Batcher:
-    """Holds events back until there are `size`, or the first has waited for `seconds`."""
+    """Holds events back until there are `size`, or the first has waited for `seconds`.
+
+    It uses private members of its agent, because a subscriber could call any public method.
+    """
 
     def __init__(self, file: ab.Ref[Any], size: int, seconds: float, push: Any) -> None:
-        self._agent, self._size, self._seconds = SubscriberAgent(file, push), size, seconds
+        self._agent = SubscriberAgent(file, push)
+        self._size, self._seconds = size, seconds
         self._lines: ab.List[str] = ab.List()
-        self._bytes, self._since, self._timed = 0, 0.0, False
+        self._bytes, self._since = 0, 0.0
+        """The size of the lines that are held back, and when the first of them came."""
+        self._timed = False
 
     def agent(self, push: Any) -> ab.Ref[Any]:
-        self._agent._push = self._agent._push and (push or self._agent._push)
+        if push is not None and self._agent._push is not None:  # noqa: SLF001, RUF100
+            self._agent._push = push  # noqa: SLF001, RUF100
         return ab.export(self._agent)
 
     def take(self, lines: list[str]) -> None:
@@ -35,10 +42,10 @@ class Batcher:
 
     def close(self) -> ab.Promise[None]:
         self._release(len(self._lines))
-        return ab.when(self._agent._file.length(), self._destroy_file)
+        return ab.when(self._agent._file.length(), self._destroy_file)  # noqa: SLF001, RUF100
 
     def _destroy_file(self, length: int) -> ab.Promise[None]:
-        return ab.destroy(self._agent._file)
+        return ab.destroy(self._agent._file)  # noqa: SLF001, RUF100
 
     def _check_later(self) -> None:
         self._timed = True
@@ -54,8 +61,9 @@ class Batcher:
     def _release(self, count: int) -> None:
         if batch := self._lines[:count]:
             del self._lines[:count]
-            self._bytes, self._since = self._bytes - sum(map(len, batch)), ab.now()
-            self._agent._deliver(batch)
+            self._bytes -= sum(map(len, batch))
+            self._since = ab.now()
+            self._agent._deliver(batch)  # noqa: SLF001, RUF100
 
 
 class SubscriberAgent:
@@ -76,10 +84,8 @@ class SubscriberAgent:
         none, wait for some."""
         if self._push is not None:
             raise ab.UsageError("This subscriber's events are pushed to it.")
-        if (
-            not (isinstance(wait, int | float) and 0 <= wait <= 60 and type(limit) is int)
-            or limit < 1
-        ):
+        valid_wait = isinstance(wait, int | float) and 0 <= wait <= 60
+        if not valid_wait or type(limit) is not int or limit < 1:
             raise ab.UsageError("wait is 0 to 60 seconds, and limit a number of events.")
         if acknowledge is not None:
             self.acknowledge(acknowledge)
@@ -115,7 +121,8 @@ class SubscriberAgent:
     def _forget(self, until: int) -> None:
         count = 0
         while self._recent_from < until:
-            self._recent_from, count = self._recent_from + len(self._recent[count]) + 1, count + 1
+            self._recent_from += len(self._recent[count]) + 1
+            count += 1
         del self._recent[:count]
 
     def _next_arrival(self) -> Any:

@@ -13,7 +13,8 @@ class EventReceiver:
     """One publisher's right to publish to one topic."""
 
     def __init__(self, topic: ab.Ref["Topic"], name: str) -> None:
-        self._topic, self._name, self._count, self._last = topic, name, 0, "null"
+        self._topic, self._name = topic, name
+        self._count, self._last = 0, "null"
 
     def publish(self, data: Any) -> ab.Promise[int]:
         """Answer with the event's number in its topic."""
@@ -25,7 +26,8 @@ class EventReceiver:
             raise ab.UsageError("publish_all takes a list of events.")
         texts = list(map(_as_json, events))
         numbered = self._topic.post(self._name, texts)
-        self._count, self._last = self._count + len(texts), texts[-1] if texts else self._last
+        self._count += len(texts)
+        self._last = texts[-1] if texts else self._last
         return numbered
 
     def last(self) -> dict[str, Any]:
@@ -35,7 +37,9 @@ class EventReceiver:
 
 class Topic:
     def __init__(self, name: str, archive: ab.Ref[ab.FarFile]) -> None:
-        self._name, self._archive, self._count, self._length = name, archive, 0, 0
+        self._name, self._archive = name, archive
+        self._count = self._length = 0
+        """The events in the archive, and its bytes."""
         self._serial = 0
         self._subscriptions: dict[str, Subscription] = {}
 
@@ -44,8 +48,10 @@ class Topic:
         numbered = enumerate(texts, self._count + 1)
         lines = [f'{head}, "number": {number}, "data": {text}}}' for number, text in numbered]
         if lines:
-            self._archive.append(data := "\n".join([*lines, ""]).encode(), wait=False)
-            self._count, self._length = self._count + len(lines), self._length + len(data)
+            data = "\n".join([*lines, ""]).encode()
+            self._archive.append(data, wait=False)
+            self._count += len(lines)
+            self._length += len(data)
             for subscription in self._subscriptions.values():
                 if subscription.replayed is None:
                     subscription.batcher.take(lines)
@@ -78,6 +84,7 @@ class Subscription:
     def __init__(self, batcher: ab.Ref[Any], serial: int) -> None:
         self.batcher, self.serial = batcher, serial
         self.replayed: int | None = None
+        """Its offset in the archive, while it is catching up."""
 
 
 def destroy(ref: ab.Ref[Any], result: object) -> ab.Promise[None]:
@@ -89,7 +96,8 @@ def _as_json(data: Any) -> str:
         text = json.dumps(data, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ab.UsageError(f"An event must be plain JSON: {error}.") from None
-    if len(text) > MAX_EVENT or (text.count("[") + text.count("{") > MAX_DEPTH < _depth(data)):
+    may_be_deep = text.count("[") + text.count("{") > MAX_DEPTH
+    if len(text) > MAX_EVENT or (may_be_deep and _depth(data) > MAX_DEPTH):
         raise ab.UsageError(f"An event has at most {MAX_EVENT:,} bytes and {MAX_DEPTH} levels.")
     return text
 

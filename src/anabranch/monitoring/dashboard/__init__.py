@@ -31,7 +31,8 @@ def dashboard(store: Cluster | str | os.PathLike[str], *, port: int = 0) -> Page
     """Serve it on loopback, in the background. Its `url` has a key, which lasts until `close`."""
     place = store.place if isinstance(store, Cluster) else place_of(store)
     place.open().close()
-    pages = Pages(partial(_page, place, key := secrets.token_hex(20)), "127.0.0.1", port)
+    key = secrets.token_hex(20)
+    pages = Pages(partial(_page, place, key), "127.0.0.1", port)
     pages.url += f"#{key}"
     return pages
 
@@ -53,7 +54,8 @@ def _page(place: StorePlace, key: str, path: str, headers: Message) -> Page:
 
 def _state(place: StorePlace) -> dict[str, Any]:
     with contextlib.closing(place.open()) as database:
-        status = read_status(store := Store(database), place.home, place.owner_info())
+        store = Store(database)
+        status = read_status(store, place.home, place.owner_info())
         jobs = [job.to_dict() for job in read_jobs(store)]
     return status.to_dict() | {"jobs": jobs, "time": time.time()}
 

@@ -14,16 +14,14 @@ from anabranch.web.protocol.secret import seal
 
 
 class Gateway(Interceptor, HasOldFields):
-    """Answers are stored until they are acknowledged, so keys leave it sealed."""
+    """Answers are stored until they are acknowledged, so a key in an answer is encrypted."""
 
     _pauses_on_failure = True
 
     def __init__(self) -> None:
-        self.keys, self._outgoing, self._incoming = (
-            Keys(),
-            OutgoingChannels(self),
-            IncomingChannels(self),
-        )
+        self.keys = Keys()
+        self._outgoing = OutgoingChannels(self)
+        self._incoming = IncomingChannels(self)
         self._identity = secrets.token_bytes(16)
         self._port = 0
         self.base: Base | None = None
@@ -34,7 +32,9 @@ class Gateway(Interceptor, HasOldFields):
         return self._identity, self._port
 
     def announce(self, base: Base, allowed: list[Origin], port: int) -> None:
-        self.base, self.allowed, self._port = base, allowed, port or self._port
+        """Note where the cluster is now served. Port 0 keeps the one that was last used."""
+        self.base, self.allowed = base, allowed
+        self._port = port or self._port
 
     def issue(self, grant: Grant, name: str | None) -> bytes:
         return seal(self.keys.issue(grant, name))

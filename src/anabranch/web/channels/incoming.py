@@ -3,7 +3,7 @@ together, and its answer is kept until the caller has taken it."""
 
 import itertools
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.base.errors import Error
 from anabranch.base.stored import HasOldFields
@@ -12,14 +12,12 @@ from anabranch.vats.containers import Dict
 from anabranch.vats.references import PING, Method, Promise, Ref, ping
 from anabranch.vats.scope import thread
 from anabranch.web.channels.keys import check_allowed, reference_from
+from anabranch.web.channels.state import GatewayState
 from anabranch.web.protocol import wire
 from anabranch.web.protocol.addresses import Base, Origin
 from anabranch.web.protocol.channel import CALLED, MAX_CALLS, OUT_OF_STEP
 from anabranch.web.protocol.once import once_for
 from anabranch.web.protocol.secret import seal, unseal
-
-if TYPE_CHECKING:
-    from anabranch.web.channels.gateway import Gateway
 
 MAX_CHANNELS, MAX_OPEN = 10_000, 10_000
 """For each key; and calls of one channel whose answers have not been taken."""
@@ -32,33 +30,39 @@ Response = tuple[int, bytes]
 
 class _IncomingChannel(HasOldFields):
     def __init__(self, target: Ref[Any]) -> None:
-        self.target, self.received, self.running, self.used_at = target, 0, 0, verbs.now()
+        self.target = target
+        self.received = self.running = 0
+        """How many calls have arrived, and how many of them have no answer yet."""
+        self.used_at = verbs.now()
         self.answers: Dict[str, tuple[bool, bytes]] = Dict()
-        """By the call's id: whether it says that the key is dead, and its sealed JSON."""
+        """By the call's id: whether it says that the key is revoked, and its sealed JSON."""
         self.arrival: tuple[Promise[Any], Ref[Any]] | None = None
 
 
 class IncomingChannels(HasOldFields):
-    def __init__(self, gateway: "Gateway") -> None:
+    def __init__(self, gateway: GatewayState) -> None:
         self._gateway = gateway
         self._channels: Dict[ChannelName, _IncomingChannel] = Dict()
         self._counts: Dict[bytes, int] = Dict()
 
     def accept(self, digest: bytes, body: bytes, base: Base, allowed: list[Origin]) -> Any:
         """Give a `Response`, or a promise of one. The body has passed `check_request`."""
-        request, grant = wire.parse(unseal(body)), self._gateway.keys.grants.get(digest)
+        request = wire.parse(unseal(body))
+        grant = self._gateway.keys.grants.get(digest)
         if grant is None:
             return _response(wire.unknown_key())
         name = digest, request["channel"]
         channel = self._channels.get(name)
-        if request["first"] > (channel.received if channel else 0) + 1 or not (
-            channel or request["calls"]
-        ):
-            return _unless_dead(grant.ref, wire.Refusal(409, *OUT_OF_STEP.values()))
+        skips_calls = request["first"] > (channel.received if channel else 0) + 1
+        polls_unknown_channel = channel is None and not request["calls"]
+        if skips_calls or polls_unknown_channel:
+            return _refuse_if_key_works(grant.ref, wire.Refusal(409, *OUT_OF_STEP.values()))
         if channel is None:
             if self._counts.get(digest, 0) >= MAX_CHANNELS:
                 message = f"A web-key can have at most {MAX_CHANNELS:,} callers at a time."
-                return _unless_dead(grant.ref, wire.Refusal(429, "UnavailableError", message))
+                return _refuse_if_key_works(
+                    grant.ref, wire.Refusal(429, "UnavailableError", message)
+                )
             channel = self._channels[name] = _IncomingChannel(grant.ref)
             self._counts[digest] = self._counts.get(digest, 0) + 1
             if not request["lasting"]:
@@ -67,8 +71,10 @@ class IncomingChannels(HasOldFields):
         for id in request["taken"]:
             channel.answers.pop(id, None)
         room = max(0, MAX_OPEN - channel.running - len(channel.answers))
-        for call in request["calls"][channel.received + 1 - request["first"] :][:room]:
-            channel.received, channel.running = channel.received + 1, channel.running + 1
+        repeated = channel.received + 1 - request["first"]
+        for call in request["calls"][repeated : repeated + room]:
+            channel.received += 1
+            channel.running += 1
             self._start(name, channel.target, call, base, allowed)
         if channel.answers or not channel.running or not request["wait"]:
             return self._respond(name)
@@ -117,10 +123,10 @@ class IncomingChannels(HasOldFields):
         text = wire.dump({"error": refusal.error, "refused": refusal.status in (401, 403)})
         self._keep(name, id, text[1:-1], refusal.status == 401)
 
-    def _keep(self, name: ChannelName, id: str, text: str, dead: bool = False) -> None:
+    def _keep(self, name: ChannelName, id: str, text: str, revoked: bool = False) -> None:
         if channel := self._channels.get(name):
             channel.running -= 1
-            channel.answers[id] = dead, seal(f'{{"id":{wire.dump(id)},{text}}}')
+            channel.answers[id] = revoked, seal(f'{{"id":{wire.dump(id)},{text}}}')
             if channel.arrival:
                 channel.arrival[1].resolve()
                 channel.arrival = None
@@ -132,7 +138,7 @@ class IncomingChannels(HasOldFields):
         if (
             channel.answers
             and not channel.running
-            and all(dead for dead, _ in channel.answers.values())
+            and all(revoked for revoked, _ in channel.answers.values())
         ):
             return _response(wire.unknown_key())
         answers, room = [], wire.MAX_BODY
@@ -181,7 +187,8 @@ def _response(refusal: wire.Refusal, alive: None = None) -> Response:
     return refusal.status, seal(wire.dump({"error": refusal.error}))
 
 
-def _unless_dead(target: Ref[Any], refusal: wire.Refusal) -> Promise[Response]:
+def _refuse_if_key_works(target: Ref[Any], refusal: wire.Refusal) -> Promise[Response]:
+    """The holder of a revoked key must learn no more than that of an unknown one."""
     return verbs.when(ping(target), partial(_response, refusal), partial(_dead, target))
 
 

@@ -15,7 +15,7 @@ from anabranch.vats.authority.proxies import revocable
 from anabranch.vats.containers import Dict
 from anabranch.vats.core.messages import NOWHERE
 from anabranch.vats.references import Promise, Ref
-from anabranch.web.client.references import WebRef
+from anabranch.web.client.references import WebRef, base_of, is_foreign, webkey_of
 from anabranch.web.protocol import wire
 from anabranch.web.protocol.addresses import Base, Origin, digest_of, parse_webkey
 from anabranch.web.protocol.secret import derive
@@ -34,7 +34,8 @@ class Grant(NamedTuple):
     parent: bytes | None = None
     """The hash of the key in whose answer it was given."""
     gated: bool = True
-    """False for one that a vat sent by itself, which the owner never had, to withdraw."""
+    """Whether, as an argument, it becomes a revocable proxy. A key that a vat sent by itself needs
+    none, because the owner never had it and so cannot withdraw it."""
 
 
 class Keys(HasOldFields):
@@ -56,7 +57,7 @@ class Keys(HasOldFields):
 
     def webkey(self, ref: Ref[Any], base: Base, name: str, parent: bytes | None) -> str:
         if isinstance(ref, WebRef):
-            return ref._webkey
+            return webkey_of(ref)
         gated = parent is not None and parent in self.grants and self.grants[parent].gated
         return base.webkey(self.issue(Grant(ref, None, parent, gated), name))
 
@@ -69,7 +70,10 @@ class Keys(HasOldFields):
         return self._proxies[digest][0] if grant.gated else grant.ref
 
     def withdraw(self, digest: bytes) -> Promise[list[Any]]:
-        """Withdraw the keys that were given in its answers too. Say first if it was there."""
+        """Withdraw a key, and those that were given in its answers.
+
+        The first item of the result says whether the key existed.
+        """
         known, gone = digest in self.grants, {digest}
         for own, grant in list(self.grants.items()):  # a parent comes before its children
             if own in gone or grant.parent in gone:
@@ -93,11 +97,15 @@ def reference_from(
         raise wire.bad_request(f'In {{"@": ...}}: {error}') from None
     if ref := look_up(digest_of(key)):
         return ref
-    return Ref(home, NOWHERE) if own and base[:2] == own[:2] else WebRef(webkey, True)
+    is_ours = own is not None and (base.origin, base.path) == (own.origin, own.path)
+    return Ref(home, NOWHERE) if is_ours else WebRef(webkey, foreign=True)
 
 
 def check_allowed(ref: Ref[Any], allowed: list[Origin]) -> Ref[Any]:
-    if isinstance(ref, WebRef) and ref._foreign and not ref._base.origin.is_among(allowed):
-        message = f"The cluster that was sent a web-key of {ref._base.origin} lacks that in allow=."
-        raise wire.Refusal(403, "PermissionError", message)
+    """Give the reference back, unless an outsider chose its address and that is not allowed."""
+    if isinstance(ref, WebRef) and is_foreign(ref):
+        origin = base_of(ref).origin
+        if not origin.is_among(allowed):
+            message = f"The cluster that was sent a web-key of {origin} lacks that in allow=."
+            raise wire.Refusal(403, "PermissionError", message)
     return ref

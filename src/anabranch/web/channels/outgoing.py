@@ -1,7 +1,7 @@
 """Carry this cluster's calls on web-keys. A part of the gateway, so all of it is durable."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.base import retrying
 from anabranch.base.errors import UsageError
@@ -13,13 +13,11 @@ from anabranch.vats.core.outcomes import refusal
 from anabranch.vats.references import Once, Promise, Ref
 from anabranch.vats.scope import thread
 from anabranch.web.channels.keys import check_allowed, reference_from
-from anabranch.web.client.references import WebRef, _web_ref
+from anabranch.web.channels.state import GatewayState
+from anabranch.web.client.references import WebRef, _web_ref, base_of, is_foreign, webkey_of
 from anabranch.web.protocol import wire
 from anabranch.web.protocol.channel import CALLED, Answer, Channel, call_text, exchange, value_of
 from anabranch.web.protocol.secret import seal, unseal
-
-if TYPE_CHECKING:
-    from anabranch.web.channels.gateway import Gateway
 
 _WAIT = 0.1
 """An effect's threads are few, so late answers are polled for, not waited for."""
@@ -29,17 +27,24 @@ _RETRIES = 5
 
 class _OutgoingChannel:
     def __init__(self) -> None:
-        self.channel, self.busy, self.round, self.pause = Channel(lasting=True), False, 0, 0.0
+        self.channel = Channel(lasting=True)
+        self.busy = False
+        """Whether a request is on its way."""
+        self.round = 0
+        """Counts the requests, so that a timer from before the last one does nothing."""
+        self.pause = 0.0
+        """The seconds to wait before asking again for late answers."""
 
 
 class OutgoingChannels(HasOldFields):
-    def __init__(self, gateway: "Gateway") -> None:
+    def __init__(self, gateway: GatewayState) -> None:
         self._gateway = gateway
         self._channels: Dict[bytes, _OutgoingChannel] = Dict()
         """By sealed web-key."""
 
     def call(self, number: Any, method: str, arguments: bytes, once: Once | None) -> Promise[Any]:
-        sealed, (args, kwargs) = number[0], unpack(arguments, thread.scope)
+        sealed, _ = number
+        args, kwargs = unpack(arguments, thread.scope)
         try:
             check_allowed(_web_ref(*number), self._gateway.allowed)
         except wire.Refusal as denied:
@@ -48,16 +53,15 @@ class OutgoingChannels(HasOldFields):
         if sealed not in self._channels:
             self._channels[sealed] = _OutgoingChannel()
         answer, resolver = verbs.promise()
-        (outgoing := self._channels[sealed]).channel.add(
-            method, text, once, (resolver, number), seal
-        )
+        outgoing = self._channels[sealed]
+        outgoing.channel.add(method, text, once, (resolver, number), seal)
         outgoing.pause = 0.0
         self._send(sealed, outgoing.round)
         return answer
 
     def _webkey(self, receiver: bytes, ref: Ref[Any]) -> str:
         if isinstance(ref, WebRef):
-            return ref._webkey
+            return webkey_of(ref)
         if (base := self._gateway.base) is None:
             raise UsageError(f"{ref!r} can go to another cluster only once this one is served.")
         return self._gateway.keys.webkey(ref, base, receiver.hex(), None)
@@ -73,7 +77,8 @@ class OutgoingChannels(HasOldFields):
     def _on_response(self, sealed: bytes, head: dict[str, Any], text: bytes) -> None:
         outgoing = self._channels[sealed]
         waiting = len(outgoing.channel.unsent) + len(outgoing.channel.awaited)
-        for (resolver, number), answer in outgoing.channel.take(head, wire.parse(unseal(text))):
+        response = wire.parse(unseal(text))
+        for (resolver, number), answer in outgoing.channel.take(head, response):
             self._settle(resolver, number, answer)
         moved = len(outgoing.channel.unsent) + len(outgoing.channel.awaited) < waiting
         outgoing.pause = 0.0 if moved else retrying.WEB_ANSWER.longer(outgoing.pause)
@@ -82,18 +87,18 @@ class OutgoingChannels(HasOldFields):
     def _go_on(self, sealed: bytes, error: Exception | None = None) -> None:
         outgoing = self._channels[sealed]
         outgoing.busy = False
-        if (
-            outgoing.pause
-            and outgoing.channel.awaited
-            and not (outgoing.channel.unsent and outgoing.pause < 0.1)
-        ):
+        if not outgoing.channel.awaited:
+            return
+        has_new_calls = outgoing.channel.unsent and outgoing.pause < 0.1
+        if outgoing.pause and not has_new_calls:
             verbs.after(outgoing.pause, self._send, sealed, outgoing.round)
-        elif outgoing.channel.awaited:
+        else:
             self._send(sealed, outgoing.round)
 
     def _settle(self, resolver: Ref[Any], number: Any, answer: Answer) -> None:
         try:
-            resolver.resolve(value_of(answer, partial(self._reference, _web_ref(*number))))
+            reference = partial(self._reference, _web_ref(*number))
+            resolver.resolve(value_of(answer, reference))
         except Exception as error:
             if answer.get("refused") or answer.get("error") == wire.unknown_key().error:
                 refusal(error, thread.scope.id, number)
@@ -105,10 +110,12 @@ class OutgoingChannels(HasOldFields):
             return called
         gateway = self._gateway
         ref = reference_from(webkey, gateway.keys.as_argument, thread.scope.home, gateway.base)
-        if isinstance(ref, WebRef) and ref._base.origin == called._base.origin:
-            return WebRef(ref._webkey, called._foreign)
+        if isinstance(ref, WebRef) and base_of(ref).origin == base_of(called).origin:
+            return WebRef(webkey_of(ref), is_foreign(called))
         return ref
 
 
 def call_web_key(sealed: bytes, head: dict[str, Any], calls: list[bytes]) -> bytes:
-    return seal(wire.dump(exchange(unseal(sealed), head, map(unseal, calls))))
+    """The effect that makes one request. Its arguments and result are stored, so encrypted."""
+    response = exchange(unseal(sealed), head, map(unseal, calls))
+    return seal(wire.dump(response))

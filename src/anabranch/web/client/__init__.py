@@ -1,1 +1,5 @@
-"""Call web-keys: `ab.connect`, and the client that serves it outside vats."""
+"""Call web-keys.
+
+references    `ab.connect`, and the reference that it gives
+calling       the client that sends such a reference's calls from outside vats
+"""

@@ -1,10 +1,10 @@
 """Call web-keys from outside any vat, with the promises that a cluster's client has."""
 
 import atexit
-import functools
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, cast
 
 from anabranch.base import retrying
@@ -17,136 +17,162 @@ from anabranch.vats.hosts.fleet import Fleet
 from anabranch.vats.hosts.runner import CLOCK
 from anabranch.vats.hosts.session import ClientThreads
 from anabranch.vats.hosts.waking import Waking
-from anabranch.vats.references import FAR, Once, Promise, Ref
-from anabranch.web.client.references import WebRef
+from anabranch.vats.references import FAR, Once, Promise, Ref, promise_id
 from anabranch.web.protocol.channel import CALLED, Answer, Channel, call_text, exchange, value_of
 from anabranch.web.protocol.transport import WrongServerError
 
-PATIENCE = 10.0
-"""For how long a server may be out of reach."""
+RETRY_SECONDS = 10.0
+"""For how long a request is retried while its server cannot be reached."""
 _FRESH_SECONDS = 60.0
 """An idle channel is not used after this, which is well before its server forgets it."""
+_QUICK_ANSWER_SECONDS, _LATE_ANSWER_SECONDS = 0.02, 10
+"""How long the server may hold a request with calls, and one that only asks for answers."""
 _MAX_UNSENT = 20_000
-_making = threading.Lock()
-
-
-def shared_client() -> "WebClient":
-    with _making:
-        return _client_of(os.getpid())
-
-
-@functools.cache
-def _client_of(process: int) -> "WebClient":
-    return WebClient()
-
-
-def webkey_of(ref: Ref[Any]) -> str:
-    if not isinstance(ref, WebRef):
-        raise UsageError(f"{ref!r} has no web-key. Pass ab.connect(server.webkey(ref)).")
-    return ref._webkey
 
 
 class _ClientChannel:
     def __init__(self) -> None:
-        self.channel, self.used_at = Channel(lasting=False), time.monotonic()
+        self.channel = Channel(lasting=False)
+        self.used_at = time.monotonic()
         self.sending = self.listening = False
+        """Whether a thread is sending its calls, and whether one is waiting for late answers."""
 
 
 class WebClient(Client):
-    """For each web-key, one thread sends the calls, and one listens for the late answers."""
+    """For each web-key, one thread sends the calls, and one listens for the late answers.
 
-    def __init__(self) -> None:
-        session = ClientThreads(cast(Fleet, _NoHosts()), _nothing, _timed_out, self._forget_idle)
-        super().__init__(FAR, 1, Placement(0), CLOCK, Limits(), session)
-        self._lines: dict[str, _ClientChannel] = {}
-        session.start(self)
+    `connect` makes a reference of a web-key. `webkey_if_any` is its reverse, and gives None for a
+    promise or another kind of reference.
+    """
+
+    def __init__(
+        self, connect: Callable[[str], Ref[Any]], webkey_if_any: Callable[[object], str | None]
+    ) -> None:
+        threads = ClientThreads(cast(Fleet, _NoHosts()), _nothing, _timed_out, self._forget_idle)
+        super().__init__(FAR, 1, Placement(0), CLOCK, Limits(), threads)
+        self._connect, self._webkey_if_any = connect, webkey_if_any
+        self._channels: dict[str, _ClientChannel] = {}
+        threads.start(self)
         atexit.register(self._finish, os.getpid())
 
     def pack_call(self, what: str, *call: Any) -> bytes:
         args, kwargs = call
-        return call_text(args, kwargs, webkey_of).encode()
+        return call_text(args, kwargs, self._webkey_of).encode()
 
     def call(
         self, target: Ref[Any] | Promise[Any], method: str, arguments: bytes, once: Once | None
     ) -> Promise[Any]:
-        if not isinstance(target, WebRef):
+        if (webkey := self._webkey_if_any(target)) is None:
             return super().call(target, method, arguments, once)
-        if (line := self._lines.get(target._webkey)) and len(line.channel.unsent) >= _MAX_UNSENT:
-            self.driver.block(lambda: len(line.channel.unsent) < _MAX_UNSENT, 0)
-        self._release((promise := self._new_promise())._id, target, method, arguments, once)
+        state = self._channels.get(webkey)
+        if state and len(state.channel.unsent) >= _MAX_UNSENT:
+            self.driver.block(lambda: len(state.channel.unsent) < _MAX_UNSENT, 0)
+        promise = self._new_promise()
+        self._add_to_channel(promise_id(promise), webkey, method, arguments, once)
         return promise
 
     def _release(
         self, promise: int, ref: Ref[Any], method: str, arguments: bytes, once: Once | None
     ) -> None:
+        self._add_to_channel(promise, self._webkey_of(ref), method, arguments, once)
+
+    def _webkey_of(self, ref: Ref[Any]) -> str:
+        if (webkey := self._webkey_if_any(ref)) is None:
+            raise UsageError(f"{ref!r} has no web-key. Pass ab.connect(server.webkey(ref)).")
+        return webkey
+
+    def _add_to_channel(
+        self, promise: int, webkey: str, method: str, arguments: bytes, once: Once | None
+    ) -> None:
         with self.lock:
-            line = self._lines.get(webkey := webkey_of(ref))
-            if line is None or self._is_stale(line):
-                line = self._lines[webkey] = _ClientChannel()
-            line.channel.add(method, arguments.decode(), once, promise)
-            if not line.sending:
-                line.sending = True
+            state = self._channels.get(webkey)
+            if state is None or self._is_stale(state):
+                state = self._channels[webkey] = _ClientChannel()
+            state.channel.add(method, arguments.decode(), once, promise)
+            if not state.sending:
+                state.sending = True
                 threading.Thread(
-                    target=self._carry, args=(webkey, line), name="anabranch-web", daemon=True
+                    target=self._run_channel,
+                    args=(webkey, state),
+                    name="anabranch-web",
+                    daemon=True,
                 ).start()
 
-    def _carry(self, webkey: str, line: _ClientChannel) -> None:
-        channel, sending, failing_since, pause = line.channel, True, None, 0.0
+    def _run_channel(self, webkey: str, state: _ClientChannel) -> None:
+        """Send the calls. Then wait for the late answers, unless another thread does that."""
+        channel, sending = state.channel, True
+        failing_since, pause = None, 0.0
         while True:
             with self.lock:
                 if sending and not channel.unsent:
-                    line.sending = sending = False
-                    if line.listening:
+                    state.sending = sending = False
+                    if state.listening:
                         return
-                    line.listening = True
+                    state.listening = True
                 if not sending and len(channel.awaited) <= len(channel.unsent):
-                    line.listening = False
+                    state.listening = False
                     return
-                wait = 10 if not sending else 0 if line.listening else 0.02
+                if sending:
+                    wait = 0 if state.listening else _QUICK_ANSWER_SECONDS
+                else:
+                    wait = _LATE_ANSWER_SECONDS
                 head, calls = channel.request(wait, sending)
             try:
-                response, failing_since, pause = exchange(webkey, head, calls), None, 0.0
+                response = exchange(webkey, head, calls)
+                pause = 0.0
             except Exception as error:
                 failing_since = failing_since or time.monotonic()
-                waited, passing = time.monotonic() - failing_since, type(error) is UnavailableError
-                if passing and waited < PATIENCE:
-                    time.sleep(pause := retrying.WEB_SERVER.longer(pause))
+                if _is_transient(error) and time.monotonic() - failing_since < RETRY_SECONDS:
+                    pause = retrying.WEB_SERVER.longer(pause)
+                    time.sleep(pause)
                     continue
-                kind = (
-                    "UnavailableError"
-                    if isinstance(error, WrongServerError)
-                    else type(error).__name__
-                )
-                text = f"{error}" + " The call may have run, or not." * passing
-                response, failing_since = {"error": {"type": kind, "message": text}}, None
+                response = _error_response(error)
+            failing_since = None
             with self.lock:
-                line.used_at = time.monotonic()
+                state.used_at = time.monotonic()
                 for promise, answer in channel.take(head, response):
-                    self._settle(promise, _result(answer, webkey))
+                    self._settle(promise, self._outcome(answer, webkey))
             self.driver.wake()
 
-    def _is_stale(self, line: _ClientChannel) -> bool:
-        idle = not (line.sending or line.listening)
-        return idle and time.monotonic() > line.used_at + _FRESH_SECONDS
+    def _outcome(self, answer: Answer, called: str) -> Any:
+        def reference(webkey: str) -> Ref[Any]:
+            return self._connect(called if webkey == CALLED else webkey)
+
+        try:
+            value = value_of(answer, reference)
+        except Exception as error:
+            return Raise(error.with_traceback(None))
+        return lambda: value
+
+    def _is_stale(self, state: _ClientChannel) -> bool:
+        idle = not (state.sending or state.listening)
+        return idle and time.monotonic() > state.used_at + _FRESH_SECONDS
 
     def _forget_idle(self) -> None:
         with self.lock:
-            self._lines = {k: line for k, line in self._lines.items() if not self._is_stale(line)}
+            self._channels = {
+                webkey: state
+                for webkey, state in self._channels.items()
+                if not self._is_stale(state)
+            }
 
     def _finish(self, process: int) -> None:
         """Calls that nobody waits for must still leave."""
-        while os.getpid() == process and any(x.sending for x in list(self._lines.values())):
-            time.sleep(0.01)
+        if os.getpid() == process:
+            while any(state.sending for state in list(self._channels.values())):
+                time.sleep(0.01)
 
 
-def _result(answer: Answer, called: str) -> Any:
-    try:
-        value = value_of(
-            answer, lambda webkey: WebRef(called if webkey == CALLED else webkey, False)
-        )
-    except Exception as error:
-        return Raise(error.with_traceback(None))
-    return lambda: value
+def _is_transient(error: Exception) -> bool:
+    """A `WrongServerError` is an `UnavailableError` too, but a retry cannot help it."""
+    return type(error) is UnavailableError
+
+
+def _error_response(error: Exception) -> dict[str, Any]:
+    """Give a response that fails all the calls of a channel."""
+    kind = UnavailableError if isinstance(error, WrongServerError) else type(error)
+    message = f"{error} The call may have run, or not." if _is_transient(error) else str(error)
+    return {"error": {"type": kind.__name__, "message": message}}
 
 
 def _timed_out(seconds: float) -> TimedOutError:
@@ -158,6 +184,6 @@ def _nothing(vat: int) -> None:
 
 
 class _NoHosts(Waking):
-    """As much of a `Fleet` as lets a session's threads wait."""
+    """The part of a `Fleet` that `ClientThreads` needs in order to wait."""
 
     start = send = staticmethod(_nothing)

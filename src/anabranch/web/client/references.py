@@ -1,17 +1,21 @@
 """A reference that is a web-key."""
 
 import functools
+import os
+import threading
 from typing import Any
 
 from anabranch.vats.core.messages import GATEWAY
 from anabranch.vats.references import FAR, Caller, Ref
-from anabranch.web.protocol.addresses import parse_webkey
+from anabranch.web.protocol.addresses import Base, parse_webkey
 from anabranch.web.protocol.secret import seal, unseal
+
+_client_lock = threading.Lock()
 
 
 def connect(webkey: str) -> Ref[Any]:
     """Give a reference to what a web-key leads to. Nothing is sent until it is called."""
-    return WebRef(webkey, False)
+    return WebRef(webkey, foreign=False)
 
 
 class WebRef(Ref[Any]):
@@ -46,11 +50,37 @@ class WebRef(Ref[Any]):
         return _web_ref, self._number
 
     def _other_caller(self) -> Caller:
-        from anabranch.web.client.calling import shared_client
-
-        return shared_client()
+        with _client_lock:
+            return _client_of(os.getpid())
 
 
 @functools.lru_cache(maxsize=1000)
 def _web_ref(sealed: bytes, foreign: bool) -> WebRef:
     return WebRef(unseal(sealed), foreign)
+
+
+@functools.cache
+def _client_of(process: int) -> Caller:
+    """Each process has one, made at its first call from outside a vat."""
+    from anabranch.web.client.calling import WebClient
+
+    return WebClient(connect, _webkey_if_any)
+
+
+# Any public attribute of a reference would be taken for a remote method, so these read its parts.
+
+
+def webkey_of(ref: WebRef) -> str:
+    return ref._webkey  # noqa: SLF001, RUF100
+
+
+def base_of(ref: WebRef) -> Base:
+    return ref._base  # noqa: SLF001, RUF100
+
+
+def is_foreign(ref: WebRef) -> bool:
+    return ref._foreign  # noqa: SLF001, RUF100
+
+
+def _webkey_if_any(target: object) -> str | None:
+    return target._webkey if isinstance(target, WebRef) else None  # noqa: SLF001, RUF100

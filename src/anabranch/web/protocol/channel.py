@@ -23,7 +23,7 @@ from anabranch.web.protocol import transport, wire
 MAX_CALLS = 500
 """In one request, and of answers in one response."""
 CALLED = ""
-"""In an answer, stands for the web-key that was called, so that a gate before it knows it again."""
+"""In an answer, stands for the web-key that was called, so that a proxy of it recognises it."""
 _ROOM = wire.MAX_BODY - 16 * KB
 Answer = dict[str, Any]
 
@@ -44,24 +44,32 @@ def call_text(args: Any, kwargs: Any, webkey: Callable[[Ref[Any]], str]) -> str:
 
 class Channel:
     def __init__(self, lasting: bool) -> None:
-        self._id, self._lasting, self._received = secrets.token_hex(16), lasting, 0
+        self._id = secrets.token_hex(16)
+        self._lasting = lasting
+        """Whether the other end must remember it while it is idle."""
+        self._received = 0
+        """How many calls the other end is known to have."""
         self.unsent: List[tuple[str, int, Any]] = List()
         """(id, size, text) of the calls that the other end is not known to have."""
         self.awaited: Dict[str, Any] = Dict()
         """What the driver gave with each call, until it is answered."""
         self._taken: list[str] = []
+        """The ids of the answers that the other end may now forget."""
 
     def add(
         self, method: str, arguments: str, once: Once | None, token: Any, hide: Any = str
     ) -> None:
-        head = {"id": (id := secrets.token_hex(8)), "method": method, "once": once and once[0]}
+        """`token` comes back with the answer. `hide` may encrypt the text that is kept."""
+        id = secrets.token_hex(8)
+        head = {"id": id, "method": method, "once": once and once[0]}
         text = f"{wire.dump(head)[:-1]},{arguments}}}"
         self.unsent.append((id, len(text) + 1, hide(text)))
         self.awaited[id] = token
 
     def request(self, wait: float, with_calls: bool = True) -> tuple[dict[str, Any], list[Any]]:
+        """Give the next request: its head, and the texts of as many calls as fit."""
         calls, room = list[Any](), _ROOM
-        for _, size, text in self.unsent[: MAX_CALLS * with_calls]:
+        for _, size, text in self.unsent[: MAX_CALLS if with_calls else 0]:
             if (room := room - size) < 0 and calls:
                 break
             calls.append(text)
@@ -74,17 +82,19 @@ class Channel:
             return []
         if "error" in response:
             return self.abandon(response["error"])
-        news = response["received"] - self._received
-        if news > len(self.unsent):
+        newly_received = response["received"] - self._received
+        if newly_received > len(self.unsent):
             return self.abandon(OUT_OF_STEP)
-        if news > 0:
-            del self.unsent[:news]
-            self._received += news
-        told, ids = set(head["taken"]), [answer["id"] for answer in response["answers"]]
-        self._taken = list(dict.fromkeys([*(id for id in self._taken if id not in told), *ids]))
+        if newly_received > 0:
+            del self.unsent[:newly_received]
+            self._received += newly_received
+        acknowledged = set(head["taken"])
+        unacknowledged = [id for id in self._taken if id not in acknowledged]
+        arrived = [answer["id"] for answer in response["answers"]]
+        self._taken = list(dict.fromkeys(unacknowledged + arrived))
         answers = [a for a in response["answers"] if a["id"] in self.awaited]
         answered = [(self.awaited.pop(answer["id"]), answer) for answer in answers]
-        if news >= 0 and not response["more"] and len(self.awaited) > len(self.unsent):
+        if newly_received >= 0 and not response["more"] and len(self.awaited) > len(self.unsent):
             lost = self.awaited.keys() - {id for id, _, _ in self.unsent}
             answered += [(self.awaited.pop(id), {"error": OUT_OF_STEP}) for id in sorted(lost)]
         return answered

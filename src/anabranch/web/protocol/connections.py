@@ -47,13 +47,13 @@ class RequestFailed(Exception):
     """The request may have arrived, but no answer came."""
 
 
-class _Attempt(threading.local):
+class _CurrentRequest(threading.local):
     """urllib3 does not say whether a request that failed had a new connection or a kept one."""
 
     connected = False
 
 
-_attempt = _Attempt()
+_current = _CurrentRequest()
 
 
 def post(
@@ -64,7 +64,7 @@ def post(
     The server may close a kept connection just as it is used. The request is then made again.
     """
     while True:
-        _attempt.connected = False
+        _current.connected = False
         try:
             response = _pool_for(base).urlopen(
                 "POST",
@@ -83,7 +83,7 @@ def post(
                 response.close()  # a connection that was read to the end is already in the pool
         except HTTPError as error:
             cause = _cause_of(error)
-            if _attempt.connected or not _may_be_stale(cause):
+            if _current.connected or not _may_be_stale(cause):
                 raise RequestFailed(repr(cause)) from None
 
 
@@ -113,7 +113,7 @@ class _PlainConnection(HTTPConnection):
     """urllib3 opens every socket through `connect`, also when it reopens a dropped connection."""
 
     def connect(self) -> None:
-        _attempt.connected = True
+        _current.connected = True
         request_seconds, self.timeout = self.timeout, _CONNECT_SECONDS
         try:
             super().connect()
@@ -155,8 +155,8 @@ class _TlsConnection(_PlainConnection, HTTPSConnection):
 
     def _servers_pin(self) -> str:
         x509 = import_extra("cryptography.x509", "web")
-        certificate = x509.load_der_x509_certificate(self.sock.getpeercert(binary_form=True))
-        return fingerprint(certificate.public_key())
+        shown = cast(ssl.SSLSocket, self.sock).getpeercert(binary_form=True)
+        return fingerprint(x509.load_der_x509_certificate(shown).public_key())
 
 
 class _IdleConnections:

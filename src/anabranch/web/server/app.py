@@ -1,5 +1,8 @@
-"""The ASGI app. What is wrong with a request itself is said before its key is looked at, and all
-else only for a live key, so that an unknown key and a revoked one cannot be told apart."""
+"""The ASGI app.
+
+A malformed request is refused before its key is looked at. Any other error is given only for a key
+that works, so that a caller cannot tell an unknown key from a revoked one.
+"""
 
 import logging
 import re
@@ -19,7 +22,7 @@ from anabranch.web.protocol.once import once_for
 from anabranch.web.protocol.secret import seal, unseal
 from anabranch.web.protocol.wire import Refusal
 from anabranch.web.server.directory import directory_of
-from anabranch.web.server.requests import AsgiMessage, Rates, Receive, payload_of, read_body
+from anabranch.web.server.requests import AsgiMessage, RateLimiter, Receive, payload_of, read_body
 
 log = logging.getLogger("anabranch")
 ANSWER_SECONDS, MAX_WAITING, RATE = 120.0, 10_000, 1000
@@ -52,9 +55,11 @@ class App:
         if rate is not None and not (isinstance(rate, int | float) and rate > 0):
             raise UsageError(f"rate is a number of requests a second, or None, not {rate!r}.")
         self._base, self._allowed = parse_base(url, _pin), parse_allowed(allow)
-        self._directory, self._rates, self._waiting = directory_of(cluster), Rates(rate), 0
+        self._directory = directory_of(cluster)
+        self._limiter = RateLimiter(rate)
+        self._waiting = 0
         self._cluster, self.url = cluster, str(self._base)
-        seal("")  # a missing extra or a poor secret is said now
+        seal("")  # so that a missing extra or a weak secret raises now
         verbs.wait(self._directory.gateway.announce(self._base, self._allowed, _port))
 
     def __repr__(self) -> str:
@@ -100,10 +105,8 @@ class App:
             if not isinstance(error, StuckError) and not self._cluster.closed:
                 log.exception("A web request failed.")
             message = "The cluster cannot answer now. The call may have run, or may yet."
-            status, text = (
-                503,
-                wire.dump({"error": {"type": "UnavailableError", "message": message}}),
-            )
+            status = 503
+            text = wire.dump({"error": {"type": "UnavailableError", "message": message}})
         finally:
             self._waiting -= 1
         body = text.encode() + b"\n"
@@ -128,11 +131,11 @@ class App:
             raise Refusal(405, "UsageError", _USAGE)
         if self._waiting > MAX_WAITING:
             raise Refusal(429, "UnavailableError", "Too many requests are waiting.")
-        self._rates.admit(digest := digest_of(key))
+        self._limiter.admit(digest := digest_of(key))
         body = await read_body(headers, receive)
         if route == "calls":
             check_request(request := wire.parse(body))
-            await self._grant(digest, scope, hooked=False)
+            await self._grant(digest, scope, is_webhook=False)
             sealed = seal(wire.dump(request))
             status, text = await self._directory.gateway.accept(
                 digest, sealed, self._base, self._allowed
@@ -147,53 +150,55 @@ class App:
     ) -> str:
         written = wire.call_in(wire.parse(body) if body.strip() else {})
         digests: list[bytes] = []
-        args, kwargs = wire.decode_call(*written, self._reader(digests.append))
+        args, kwargs = wire.decode_call(*written, self._reference_reader(digests.append))
         if len(digests) > wire.MAX_REFERENCES:
             raise wire.bad_request(f"A call may have at most {wire.MAX_REFERENCES:,} references.")
         once = once_for(digest, _header(headers, "idempotency-key"), method, written)
-        ref = (await self._grant(digest, scope, hooked=False)).ref
+        ref = (await self._grant(digest, scope, is_webhook=False)).ref
         if digests:
-            read = self._reader((await self._directory.gateway.as_arguments(digests)).get)
+            read = self._reference_reader((await self._directory.gateway.as_arguments(digests)).get)
             try:
                 args, kwargs = wire.decode_call(
                     *written, lambda webkey: check_allowed(read(webkey), self._allowed)
                 )
             except Refusal:
-                await self._settled(ping(ref), ref)
+                await self._value_of(ping(ref), ref)
                 raise
         return await self._result(Method(ref, method, once)(*args, **kwargs), ref, digest)
 
     async def _hook(self, digest: bytes, scope: AsgiMessage, headers: Headers, body: bytes) -> str:
-        ref, hook, *_ = await self._grant(digest, scope, hooked=True)
+        ref, hook, *_ = await self._grant(digest, scope, is_webhook=True)
         assert hook is not None
         try:
             key = _header(headers, hook.once or "idempotency-key")
-            once = once_for(digest, key, hook.method, body.hex() if key and not hook.once else None)
+            compared_body = body.hex() if key and not hook.once else None
+            once = once_for(digest, key, hook.method, compared_body)
             named = {name.decode("latin-1"): v.decode("latin-1") for name, v in headers.items()}
             args = (body, named) if hook.raw else (payload_of(body, headers),)
         except Refusal:
-            await self._settled(ping(ref), ref)
+            await self._value_of(ping(ref), ref)
             raise
         try:
-            value = await self._settled(Method(ref, hook.method, once)(*args), ref)
+            value = await self._value_of(Method(ref, hook.method, once)(*args), ref)
         except Refusal as refusal:
             if refusal.status == 403:
                 refusal.error["message"] = f"This webhook's object has no method {hook.method}."
             raise
         return f'{{"result":{wire.encode_result(value, lambda ref: None)}}}'
 
-    async def _grant(self, digest: bytes, scope: AsgiMessage, hooked: bool) -> Grant:
+    async def _grant(self, digest: bytes, scope: AsgiMessage, is_webhook: bool) -> Grant:
         if (grant := self._directory.cache.get(digest)) is None:
-            self._rates.admit((scope.get("client") or [None])[0])  # guesses, by their address
+            address, *_ = scope.get("client") or [None]
+            self._limiter.admit(address)  # limits the guessing of keys
             grant = await self._directory.look_up(digest)
-        if grant is None or hooked != (grant.hook is not None):
+        if grant is None or is_webhook != (grant.hook is not None):
             raise wire.unknown_key()
         return grant
 
-    def _reader(self, look_up: Callable[[bytes], Any]) -> Callable[[Any], Ref[Any]]:
+    def _reference_reader(self, look_up: Callable[[bytes], Any]) -> Callable[[Any], Ref[Any]]:
         return lambda webkey: reference_from(webkey, look_up, self._directory.home, self._base)
 
-    async def _settled(self, promise: Promise[Any], ref: Ref[Any]) -> Any:
+    async def _value_of(self, promise: Promise[Any], ref: Ref[Any]) -> Any:
         try:
             await caller_of(promise).driver.arrival(promise, ANSWER_SECONDS)
         except StuckError:
@@ -208,11 +213,13 @@ class App:
             raise wire.refusal_for(error, ref) from None
 
     async def _result(self, promise: Promise[Any], ref: Ref[Any], digest: bytes) -> str:
-        value, refs = await self._settled(promise, ref), list[Ref[Any]]()
+        value = await self._value_of(promise, ref)
+        refs: list[Ref[Any]] = []
         text = wire.encode_result(value, refs.append)
         if refs:
             webkeys = unseal(await self._directory.gateway.webkeys(refs, self._base, digest))
-            text = wire.encode_result(value, dict(zip(refs, webkeys.split(), strict=True)).get)
+            webkey_by_ref = dict(zip(refs, webkeys.split(), strict=True))
+            text = wire.encode_result(value, webkey_by_ref.get)
         return f'{{"result":{text}}}'
 
 

@@ -16,7 +16,7 @@ BODY_SECONDS = 30.0
 _BUCKETS = 100_000
 
 
-class Rates:
+class RateLimiter:
     """Lets each sender make `rate` requests a second, and as many at once."""
 
     def __init__(self, rate: float | None) -> None:

@@ -6,7 +6,7 @@ import platform
 import socket
 import threading
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from anabranch.base.errors import UsageError
 from anabranch.base.extras import import_extra
@@ -17,10 +17,42 @@ from anabranch.web.server.app import RATE, App, log
 from anabranch.web.server.directory import directory_of
 
 
-class Server(App):
+class _ServeOptions(NamedTuple):
+    """The arguments of `serve`."""
+
+    host: str
     port: int
-    _host: str
-    _options: tuple[object, ...]
+    url: str | None
+    tls: bool
+    certificate: str | os.PathLike[str] | None
+    private_key: str | os.PathLike[str] | None
+    allow: Iterable[str]
+    rate: float | None
+
+
+class Server(App):
+    """The app, with the thread that serves it on a socket that is already listening."""
+
+    def __init__(
+        self,
+        cluster: Owner,
+        url: str,
+        listener: socket.socket,
+        context: Any,
+        pin: str | None,
+        options: _ServeOptions,
+    ) -> None:
+        self.port: int = listener.getsockname()[1]
+        self.options = options
+        super().__init__(
+            cluster, url, allow=options.allow, rate=options.rate, _pin=pin, _port=self.port
+        )
+        self._uvicorn = uvicorn_for(self, context)
+        self._thread = threading.Thread(
+            target=self._uvicorn.run, args=([listener],), name="anabranch-server", daemon=True
+        )
+        self._thread.start()
+        cluster.servers.append(self)
 
     def __enter__(self) -> Self:
         return self
@@ -34,14 +66,6 @@ class Server(App):
         self._thread.join()
         with contextlib.suppress(ValueError):
             self._cluster.servers.remove(self)
-
-    def _start(self, listener: socket.socket, context: Any) -> None:
-        self.port, self._uvicorn = listener.getsockname()[1], uvicorn_for(self, context)
-        self._thread = threading.Thread(
-            target=self._uvicorn.run, args=([listener],), name="anabranch-server", daemon=True
-        )
-        self._thread.start()
-        self._cluster.servers.append(self)
 
 
 def serve(
@@ -78,9 +102,10 @@ def serve(
     elif tls or not is_loopback(host):
         context, pin = own_context(identity)
     allow = allow if isinstance(allow, str) else list(allow)
-    options = port, url, tls, certificate, private_key, allow, rate
+    options = _ServeOptions(host, port, url, tls, certificate, private_key, allow, rate)
     for earlier in cluster.servers[:]:
-        if earlier._host == host and (earlier.port == port or earlier._options == options):
+        has_the_port = (earlier.options.host, earlier.port) == (host, port)
+        if has_the_port or earlier.options == options:
             earlier.close()
             last_port = earlier.port
     if any(other.port == last_port for other in cluster.servers):
@@ -90,17 +115,15 @@ def serve(
         port = listener.getsockname()[1]
         name = platform.node() if host in ("0.0.0.0", "::", "") else host
         url = url or str(Origin("https" if context else "http", name, port))
-        server = Server(cluster, url, allow=allow, rate=rate, _pin=pin, _port=port)
-        server._host, server._options = host, options
-        server._start(listener, context)
+        return Server(cluster, url, listener, context, pin, options)
     except BaseException:
         listener.close()
         raise
-    return server
 
 
 def uvicorn_for(app: Any, context: Any = None) -> Any:
-    """h11 is the parser that bounds a request's headers. The access log would show webhooks."""
+    """It parses with h11, which bounds a request's headers, and keeps no access log, which would
+    show the keys of webhooks."""
     uvicorn = import_extra("uvicorn", "web")
     quiet = {"log_config": None, "access_log": False, "server_header": False}
     plain = {"http": "h11", "ws": "none", "lifespan": "off", "proxy_headers": False}

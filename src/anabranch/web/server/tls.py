@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from anabranch.base.errors import UsageError
-from anabranch.web.protocol.secret import derive
 from anabranch.web.protocol.addresses import fingerprint
+from anabranch.web.protocol.secret import derive
 
 Path = str | os.PathLike[str]
 
