@@ -20,7 +20,7 @@ KeyedPieces = Iterable[tuple[Any, Any]]
 
 
 class Element:
-    """As it stands, a partial field."""
+    """A partial field, and the base class of partitioned ones."""
 
     keyed: tuple[str, ...] = ()
     """The methods whose first argument is the key."""
@@ -40,7 +40,7 @@ class Element:
 
 
 class Partitioned(Element):
-    """As it stands, a user's type."""
+    """A partitioned field of a user's own type. Subclasses handle the built-in types."""
 
     has_order = False
 
@@ -84,7 +84,8 @@ class Partitioned(Element):
         if not PLAIN.issuperset(map(type, pieces.values())):
             changed = map(operator.or_, changed, map(is_mutable, pieces.values()))
         flags = list(changed)
-        shard._take(pieces if all(flags) else dict(compress(pieces.items(), flags)))
+        to_save = pieces if all(flags) else dict(compress(pieces.items(), flags))
+        shard._take(to_save)  # noqa: SLF001, RUF100
         return []
 
     def borrow_to_write(self, shard: Any, keys: list[Any]) -> Any:
@@ -95,7 +96,7 @@ class Partitioned(Element):
         return dict(self.split(whole))
 
 
-class _Unwatched(Dict[Any, Any]):
+class _UntrackedShard(Dict[Any, Any]):
     """What a shard is during a batch whose keys are already marked: copying them out and back
     would cost more than the calls do."""
 
@@ -134,7 +135,7 @@ class _PartitionedMapping(Partitioned):
         marked = shard.edit(keys)[0]
         if self.ordered or not self._is_plain or marked is not keys:
             return self.borrow(shard, marked)
-        shard.__class__ = _Unwatched
+        shard.__class__ = _UntrackedShard
         return shard
 
     def give_back(self, shard: Any, keys: list[Any], borrowed: Any) -> list[Any]:
@@ -142,14 +143,15 @@ class _PartitionedMapping(Partitioned):
             gone = list(filterfalse(shard.__contains__, keys))
             shard.__class__ = Dict
             for key in gone:
-                (shard._log or shard._open_log()).remove(key)
+                (shard._log or shard._open_log()).remove(key)  # noqa: SLF001, RUF100
             return []
         order = list(borrowed) if self.ordered else []
         dict.pop(borrowed, _ABSENT, None)
         super().give_back(shard, keys, borrowed)
-        return (
-            order[next(n for n, key in enumerate(order) if key is _ABSENT) + 1 :] if order else []
-        )
+        if not order:
+            return []
+        mark = next(n for n, key in enumerate(order) if key is _ABSENT)
+        return order[mark + 1 :]
 
 
 class _PartitionedSet(Partitioned):

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Field(Generic[T]):
-    """Makes the attribute at its first use, and is then out of the way."""
+    """A descriptor that makes the instance's attribute at its first use."""
 
     name = ""
 
@@ -58,7 +58,7 @@ def replicas(field: T) -> list[T]:
 
 def assign_replicas(field: T, value: T) -> None:
     """Set every replica of a partial field to a copy of the value."""
-    frame = sys._getframe(1)
+    frame = sys._getframe(1)  # noqa: SLF001, RUF100
     owner = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
     names = [
         name

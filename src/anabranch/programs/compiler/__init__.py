@@ -1,14 +1,19 @@
-"""From a method's source to its tasks, one pass to a file.
+"""From a method's source to its tasks, one pass to a file. `pipeline` runs them in this order.
 
 Dataflow construction:
-    source      read each function, and give its variables names of their own
-    accesses    find where it touches state, and at which key
-    flatten     split expressions until each statement touches one place, with the help of
-      inlining    for helpers that touch state, and
-      sweeps      for comprehensions, whole fields and all replicas
-    control     make a graph of operations, leaving whole what stays at one place
-    cutting     cut that into tasks, and find the variables that are live between them
-    aliases     refuse a change to state through a variable that has crossed a cut
+    source        read each function, and give its variables names of their own
+    accesses      find where it touches state, and at which key
+    flatten       split expressions until each statement touches one place, with the help of
+      inlining      for helpers that touch state,
+      iteration     for comprehensions, whole fields and all replicas, and
+      emitter       the base class through which those two add statements
+    control       make a graph of operations, leaving whole what stays at one place
+    cutting       cut that into tasks, and find the variables that are live between them
+    aliases       refuse a change to state through a variable that has crossed a cut
 Code generation:
-    generate    emit a Python function for each task
+    generate      emit a Python function for each task
+    describing    say what each task touches, for the runtime and for drawings
+
+`trees` has small tools for syntax trees. A *place* is where a statement must run: at one key of a
+partitioned field, or at one replica of a partial one. A *cut* is where a call may change workers.
 """

@@ -1,4 +1,4 @@
-"""Find where code touches state, and refuse what no placement could make faithful."""
+"""Find where code touches state, and refuse code whose meaning would change on workers."""
 
 import ast
 import inspect
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from anabranch.programs.compiler import trees
-from anabranch.programs.compiler.source import LINES, Unit, look_up
+from anabranch.programs.compiler.source import LINES, SourceMethod, look_up
 from anabranch.programs.elements import Element
 
 _PURE_FUNCTIONS = {"abs", "bool", "frozenset", "int", "len", "max", "min", "round", "str", "tuple"}
@@ -17,13 +17,14 @@ _PURE_NODES = (
     *(ast.Name, ast.Constant, ast.Tuple, ast.Attribute, ast.Subscript, ast.Slice, ast.BinOp),
     *(ast.UnaryOp, ast.JoinedStr, ast.FormattedValue, ast.Load, ast.operator, ast.unaryop),
 )
+_ON_ALL_WORKERS = ("_replicas", "_assign_replicas", "_everywhere")
 CONSUMERS = {"all", "any", "dict", "frozenset", "list", "max", "min", "next", "set", "sorted"}
 CONSUMERS |= {"sum", "tuple", "Counter", "extend", "fsum", "join", "mean", "prod", "update"}
 """What uses up a generator, or a key function, before it returns."""
 
 
 @dataclass(frozen=True)
-class Spot:
+class AccessPlace:
     """Where a statement must run. Two are the same if their keys read the same."""
 
     element: str
@@ -33,12 +34,12 @@ class Spot:
     """For a global access, the number of one replica."""
 
 
-ELSEWHERE = Spot("", "global")
+NO_SINGLE_PLACE = AccessPlace("", "global")
 """Stands for what is no single place: a whole field, all replicas, or a helper."""
 
 
 class Accesses:
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: SourceMethod) -> None:
         self.unit, self._subject = unit, unit.subject
         self._stateful: dict[types.FunctionType, bool] = {}
 
@@ -110,25 +111,23 @@ class Accesses:
             )
         return inner
 
-    def places(self, node: ast.AST) -> Iterator[Spot]:
+    def places(self, node: ast.AST) -> Iterator[AccessPlace]:
         if (key := self.key_of(node)) is not None:
             element, _ = self.keyed(node)  # type: ignore[misc]
-            place = Spot(element.name, "partitioned", ast.unparse(key), key)
-            yield place if self.is_pure(key) else ELSEWHERE
+            place = AccessPlace(element.name, "partitioned", ast.unparse(key), key)
+            yield place if self.is_pure(key) else NO_SINGLE_PLACE
             held = node.func if isinstance(node, ast.Call) else None
             parts = [p for p in ast.iter_child_nodes(node) if p is not held and not self.whole(p)]
             parts += [p for p in getattr(node, "args", ()) if self.whole(p)]
         elif trees.called(node) == "_replica":
-            held_, number = node.args  # type: ignore[attr-defined]
-            yield Spot(held_.attr, "global", number.id, number)
+            replicated, number = node.args  # type: ignore[attr-defined]
+            yield AccessPlace(replicated.attr, "global", number.id, number)
             return
         elif own := self.element(node):
-            yield ELSEWHERE if own.partitioned else Spot(own.name, "local")
+            yield NO_SINGLE_PLACE if own.partitioned else AccessPlace(own.name, "local")
             return
-        elif trees.called(node) in ("_replicas", "_assign_replicas", "_everywhere") or self.helper(
-            node
-        ):
-            yield ELSEWHERE
+        elif trees.called(node) in _ON_ALL_WORKERS or self.helper(node):
+            yield NO_SINGLE_PLACE
             return
         else:
             parts = list(ast.iter_child_nodes(node))
@@ -141,9 +140,9 @@ class Accesses:
     def stays(self, *nodes: ast.AST) -> bool:
         """Can all of it run at one place, which is known before it starts?"""
         places = {place for node in nodes for place in self.places(node)}
-        if len(places) > 1 or ELSEWHERE in places:
+        if len(places) > 1 or NO_SINGLE_PLACE in places:
             return False
-        return not any(p.key and trees.read(p.key) & trees.disturbed(*nodes) for p in places)
+        return not any(p.key and trees.read(p.key) & trees.modified(*nodes) for p in places)
 
     def is_pure(self, node: ast.AST) -> bool:
         """Does it give the same each time, as far as can be seen? The runtime checks the rest."""

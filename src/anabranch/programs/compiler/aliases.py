@@ -38,9 +38,9 @@ class AliasCheck:
                     lazy and isinstance(node, ast.Assign)
                 ):
                     for name in trees.bound(*getattr(node, "targets", [node])):
-                        self._check_travels(name, node, cut)
+                        self._check_not_live_at_a_cut(name, node, cut)
 
-    def _check_travels(self, name: str, node: ast.AST, cut: Cut) -> None:
+    def _check_not_live_at_a_cut(self, name: str, node: ast.AST, cut: Cut) -> None:
         if any(name in task.live for task in cut.starts.values()):
             self._unit.refuse(
                 node,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch.programs.compiler import trees
-from anabranch.programs.compiler.accesses import ELSEWHERE, Accesses, Spot
+from anabranch.programs.compiler.accesses import NO_SINGLE_PLACE, Accesses, AccessPlace
 from anabranch.programs.compiler.trees import assign, at, call, load
 
 
@@ -17,13 +17,13 @@ class Op:
     """A statement and what follows it; or a test, and what follows if it is true and if not."""
 
     node: Any
-    place: Spot | None
+    place: AccessPlace | None
     next: list["Op"] = field(default_factory=list)
 
     @property
     def gathers(self) -> bool:
         """Is it `variable = _everywhere(how, field, ...)`?"""
-        return self.place == ELSEWHERE
+        return self.place == NO_SINGLE_PLACE
 
 
 def control_graph(body: list[ast.stmt], accesses: Accesses, end: ast.AST) -> list[Op]:
@@ -99,14 +99,14 @@ class _Builder:
         """Have a try or a with note how it left the loop around it, and jump after it has ended."""
         flag = self._unit.fresh("jump")
 
-        class Noting(ast.NodeTransformer):
+        class JumpsToFlags(ast.NodeTransformer):
             def visit_Break(self, node: ast.stmt) -> Any:
                 noted = [assign(flag, type(node).__name__, node), at(ast.Break(), node)]
                 return noted if node in jumps else node
 
             visit_Continue = visit_Break
 
-        once = ast.While(ast.Constant(True), [Noting().visit(node), ast.Break()], [])
+        once = ast.While(ast.Constant(True), [JumpsToFlags().visit(node), ast.Break()], [])
         checks = [
             ast.If(ast.Compare(load(flag), [ast.Eq()], [ast.Constant(kind.__name__)]), [kind()], [])
             for kind in (ast.Break, ast.Continue)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from anabranch.programs.compiler import trees
-from anabranch.programs.compiler.accesses import ELSEWHERE, Accesses, Spot
+from anabranch.programs.compiler.accesses import NO_SINGLE_PLACE, Accesses, AccessPlace
 from anabranch.programs.compiler.control import Op
 
 F = TypeVar("F")
@@ -19,10 +19,10 @@ F = TypeVar("F")
 @dataclass(eq=False)
 class CutTask:
     first: Op
-    place: Spot | None
+    place: AccessPlace | None
     live: list[str]
     """The variables that it is given."""
-    unsure: set[str]
+    maybe_unset: set[str]
     """Those of them that may have no value yet."""
     ops: list[Op] = field(default_factory=list)
 
@@ -72,27 +72,33 @@ def _flow(op: Op, known: frozenset[str] = frozenset()) -> tuple[set[str], set[st
 
 
 def cut(ops: list[Op], parameters: list[str], accesses: Accesses) -> Cut:
-    opening, routing = _opening(ops, accesses)
+    first_access, routing = _first_access(ops, accesses)
 
-    def moved(op: Op, place: Spot) -> Spot:
+    def moved(op: Op, place: AccessPlace) -> AccessPlace:
         place = op.place or place
         return (
-            ELSEWHERE if place.key and trees.read(place.key) & trees.disturbed(op.node) else place
+            NO_SINGLE_PLACE
+            if place.key and trees.read(place.key) & trees.modified(op.node)
+            else place
         )
 
-    at = forward(ops, ELSEWHERE, moved, lambda a, b: a if a == b else ELSEWHERE)
+    place_before = forward(
+        ops, NO_SINGLE_PLACE, moved, lambda a, b: a if a == b else NO_SINGLE_PLACE
+    )
     resumed = {following for op in ops if op.gathers for following in op.next}
     cuts = [
         op
         for op in ops
-        if op in resumed or op.gathers or (op.place and op.place != at[op] and op is not opening)
+        if op in resumed
+        or op.gathers
+        or (op.place and op.place != place_before[op] and op is not first_access)
     ]
     live = live_variables(ops, accesses.unit.variables - {"self"})
     known = forward(
         ops, frozenset(parameters), lambda op, k: frozenset(_flow(op, k)[1]), frozenset.intersection
     )
     starts = {op: CutTask(op, op.place, sorted(live[op]), live[op] - known[op]) for op in cuts}
-    entry = CutTask(ops[0], opening.place if opening else None, parameters, set())
+    entry = CutTask(ops[0], first_access.place if first_access else None, parameters, set())
     for task in (entry, *starts.values()):
         pending = [] if task is entry and ops[0] in starts else [task.first]
         for op in pending:
@@ -101,7 +107,7 @@ def cut(ops: list[Op], parameters: list[str], accesses: Accesses) -> Cut:
     return Cut([entry, *starts.values()], starts, routing)
 
 
-def _opening(ops: list[Op], accesses: Accesses) -> tuple[Op | None, list[ast.stmt]]:
+def _first_access(ops: list[Op], accesses: Accesses) -> tuple[Op | None, list[ast.stmt]]:
     """Find the first access, if a caller can work out its key. The call then starts there."""
     before, op = list[Op](), ops[0]
     while op.place is None and len(op.next) == 1 and op not in before:
@@ -112,10 +118,10 @@ def _opening(ops: list[Op], accesses: Accesses) -> tuple[Op | None, list[ast.stm
         return None, []
     needed, routing = trees.read(op.place.key) if op.place.key else set(), list[ast.stmt]()
     for node in (earlier.node for earlier in reversed(before)):
-        if trees.disturbed(node) & needed:
+        if trees.modified(node) & needed:
             if not isinstance(node, ast.Assign) or not accesses.is_pure(node.value):
                 return None, []
-            if trees.disturbed(node) != trees.bound(node):
+            if trees.modified(node) != trees.bound(node):
                 return None, []
             needed = (needed - trees.bound(node)) | trees.read(node)
             routing.insert(0, node)

@@ -5,16 +5,16 @@ the rest is taken apart in the order in which Python would evaluate it.
 """
 
 import ast
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from anabranch.programs.compiler import trees
 from anabranch.programs.compiler.accesses import Accesses
+from anabranch.programs.compiler.emitter import Emitter
 from anabranch.programs.compiler.inlining import Inliner
-from anabranch.programs.compiler.sweeps import Sweeps
+from anabranch.programs.compiler.iteration import IterationFlattener
 from anabranch.programs.compiler.trees import assign, at, call, load
 
 _WRAPPERS = (ast.Slice, ast.Starred, ast.FormattedValue, ast.keyword)
@@ -22,25 +22,12 @@ _VIEWS = ("items", "keys", "values")
 Slot = tuple[ast.expr, Callable[[ast.expr], None]]
 
 
-class Flattener:
+class Flattener(Emitter):
     def __init__(self, accesses: Accesses) -> None:
-        self.accesses, self.unit = accesses, accesses.unit
-        self.out: list[ast.stmt] = []
-        self._inliner, self._sweeps = Inliner(self), Sweeps(self)
+        super().__init__(accesses)
+        self._inliner, self._iteration = Inliner(self), IterationFlattener(self)
         self._rebinding: set[str] = set()
         """Variables that `:=` sets in the statement at hand."""
-
-    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        with self._into([]) as out:
-            for statement in statements:
-                self.statement(statement)
-        return out
-
-    @contextlib.contextmanager
-    def _into(self, out: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
-        outer, self.out = self.out, out
-        yield out
-        self.out = outer
 
     # Statements
 
@@ -73,9 +60,8 @@ class Flattener:
                 self._match(node)
             case ast.Expr() | ast.Return() | ast.Raise():
                 self._operands(node)
-                if not isinstance(getattr(node, "value", None), ast.Name) or not isinstance(
-                    node, ast.Expr
-                ):
+                does_nothing = isinstance(node, ast.Expr) and isinstance(node.value, ast.Name)
+                if not does_nothing:
                     self.out.append(node)
             case _:
                 self._compound(node)
@@ -117,11 +103,8 @@ class Flattener:
             names = [self.unit.fresh() for _ in target.elts]
             parts: list[ast.expr] = [ast.Name(name, ast.Store()) for name in names]
             for n, part in enumerate(target.elts):
-                parts[n] = (
-                    ast.Starred(parts[n], ast.Store())
-                    if isinstance(part, ast.Starred)
-                    else parts[n]
-                )
+                if isinstance(part, ast.Starred):
+                    parts[n] = ast.Starred(parts[n], ast.Store())
             self.out.append(at(ast.Assign([ast.Tuple(parts, ast.Store())], value), origin))
             for name, part in zip(names, target.elts, strict=True):
                 self._store(
@@ -145,7 +128,7 @@ class Flattener:
             return
         node.target = target
         if not self.accesses.stays(node):
-            self._probe(old)
+            self._read_now(old)
             node.value = self.atom(node.value)
         self.out.append(node)
 
@@ -165,10 +148,8 @@ class Flattener:
         if trees.called(node.iter) == "_replicas" or not self.accesses.is_stateless(node.target):
             item: ast.expr = load(name := self.unit.fresh())
             if trees.called(node.iter) == "_replicas":  # visit each in turn
-                item, node.iter = (
-                    call("_replica", self._sweeps.partial(node.iter, 1), item),
-                    call("_numbers"),
-                )
+                item = call("_replica", self._iteration.partial_field(node.iter, 1), item)
+                node.iter = call("_numbers")
             node.body.insert(0, at(ast.Assign([node.target], item), node))
             node.target = ast.Name(name, ast.Store())
             at(node, node)
@@ -193,7 +174,6 @@ class Flattener:
     # Expressions
 
     def atom(self, node: ast.expr, *, copy_name: bool = False) -> ast.expr:
-        """Evaluate it now, and give something that reads the result at no place."""
         node = self.expression(node)
         root = trees.root_of(node)
         if isinstance(node, ast.GeneratorExp) and not self.accesses.is_stateless(node):
@@ -209,8 +189,7 @@ class Flattener:
             and self.accesses.is_stateless(node)
         ):
             return node  # a constant, a module or a function
-        self.out.append(assign(name := self.unit.fresh(), node, node))
-        return at(load(name), node)
+        return self.temporary(node, node)
 
     def expression(self, node: ast.expr) -> ast.expr:
         """Give an expression that stays at one place, after statements that do the rest."""
@@ -219,12 +198,12 @@ class Flattener:
             return node
         if (inlined := self._inliner.inline(node)) is not None:
             return inlined
-        if (gathered := self._sweeps.everywhere(node)) is not None:
-            return self.result(gathered, node)
+        if (gathered := self._iteration.everywhere(node)) is not None:
+            return self.temporary(gathered, node)
         match node:
             case ast.BoolOp(values=[first, *rest]):
                 more = rest[0] if len(rest) == 1 else at(ast.BoolOp(node.op, rest), node)
-                held = self.result(self.expression(first), node)
+                held = self.temporary(self.expression(first), node)
                 test = held if isinstance(node.op, ast.And) else ast.UnaryOp(ast.Not(), held)
                 self.statement(at(ast.If(test, [assign(held.id, more, node)], []), node))
                 return held
@@ -253,9 +232,9 @@ class Flattener:
                 node.operand = self._test(node.operand)
                 return node
             case ast.Call(func=ast.Name(id="any" | "all" | "next"), args=[ast.GeneratorExp(), *_]):
-                return self._sweeps.search(node)
+                return self._iteration.search(node)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                return self._sweeps.comprehension(node)
+                return self._iteration.comprehension(node)
         self._operands(node)
         return node
 
@@ -269,44 +248,46 @@ class Flattener:
             ]
         return self.expression(node)
 
-    def result(self, value: ast.expr, origin: ast.AST) -> ast.Name:
-        self.out.append(assign(name := self.unit.fresh(), value, origin))
-        return at(load(name), origin)
-
     def _operands(self, node: Any) -> None:
         """Evaluate its operands in order, up to the last that touches state. A path into state
         that it indexes, or calls a method of, is read again at the end, to be changed in place."""
         accesses, keyed = self.accesses, self.accesses.keyed(node)
         receiver = _receiver(node)
-        slots = [s for s in _slots(node) if not (keyed and s[0] is _held(node))]
-        settled = bool(keyed)
+        slots = [s for s in _slots(node) if not (keyed and s[0] is _field_of(node))]
+        touches_state = bool(keyed)
         if receiver is not None and not keyed and self._is_path(receiver):
             later = [operand for operand, _ in slots[1:]]
             if not any(self._may_write(operand, receiver) for operand in later):
-                slots.pop(0)[1](receiver := self._pinned(receiver, later))
+                _, replace_receiver = slots.pop(0)
+                receiver = self._with_fixed_indexes(receiver, later)
+                replace_receiver(receiver)
                 if accesses.stays(node):
                     return
-                self._probe(receiver)
-                settled = True
+                self._read_now(receiver)
+                touches_state = True
         key = accesses.key_of(node)
-        unfit = [
+        to_hoist = [
             n
             for n, (o, _) in enumerate(slots)
             if not accesses.is_stateless(o) or trees.bound(o) & self._rebinding
         ]
-        if key is not None and not self._is_steady(key, [operand for operand, _ in slots]):
-            unfit, key = [0, *unfit], None
-        for n, (operand, put) in enumerate(slots[: max(unfit, default=-1) + 1]):
+        if key is not None and not self._is_stable(key, [operand for operand, _ in slots]):
+            to_hoist, key = [0, *to_hoist], None
+        for n, (operand, put) in enumerate(slots[: max(to_hoist, default=-1) + 1]):
             if operand is not key:
-                last = n == max(unfit) and not settled and not trees.bound(node) & self._rebinding
+                last = (
+                    n == max(to_hoist)
+                    and not touches_state
+                    and not trees.bound(node) & self._rebinding
+                )
                 put(self.expression(operand) if last else self.atom(operand))
 
-    def _is_steady(self, key: ast.expr, others: list[ast.expr]) -> bool:
+    def _is_stable(self, key: ast.expr, others: list[ast.expr]) -> bool:
         """Will the key be the same after these have been evaluated?"""
         helpers = any(self.accesses.helper(part) for other in others for part in ast.walk(other))
         plain = isinstance(key, ast.Name | ast.Constant) or not helpers
         return (
-            plain and self.accesses.is_pure(key) and not trees.read(key) & trees.disturbed(*others)
+            plain and self.accesses.is_pure(key) and not trees.read(key) & trees.modified(*others)
         )
 
     def _is_path(self, node: ast.AST) -> bool:
@@ -320,16 +301,16 @@ class Flattener:
             bool(self.accesses.keyed(node)) or self._is_path(node.value)
         )
 
-    def _pinned(self, node: Any, later: list[ast.expr]) -> Any:
+    def _with_fixed_indexes(self, node: Any, later: list[ast.expr]) -> Any:
         """Evaluate a path's indexes now, unless they will give the same later."""
         if not self.accesses.element(node):
-            held = _held(node) if self.accesses.keyed(node) else None
+            held = _field_of(node) if self.accesses.keyed(node) else None
             for operand, put in _slots(node):
                 if operand is _receiver(node) and self._is_path(operand):
-                    put(self._pinned(operand, later))
-                elif operand is not held and not self._is_steady(operand, later):
+                    put(self._with_fixed_indexes(operand, later))
+                elif operand is not held and not self._is_stable(operand, later):
                     if not self.accesses.is_stateless(operand) and held is None:
-                        self._probe(_receiver(node))
+                        self._read_now(_receiver(node))
                     put(self.atom(operand))
         return node
 
@@ -342,9 +323,9 @@ class Flattener:
             )
         if isinstance(node, ast.Name):
             return node
-        return self._pinned(node, [later] if later else [])  # type: ignore[no-any-return]
+        return self._with_fixed_indexes(node, [later] if later else [])  # type: ignore[no-any-return]
 
-    def _probe(self, path: Any) -> None:
+    def _read_now(self, path: Any) -> None:
         """Read it at its turn too, for the error that it may raise or the default that it adds."""
         if not isinstance(path, ast.Name) and not self.accesses.element(path):
             self.out.append(at(ast.Expr(_as_load(path)), path))
@@ -370,24 +351,23 @@ def _receiver(node: ast.AST) -> ast.expr | None:
     return node.value if isinstance(node, ast.Subscript | ast.Attribute) else None
 
 
-def _held(node: Any) -> ast.expr | None:
-    """Give the field of an access by key."""
+def _field_of(node: Any) -> ast.expr | None:
+    """Give the field that an access by key indexes."""
     return node.comparators[0] if isinstance(node, ast.Compare) else _receiver(node)
 
 
 def _slots(node: Any) -> list[Slot]:
     """Give its operands in the order of evaluation, each with a function that replaces it."""
-    places: list[tuple[Any, Any]] = []
+    positions: list[tuple[Any, Any]] = []
     for name, value in ast.iter_fields(node):
-        places += (
-            [(value, n) for n in range(len(value))]
-            if isinstance(value, list)
-            else [(vars(node), name)]
-        )
+        if isinstance(value, list):
+            positions += [(value, n) for n in range(len(value))]
+        else:
+            positions.append((vars(node), name))
     if isinstance(node, ast.Dict):
-        places = [(side, n) for n in range(len(node.keys)) for side in (node.keys, node.values)]
+        positions = [(side, n) for n in range(len(node.keys)) for side in (node.keys, node.values)]
     slots: list[Slot] = []
-    for holder, index in places:
+    for holder, index in positions:
         part = holder[index]
         method = (
             index == "func"

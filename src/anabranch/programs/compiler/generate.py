@@ -80,10 +80,8 @@ class Generator:
                 ast.While(ast.Constant(True), cases, []),
             ]
         # Each of the method's variables stays a local one, even in a task that never sets it.
-        others = set[str]().union(*map(trees.read, body)) & self._unit.variables - {
-            "self",
-            *task.live,
-        }
+        read = set[str]().union(*map(trees.read, body))
+        others = read & (self._unit.variables - {"self", *task.live})
         declared = [
             ast.AnnAssign(ast.Name(n, ast.Store()), ast.Constant(0), None, 1)
             for n in sorted(others)
@@ -94,7 +92,7 @@ class Generator:
                 [ast.Delete([ast.Name(n, ast.Del())])],
                 [],
             )
-            for n in sorted(task.unsure)
+            for n in sorted(task.maybe_unset)
         ]
         return _function(["self", *task.live], [*declared, *unset, *body])
 
@@ -106,9 +104,8 @@ class Generator:
     def _chain(self, op: Op) -> list[ast.stmt]:
         statements: list[ast.stmt] = []
         while True:
-            node = _Rewriter(self, self._accesses, self._cut, self._current).visit(
-                copy.deepcopy(op.node)
-            )
+            rewriter = _Rewriter(self, self._accesses, self._cut, self._current)
+            node = rewriter.visit(copy.deepcopy(op.node))
             if isinstance(node, ast.expr):
                 yes, no = (self._jump(following) or self._chain(following) for following in op.next)
                 return [*statements, at(ast.If(node, yes, no), node)]
@@ -131,7 +128,7 @@ class Generator:
         maybe = ast.Attribute(call("locals"), "get", ast.Load())
         values = [
             ast.Call(maybe, [ast.Constant(name), load("_END")], [])
-            if name in task.unsure
+            if name in task.maybe_unset
             else load(name)
             for name in task.live
         ]
@@ -163,8 +160,10 @@ class _Rewriter(ast.NodeTransformer):
         self._unguarded: set[ast.AST] = set()
 
     def visit(self, node: Any) -> Any:
-        accesses, method = self._accesses, getattr(getattr(node, "func", None), "attr", None)
-        key, guard = accesses.key_of(node), None if method in _OWNED else self._guard(node)
+        accesses = self._accesses
+        method = getattr(getattr(node, "func", None), "attr", None)
+        key = accesses.key_of(node)
+        guard = None if method in _OWNED else self._guard(node)
         is_cell = key is not None and key is not accesses.keyed(node)[1]  # type: ignore[index]
         stores = any(map(self._is_state, getattr(node, "targets", ()))) and hasattr(node, "value")
         keeps = method in trees.STORERS and node.args and self._is_state(node)
@@ -244,7 +243,7 @@ def _function(names: list[str], body: list[ast.stmt]) -> ast.FunctionDef:
     (function,) = ast.parse(f"def _build({', '.join(names)}): pass").body
     assert isinstance(function, ast.FunctionDef)
     for part in ast.walk(function):
-        for position in part._attributes:
+        for position in part._attributes:  # noqa: SLF001, RUF100
             delattr(part, position)
     function.body = body
     return function

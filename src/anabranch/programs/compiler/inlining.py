@@ -4,23 +4,21 @@ import ast
 import inspect
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.programs.compiler import trees
+from anabranch.programs.compiler.emitter import Emitter
 from anabranch.programs.compiler.source import definition_of
 from anabranch.programs.compiler.trees import assign, at, call, load
 from anabranch.shipping.hints import signature_of
-
-if TYPE_CHECKING:
-    from anabranch.programs.compiler.flatten import Flattener
 
 MAX_INLINED = 500
 _PLAIN = (int, float, str, bytes, bool, type(None))
 
 
 class Inliner:
-    def __init__(self, flattener: "Flattener") -> None:
-        self._flattener, self._accesses, self._unit = flattener, flattener.accesses, flattener.unit
+    def __init__(self, emitter: Emitter) -> None:
+        self._emitter, self._accesses, self._unit = emitter, emitter.accesses, emitter.unit
         self._open, self._count = self._unit.functions[:1], 0
 
     def inline(self, node: ast.expr) -> ast.expr | None:
@@ -55,7 +53,7 @@ class Inliner:
                     yield from self.writes(statement, (*seen, function))
 
     def _expand(self, function: types.FunctionType, node: ast.Call) -> ast.expr:
-        unit, flattener = self._unit, self._flattener
+        unit, emitter = self._unit, self._emitter
         self._count += 1
         if function in self._open or self._count > MAX_INLINED:
             how = "calls itself" if function in self._open else f"makes over {MAX_INLINED} calls"
@@ -65,14 +63,14 @@ class Inliner:
         for holder in (*node.args, *node.keywords):
             value = holder.value if isinstance(holder, ast.Starred | ast.keyword) else holder
             if self._accesses.whole(value):
-                flattener.statement(assign("_", value, node))  # which refuses it
+                emitter.statement(assign("_", value, node))  # which refuses it
         for n, argument in enumerate(node.args):
             if isinstance(argument, ast.Starred):
-                argument.value = flattener.atom(argument.value)
+                argument.value = emitter.atom(argument.value)
             else:
-                node.args[n] = flattener.atom(argument)
+                node.args[n] = emitter.atom(argument)
         for keyword in node.keywords:
-            keyword.value = flattener.atom(keyword.value)
+            keyword.value = emitter.atom(keyword.value)
         arguments = _matched(function, node)
         # A parameter that is only read becomes its argument, so that keys stay the same keys.
         rebound = trees.bound(*definition_of(function).body)
@@ -89,16 +87,14 @@ class Inliner:
             )
             bind = call("_bind", unit.index_of(function), *node.args)
             bind.keywords = node.keywords
-            flattener.out.append(at(ast.Assign([targets], bind), node))
+            emitter.out.append(at(ast.Assign([targets], bind), node))
         else:
-            flattener.out += [
+            emitter.out += [
                 assign(names[n], v, node) for n, v in arguments.items() if n not in given
             ]
         result = unit.fresh(function.__name__.strip("_"))
         self._open.append(function)
-        flattener.out += flattener.block(
-            _without_returns(body, result, unit.fresh("returned"), node)
-        )
+        emitter.out += emitter.block(_without_returns(body, result, unit.fresh("returned"), node))
         self._open.pop()
         return at(load(result), node)
 
@@ -132,7 +128,7 @@ def _without_returns(
     def returns(node: ast.AST) -> bool:
         return any(isinstance(part, ast.Return) for part in trees.own_nodes(node))
 
-    class Breaker(ast.NodeTransformer):
+    class ReturnsToBreaks(ast.NodeTransformer):
         def visit_Return(self, node: ast.Return) -> list[ast.stmt]:
             value = assign(result, node.value, node)
             return [value, assign(flag, True, node), at(ast.Break(), node)]
@@ -151,4 +147,4 @@ def _without_returns(
     if not any(map(returns, body)):
         return [*body, assign(result, last.value, last)]
     once = at(ast.While(ast.Constant(True), [*body, last], []), origin)
-    return [assign(flag, False, origin), Breaker().generic_visit(once)]  # type: ignore[list-item]
+    return [assign(flag, False, origin), ReturnsToBreaks().generic_visit(once)]  # type: ignore[list-item]

@@ -1,7 +1,7 @@
 """Read a class and its functions, and give each variable a name that means one thing.
 
 A method and the helpers that are inlined in it become one code object, which has one file. So each
-function's lines are numbered from a multiple of `LINES`, and tracebacks are mended afterwards.
+function's lines are numbered from a multiple of `LINES`, and tracebacks are corrected afterwards.
 """
 
 import ast
@@ -26,7 +26,7 @@ _MARKERS: dict[object, str] = {
     fields.replicas: "_replicas",
     fields.assign_replicas: "_assign_replicas",
 }
-_UNFOLLOWABLE = {"eval", "exec", "globals", "locals", "vars", "super"}
+_DYNAMIC_BUILTINS = {"eval", "exec", "globals", "locals", "vars", "super"}
 _REFUSED = {
     ast.Yield: "yields",
     ast.YieldFrom: "yields",
@@ -46,7 +46,7 @@ def refuse_at(file: str, line: int, what: str) -> NoReturn:
     raise error
 
 
-class Subject:
+class SourceClass:
     """The class that is being compiled."""
 
     def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -140,10 +140,10 @@ def definition_of(function: types.FunctionType) -> ast.FunctionDef:
     )
 
 
-class Unit:
-    """One public method, with all the functions that it draws in."""
+class SourceMethod:
+    """One public method, with all the functions that are inlined in it."""
 
-    def __init__(self, subject: Subject, name: str, function: types.FunctionType) -> None:
+    def __init__(self, subject: SourceClass, name: str, function: types.FunctionType) -> None:
         self.subject, self.name = subject, name
         self.functions = [function]
         self.variables: set[str] = set()
@@ -199,7 +199,7 @@ class Unit:
 
 class _Renamer(ast.NodeTransformer):
     def __init__(
-        self, unit: Unit, function: types.FunctionType, index: int, scope: dict[str, Any]
+        self, unit: SourceMethod, function: types.FunctionType, index: int, scope: dict[str, Any]
     ) -> None:
         self._unit, self._function, self._index, self._scope = unit, function, index, scope
         self._owner = unit.subject.owner_of(function)
@@ -214,7 +214,7 @@ class _Renamer(ast.NodeTransformer):
             return marker
         function, root = self._function, self._unit.functions[0]
         own = name in function.__code__.co_freevars or name in function.__globals__
-        if not own and name in _UNFOLLOWABLE:
+        if not own and name in _DYNAMIC_BUILTINS:
             self._unit.refuse(
                 node, f"uses {name} in a way that the compiler cannot follow.\nName things plainly."
             )
@@ -294,7 +294,7 @@ class _Renamer(ast.NodeTransformer):
         return trees.at(trees.load(name), node) if name else None
 
 
-class Outer:
+class OuterNames:
     """The names that a function finds outside itself, as attributes."""
 
     def __init__(self, function: types.FunctionType) -> None:
@@ -302,7 +302,7 @@ class Outer:
         self.__cells, self.__globals = dict(cells), function.__globals__
 
     def __getattribute__(self, name: str) -> Any:
-        if name.startswith(("_Outer__", "__class__")):
+        if name.startswith(("_OuterNames__", "__class__")):
             return object.__getattribute__(self, name)
         if name in self.__cells:
             return self.__cells[name].cell_contents
@@ -315,6 +315,6 @@ class Outer:
 def look_up(function: types.FunctionType, name: str) -> Any:
     """Give what the function would find under a name that is not its own, or None."""
     try:
-        return getattr(Outer(function), name)
+        return getattr(OuterNames(function), name)
     except (NameError, ValueError):
         return None

@@ -24,7 +24,7 @@ _MUTATING_FUNCTIONS = frozenset(
 def at(node: N, origin: ast.AST) -> N:
     """Give the node, with the origin's position wherever it has none."""
     for part in ast.walk(node):
-        if "lineno" in part._attributes and not hasattr(part, "lineno"):
+        if "lineno" in part._attributes and not hasattr(part, "lineno"):  # noqa: SLF001, RUF100
             ast.copy_location(part, origin)
     return node
 
@@ -160,7 +160,7 @@ def changed(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def disturbed(*nodes: ast.AST) -> set[str]:
+def modified(*nodes: ast.AST) -> set[str]:
     """Give the variables that these rebind, or whose objects they plainly change."""
     objects = (changed(part) for node in nodes for part in ast.walk(node))
     roots = map(root_of, filter(None, objects))

@@ -14,6 +14,9 @@ from anabranch.vats.containers import List
 from anabranch.vats.references import Promise, Ref, vat_of
 from anabranch.vats.supplies import supplied
 
+# The kinds of request. Those that wait during a deployment are stored with these texts.
+_CALL, _FEED = "_call", "_feed"
+
 
 class StoredService(NamedTuple):
     workers: list[int]
@@ -29,22 +32,24 @@ class ServiceEntry(HasOldFields):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return lambda *args, **kwargs: self._controller._admit("_call", name, args, kwargs)
+        return lambda *args, **kwargs: self._controller._admit(_CALL, name, args, kwargs)  # noqa: SLF001, RUF100
 
 
 class ServiceController(HasOldFields):
     def __init__(self, service: str) -> None:
-        self._service, self._entry = service, verbs.export(ServiceEntry(self))
+        self._service = service
+        self._entry = verbs.export(ServiceEntry(self))
         self._workers: list[Ref[Any]] = []
         self._fields: dict[str, str] = {}
         self._turn = self._closings = 0
         self._waiting: List[tuple[str, tuple[Any, ...], Ref[Any]]] = List()
+        """(kind, arguments, resolver) of the requests that came while it was closed."""
         self._settled: Promise[Any] | None = None
         self._closed = True
 
     def feed(self, name: str, stamp: RouteStamp, parts: list[WorkerCalls], wanted: bool) -> Any:
         """Answer with the outcomes of each part."""
-        return self._admit("_feed", name, stamp, parts, wanted)
+        return self._admit(_FEED, name, stamp, parts, wanted)
 
     def close(self) -> Promise[Any]:
         """Take no more calls, and answer when those that were taken are done."""
@@ -53,9 +58,9 @@ class ServiceController(HasOldFields):
 
     def open(self) -> None:
         self._closed = False
-        for method, arguments, resolver in self._waiting:
+        for kind, arguments, resolver in self._waiting:
             try:
-                verbs.when(getattr(self, method)(*arguments), resolver.resolve, resolver.reject)
+                verbs.when(self._dispatch(kind, arguments), resolver.resolve, resolver.reject)
             except UnknownMethodError as error:
                 resolver.reject(error)
         self._waiting.clear()
@@ -74,7 +79,8 @@ class ServiceController(HasOldFields):
         self._workers += [
             verbs.spawn(ProgramWorker, self._service, n, host=n) for n in range(len(old), count)
         ]
-        peers, known, self._fields = self._workers[:count], list(self._fields), fields
+        peers, known = self._workers[:count], list(self._fields)
+        self._fields = fields
         ready = verbs.gather(worker.set_up(peers, known) for worker in self._workers)
         return verbs.when(ready, partial(self._move, old if len(old) != count else [], count))
 
@@ -91,30 +97,36 @@ class ServiceController(HasOldFields):
             self.open()
         return self._entry, self._workers
 
-    def _admit(self, method: str, *arguments: Any) -> Any:
+    def _admit(self, kind: str, *arguments: Any) -> Promise[Any]:
+        """Pass a request on to the workers, or keep it until the service is open."""
         if not self._closed:
-            return getattr(self, method)(*arguments)
+            return self._dispatch(kind, arguments)
         done, resolver = verbs.promise()
-        self._waiting.append((method, arguments, resolver))
+        self._waiting.append((kind, arguments, resolver))
         return done
+
+    def _dispatch(self, kind: str, arguments: tuple[Any, ...]) -> Promise[Any]:
+        if kind == _CALL:
+            return self._route_call(*arguments)
+        return self._route_batch(*arguments)
 
     def _router(self) -> LoadedProgram:
         router: LoadedProgram = supplied(supply_name(self._service)).router
         return router
 
-    def _call(self, name: str, args: Any, kwargs: Any) -> Promise[Any]:
+    def _route_call(self, name: str, args: Any, kwargs: Any) -> Promise[Any]:
         self._turn += 1
         (worker,), stamp = self._router().route(
             name, [args], kwargs, len(self._workers), 0, self._turn
         )
         return self._workers[worker].call(name, stamp, args, kwargs)
 
-    def _feed(
+    def _route_batch(
         self, name: str, stamp: RouteStamp, parts: list[WorkerCalls], wanted: bool
     ) -> Promise[Any]:
         """The sender has routed the calls, so as a rule they pass through unread."""
         count = len(self._workers)
-        if stamp == (self._router()[name].method.version, count):
+        if self._router()[name].routed(stamp, count):
             return verbs.gather(
                 self._workers[n].feed(name, stamp, data, wanted) for n, data in parts
             )

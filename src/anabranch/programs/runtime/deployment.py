@@ -9,7 +9,7 @@ from anabranch.base.checks import require_count
 from anabranch.base.errors import TimedOutError, UsageError
 from anabranch.flows.strategy import MAX_WORKERS
 from anabranch.flows.workflow import check_name
-from anabranch.programs.graph import Graph
+from anabranch.programs.compiled import CompiledProgram
 from anabranch.programs.runtime.controller import ServiceController, StoredService
 from anabranch.programs.runtime.loading import ProgramCode, supply_name
 from anabranch.programs.runtime.service import Routes, Service
@@ -24,20 +24,22 @@ _routes: weakref.WeakValueDictionary[tuple[str, str], Routes] = weakref.WeakValu
 
 
 def deploy(
-    graph: Graph, cluster: Owner, name: str, workers: int | None, drop: Iterable[str]
+    graph: CompiledProgram, cluster: Owner, name: str, workers: int | None, drop: Iterable[str]
 ) -> Service:
     if not isinstance(cluster, Owner):
         raise UsageError(f"deploy takes an ab.Cluster or a Simulator, not {cluster!r:.60}.")
     require_count("workers", 1 if workers is None else workers, 1)
     if (workers or 1) > MAX_WORKERS:
         raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
-    home, vat_name = cluster.open_client().home, f"program {check_name(name, 'A service')}"
+    home = cluster.open_client().home
+    vat_name = f"program {check_name(name, 'A service')}"
     cluster.check_code(graph.cls.__qualname__, graph)
     routes = _routes.setdefault((home, name), Routes())
     with routes.lock:
         found = cluster.find(vat_name)
         with cluster.reading() as store:
-            stored = StoredService(*((found and store.summary(vat_of(found))) or ([], {})))
+            summary = store.summary(vat_of(found)) if found else None
+        stored = StoredService(*summary) if summary else StoredService([], {})
         count = workers or len(stored.workers) or len(cluster.hosts())
         _check_fields(graph, stored, count, {drop} if isinstance(drop, str) else set(drop))
         controller = cluster.spawn(ServiceController, name, name=vat_name)
@@ -48,7 +50,7 @@ def deploy(
             _check_calls_in_flight(graph, cluster, stored, name)
         classes = local_classes(graph)
         supply = ProgramCode(graph, count, [c for c in classes if c.cls not in graph.cls.__mro__])
-        codes = {supply_name(name): supply} | {c.name: c for c in supply._classes}
+        codes = {supply_name(name): supply} | {c.name: c for c in supply.classes}
         cluster.supply(codes, [controller, *(Ref(home, vat) for vat in stored.workers)])
         fields = {field: str(element) for field, element in graph.elements.items()}
         routes.supply = None
@@ -58,7 +60,9 @@ def deploy(
     return Service(entry, controller, name, routes)
 
 
-def _check_fields(graph: Graph, stored: StoredService, count: int, drop: set[str]) -> None:
+def _check_fields(
+    graph: CompiledProgram, stored: StoredService, count: int, drop: set[str]
+) -> None:
     for field in drop & graph.elements.keys():
         raise UsageError(f"drop= names {field}, which is still declared. Give that a new name.")
     for field, kind in stored.fields.items():
@@ -100,13 +104,19 @@ def _drain(controller: Ref[ServiceController], name: str) -> None:
         raise
 
 
-def _check_calls_in_flight(graph: Graph, cluster: Owner, stored: StoredService, name: str) -> None:
+def _check_calls_in_flight(
+    graph: CompiledProgram, cluster: Owner, stored: StoredService, name: str
+) -> None:
     """A call that has begun can go on only in the same tasks. One that has not takes the new."""
     begun: Counter[tuple[str, int]] = Counter()
     with cluster.reading() as store:
         for vat in stored.workers:
             begun.update(store.summary(vat) or {})
-    edited = {m for m, version in begun if getattr(graph.methods.get(m), "version", 0) != version}
+    edited = {
+        method
+        for method, version in begun
+        if method not in graph.methods or not graph.methods[method].has_version(version)
+    }
     if edited:
         raise UsageError(
             f"Calls of {', '.join(sorted(edited))} were between two tasks when {name!r} stopped, "

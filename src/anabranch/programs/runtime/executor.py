@@ -7,8 +7,8 @@ from operator import length_hint
 from typing import Any
 
 from anabranch.base.keys import PLAIN, stable_hash
+from anabranch.programs.compiled import CompiledProgram
 from anabranch.programs.elements import DefaultDictReplica, Partitioned, tracked, untracked
-from anabranch.programs.graph import Graph
 from anabranch.programs.runtime.frames import CallFrame, pack
 from anabranch.programs.runtime.guards import END, Guard
 from anabranch.programs.runtime.loading import LoadedMethod, LoadedProgram
@@ -54,10 +54,11 @@ class _Unroutable:
 
 
 class Executor:
-    def __init__(self, graph: Graph, holdings: WorkerShare) -> None:
-        self.code, self.elements, self._own = LoadedProgram(graph), graph.elements, holdings
+    def __init__(self, graph: CompiledProgram, share: WorkerShare) -> None:
+        self.code = LoadedProgram(graph)
+        self.elements, self._own = graph.elements, share
         self._attributes = vars(self.code.instance)
-        for name, replica in dict.items(holdings.fields):
+        for name, replica in dict.items(share.fields):
             if type(replica) is DefaultDictReplica and name in self.elements:
                 replica.default_factory = getattr(
                     self.elements[name].factory(), "default_factory", None
@@ -66,7 +67,7 @@ class Executor:
     def start(
         self, method: LoadedMethod, calls: Sequence[Any], kwargs: Any, routed: bool, wanted: bool
     ) -> CallProgress:
-        """Unless they were `routed` here under this code, they find their own way."""
+        """Begin the calls. Unless they were `routed` here by this code, each is routed anew."""
         progress = CallProgress()
         if routed and not method.is_cut and not kwargs:
             self._run_whole(method, calls, wanted, progress.outcomes)
@@ -93,12 +94,12 @@ class Executor:
         tools.replicas = own.count
         try:
             while number is not None:
-                task, worker, trouble = method.tasks[number], own.index, None
+                task, worker, key_error = method.tasks[number], own.index, None
                 if task.access == "partitioned":
                     try:
                         worker = worker if key is END else stable_hash(key) % own.count
                     except Exception as error:
-                        key, trouble = END, error
+                        key, key_error = END, error
                 elif task.access == "local":
                     replica = worker = own.index if replica is None else replica
                 elif task.gather:
@@ -115,7 +116,7 @@ class Executor:
                 tools.begin(
                     task.element or "", key if task.access == "partitioned" else END, list(guards)
                 )
-                lent = self.borrow(task.element, [key], trouble)
+                lent = self.borrow(task.element, [key], key_error)
                 try:
                     result = method.functions[number](self.code.instance, *variables)
                 finally:
@@ -131,8 +132,10 @@ class Executor:
         self, method: LoadedMethod, calls: Sequence[Any], wanted: bool, outcomes: list[CallOutcome]
     ) -> None:
         """The common case, with the state borrowed once for the batch."""
-        (function,), element, tools = method.functions, method.tasks[0].element, self.code.tools
-        instance, arity, checks = self.code.instance, method.arity, method.method.checks_keys
+        (function,) = method.functions
+        element = method.tasks[0].element
+        instance, tools = self.code.instance, self.code.tools
+        arity, checks = method.arity, method.method.checks_keys
         keys = method.keys_of(calls) if method.is_keyed else []
         tools.begin(element or "", END, [])
         quick = not (wanted or checks) and method.takes_unbound(calls)
@@ -156,14 +159,16 @@ class Executor:
         self.give_back(element, keys, lent)
 
     def borrow(
-        self, name: str | None, keys: list[Any], trouble: Exception | None, to_write: bool = False
+        self, name: str | None, keys: list[Any], key_error: Exception | None, to_write: bool = False
     ) -> Any:
         if name is None:
             return None
         element, lent = self.elements[name], self._own.fields[name]
         if isinstance(element, Partitioned):
             if keys and keys[0] is END:
-                lent = _Unroutable(trouble or KeyError("its key could not be computed at the cut"))
+                lent = _Unroutable(
+                    key_error or KeyError("its key could not be computed at the cut")
+                )
             elif to_write:
                 lent = element.borrow_to_write(lent, keys)
             else:
@@ -174,7 +179,8 @@ class Executor:
     def give_back(self, name: str | None, keys: list[Any], lent: Any) -> None:
         if name is None:
             return
-        own, element, value = self._own, self.elements[name], self._attributes.pop(name, END)
+        own, element = self._own, self.elements[name]
+        value = self._attributes.pop(name, END)
         if not isinstance(element, Partitioned):
             if value is not lent:
                 own.fields[name] = tracked(element.factory() if value is END else value)
@@ -238,9 +244,8 @@ class Executor:
         guards = [
             Guard(thing, task.element, END) for thing in stand_ins if type(thing) not in PLAIN
         ]
-        variables = dict(zip(task.live, frame.variables, strict=True)) | {
-            task.gather.result: result
-        }
+        variables = dict(zip(task.live, frame.variables, strict=True))
+        variables[task.gather.result] = result
         (following,) = task.next
         live = tuple(map(variables.__getitem__, method.tasks[following].live))
         return CallFrame(frame.call, following, None, live, frame.replica, [*frame.guards, *guards])

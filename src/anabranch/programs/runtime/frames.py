@@ -26,9 +26,11 @@ class CallFrame(NamedTuple):
 
 def pack(method: LoadedMethod, frame: CallFrame) -> bytes:
     try:
-        (pickler := _Packer(method, set())).dump(frame)
+        pickler = _Packer(method, set())
+        pickler.dump(frame)
         if shared := {owner for owner, count in pickler.owners.items() if count > 1}:
-            (pickler := _Packer(method, shared)).dump(frame)
+            pickler = _Packer(method, shared)
+            pickler.dump(frame)
         return within_limit(pickler.file.getvalue(), "A call")
     except Exception:
         task = method.tasks[frame.task]

@@ -1,4 +1,4 @@
-"""The tools that generated code calls, most of which see to it that a cut changes no meaning.
+"""The tools that generated code calls, most of which check that a cut changes no meaning.
 
 A variable that crosses a cut is a copy. If it was a part of the state, and either of the two is
 then changed, the plain class would have seen that in both. So the call fails, and says why.
@@ -22,7 +22,7 @@ from anabranch.vats.scope import thread
 MAX_ITEMS = 10_000_000
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _ITERATORS = map(type, (iter(()), iter([]), iter(""), iter(range(0)), reversed([])))
-_PASSING: Any = (tuple, frozenset, enumerate, zip, map, filter, reversed, *_ITERATORS)
+_UNCHANGING: Any = (tuple, frozenset, enumerate, zip, map, filter, reversed, *_ITERATORS)
 
 
 class END:
@@ -50,13 +50,13 @@ def parts_of(root: Any, stop: Container[int] = ()) -> Iterator[Any]:
             inner = gc.get_referents(thing)
         else:
             continue
-        if not isinstance(thing, _PASSING):
+        if not isinstance(thing, _UNCHANGING):
             yield thing
         if id(thing) not in stop:
             pending += inner
 
 
-class _Imager(pickle.Pickler):
+class _SnapshotPickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         return (
             (int, (id(thing),))
@@ -65,9 +65,9 @@ class _Imager(pickle.Pickler):
         )
 
 
-def _image(thing: Any) -> bytes:
+def _snapshot(thing: Any) -> bytes:
     with contextlib.suppress(Exception):  # it will fail where it has to travel
-        _Imager(file := io.BytesIO(), 5).dump(thing)
+        _SnapshotPickler(file := io.BytesIO(), 5).dump(thing)
         return file.getvalue()
     return b""
 
@@ -75,13 +75,13 @@ def _image(thing: Any) -> bytes:
 def _looks_like(thing: Any, other: Any) -> bool:
     with contextlib.suppress(Exception):
         return type(thing) is type(other) and (
-            _image(thing) == _image(other) or bool(thing == other)
+            _snapshot(thing) == _snapshot(other) or bool(thing == other)
         )
     return False
 
 
-class Tools:
-    """One worker's. It knows the task that is running."""
+class TaskChecks:
+    """One worker's run-time checks, with what they know of the task that is running."""
 
     def __init__(self, deep: set[str]) -> None:
         self._deep = deep
@@ -91,6 +91,8 @@ class Tools:
         self._watched: list[tuple[Guard, bytes]] = []
 
     def given(self, functions: list[types.FunctionType]) -> dict[str, Any]:
+        """Give the tools, under the names by which generated code calls them."""
+
         def bind(index: int, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
             found = signature_of(functions[index]).bind(None, *args, **kwargs)
             found.apply_defaults()
@@ -111,12 +113,12 @@ class Tools:
 
     def begin(self, element: str, key: Any, guards: list[Guard]) -> None:
         self.element, self.key, self._guards, self._lent = element, key, guards, []
-        self._watched = [(guard, _image(guard.thing)) for guard in guards] if guards else []
+        self._watched = [(guard, _snapshot(guard.thing)) for guard in guards] if guards else []
 
     def end(self, variables: Any) -> list[Guard]:
         """Raise if something that is watched has changed. Give the guards that travel on."""
-        for guard, image in self._watched:
-            if _image(guard.thing) != image:
+        for guard, snapshot in self._watched:
+            if _snapshot(guard.thing) != snapshot:
                 raise AliasError(
                     f"A value in self.{guard.element} ({type(guard.thing).__name__}) has a second "
                     "name across a cut, and was changed through one of the two, so that change "
@@ -152,7 +154,7 @@ class Tools:
             ]
             for part in ([thing] if alone else parts_of(thing)) if here else ():
                 if any(_looks_like(part, guard.thing) for guard in here):
-                    self._watched.append((Guard(part, self.element, self.key), _image(part)))
+                    self._watched.append((Guard(part, self.element, self.key), _snapshot(part)))
         return thing
 
     def _keep(self, thing: Any) -> Any:
@@ -188,7 +190,7 @@ class Tools:
 
 def _take(iterable: Any) -> Iterator[Any]:
     """Give an iterator that can cross a cut. A list stays the same list, and may still grow."""
-    if type(iterable) in (list, tuple, range, str) or _can_travel(iterable):
+    if type(iterable) in (list, tuple, range, str) or _can_be_pickled(iterable):
         return iter(iterable)  # type: ignore[no-any-return]
     items: list[Any] = []
     rest = iter(iterable)
@@ -209,7 +211,7 @@ def _take(iterable: Any) -> Iterator[Any]:
     return iter(items)
 
 
-def _can_travel(iterable: Any) -> bool:
+def _can_be_pickled(iterable: Any) -> bool:
     """Python is taking the pickling of itertools away, so only the built-in ones count."""
     if isinstance(iterable, Iterator) and type(iterable).__module__ == "builtins":
         with contextlib.suppress(Exception):

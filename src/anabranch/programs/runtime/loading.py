@@ -11,10 +11,10 @@ from typing import Any
 from anabranch.base.errors import UnknownMethodError
 from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
-from anabranch.programs.compiler.source import LINES, Outer, look_up
+from anabranch.programs.compiled import CompiledMethod, CompiledProgram
+from anabranch.programs.compiler.source import LINES, OuterNames, look_up
 from anabranch.programs.fields import Field
-from anabranch.programs.graph import CompiledMethod, Graph
-from anabranch.programs.runtime.guards import Tools
+from anabranch.programs.runtime.guards import TaskChecks
 from anabranch.shipping.bindings import names_in
 from anabranch.vats.bulk import Singles
 from anabranch.vats.scope import thread
@@ -25,9 +25,10 @@ RouteStamp = tuple[int, int] | None
 
 
 class LoadedMethod:
-    def __init__(self, method: CompiledMethod, instance: object, tools: Tools) -> None:
-        self.method, self.tasks, original = method, method.tasks, method.functions[0]
-        outers = {f"_outer{n}": Outer(function) for n, function in enumerate(method.functions)}
+    def __init__(self, method: CompiledMethod, instance: object, tools: TaskChecks) -> None:
+        self.method, self.tasks = method, method.tasks
+        original = method.functions[0]
+        outers = {f"_outer{n}": OuterNames(function) for n, function in enumerate(method.functions)}
         build = types.FunctionType(method.code, original.__globals__)
         bind, route, *self.functions = build(**tools.given(method.functions), **outers)
         for function in (bind, route, *self.functions):
@@ -39,15 +40,22 @@ class LoadedMethod:
             function.__kwdefaults__ = original.__kwdefaults__
         self.sentinels = _sentinels(method, instance)
         self.bind, self.route = (types.MethodType(f, instance) for f in (bind, route))
-        self.is_cut, self.is_keyed = len(self.tasks) > 1, self.tasks[0].access == "partitioned"
+        self.is_cut = len(self.tasks) > 1
+        self.is_keyed = self.tasks[0].access == "partitioned"
         later = (task.access for task in self.tasks)
-        self.in_line = self.tasks[0].access is None and "partitioned" in later
+        self.keeps_callers_order = self.tasks[0].access is None and "partitioned" in later
         """Its first key is found on a worker, so one caller's calls must all start on the same."""
         positional = original.__code__.co_argcount - 1
         self.arity = positional if positional == len(self.tasks[0].live) else None
         """How many arguments need no binding."""
-        parameters, key = original.__code__.co_varnames[1 : positional + 1], method.key_parameter
+        parameters = original.__code__.co_varnames[1 : positional + 1]
+        key = method.key_parameter
         self._key_at = parameters.index(key) if key in parameters else None
+
+    def routed(self, stamp: RouteStamp, count: int) -> bool:
+        """Were calls with this stamp routed by the same code, for this many workers?"""
+        method = self.method
+        return stamp == (method.version, count) or stamp == (method.format_1_version, count)
 
     def keys_of(self, calls: Sequence[Any]) -> list[Any]:
         if self._key_at is None or not self.takes_unbound(calls):
@@ -61,7 +69,8 @@ class LoadedMethod:
 
     def failure(self, error: BaseException) -> Failure:
         """Give it with the true file, line and name of each frame of an inlined helper."""
-        failure: Failure | None = (whole := Failure.of(error, thread.scope))
+        whole = Failure.of(error, thread.scope)
+        failure: Failure | None = whole
         while failure:
             for n, (_, line, _) in enumerate(failure.frames):
                 if 0 < line // LINES < len(self.method.functions):
@@ -93,8 +102,8 @@ def _sentinels(method: CompiledMethod, instance: object) -> dict[str, Any]:
 class LoadedProgram:
     """A graph's methods, on an instance that has its constants."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.tools = graph, Tools(graph.deep)
+    def __init__(self, graph: CompiledProgram) -> None:
+        self.graph, self.tools = graph, TaskChecks(graph.deep)
         self.instance: Any = object.__new__(graph.cls)
         self.instance.__dict__.update(graph.constants)
         self.turn = 0
@@ -118,7 +127,7 @@ class LoadedProgram:
         stamp = method.method.version, count
         if not method.is_keyed:
             spread = [n % count for n in range(turn, turn + len(calls))]
-            return [caller % count] * len(calls) if method.in_line else spread, stamp
+            return [caller % count] * len(calls) if method.keeps_callers_order else spread, stamp
         try:
             keys = [method.route(*c, **kwargs) for c in calls] if kwargs else method.keys_of(calls)
             return [code % count for code in stable_hashes(keys)], stamp
@@ -131,11 +140,11 @@ class LoadedProgram:
 class ProgramCode:
     """What a deployment gives the hosts."""
 
-    def __init__(self, graph: Graph, count: int, classes: list[Any]) -> None:
-        self.graph, self.count, self._classes = graph, count, classes
+    def __init__(self, graph: CompiledProgram, count: int, classes: list[Any]) -> None:
+        self.graph, self.count, self.classes = graph, count, classes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProgramCode, (self.graph, self.count, self._classes)
+        return ProgramCode, (self.graph, self.count, self.classes)
 
     @functools.cached_property
     def router(self) -> LoadedProgram:

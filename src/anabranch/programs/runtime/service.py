@@ -25,7 +25,7 @@ from anabranch.vats.supplies import supplied
 
 
 class Routes:
-    """Shared by the references to one service. A deployment holds `lock`, and so its callers."""
+    """Shared by the references to one service. Callers wait while a deployment holds `lock`."""
 
     def __init__(self) -> None:
         self.lock, self.turns = threading.RLock(), itertools.count()
@@ -34,7 +34,7 @@ class Routes:
 
 
 class Service(Ref[Any]):
-    """It travels as a plain reference."""
+    """The reference that `deploy` gives. It is pickled as a plain reference."""
 
     __slots__ = ("_controller", "_routes", "_service")
 
@@ -45,7 +45,7 @@ class Service(Ref[Any]):
     def __getattr__(self, name: str) -> "ServiceMethod":
         require_public(name)
         if self._routes.supply is not None:
-            self._routes.supply.router[name]
+            self._routes.supply.router[name]  # raises if there is no such method
         return ServiceMethod(self, name, self._controller, self._service)
 
 
@@ -62,7 +62,7 @@ class ServiceMethod(Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Promise[Any]:
         if not isinstance(self._target, Service) or thread.scope is not None:
             return super().__call__(*args, **kwargs)
-        routes = self._target._routes
+        routes = self._target._routes  # noqa: SLF001, RUF100
         with routes.lock:
             if routes.supply is None:
                 return super().__call__(*args, **kwargs)

@@ -37,9 +37,12 @@ class ProgramWorker(HasOldFields):
         self._open: Counter[tuple[str, int]] = Counter()
         """Batches that started here and are on their way, by (method, version)."""
         self._queue: List[tuple[str, RouteStamp, bytes, bool, Ref[Any]]] = List()
-        self._done, self._answers, self._chunk = 0, list[Any](), 1
-        """Of the first batch in the queue."""
+        self._done, self._answers = 0, list[Any]()
+        """How many calls of the first batch in the queue have run, and their outcomes."""
+        self._chunk = 1
+        """How many calls to run between two looks at the clock."""
         self._asked_at = 0.0
+        """When a query last came while batches were queued."""
         self._idle_waiters: list[Ref[Any]] = []
         self._running: tuple[ProgramCode, Executor] | None = None
 
@@ -97,12 +100,15 @@ class ProgramWorker(HasOldFields):
     def _start(
         self, name: str, stamp: RouteStamp, calls: Any, kwargs: Any, wanted: bool
     ) -> Outcomes:
-        method = (executor := self._executor()).code[name]
-        routed = stamp == (method.method.version, self._own.count)
-        outcomes = self._send(method, executor.start(method, calls, kwargs, routed, wanted), wanted)
+        executor = self._executor()
+        method = executor.code[name]
+        routed = method.routed(stamp, self._own.count)
+        progress = executor.start(method, calls, kwargs, routed, wanted)
+        outcomes = self._send(method, progress, wanted)
         if not isinstance(outcomes, Promise):
             return outcomes
-        self._open[which := (name, method.method.version)] += 1
+        which = name, method.method.version
+        self._open[which] += 1
         return verbs.when(outcomes, partial(self._ended, which))
 
     def _ended(self, which: tuple[str, int], outcomes: list[CallOutcome]) -> list[CallOutcome]:
@@ -140,7 +146,8 @@ class ProgramWorker(HasOldFields):
         return verbs.when(verbs.gather([progress.outcomes, *later]), _flattened)
 
     def _gathered(self, name: str, frame: bytes, wanted: bool, parts: list[Any]) -> Outcomes:
-        method, progress = (executor := self._executor()).code[name], CallProgress()
+        executor, progress = self._executor(), CallProgress()
+        method = executor.code[name]
         resumed = executor.resume(method, unpack(method, frame), parts)
         executor.advance(method, resumed, wanted, progress)
         return self._send(method, progress, wanted)
@@ -151,24 +158,24 @@ class ProgramWorker(HasOldFields):
         verbs.when(verbs.after(0, self._work, careful), None, partial(self._slice_failed, careful))
 
     def _work(self, careful: bool) -> None:
-        """If `careful`, it takes one call."""
+        """Run a slice of the queue. If `careful`, the slice is one call."""
         queried = verbs.now() < self._asked_at + 1
         budget = _SLICE_SECONDS_WITH_QUERIES if queried else _SLICE_SECONDS
         until, calls = verbs.now() + budget, None
         while len(self._queue):
             name, stamp, data, wanted, _ = self._queue[0]
             calls = calls_in(data) if calls is None or not self._done else calls
-            chunk, start = (
-                calls[self._done : self._done + (1 if careful else self._chunk)],
-                verbs.now(),
-            )
+            size = 1 if careful else self._chunk
+            chunk = calls[self._done : self._done + size]
+            start = verbs.now()
             try:
                 outcomes = self._start(name, stamp, chunk, {}, wanted)
             except Exception as error:  # the method is gone
                 outcomes = _failed(range(len(chunk)), error)
-            self._took(outcomes, len(chunk), len(calls))
-            each = (verbs.now() - start) / len(chunk)
-            self._chunk = max(1, min(4 * self._chunk, 5000, int(budget / 2 / (each or 1e-9))))
+            self._record_chunk(outcomes, len(chunk), len(calls))
+            seconds_each = (verbs.now() - start) / len(chunk) or 1e-9
+            fitting = int(budget / 2 / seconds_each)
+            self._chunk = max(1, min(4 * self._chunk, 5000, fitting))
             if careful or verbs.now() >= until:
                 break
         self._go_on(careful and self._done > 0)
@@ -176,10 +183,10 @@ class ProgramWorker(HasOldFields):
     def _slice_failed(self, careful: bool, error: Exception) -> None:
         """A slice could not be committed. Go on one call at a time, to find the one at fault."""
         if careful:
-            self._took(_failed([0], error), 1, len(calls_in(self._queue[0][2])))
+            self._record_chunk(_failed([0], error), 1, len(calls_in(self._queue[0][2])))
         self._go_on(not careful)
 
-    def _took(self, outcomes: Outcomes, count: int, total: int) -> None:
+    def _record_chunk(self, outcomes: Outcomes, count: int, total: int) -> None:
         if isinstance(outcomes, Promise) or outcomes:
             self._answers += [self._done, outcomes]
         self._done += count
@@ -210,9 +217,10 @@ class ProgramWorker(HasOldFields):
             self._idle_waiters.pop().resolve()
 
     def set_up(self, peers: list[Ref[Any]], known: list[str]) -> None:
-        """Make the fields that are missing. One that other workers `known` starts with no keys."""
+        """Make the fields that are missing. Those in `known` exist elsewhere, so start empty."""
         own, elements = self._own, self._executor().elements
-        self._peers, own.count, self._running = peers, len(peers), None
+        self._peers, own.count = peers, len(peers)
+        self._running = None
         for name in [name for name in own.fields if name not in elements]:
             del own.fields[name]
         for name, element in elements.items():
@@ -231,7 +239,7 @@ class ProgramWorker(HasOldFields):
             del own.orders[name]
 
     def move(self, peers: list[Ref[Any]]) -> Promise[Any]:
-        """Send each key to its owner among the new workers; and if this is none, the replicas."""
+        """Send each key to its new owner. A worker that is being removed sends its replicas too."""
         own, sent = self._own, []
         for name, element in self._executor().elements.items():
             if not isinstance(element, Partitioned):

@@ -1,64 +1,59 @@
 """Flatten the expressions that go over many things: comprehensions, whole fields, all replicas."""
 
 import ast
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.programs.compiler import trees
+from anabranch.programs.compiler.emitter import Emitter
 from anabranch.programs.compiler.trees import assign, at, call, load
 
-if TYPE_CHECKING:
-    from anabranch.programs.compiler.flatten import Flattener
 
-
-class Sweeps:
-    def __init__(self, flattener: "Flattener") -> None:
-        self._flat, self.accesses, self.unit = flattener, flattener.accesses, flattener.unit
+class IterationFlattener:
+    def __init__(self, emitter: Emitter) -> None:
+        self._emitter, self.accesses, self.unit = emitter, emitter.accesses, emitter.unit
 
     # Comprehensions
 
     def comprehension(self, node: Any) -> ast.expr:
         first, accesses = node.generators[0], self.accesses
         iterable, first.iter = first.iter, at(ast.Constant(None), node)
-        if (
-            trees.called(iterable) == "_replicas"
-            and accesses.is_stateless(node)
-            and not (trees.disturbed(node) - trees.bound(*(g.target for g in node.generators)))
-        ):
-            return self._on_every_replica(node, self.partial(iterable, 1))
-        if accesses.stays(node) and trees.called(iterable) != "_replicas":
-            first.iter = self._flat.atom(at(call("_take", iterable), iterable))
+        over_replicas = trees.called(iterable) == "_replicas"
+        if over_replicas and accesses.is_stateless(node) and not _modifies_outer_variables(node):
+            return self._on_every_replica(node, self.partial_field(iterable, 1))
+        if accesses.stays(node) and not over_replicas:
+            first.iter = self._emitter.atom(at(call("_take", iterable), iterable))
             return node  # type: ignore[no-any-return]
         first.iter = iterable
         empty = {ast.SetComp: call("set"), ast.DictComp: ast.Dict([], [])}.get(type(node))
-        result = self._flat.result(empty or ast.List([], ast.Load()), node)
+        result = self._emitter.temporary(empty or ast.List([], ast.Load()), node)
         if isinstance(node, ast.DictComp):
             method, arguments = "__setitem__", [node.key, node.value]
         else:
             method, arguments = "add" if empty else "append", [node.elt]
         add = ast.Call(ast.Attribute(result, method, ast.Load()), arguments, [])
-        self._flat.statement(_loops(node, [ast.Expr(add)], None))
+        self._emitter.statement(_loops(node, [ast.Expr(add)], None))
         return result
 
     def search(self, node: ast.Call) -> ast.expr:
         """`any`, `all` and `next` stop at the first that decides."""
         kind, generator = trees.called(node), node.args[0]
         assert isinstance(generator, ast.GeneratorExp)
-        default = self._flat.atom(node.args[1]) if len(node.args) > 1 else None
-        found = self._flat.result(ast.Constant(False), node)
+        default = self._emitter.atom(node.args[1]) if len(node.args) > 1 else None
+        found = self._emitter.temporary(ast.Constant(False), node)
         hit: list[ast.stmt] = [assign(found.id, True, node), ast.Break()]
         if kind != "next":
             test = generator.elt if kind == "any" else ast.UnaryOp(ast.Not(), generator.elt)
-            self._flat.statement(_loops(generator, [ast.If(test, hit, [])], found))
+            self._emitter.statement(_loops(generator, [ast.If(test, hit, [])], found))
             return found if kind == "any" else at(ast.UnaryOp(ast.Not(), found), node)
-        result = self._flat.result(default or ast.Constant(None), node)
-        self._flat.statement(
+        result = self._emitter.temporary(default or ast.Constant(None), node)
+        self._emitter.statement(
             _loops(generator, [assign(result.id, generator.elt, node), *hit], found)
         )
         if default is None:
             missing = ast.If(
                 ast.UnaryOp(ast.Not(), found), [ast.Raise(load("StopIteration"), None)], []
             )
-            self._flat.out.append(at(missing, node))
+            self._emitter.out.append(at(missing, node))
         return result
 
     # All workers at once
@@ -79,10 +74,13 @@ class Sweeps:
                         "workers.\nLoop over the keys, and change one at a time.",
                     )
             case ast.Call(func=ast.Name(id="_replicas")):
-                return call("_everywhere", "copies", self.partial(node, 1))
+                return call("_everywhere", "copies", self.partial_field(node, 1))
             case ast.Call(func=ast.Name(id="_assign_replicas")):
                 return call(
-                    "_everywhere", "assign", self.partial(node, 2), self._flat.atom(node.args[1])
+                    "_everywhere",
+                    "assign",
+                    self.partial_field(node, 2),
+                    self._emitter.atom(node.args[1]),
                 )
         return call("_everywhere", "whole", node) if whole(node) else None
 
@@ -93,17 +91,23 @@ class Sweeps:
         each = ast.Tuple([node.key, node.value], ast.Load()) if pair else node.elt
         parameters = ast.arguments([], [ast.arg(replica)], None, [], [], None, [])
         function = ast.Lambda(parameters, ast.ListComp(each, node.generators))
-        gathered = self._flat.result(call("_everywhere", "map", held, function), node)
+        gathered = self._emitter.temporary(call("_everywhere", "map", held, function), node)
         wrap = {ast.DictComp: "dict", ast.SetComp: "set", ast.GeneratorExp: "iter"}.get(type(node))
         return at(call(wrap, gathered), node) if wrap else gathered
 
-    def partial(self, node: Any, count: int) -> ast.expr:
+    def partial_field(self, node: Any, count: int) -> ast.expr:
+        """Give the field in a call of `ab.replicas` or `ab.assign_replicas`, or refuse the call."""
         element = self.accesses.element(node.args[0]) if len(node.args) == count else None
         if element is None or element.partitioned or node.keywords:
             name = f"ab.{node.func.id[1:]}(self.field{', value' * (count - 1)})"
             self.unit.refuse(node, f"must spell it {name}.\nThe field is one of ab.partial.")
         held: ast.expr = node.args[0]
         return held
+
+
+def _modifies_outer_variables(comprehension: Any) -> bool:
+    own = trees.bound(*(generator.target for generator in comprehension.generators))
+    return bool(trees.modified(comprehension) - own)
 
 
 def _loops(node: Any, body: list[ast.stmt], stop: ast.expr | None) -> ast.stmt:
