@@ -95,3 +95,56 @@ def test_a_replaced_host_that_meets_its_successors_once_key_just_ends(seed):
             answers.append(ab.once(key, slow).work())
             sim.advance(0.01)
         assert ab.wait(ab.gather(answers)) == [0] * 40
+
+
+class Old:
+    values = ab.partitioned(dict)
+
+    def put(self, key):
+        self.values[key] = 1
+
+
+class New:
+    values = ab.partitioned(dict)
+    notes = ab.partitioned(lambda: {"first": 0})
+
+    def put(self, key):
+        self.notes[key] = 1
+
+    def count(self):
+        return len(self.values) + len(self.notes)
+
+    def noted(self):
+        return list(self.notes)
+
+
+class Sender:
+    def send(self, service):
+        self.done = ab.gather(service.put(key) for key in range(5))
+
+    def wait(self):
+        return self.done
+
+
+@pytest.mark.parametrize("milliseconds", range(1, 12))
+def test_calls_that_waited_through_a_restart_find_an_added_field(milliseconds):
+    with Simulator(1, hosts=2, faults=False) as sim:
+        service, sender = ab.compile(Old).deploy(sim, "s", workers=2), sim.spawn(Sender)
+        sim.drain()
+        ab.wait(sender.send(service))
+        sim.advance(milliseconds / 1000 - 0.001)
+        sim.restart()
+        service = ab.compile(New).deploy(sim, "s", workers=3)
+        ab.wait(sender.wait())
+        assert ab.wait(service.count()) == 6
+
+
+def test_a_deployment_waits_for_the_calls_that_its_own_process_has_made():
+    old, new = ab.compile(Old), ab.compile(New)
+    for seed in range(12):
+        with Simulator(seed, check_aliases=False) as sim:
+            service = old.deploy(sim, "s", workers=3)
+            answers = [service.put(key) for key in range(3)]
+            service = new.deploy(sim, "s", workers=3)
+            ab.wait(ab.gather(answers))
+            assert ab.wait(service.noted()) == ["first"]

@@ -85,7 +85,7 @@ class Partitioned(Element):
             changed = map(operator.or_, changed, map(is_mutable, pieces.values()))
         flags = list(changed)
         to_save = pieces if all(flags) else dict(compress(pieces.items(), flags))
-        shard._take(to_save)  # noqa: SLF001, RUF100
+        shard._take(to_save)  # noqa: SLF001
         return []
 
     def borrow_to_write(self, shard: Any, keys: list[Any]) -> Any:
@@ -143,7 +143,7 @@ class _PartitionedMapping(Partitioned):
             gone = list(filterfalse(shard.__contains__, keys))
             shard.__class__ = Dict
             for key in gone:
-                (shard._log or shard._open_log()).remove(key)  # noqa: SLF001, RUF100
+                (shard._log or shard._open_log()).remove(key)  # noqa: SLF001
             return []
         order = list(borrowed) if self.ordered else []
         dict.pop(borrowed, _ABSENT, None)

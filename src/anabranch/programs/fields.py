@@ -58,7 +58,7 @@ def replicas(field: T) -> list[T]:
 
 def assign_replicas(field: T, value: T) -> None:
     """Set every replica of a partial field to a copy of the value."""
-    frame = sys._getframe(1)  # noqa: SLF001, RUF100
+    frame = sys._getframe(1)  # noqa: SLF001
     owner = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))
     names = [
         name

@@ -27,8 +27,8 @@ class Batcher:
         self._timed = False
 
     def agent(self, push: Any) -> ab.Ref[Any]:
-        if push is not None and self._agent._push is not None:  # noqa: SLF001, RUF100
-            self._agent._push = push  # noqa: SLF001, RUF100
+        if push is not None and self._agent._push is not None:  # noqa: SLF001
+            self._agent._push = push  # noqa: SLF001
         return ab.export(self._agent)
 
     def take(self, lines: list[str]) -> None:
@@ -42,10 +42,10 @@ class Batcher:
 
     def close(self) -> ab.Promise[None]:
         self._release(len(self._lines))
-        return ab.when(self._agent._file.length(), self._destroy_file)  # noqa: SLF001, RUF100
+        return ab.when(self._agent._file.length(), self._destroy_file)  # noqa: SLF001
 
     def _destroy_file(self, length: int) -> ab.Promise[None]:
-        return ab.destroy(self._agent._file)  # noqa: SLF001, RUF100
+        return ab.destroy(self._agent._file)  # noqa: SLF001
 
     def _check_later(self) -> None:
         self._timed = True
@@ -63,7 +63,7 @@ class Batcher:
             del self._lines[:count]
             self._bytes -= sum(map(len, batch))
             self._since = ab.now()
-            self._agent._deliver(batch)  # noqa: SLF001, RUF100
+            self._agent._deliver(batch)  # noqa: SLF001
 
 
 class SubscriberAgent:

@@ -26,8 +26,6 @@ from anabranch.streams.registry import resolve
 from anabranch.streams.running.job import BatchJob
 from anabranch.streams.tasks.outlets import Save
 
-__all__ = ["Catalog", "FileCatalog", "check_name", "name_taken", "not_found"]
-
 FORMAT = 2
 """Format 1 named our classes by their paths, and format 2 by their stored names."""
 

@@ -93,11 +93,6 @@ class Generator:
 
     def client_senders(self, disturbances):
         plain, once = ["client"], ["once"]
-        if self.faults and known_faults.AVOID_ONCE_WITH_SUSPENDED_HOSTS:
-            once = []
-        deploys = any(isinstance(step, Deploy) for step in disturbances)
-        if deploys and known_faults.AVOID_PLAIN_CLIENT_CALLS_AT_A_DEPLOYMENT:
-            plain = []
         if self.commutes:
             # A restart may lose any of the plain calls, and there would be too many sets to try.
             restarts = any(isinstance(step, Restart) for step in disturbances)
@@ -111,8 +106,7 @@ class Generator:
         if luck.random() < 0.08:
             count, defaults = luck.choice(self.kind.streamed), luck.random() < 0.2
             calls = [self.arguments(method, defaults) for _ in range(count)]
-            most = 1 if known_faults.AVOID_STREAMS_OF_SEVERAL_PARTITIONS else 3
-            return Stream(method, calls, luck.randint(1, most), results=luck.random() < 0.4)
+            return Stream(method, calls, luck.randint(1, 3), results=luck.random() < 0.4)
         args = self.arguments(method, luck.random() < 0.2)
         positional = luck.randrange(len(args)) if luck.random() < 0.15 else len(args)
         kwargs = dict(list(zip("kjx", args, strict=False))[positional:])
@@ -139,15 +133,15 @@ class Generator:
             case "stop":
                 return StopStreams()
             case "deploy":
-                return self.deploy(may_add_a_field=True)
-        deploy = self.deploy(may_add_a_field=not known_faults.AVOID_ADDING_A_FIELD_AT_A_RESTART)
+                return self.deploy()
+        deploy = self.deploy()
         return Restart(luck.randint(1, 3), luck.choice([0, 0, 0.05]), deploy)
 
-    def deploy(self, may_add_a_field):
+    def deploy(self):
         luck, old = self.luck, self.deployed
         self.deployed = Deploy(
             luck.choice([old.workers, luck.randint(1, 4), luck.randint(1, 4)]),
             luck.randrange(len(self.versions)),
-            renames_table=luck.random() < 0.4 and may_add_a_field,
+            renames_table=luck.random() < 0.4,
         )
         return self.deployed

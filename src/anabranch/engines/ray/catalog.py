@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.engines.ray.connection import ray_module
 from anabranch.engines.ray.held import ObjectPiece, References, held
-from anabranch.streams.catalog import Catalog, FileCatalog, check_name, name_taken, not_found
-from anabranch.streams.collection import Collection, CollectionSource
+from anabranch.streams.catalog import FileCatalog
+from anabranch.streams.collection import Catalog, Collection, CollectionSource
+from anabranch.streams.collection_names import check_name, name_taken, not_found
 from anabranch.streams.tasks.outlets import Keep
 
 if TYPE_CHECKING:

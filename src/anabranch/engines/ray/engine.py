@@ -17,7 +17,7 @@ from anabranch.engines.ray.held import held
 from anabranch.engines.remote.blocks import frames_in
 from anabranch.engines.remote.engine import RemoteEngine
 from anabranch.shipping.bundle import entry, make_bundle
-from anabranch.streams.catalog import Catalog
+from anabranch.streams.collection import Catalog
 from anabranch.streams.engine import Done, Session, Task
 from anabranch.streams.natives import export, native_stream
 from anabranch.streams.planning.stages import Input

@@ -243,7 +243,7 @@ def _function(names: list[str], body: list[ast.stmt]) -> ast.FunctionDef:
     (function,) = ast.parse(f"def _build({', '.join(names)}): pass").body
     assert isinstance(function, ast.FunctionDef)
     for part in ast.walk(function):
-        for position in part._attributes:  # noqa: SLF001, RUF100
+        for position in part._attributes:  # noqa: SLF001
             delattr(part, position)
     function.body = body
     return function

@@ -24,7 +24,7 @@ _MUTATING_FUNCTIONS = frozenset(
 def at(node: N, origin: ast.AST) -> N:
     """Give the node, with the origin's position wherever it has none."""
     for part in ast.walk(node):
-        if "lineno" in part._attributes and not hasattr(part, "lineno"):  # noqa: SLF001, RUF100
+        if "lineno" in part._attributes and not hasattr(part, "lineno"):  # noqa: SLF001
             ast.copy_location(part, origin)
     return node
 

@@ -32,7 +32,7 @@ class ServiceEntry(HasOldFields):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return lambda *args, **kwargs: self._controller._admit(_CALL, name, args, kwargs)  # noqa: SLF001, RUF100
+        return lambda *args, **kwargs: self._controller._admit(_CALL, name, args, kwargs)  # noqa: SLF001
 
 
 class ServiceController(HasOldFields):
@@ -79,7 +79,8 @@ class ServiceController(HasOldFields):
         self._workers += [
             verbs.spawn(ProgramWorker, self._service, n, host=n) for n in range(len(old), count)
         ]
-        peers, known = self._workers[:count], list(self._fields)
+        # The old workers make the first keys of a new field themselves.
+        peers, known = self._workers[:count], list(fields) if old else []
         self._fields = fields
         ready = verbs.gather(worker.set_up(peers, known) for worker in self._workers)
         return verbs.when(ready, partial(self._move, old if len(old) != count else [], count))

@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import TimedOutError, UsageError
@@ -44,14 +45,15 @@ def deploy(
         _check_fields(graph, stored, count, {drop} if isinstance(drop, str) else set(drop))
         controller = cluster.spawn(ServiceController, name, name=vat_name)
         cluster.dependents[vat_of(controller)] = stored.workers
+        old_workers: list[Ref[Any]] = [Ref(home, vat) for vat in stored.workers]
         if supply_name(name) in by_home[home] and not _is_held(cluster, stored):
-            _drain(controller, name)
+            _drain(controller, old_workers, name)
         else:
             _check_calls_in_flight(graph, cluster, stored, name)
         classes = local_classes(graph)
         supply = ProgramCode(graph, count, [c for c in classes if c.cls not in graph.cls.__mro__])
         codes = {supply_name(name): supply} | {c.name: c for c in supply.classes}
-        cluster.supply(codes, [controller, *(Ref(home, vat) for vat in stored.workers)])
+        cluster.supply(codes, [controller, *old_workers])
         fields = {field: str(element) for field, element in graph.elements.items()}
         routes.supply = None
         entry, routes.workers = verbs.wait(controller.settle(count, fields))
@@ -89,10 +91,12 @@ def _is_held(cluster: Owner, stored: StoredService) -> bool:
         return any(vat in stored.workers for vat, _ in store.holds())
 
 
-def _drain(controller: Ref[ServiceController], name: str) -> None:
+def _drain(controller: Ref[ServiceController], workers: list[Ref[Any]], name: str) -> None:
     """The old code is running, so it can finish what it has begun."""
     try:
-        verbs.wait(controller.close(), DRAIN_SECONDS)
+        # This process calls the workers directly, so only its own question follows those calls.
+        own_calls = [worker.idle() for worker in workers]
+        verbs.wait(verbs.gather([controller.close(), *own_calls]), DRAIN_SECONDS)
     except BaseException as error:
         with contextlib.suppress(Exception):
             controller.open()

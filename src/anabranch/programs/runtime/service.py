@@ -62,7 +62,7 @@ class ServiceMethod(Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Promise[Any]:
         if not isinstance(self._target, Service) or thread.scope is not None:
             return super().__call__(*args, **kwargs)
-        routes = self._target._routes  # noqa: SLF001, RUF100
+        routes = self._target._routes  # noqa: SLF001
         with routes.lock:
             if routes.supply is None:
                 return super().__call__(*args, **kwargs)

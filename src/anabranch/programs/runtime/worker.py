@@ -6,13 +6,14 @@ so that a query never stands behind them.
 """
 
 from collections import Counter
+from collections.abc import Container, Mapping
 from functools import partial
 from typing import Any
 
 from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
 from anabranch.base.stored import HasOldFields
-from anabranch.programs.elements import Partitioned, tracked, untracked
+from anabranch.programs.elements import Element, Partitioned, tracked, untracked
 from anabranch.programs.runtime.batches import calls_in
 from anabranch.programs.runtime.executor import CallProgress, Executor, WorkerShare
 from anabranch.programs.runtime.frames import pack, unpack
@@ -57,6 +58,8 @@ class ProgramWorker(HasOldFields):
         supply: ProgramCode = supplied(supply_name(self._service))
         if self._running is None or self._running[0] is not supply:
             self._running = supply, Executor(supply.graph, self._own)
+            if self._peers:  # calls that were waiting may run in new code before `set_up` comes
+                self._add_fields(supply.graph.elements, known=())
         return self._running[1]
 
     # Calls
@@ -220,9 +223,15 @@ class ProgramWorker(HasOldFields):
         """Make the fields that are missing. Those in `known` exist elsewhere, so start empty."""
         own, elements = self._own, self._executor().elements
         self._peers, own.count = peers, len(peers)
-        self._running = None
         for name in [name for name in own.fields if name not in elements]:
             del own.fields[name]
+        self._add_fields(elements, known)
+        for name in [n for n in own.orders if not getattr(elements.get(n), "ordered", False)]:
+            del own.orders[name]
+        self._running = None
+
+    def _add_fields(self, elements: Mapping[str, Element], known: Container[str]) -> None:
+        own = self._own
         for name, element in elements.items():
             if not isinstance(element, Partitioned):
                 if name not in own.fields:
@@ -235,8 +244,6 @@ class ProgramWorker(HasOldFields):
                 first = [] if name in known else list(element.split(element.factory()))
                 entries = [(n - len(first), *piece) for n, piece in enumerate(first)]
                 self.take(name, _by_owner(entries, own.count).get(own.index, []))
-        for name in [n for n in own.orders if not getattr(elements.get(n), "ordered", False)]:
-            del own.orders[name]
 
     def move(self, peers: list[Ref[Any]]) -> Promise[Any]:
         """Send each key to its new owner. A worker that is being removed sends its replicas too."""

@@ -71,16 +71,16 @@ def _client_of(process: int) -> Caller:
 
 
 def webkey_of(ref: WebRef) -> str:
-    return ref._webkey  # noqa: SLF001, RUF100
+    return ref._webkey  # noqa: SLF001
 
 
 def base_of(ref: WebRef) -> Base:
-    return ref._base  # noqa: SLF001, RUF100
+    return ref._base  # noqa: SLF001
 
 
 def is_foreign(ref: WebRef) -> bool:
-    return ref._foreign  # noqa: SLF001, RUF100
+    return ref._foreign  # noqa: SLF001
 
 
 def _webkey_if_any(target: object) -> str | None:
-    return target._webkey if isinstance(target, WebRef) else None  # noqa: SLF001, RUF100
+    return target._webkey if isinstance(target, WebRef) else None  # noqa: SLF001

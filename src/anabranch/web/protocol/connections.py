@@ -5,9 +5,8 @@ no proxy. Only `transport` imports this module, at its first request, because ur
 import.
 """
 
-import collections
+import functools
 import os
-import queue
 import ssl
 import threading
 from typing import Any, cast
@@ -21,11 +20,9 @@ from anabranch.base.extras import import_extra
 from anabranch.web.protocol.addresses import Base, fingerprint
 
 _CONNECT_SECONDS = 10
-_MAX_IDLE = 8
+_MAX_IDLE = 64
+"""More than the threads that use a pool at once, since urllib3 warns when one is full."""
 _NO_RETRIES = Retry(total=False, redirect=False)
-
-_pools: dict[Base, HTTPConnectionPool] = {}
-os.register_at_fork(after_in_child=_pools.clear)
 
 
 # These are not OSErrors, so urllib3 passes them on as they are. The text of each is its reason.
@@ -66,7 +63,7 @@ def post(
     while True:
         _current.connected = False
         try:
-            response = _pool_for(base).urlopen(
+            response = _pool_for(base, os.getpid()).urlopen(
                 "POST",
                 base.path + path,
                 body,
@@ -99,14 +96,13 @@ def _may_be_stale(cause: BaseException) -> bool:
     return not isinstance(cause, TimeoutError | HTTPError)
 
 
-def _pool_for(base: Base) -> HTTPConnectionPool:
-    if base not in _pools:
-        scheme, host, port = base.origin
-        if scheme == "http":
-            _pools[base] = _PlainPool(host, port, maxsize=_MAX_IDLE)
-        else:
-            _pools[base] = _TlsPool(host, port, maxsize=_MAX_IDLE, pin=base.pin)
-    return _pools[base]
+@functools.cache
+def _pool_for(base: Base, process: int) -> HTTPConnectionPool:
+    """A forked process must not use its parent's connections."""
+    scheme, host, port = base.origin
+    if scheme == "http":
+        return _PlainPool(host, port, maxsize=_MAX_IDLE)
+    return _TlsPool(host, port, maxsize=_MAX_IDLE, pin=base.pin)
 
 
 class _PlainConnection(HTTPConnection):
@@ -159,30 +155,9 @@ class _TlsConnection(_PlainConnection, HTTPSConnection):
         return fingerprint(x509.load_der_x509_certificate(shown).public_key())
 
 
-class _IdleConnections:
-    """Takes the place of a pool's `LifoQueue`.
-
-    That has a lock, which a fork could leave held, and the pool logs a warning when it is full.
-    """
-
-    def __init__(self, size: int) -> None:
-        self._idle = collections.deque[HTTPConnection | None](maxlen=size)
-
-    def put(self, connection: HTTPConnection | None, block: bool = False) -> None:
-        self._idle.append(connection)
-
-    def get(self, block: bool = False, timeout: float | None = None) -> HTTPConnection | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            raise queue.Empty from None
-
-
 class _PlainPool(HTTPConnectionPool):
     ConnectionCls = _PlainConnection
-    QueueCls = cast(Any, _IdleConnections)
 
 
 class _TlsPool(HTTPSConnectionPool):
     ConnectionCls = _TlsConnection
-    QueueCls = cast(Any, _IdleConnections)
