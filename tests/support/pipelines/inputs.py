@@ -31,6 +31,8 @@ def files(draw, unchanging=False):
             return f'sources.jsonl("{name}/"{follow})'
         return f'ab.read_jsonl("{name}/"{follow})'
 
+    if draw.shape.endless:
+        draw.note("followed files")
     in_turn = not draw.shape.endless and not _has_readers(draw)
     return _input(draw, code, list, _partitions(draw), in_turn=in_turn, unchanging=unchanging)
 

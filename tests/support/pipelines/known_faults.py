@@ -64,24 +64,18 @@ def repartition_loses_follow(case, notes):
 
 
 @rule
-def join_loses_follow(case, notes):
-    """It keeps another state when its right side is bounded, so the job is refused."""
-    return "keyed join of an endless right side" in notes
+def table_in_a_branch(case, notes):
+    """In a branch of tee, a lookup or a join does not wait for its right side to be loaded."""
+    return "right side loaded first in a live branch" in notes
 
 
 @rule
-def all_of_reordered(case, notes):
-    """The parts' states are kept by position."""
-    return any(edit.name == "all_of_reordered" for edit in case.edits)
+def record_at_the_watermark(case, notes):
+    """stateful_map holds a record that comes when the watermark is already at its time."""
+    return "record comes at the watermark" in notes
 
 
 @rule
-def count_lost_by_an_edit(case, notes):
-    """skip and limit count in the worker before them, under a name that edits change."""
-    return "skip or limit" in notes and bool(case.edits)
-
-
-@rule
-def equal_engines(case, notes):
-    """Two equal Live objects are taken for two jobs."""
-    return any(edit.name == "equal_engines" for edit in case.edits)
+def readers_gain_follow(case, notes):
+    """Files that several readers have read cannot be followed."""
+    return case.gains_follow and (case.readers or 1) > 1 and "followed files" in notes

@@ -97,7 +97,6 @@ def _by_position(draw, code, meaning, shape):
 @STEPS.entry()
 def skip(draw):
     count = draw.pick(0, 1, 4, 15)
-    draw.note("skip or limit")
     return _by_position(
         draw, f".skip({count})", lambda flow: flow.of(flow.items[count:]), draw.shape.moved()
     )
@@ -112,7 +111,6 @@ def limit(draw):
         return None
     ends = not shape.in_branch
     draw.note("acts at the end")
-    draw.note("skip or limit")
     return _by_position(
         draw,
         f".limit({count})",
@@ -151,8 +149,6 @@ def with_engine(draw):
     if draw.case.target != "inline" and draw.chance(0.3):
         engine = draw.pick('"local"', 'engines.Auto(["inline", "local"])')
     live = "Live" in engine
-    if live:
-        draw.note("live in a batch job")
     return Step(f".with_engine({engine})", lambda flow: flow, draw.shape.but(live=live))
 
 
@@ -249,6 +245,11 @@ def may_be_endless(draw):
     return draw.case.is_live and draw.shape.live
 
 
+def _note_loading(draw):
+    if draw.shape.in_branch and draw.shape.live:
+        draw.note("right side loaded first in a live branch")
+
+
 def pairs_of(left, right):
     return "tuples" if left.records == right.records == "tuples" else "any"
 
@@ -298,8 +299,8 @@ def join(draw):
             *("ContRand(4)", "ContRand(4, groups=2)"),
         )
         strategy, right_is_first = f", strategy=s.{kind}", False
-    if other.shape.endless and "Join" not in strategy and "Cont" not in strategy:
-        draw.note("keyed join of an endless right side")
+    if right_is_first:
+        _note_loading(draw)
     key_of = function(key)
 
     def meaning(left):
@@ -336,6 +337,7 @@ def lookup(draw):
     table = other_stream(draw, endless=endless, unchanging=endless)
     if not table.shape.has_order_for(key):
         return None
+    _note_loading(draw)
     return Step(
         f'.lookup({table.code}, {key}, {key}, "{how}"{draw.name()})',
         lambda flow: oracle.lookup(flow, table.meaning(flow.world), function(key), how),

@@ -160,6 +160,7 @@ def stateful_map_by_time(draw):
     def meaning(flow):
         flow = clock.on_time(flow)
         watermark = clock.watermark(flow)
+        oracle.note_records_at(watermark, flow, clock.lateness)
         reached = [item for item in flow.items if seconds(item.record) <= watermark]
         flow = flow.of(sorted(reached, key=lambda item: seconds(item.record)))
         return oracle.stateful_map(flow, function(key), function(step), diverted, ttl or math.inf)
