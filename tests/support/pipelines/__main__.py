@@ -2,7 +2,9 @@
 
 import argparse
 import logging
+import math
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -17,13 +19,16 @@ parser.add_argument("first", type=int)
 parser.add_argument("count", type=int)
 parser.add_argument("--save", type=Path, help="the folder for the scripts")
 parser.add_argument("--each", type=int, default=2, help="how many of each kind to shrink and save")
+parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
 options = parser.parse_args()
 
 logging.disable(logging.CRITICAL)
-kinds = Counter()
+kinds, done, deadline = Counter(), 0, time.monotonic() + options.seconds
 with Runner() as runner:
     for seed in range(options.first, options.first + options.count):
-        case = generate(options.target, seed)
+        if time.monotonic() > deadline:
+            break
+        case, done = generate(options.target, seed), done + 1
         if (error := runner.error_of(case)) is None:
             continue
         kinds[kind_of(error)] += 1
@@ -34,5 +39,5 @@ with Runner() as runner:
             options.save.mkdir(parents=True, exist_ok=True)
             path = options.save / f"{options.target}_{seed}.py"
             path.write_text(f"{scripts.standalone(small)}\n{remark}")
-print(f"{kinds.total()} of {options.count} failed", dict(kinds))
+print(f"{kinds.total()} of {done} failed", dict(kinds))
 sys.exit(bool(kinds))

@@ -63,7 +63,7 @@ def _inner(draw, needs):
 
 def _ranking(draw, needs):
     """Many records have the same digit, and then the earlier one must win."""
-    return draw.pick("digit", "show") if needs.order else "show"
+    return "digit" if needs.order else "show"
 
 
 @COLLECTORS.entry()
@@ -114,7 +114,7 @@ def extreme(draw, needs):
 
 @COLLECTORS.entry()
 def top(draw, needs):
-    k, by = draw.pick(0, 1, 2, 3), _ranking(draw, needs)
+    k, by = draw.pick(0, 1, 2, 3, 3, 5), _ranking(draw, needs)
     return Collector(
         f"c.top({k}, {by})", lambda rs: sorted(rs, key=oracle.function(by), reverse=True)[:k]
     )
@@ -165,7 +165,19 @@ def own(draw, needs):
 def all_of(draw, needs):
     if needs.depth > 1:
         return None
-    parts = {name: _inner(draw, needs) for name in "xyz"[: draw.pick(2, 2, 3)]}
+    return _together(draw, {name: _inner(draw, needs) for name in "xyz"[: draw.pick(2, 2, 3)]})
+
+
+@COLLECTORS.entry(weight=10)
+def one_of_each(draw, needs):
+    """With this, a few seeds are enough to merge the states of every collector."""
+    if needs.depth:
+        return None
+    parts = {name: entry(draw, needs._replace(depth=2)) for name, entry in COLLECTORS.items()}
+    return _together(draw, {name: part for name, part in parts.items() if part})
+
+
+def _together(draw, parts):
     if draw.chance(0.3):
         code = ", ".join(part.code for part in parts.values())
         return Collector(f"c.all_of({code})", lambda rs: [p.meaning(rs) for p in parts.values()])

@@ -34,7 +34,10 @@ def files(draw, unchanging=False):
     if draw.shape.endless:
         draw.note("followed files")
     in_turn = not draw.shape.endless and not _has_readers(draw)
-    return _input(draw, code, list, _partitions(draw), in_turn=in_turn, unchanging=unchanging)
+    count = _partitions(draw)
+    if count > 1 and (draw.case.gains_follow or not draw.shape.endless):
+        draw.note(f"several partitions to scan: in{draw.label}")
+    return _input(draw, code, list, count, in_turn=in_turn, unchanging=unchanging)
 
 
 @INPUTS.entry(weight=0)
@@ -60,6 +63,7 @@ def items(draw):
     step = _input(draw, lambda name: f'ab.stream(items("{name}"), partitions={count})', tuple, 1)
     if count == 1:
         return step
+    draw.note(f"several partitions to scan: in{draw.label}")
     return step._replace(shape=step.shape.moved(order=None if _has_readers(draw) else "all"))
 
 

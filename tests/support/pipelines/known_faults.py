@@ -58,12 +58,6 @@ def watermark_waits_for_a_table(case, notes):
 
 
 @rule
-def repartition_loses_follow(case, notes):
-    """It is another node on bounded input, so the job is refused."""
-    return "repartition of endless input" in notes
-
-
-@rule
 def table_in_a_branch(case, notes):
     """In a branch of tee, a lookup or a join does not wait for its right side to be loaded."""
     return "right side loaded first in a live branch" in notes
@@ -79,3 +73,10 @@ def record_at_the_watermark(case, notes):
 def readers_gain_follow(case, notes):
     """Files that several readers have read cannot be followed."""
     return case.gains_follow and (case.readers or 1) > 1 and "followed files" in notes
+
+
+@rule
+def readers_evict_each_other(case, notes):
+    """A reader that is evicted starts again at its first partition, so two may never get on."""
+    scanned = sum(note.startswith("several partitions to scan") for note in notes)
+    return case.target == "simulator" and scanned * (case.readers or 1) > 1

@@ -123,7 +123,6 @@ def limit(draw):
 def repartition(draw):
     code = f".repartition({draw.pick(1, 2, 5)})"
     if draw.shape.endless:
-        draw.note("repartition of endless input")
         return Step(code, lambda flow: flow, draw.shape.moved(order=None))
     return Step(code, lambda flow: oracle.at_end(flow, list), draw.shape.but(time=None))
 
