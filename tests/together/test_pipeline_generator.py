@@ -51,9 +51,10 @@ def owner_of(call):
 
 
 def public_features():
+    reference = (ROOT / "docs" / "api.md").read_text()
     for cls in (ab.Stream, ab.WindowedStream):
         for name, method in inspect.getmembers(cls, inspect.isfunction):
-            if not name.startswith("_"):
+            if f"`{cls.__name__}.{name}(" in reference:
                 yield cls.__name__, name, list(inspect.signature(method).parameters.values())[1:]
     for name in collectors.__all__:
         yield "c", name, inspect.signature(getattr(collectors, name)).parameters.values()

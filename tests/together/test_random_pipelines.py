@@ -27,7 +27,7 @@ def test_local(runner):
 
 @pytest.mark.parametrize("part", range(4))
 def test_live_streams_under_faults_stops_and_edits(runner, part):
-    runner.check("simulator", seeds(16)[part::4])
+    runner.check("simulator", seeds(20)[part::4])
 
 
 def test_workflows_under_faults_stops_and_edits(runner):

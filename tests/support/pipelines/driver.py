@@ -111,6 +111,15 @@ class LiveRun:
     def start(self, pipeline, follow):
         self.job = pipeline(self, follow)
 
+    def try_start(self, pipeline):
+        """An edit may be refused. If it is taken, the results must stay right."""
+        try:
+            self.start(pipeline, follow=True)
+        except ab.UsageError:
+            return
+        self.advance(0.5)
+        self.stop()
+
     def stop(self):
         self.job.stop(self.patience)
 

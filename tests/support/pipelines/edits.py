@@ -12,6 +12,8 @@ from pipelines.building import Table
 EDITS = Table()
 ONE_WAY = {"split_keys"}
 """The edits that may not be undone."""
+MAY_BE_REFUSED = {"all_of_reordered"}
+"""These are only tried. The job then goes on without them, and must have lost nothing."""
 _CHOOSING = ["PartialKey", "DChoices", "WChoices"]
 
 

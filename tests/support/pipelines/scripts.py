@@ -7,7 +7,7 @@ import textwrap
 
 from pipelines import driver, functions
 from pipelines.cases import BATCH_ENGINES
-from pipelines.edits import edited
+from pipelines.edits import MAY_BE_REFUSED, edited
 from pipelines.pipeline import build
 
 IMPORTS = """\
@@ -51,9 +51,12 @@ def _batch(pipeline):
 def _live(pipeline):
     case, versions = pipeline.case, {}
 
+    def version(edits):
+        code = edited(_function(pipeline), edits, pipeline.parts.notes)
+        return versions.setdefault(code, f"version_{len(versions)}")
+
     def start(stage, follow):
-        code = edited(_function(pipeline), _edits_after(case, stage), pipeline.parts.notes)
-        return f"run.start({versions.setdefault(code, f'version_{len(versions)}')}, {follow=})"
+        return f"run.start({version(_edits_after(case, stage))}, {follow=})"
 
     lines = []
     for number, stage in enumerate(case.stages):
@@ -68,6 +71,8 @@ def _live(pipeline):
             hosts = stage.hosts if stage.interruption in ("scale", "restart") else ""
             lines.append(f"run.{stage.interruption}({hosts})")
         if stage.interruption in ("stop", "restart"):
+            if tried := [edit for edit in stage.edits if edit.name in MAY_BE_REFUSED]:
+                lines.append(f"run.try_start({version(_edits_after(case, number) + tried)})")
             lines.append(start(number, follow=True))
         due = {name: records for name, records in pipeline.expected(number).items() if records}
         lines.append(f"run.expect({_literal(due)})" if due else "run.advance(0.3)")
@@ -104,7 +109,7 @@ def _edits_after(case, last):
         edit
         for number, stage in enumerate(case.stages)
         for edit in stage.edits
-        if (number <= last) != edit.undone
+        if (number <= last) != edit.undone and edit.name not in MAY_BE_REFUSED
     ]
 
 

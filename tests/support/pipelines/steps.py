@@ -98,7 +98,10 @@ def _by_position(draw, code, meaning, shape):
 def skip(draw):
     count = draw.pick(0, 1, 4, 15)
     return _by_position(
-        draw, f".skip({count})", lambda flow: flow.of(flow.items[count:]), draw.shape.moved()
+        draw,
+        f".skip({count}{draw.name()})",
+        lambda flow: flow.of(flow.items[count:]),
+        draw.shape.moved(),
     )
 
 
@@ -113,7 +116,7 @@ def limit(draw):
     draw.note("acts at the end")
     return _by_position(
         draw,
-        f".limit({count})",
+        f".limit({count}{draw.name()})",
         lambda flow: oracle.limit(flow, count, ends),
         shape.but(endless=shape.endless and not ends, time=None),
     )
@@ -298,6 +301,8 @@ def join(draw):
             *("ContRand(4)", "ContRand(4, groups=2)"),
         )
         strategy, right_is_first = f", strategy=s.{kind}", False
+    if other.shape.endless and "Keyed" in (strategy or "Keyed"):
+        draw.note("acts at the end")  # with a bounded right side, it keeps no left records
     if right_is_first:
         _note_loading(draw)
     key_of = function(key)
