@@ -3,7 +3,7 @@ INPUT ?= README.md docs/*.md
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo test lint bench pins
+.PHONY: demo quick test lint bench pins
 
 demo: .venv/.core
 	@$(BIN)/anabranch example demo $(INPUT) $(ARGS)
@@ -12,6 +12,9 @@ demo: .venv/.core
 test: lint
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadscope $(ARGS)
+
+quick:
+	@$(MAKE) --no-print-directory test ARGS='-m "not servers and not slow" $(ARGS)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

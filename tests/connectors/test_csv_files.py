@@ -97,6 +97,7 @@ def test_no_guess_spoils_a_regular_file(tmp_path, text):
     assert ab.read_csv(saved(tmp_path, text)).to_list() == list(csv.DictReader(io.StringIO(text)))
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(
     rows=st.lists(st.tuples(*[st.text('a,"\n\ré', max_size=5)] * 2).filter(any), max_size=8),
@@ -115,6 +116,7 @@ def test_rows_ignore_the_block_size(tmp_path, monkeypatch, rows, end, block, chu
     assert stream.to_list() == [{"x": x, "y": y} for x, y in rows]
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(text=st.text('a,"\n', max_size=40), block=st.integers(1, 9))
 def test_malformed_files_ignore_the_block_size_too(tmp_path, monkeypatch, text, block):

@@ -88,6 +88,7 @@ def test_a_rotated_file_gives_up_its_unfinished_line(tail, tmp_path):
     assert tail.has("a", "b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", ["x\n", "a longer line than before\n", "1\nother\n"])
 def test_rotation_by_truncation(tail, tmp_path, new):
     tail.follow("app.log")
@@ -118,6 +119,7 @@ def test_a_csv_row_waits_for_its_closing_quote(tail):
     assert tail.has({"id": 1, "t": "a"}, {"id": 2, "t": "x\n3;y"}, {"id": 4, "t": "b"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("read", "lines"),
     [

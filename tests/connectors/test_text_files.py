@@ -41,6 +41,7 @@ def test_lines_equal_those_of_open(tmp_path, monkeypatch, text, encoding, block,
     assert ab.read_text(path, block_size=block).to_list() == expected
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     lines=st.lists(st.sampled_from([b"", b"ok", b"b\xffd", b"far too long"]), max_size=8),
@@ -58,6 +59,7 @@ def test_each_bad_line_is_diverted_once_with_its_number(
     assert [e["line"] for e in bad] == [n for n, line in enumerate(lines, 1) if len(line) >= 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block_size", [None, 7, 1000, 65536, 10**7])
 @pytest.mark.parametrize(
     ("book", "encoding"), [("alice-11-0.txt", None), ("faust-2229-8.txt", "latin-1")]

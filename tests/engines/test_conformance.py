@@ -16,6 +16,7 @@ class TestLocal(EngineSuite):
         return engines.Local(workers=2)
 
 
+@pytest.mark.slow
 class TestLocalWithThreeWorkers(EngineSuite):
     random_pipelines = 30
 
@@ -23,6 +24,7 @@ class TestLocalWithThreeWorkers(EngineSuite):
         return engines.Local(workers=3, memory="1MB")
 
 
+@pytest.mark.slow
 class TestLive(EngineSuite):
     random_pipelines = 50
 

@@ -113,6 +113,7 @@ def test_history_comes_before_its_tail(seed):
     assert sorted(out.records) == [(0, 1), *((x, x) for x in range(1, 220))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_lookup_loads_the_table_first_and_the_latest_row_wins(seed):
     rows = [(n % 10, n) for n in range(100)]
@@ -212,6 +213,7 @@ def test_an_iterator_must_repeat_what_a_job_has_taken(tmp_path):
     assert written(tmp_path / "out.jsonl") == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_bad_record_pauses_the_job_or_is_diverted_once(tmp_path, seed):
     def start(on_error):

@@ -46,6 +46,7 @@ def plain_sessions(lines):
     return sorted(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log", ["real", "invented"])
 def test_sessions_are_the_same_from_a_job_that_is_killed_while_the_log_grows(scripts, request, log):
     if log == "real":
@@ -104,6 +105,7 @@ COUNTING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hosts", "everyone"), [(0, False), (2, False), (2, True)])
 def test_sigterm_commits_and_exits_with_0(scripts, hosts, everyone):
     for total in (1000, 2000):
@@ -133,6 +135,7 @@ FED = """
 """
 
 
+@pytest.mark.slow
 def test_a_batch_stage_goes_on_feeding_a_job_after_each_kill(scripts):
     out = scripts.folder / "out.jsonl"
     for _ in range(5):

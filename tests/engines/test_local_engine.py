@@ -64,6 +64,7 @@ def test_warm_workers_follow_the_clients_folder_and_environment(tmp_path, monkey
     assert probe.first() == (str(tmp_path), "red")
 
 
+@pytest.mark.slow
 def test_jobs_may_overlap():
     nested = [ab.stream(range(n)).map(abs).count() for n in ab.stream(range(6)).map(abs)]
     with ThreadPoolExecutor(4) as threads:
@@ -90,6 +91,7 @@ def test_a_lock_held_by_another_thread_is_not_inherited():
         done.set()
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_stages():
     stream = ab.stream(range(5))
     for _ in range(400):
@@ -113,6 +115,7 @@ STUCK_JOB = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_the_client(scripts, how):
     client = scripts.start(STUCK_JOB)
@@ -128,6 +131,7 @@ def test_nothing_outlives_the_client(scripts, how):
         assert client.stderr.read().count("Traceback") == 1
 
 
+@pytest.mark.slow
 def test_clean_removes_what_a_killed_tree_left_and_nothing_else(scripts):
     def clean():
         return scripts.run("from anabranch.cli.app import main; main()", "clean")
@@ -145,6 +149,7 @@ def test_clean_removes_what_a_killed_tree_left_and_nothing_else(scripts):
     assert list(scripts.tmp.iterdir()) == list((scripts.folder / "results").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_an_interrupted_session_can_go_on(scripts):
     scripts.run("""
         import os, signal, tempfile, time
@@ -163,6 +168,7 @@ def test_an_interrupted_session_can_go_on(scripts):
     eventually(lambda: not list(scripts.tmp.iterdir()))
 
 
+@pytest.mark.slow
 def test_a_million_keys_fit_a_small_budget(scripts):
     out = scripts.run("""
         import resource
@@ -183,6 +189,7 @@ def test_a_million_keys_fit_a_small_budget(scripts):
     assert int(out) < 48  # megabytes; one dict of these keys takes 140
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "shown"), [(0, False), (2, True)])
 def test_a_long_job_shows_progress_on_a_terminal(scripts, seconds, shown):
     source = f"import time, anabranch as ab; ab.stream([{seconds}]).for_each(time.sleep)"

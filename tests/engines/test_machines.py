@@ -211,6 +211,7 @@ def test_a_store_moves_to_postgres_and_back(tmp_path, schema):
     assert sum(len(book["orders"]) for book in books) > 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 60, 20))
 def test_scaling_under_faults_keeps_calls_in_order(first):
     for seed in range(first, first + 20):

@@ -57,6 +57,7 @@ def test_sample(tmp_path):
     assert len({*map(int, one)} & {*range(100)}) == 10
 
 
+@pytest.mark.slow
 def test_sampling_is_uniform_over_uneven_partitions():
     """Each of the 45 pairs of ten records must be equally likely, not just each record."""
     uneven = (
@@ -112,6 +113,7 @@ def test_run_chooses_the_engine_and_passes_arguments(tmp_path, engine, same_proc
     assert command("run", script, "x", "--engine", engine, "--y") == f"{same_process} x --y\n"
 
 
+@pytest.mark.slow
 def test_sessions_are_the_same_as_a_backfill_and_live():
     backfill, live = command("example", "sessions").splitlines()
     assert live == f"live, while the log grew: {backfill.split()[1]} sessions, the same"
@@ -127,6 +129,7 @@ def test_cards_without_servers():
     assert command("example", "cards").splitlines()[-1] == f"{len(fast)} alerts"
 
 
+@pytest.mark.slow
 def test_the_programs_of_java2sdg():
     luck, plain = random.Random(1), recommender.Recommender()
     visits = Counter(int(luck.paretovariate(1)) for _ in range(5000))
@@ -138,6 +141,7 @@ def test_the_programs_of_java2sdg():
     assert float(command("example", "logistic").split()[-1].rstrip("%")) > 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [command.name for command in examples.registered_commands])
 def test_every_example_is_listed_and_runs_with_no_arguments(name):
     assert name in listing()
@@ -149,6 +153,7 @@ def listing():
     return command("example")
 
 
+@pytest.mark.slow
 def test_the_demo_kills_a_host_in_mid_run():
     output = command("example", "demo", ROOT / "README.md", *ROOT.glob("docs/*.md"))
     seen, words = re.search(r"kill -9 .* after (\d+) of (\d+)", output.replace(",", "")).groups()

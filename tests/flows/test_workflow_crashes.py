@@ -43,6 +43,7 @@ def run_with_kills(flow, folder, node, total):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grouping", [s.Keyed, s.Shuffle, s.PartialKey, s.WChoices, s.DChoices])
 def test_every_grouping_counts_the_same_under_kills(tmp_path, grouping):
     flow = ab.Workflow("words")
@@ -55,6 +56,7 @@ def test_every_grouping_counts_the_same_under_kills(tmp_path, grouping):
     assert sorted(map(tuple, counts)) == sorted(Counter(WORDS).items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [s.Keyed, s.JoinMatrix, s.JoinBiclique, s.ContRand])
 def test_every_join_gives_the_same_pairs_under_kills(tmp_path, strategy):
     flow = ab.Workflow("pairs")
@@ -97,6 +99,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_script_killed_again_and_again_writes_each_result_once(scripts):
     out, luck, seen = scripts.folder / "out.txt", random.Random(1), b""
     for attempt, (hosts, workers) in enumerate(

@@ -50,6 +50,7 @@ def counter(strategy=None, name="count", **options):
 # Operations
 
 
+@pytest.mark.slow
 def test_the_stateless_operations_keep_order_and_bindings(sim, capsys):
     filters = [ops.Filter(lambda n: n % d) for d in (2, 3)]  # noqa: B023
     out = Collected()
@@ -60,6 +61,7 @@ def test_the_stateless_operations_keep_order_and_bindings(sim, capsys):
     assert set(capsys.readouterr().out.splitlines()) == {f"> {text}" for text in expected}
 
 
+@pytest.mark.slow
 def test_each_key_sees_its_records_in_order_and_each_output_is_a_snapshot(sim):
     collect = ops.KeyedReduce(lambda n: n % 3, lambda seen, n: seen.append(n) or seen, list)
     chain(range(20), collect, out := Collected()).deploy(sim).wait()
@@ -71,6 +73,7 @@ def set_n(record):
     return record
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changed_first", [True, False])
 def test_two_branches_do_not_share_a_mutable_record(sim, changed_first):
     flow, changed, other, records = ab.Workflow("fan"), Collected(), Collected(), [{"n": 1}]
@@ -101,6 +104,7 @@ def signed_sum():
     return inner
 
 
+@pytest.mark.slow
 def test_a_workflow_nests_twice_with_ports_and_fan_in(sim):
     flow, totals, odds, inner = ab.Workflow("outer"), Collected(), Collected(), signed_sum()
     first, second = flow.node(inner), flow.node(inner, name="second")
@@ -158,6 +162,7 @@ def sessions(records, out, workers=2, endless=True):
     return flow
 
 
+@pytest.mark.slow
 def test_a_keys_timer_fires_once_and_its_state_is_dropped(sim):
     out = Collected()
     sessions("aabcCbBb", out).deploy(sim)
@@ -169,6 +174,7 @@ def test_a_keys_timer_fires_once_and_its_state_is_dropped(sim):
     assert sorted(out.records) == [("a", 2), ("b", 1)]
 
 
+@pytest.mark.slow
 def test_timers_fire_at_the_end_of_input_and_leave_no_state(sim):
     sessions("aabcCbBb", out := Collected(), endless=False).deploy(sim).wait()
     assert sorted(out.records) == [("a", 2), ("b", 1)]
@@ -212,6 +218,7 @@ class Textbook(ab.Strategy):
             states[key] = op.react(states[key] if key in states else op.initial(), record, ctx)
 
 
+@pytest.mark.slow
 def test_the_designs_own_strategy_runs_a_reduce_and_a_join(sim):
     flow, counts, pairs = ab.Workflow("own"), Collected(), Collected()
     join = flow.node(ops.Join(len, int), strategy=Textbook())
@@ -247,6 +254,7 @@ class Ring(ab.Strategy):
         ctx.send(ctx.deployment[1], [state]) if role == "station" else ctx.emit(sum(state))
 
 
+@pytest.mark.slow
 def test_a_node_with_cycles_drains_before_each_role_finishes(sim):
     chain(range(12), (ops.Map(int), {"strategy": Ring()}), out := Collected()).deploy(sim).wait()
     assert out.records == [sum(range(1, 13))]
@@ -282,6 +290,7 @@ def test_more_hosts_only_move_the_workers():
     assert len({worker.host for worker in workers}) == 4
 
 
+@pytest.mark.slow
 def test_sources_and_sinks_take_strategies(sim, tmp_path):
     sink = sinks.text(tmp_path / "out"), {"strategy": s.Shuffle(2)}
     job = chain(range(60), sink, strategy=s.RepartitionedOutput(3)).deploy(sim)
@@ -380,6 +389,7 @@ def lenient(text):
     return int(text) if text.isdigit() else 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [s.Local(), s.Shuffle(2)], ids=repr)
 def test_a_record_that_raises_pauses_the_job_and_mended_code_goes_on(sim, tmp_path, strategy):
     lines = [str(n) for n in range(50)]
@@ -446,6 +456,7 @@ def test_a_bad_line_pauses_the_job_until_the_file_is_mended(sim, tmp_path):
 # Deploying again
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("second", [s.Keyed(3), s.Keyed(1), s.WChoices(3)], ids=repr)
 def test_rescaling_keeps_each_keys_state(sim, second):
     out = Collected()
@@ -457,6 +468,7 @@ def test_rescaling_keeps_each_keys_state(sim, second):
     assert sim.status().vats == 2 + len(job.status().nodes["count"].workers)
 
 
+@pytest.mark.slow
 def test_a_finished_job_emits_nothing_more_until_its_input_grows(sim):
     out = Collected()
     for letters in ("aab", "aab", "aabb", "aabb"):
@@ -515,6 +527,7 @@ def test_unnamed_nodes_are_matched_only_without_doubt(calm):
         clear.deploy(calm).wait()
 
 
+@pytest.mark.slow
 def test_a_running_job_gains_and_drops_nodes_and_loses_nothing(sim):
     out = Collected()
     spread = [
@@ -538,6 +551,7 @@ def test_a_running_job_gains_and_drops_nodes_and_loses_nothing(sim):
 # Files
 
 
+@pytest.mark.slow
 def test_files_are_read_once_as_they_grow_arrive_and_move(sim, tmp_path, monkeypatch):
     monkeypatch.setattr("anabranch.connectors.files.finding._TRACK_BLOCK", 16)
     (folder := tmp_path / "in").mkdir()
@@ -570,6 +584,7 @@ def test_another_input_under_the_same_name_is_refused(calm, other, text):
 ROWS = [{"n": n, "text": f'é,"{n}"\n'} for n in range(80)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", ["out.jsonl", "out.jsonl.gz", "jsonl/", "out.csv", "csv/", "parquet/"]
 )
@@ -658,9 +673,9 @@ def test_a_workflow_draws_itself_and_its_names_stay_text():
 
 
 def test_a_sink_of_slow_and_uneven_writes_gets_large_batches():
-    throttle, landed = Throttle(), 0
-    for flight in range(60):
-        throttle.flying += (count := throttle.share(1000, 1))
-        throttle.landed(count, 0.1 if flight % 10 == 0 else 1.0)
-        landed += count
-    assert landed > 10_000
+    throttle, done = Throttle(), 0
+    for turn in range(60):
+        throttle.in_flight += (count := throttle.share(1000, 1))
+        throttle.finished(count, 0.1 if turn % 10 == 0 else 1.0)
+        done += count
+    assert done > 10_000

@@ -69,6 +69,7 @@ def books(service):
     return balances, sum(moved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_stream_calls_exactly_once_and_gets_its_results_in_order(seed):
     records, out = moves(150), Collected()
@@ -109,6 +110,7 @@ def test_a_service_is_a_reference_and_any_vat_can_be_fed():
     assert out.records == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["local", "live"])
 def test_a_failed_call_from_a_stream_follows_on_error(tmp_path, where):
     records = [(1, 2, 3), (1, 2, 0), (2, 3, 4), (1,)]
@@ -140,6 +142,7 @@ def test_state_that_cannot_be_saved_fails_only_its_call(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_redeploying_under_load_keeps_the_state(seed):
     records, feed = moves(200), Feed([])
@@ -267,6 +270,7 @@ LOAD = """
 """
 
 
+@pytest.mark.slow
 def test_the_recommender_on_real_ratings_after_kills_in_mid_load(data, scripts):
     path, plain = data / "ratings/ratings.dat", Recommender()
     for reached in (20_000, 55_000):
@@ -288,6 +292,7 @@ def test_the_recommender_on_real_ratings_after_kills_in_mid_load(data, scripts):
         )
 
 
+@pytest.mark.slow
 def test_logistic_regression_is_as_accurate_as_scikit_learn(data, tmp_path):
     from sklearn.linear_model import LogisticRegression
 
@@ -350,6 +355,7 @@ def test_what_a_batch_wrote_and_removed_is_there_after_a_restart(tmp_path):
     assert counts == list(map(plain.count, range(23)))
 
 
+@pytest.mark.slow
 def test_a_batch_of_calls_above_the_message_limit_is_split(tmp_path):
     with ab.Cluster(tmp_path, hosts=0) as cluster:
         stock = ab.compile(Stock).deploy(cluster)

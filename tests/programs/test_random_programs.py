@@ -4,6 +4,7 @@ import os
 import runpy
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_programs.sequential import WORKERS, Model, outcome_of
@@ -13,6 +14,7 @@ import anabranch as ab
 from anabranch.testing import Simulator
 
 
+@pytest.mark.slow
 def test_random_programs_agree_with_the_plain_class(tmp_path):
     cut = Counter()
 

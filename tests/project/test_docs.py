@@ -18,6 +18,7 @@ RUNNABLE = [page for page in PAGES if blocks(page, "python") and page.name != "c
 ON_CLUSTERS = {"clusters.md": [pytest.mark.servers], "federation.md": [pytest.mark.servers]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [pytest.param(p, id=p.name, marks=ON_CLUSTERS.get(p.name, [])) for p in RUNNABLE]
 )
@@ -37,6 +38,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [h.lower().replace(" ", "-") for h in headings]
 
 
+@pytest.mark.slow
 def test_the_example_engine_passes_the_suite(tmp_path):
     source = "\n".join(blocks(ROOT / "docs" / "adding-an-engine.md", "python"))
     (tmp_path / "test_threads.py").write_text(source)

@@ -5,12 +5,14 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 from servers import ROOT
 
 import anabranch as ab
 from anabranch import collectors as c
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_on_its_own(tmp_path):
     def run(*command, **options):
         return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
@@ -75,6 +77,7 @@ def test_explain_shows_stages_and_fusion():
           receive (in the client's memory) -> map(len) -> partial sum -> send to the client""")
 
 
+@pytest.mark.slow
 def test_types_flow_through_a_pipeline(tmp_path):
     expected = {
         "words": "Stream[str]",

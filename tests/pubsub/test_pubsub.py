@@ -62,6 +62,7 @@ def in_file(folder, pattern):
     return list(map(json.loads, path.read_text().splitlines()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_every_subscriber_gets_each_event_once_and_in_order(seed, tmp_path):
     with Simulator(seed) as cluster:
@@ -99,6 +100,7 @@ def test_a_batch_waits_for_its_size_or_its_time(tmp_path):
                 ab.wait(agent.acknowledge(wrong))
 
 
+@pytest.mark.slow
 def test_a_subscriber_that_never_reads_takes_no_memory_and_holds_up_nobody(tmp_path):
     with ab.Cluster(tmp_path / "store", hosts=0) as cluster:
         admin, ann = new_admin(cluster, tmp_path)
@@ -150,6 +152,7 @@ def test_each_role_has_only_its_own_rights(tmp_path):
         assert not [line for line in cluster.log if "nothing observes" in line]
 
 
+@pytest.mark.slow
 def test_across_kills_of_hosts_and_of_the_server(scripts):
     def start():
         source = "from anabranch.cli.app import main; main()"

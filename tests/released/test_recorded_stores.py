@@ -47,8 +47,13 @@ def restored(path, tmp_path, monkeypatch):
 
 def cases(endings=""):
     paths = [path for path in RECORDINGS if name_of(path).endswith(endings)]
-    marks = {"postgres": [pytest.mark.servers]}
-    return [pytest.param(p, id=name_of(p), marks=marks.get(p.parent.name, [])) for p in paths]
+    return [pytest.param(path, id=name_of(path), marks=marks_of(path)) for path in paths]
+
+
+def marks_of(path):
+    if path.parent.name == "postgres":
+        return [pytest.mark.servers]
+    return [] if path.stem == "halfway" else [pytest.mark.slow]
 
 
 def finish(program, store, hosts):
@@ -62,6 +67,7 @@ def test_a_recorded_store_is_finished(restored):
     finish(*restored, hosts=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", cases(ON_HOSTS))
 def test_a_recorded_store_is_finished_by_host_processes(restored):
     """The simulator recorded with three hosts."""

@@ -88,6 +88,7 @@ def count_under(strategy, records, **options):
         return job.status().nodes["count"], out.records
 
 
+@pytest.mark.slow
 def test_the_groupings_trade_balance_for_memory_as_their_authors_found():
     records, found = zipf(1.4, 40_000), {}
     for grouping in (s.PartialKey, s.DChoices, s.WChoices, s.Shuffle):
@@ -129,6 +130,7 @@ def test_the_sketch_never_overstates_and_follows_a_change():
     assert list(sketch.above(0.01)) == ["new"]
 
 
+@pytest.mark.slow
 def test_status_finds_the_hot_key_and_names_a_better_strategy():
     records = zipf(2, 30_000)
     node, _ = count_under(s.Keyed(8), records)
@@ -141,6 +143,7 @@ def test_status_finds_the_hot_key_and_names_a_better_strategy():
     assert count_under(s.Keyed(8), list(range(30_000)))[0].advice is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "copies", "probes"),
     [
@@ -233,6 +236,7 @@ def example(*arguments):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("join", ["Keyed", "JoinMatrix", "JoinBiclique", "ContRand"])
 @pytest.mark.parametrize("query", SQL)
 def test_tpch_equals_duckdb(tpch, query, join):

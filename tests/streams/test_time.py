@@ -69,6 +69,7 @@ def finished(seed, build, records):
     return out.records
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", WINDOWS)
 def test_windows_hold_their_records_in_order(kind, seed):
@@ -85,6 +86,7 @@ def test_windows_hold_their_records_in_order(kind, seed):
     assert sorted(finished(seed, build, records)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [s.Keyed, s.Shuffle, s.PartialKey, s.WChoices, s.DChoices])
 @pytest.mark.parametrize("kind", ["tumbling", "sliding", "session"])
 @pytest.mark.parametrize("seed", range(2))
@@ -150,6 +152,7 @@ def test_lateness_is_judged_within_a_partition_and_logged():
     assert any("1 late records" in line and "such as 44" in line for line in sim.log)
 
 
+@pytest.mark.slow
 def test_an_idle_partition_stops_holding_windows_open(tmp_path):
     feed, held, freed = Feed([1, 25], []), Collected(), Collected()
     with Simulator(1, faults=False) as sim:
@@ -263,6 +266,7 @@ def test_senseless_options_are_refused(make):
         make()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [s.Keyed(), s.Shuffle()])
 def test_a_window_by_arrival_closes_after_a_restart_and_leaves_no_state(strategy):
     feed, out = Feed(["a", "a"]), Collected()
@@ -297,6 +301,7 @@ def test_open_windows_survive_a_stop_and_more_workers():
     assert sorted(out.records) == [(((0, 10), key), 2) for key in "abcdef"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_windows_of_windows(seed):
     def build(stream):
@@ -330,6 +335,7 @@ def test_a_key_sees_its_records_in_the_order_of_time(seed, ttl):
     assert sorted(finished(seed, build, records)) == sorted(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("time", [None, TIME])
 def test_state_is_forgotten_after_its_ttl(time):
     feed, out = Feed([("a", 0), ("a", 0)]), Collected()
@@ -349,6 +355,7 @@ def test_state_is_forgotten_after_its_ttl(time):
     assert out.records[-1] == (("a", 32), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("within", [3, (1, 5)])
 @pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
 def test_a_join_within_a_time_bound(how, within):

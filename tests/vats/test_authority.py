@@ -190,6 +190,7 @@ def test_appends_that_are_not_waited_for_reach_the_file_unasked(seed, tmp_path):
         assert (tmp_path / "log").read_bytes() == bytes(range(65, 104))
 
 
+@pytest.mark.slow
 def test_a_far_file_under_real_kills(tmp_path):
     with ab.Cluster(tmp_path / "store", hosts=1) as cluster:
         file = cluster.spawn(ab.FarFile, tmp_path / "log")

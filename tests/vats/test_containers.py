@@ -119,6 +119,7 @@ def shown(container):
     return container if isinstance(container, set) else repr(container)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OURS)
 @settings(max_examples=150)
 @given(data=st.data(), seed=st.integers(0, 10_000))
@@ -176,6 +177,7 @@ def shuffle_about(self, n):
         self.queue.pop(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_compaction_under_change_and_crashes_keeps_contents_and_order(seed):
     model = Script()

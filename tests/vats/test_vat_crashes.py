@@ -23,6 +23,7 @@ def strike(cluster, host, number):
     eventually(lambda: cluster.hosts()[host].pid not in (pid, None), 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "strikes"), [(signal.SIGKILL, 8), (signal.SIGSTOP, 2)])
 def test_hosts_struck_under_load_lose_and_repeat_nothing(new_store, number, strikes):
     luck, answers = random.Random(1), []
@@ -72,6 +73,7 @@ TELLER = """
 """
 
 
+@pytest.mark.slow
 def test_killing_the_whole_tree_under_load_loses_and_repeats_nothing(scripts):
     luck, acknowledged, progress = random.Random(2), 0, 0
     for hosts in (2, 2, 3, 0, 2, 1):
@@ -114,6 +116,7 @@ def test_a_kill_during_compaction_loses_nothing(tmp_path):
         assert list(ab.wait(table.everything()).items()) == list(model.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call", [("exit",), ("kill",), ("kill", signal.SIGSEGV), ("spin",)], ids=str
 )
@@ -141,6 +144,7 @@ class Cursed:
         return self.some
 
 
+@pytest.mark.slow
 def test_a_vat_that_kills_its_host_by_loading_is_kept_asleep(tmp_path):
     with ab.Cluster(tmp_path, hosts=1) as cluster:
         vat, neighbour = cluster.spawn(Cursed, False), cluster.spawn(Counter)
@@ -153,6 +157,7 @@ def test_a_vat_that_kills_its_host_by_loading_is_kept_asleep(tmp_path):
         assert cluster.status().vats == 2
 
 
+@pytest.mark.slow
 def test_an_effect_keeps_its_key_across_crashes_and_is_given_up_if_it_causes_them(tmp_path):
     with ab.Cluster(tmp_path / "store", hosts=1) as cluster:
         vat = cluster.spawn(Fragile)
@@ -176,6 +181,7 @@ SERVE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_is_a_clean_stop(scripts, number):
     for count in (1, 2):
@@ -189,6 +195,7 @@ def test_a_signal_is_a_clean_stop(scripts, number):
         assert process.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [0, 2])
 def test_a_cluster_works_on_after_ctrl_c(scripts, hosts):
     source = """

@@ -10,6 +10,7 @@ from vat_classes import Account, Counter, Script, check_books
 import anabranch as ab
 from anabranch.testing import Crash, Simulator
 from anabranch.vats.core import host
+from anabranch.vats.core.journal import Journal
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.store.tables import Store
 
@@ -42,6 +43,7 @@ def run_bank(seed, **options):
         return sim.struck, [book["balance"] for book in books], ab.now()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 1000, 100))
 def test_money_is_conserved_and_order_kept(first):
     struck = sum((run_bank(seed)[0] for seed in range(first, first + 100)), Tally())
@@ -70,25 +72,43 @@ def no_dedup(monkeypatch):
     def gullible(self, packet):
         inlet = self._receivers[packet.sender]
         if packet.sender >= 0 and 0 < packet.first <= inlet.received + len(inlet.queue):
-            self._site.local.extend(pickle.loads(packet.data))
+            self._context.local.extend(pickle.loads(packet.data))
         receive(self, packet)
 
     monkeypatch.setattr(host.Host, "receive", gullible)
 
 
+class Overwriting:
+    def __init__(self, sql):
+        self._sql = sql
+
+    def execute(self, statement, values):
+        self._sql.execute(statement.replace("INSERT INTO", "REPLACE INTO"), values)
+
+    def executemany(self, statement, rows):
+        for values in rows:
+            self.execute(statement, values)
+
+
 def no_epoch_check(monkeypatch):
-    write = Store.commit
+    """The store's keys and counts of rows would catch nearly every such commit, so they go too."""
+    write, replay = Store.commit, Journal.replay
 
     def lax(self, commit):
         [(epoch,)] = self.database.query("SELECT epoch FROM hosts WHERE host = ?", commit.host)
         if epoch == commit.epoch:
             return write(self, commit)
         with self.database.transaction() as sql:
-            return self._write(commit, sql)
+            return self._write(commit, Overwriting(sql))
+
+    def uncounted(self, generation, rows, count):
+        return replay(self, generation, rows, len(rows))
 
     monkeypatch.setattr(Store, "commit", lax)
+    monkeypatch.setattr(Journal, "replay", uncounted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plant", [send_before_commit, no_dedup, no_epoch_check])
 def test_a_planted_bug_is_caught_by_the_books(plant, monkeypatch):
     plant(monkeypatch)
@@ -115,6 +135,7 @@ def test_the_seed_can_come_from_the_environment(monkeypatch):
     assert caught.value.__notes__ == ["To repeat this run: Simulator(seed=77)"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_messages_under_way_survive_a_change_of_hosts(seed):
     luck = random.Random(seed)

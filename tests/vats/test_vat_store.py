@@ -173,6 +173,7 @@ FULL_DISK = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [0, 1])
 def test_a_full_disk_is_reported_and_loses_nothing(tmp_path, hosts):
     need_namespaces()
@@ -189,6 +190,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(tmp_path, hosts):
     assert "cannot commit, and keeps trying" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_store_under_steady_load_stops_growing(new_store):
     store = new_store
     tables = ("vats", "batches", "lanes", "promises", "timers", "effects", "once", "held")
@@ -222,6 +224,7 @@ class Traced(Counter):
         Traced.alive -= 1
 
 
+@pytest.mark.slow
 def test_idle_vats_leave_memory_and_come_back(tmp_path):
     with ab.Cluster(tmp_path, hosts=0) as cluster:
         vats = [cluster.spawn(Traced, n) for n in range(7000)]
@@ -246,6 +249,7 @@ def wait_for_things(self, path):
     ab.effect(attempt, path, 1000, retries=1000)
 
 
+@pytest.mark.slow
 def test_status_tells_what_waits_and_why_running_or_stopped(new_store, tmp_path):
     store = new_store
     with ab.Cluster(store, hosts=2) as cluster:
@@ -275,6 +279,7 @@ def test_status_tells_what_waits_and_why_running_or_stopped(new_store, tmp_path)
     assert "\x1b" not in text
 
 
+@pytest.mark.slow
 def test_status_names_a_host_whose_turn_runs_long(tmp_path):
     with ab.Cluster(tmp_path, hosts=1) as cluster:
         promise = cluster.spawn(Fragile).sleep(6)
@@ -306,6 +311,7 @@ def test_a_backup_of_a_running_store_is_one_moment_of_it(new_store, tmp_path):
     assert sum(len(book["orders"]) for book in books) > 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "ending"),
     [

@@ -18,6 +18,7 @@ def program(request, scripts):
     return run
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_its_classes_keep_their_identity(program):
     code = """
         import dataclasses, enum, math
@@ -81,6 +82,7 @@ ALARM = """
 """
 
 
+@pytest.mark.slow
 def test_edited_code_takes_the_timers_and_messages_that_were_waiting(program):
     body = """
         alarm = cluster.spawn(Alarm, name="alarm")
@@ -99,6 +101,7 @@ def test_edited_code_takes_the_timers_and_messages_that_were_waiting(program):
         ]
 
 
+@pytest.mark.slow
 def test_a_timer_whose_method_is_gone_waits_for_it(program):
     code = ALARM.format("self.rung.append(why)")
     program(code, 'cluster.spawn(Alarm, name="alarm").set(0.5)')
@@ -133,6 +136,7 @@ WITH_TOTAL = """state_version = 2
             self.total = sum(item.cents for item in self.items.values()) {}"""
 
 
+@pytest.mark.slow
 def test_a_migration_is_all_or_nothing_and_runs_once(program):
     old = SHOP.format(item="", shop="")
     [original] = program(old, SHOW)
@@ -159,6 +163,7 @@ COUNTER = """
 """
 
 
+@pytest.mark.slow
 def test_a_renamed_class_is_reported_and_destroys_nothing(program):
     assert program(COUNTER.format("Old"), 'print(ab.wait(cluster.spawn(Old, name="c").add()))') == [
         "1"
@@ -181,6 +186,7 @@ def test_a_renamed_class_is_reported_and_destroys_nothing(program):
     assert program(COUNTER.format("New"), body) == ["4"]
 
 
+@pytest.mark.slow
 def test_a_vat_wakes_when_its_class_is_defined(program):
     program(COUNTER.format("Late"), 'cluster.spawn(Late, name="c").add()')
     body = """
@@ -197,6 +203,7 @@ def test_a_class_defined_anew_takes_effect_as_in_a_notebook(program):
     assert program("", first + call + first.replace("+= 1", "+= 10") + call) == ["1", "11"]
 
 
+@pytest.mark.slow
 def test_a_function_defined_anew_or_late_takes_effect_on_every_host(program):
     code = """
         def rate(): return 1

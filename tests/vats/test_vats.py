@@ -65,6 +65,7 @@ def settle(cluster):
 # Calls
 
 
+@pytest.mark.slow
 def test_calls_run_in_order(cluster):
     counter = cluster.spawn(Counter, count=10)
     assert ab.wait(ab.gather(counter.add(amount=1) for _ in range(50))) == list(range(11, 61))
@@ -106,6 +107,7 @@ def ask_back(self, other, depth):
     return other.run(ask_back, ab.export(self), depth - 1) if depth else "done"
 
 
+@pytest.mark.slow
 def test_vats_that_call_each_other_complete(cluster):
     assert run(cluster, ask_back, cluster.spawn(Script), 25) == "done"
 
@@ -198,6 +200,7 @@ class Waiter:
         return 1
 
 
+@pytest.mark.slow
 def test_a_mistake_outside_is_refused_at_once(real):
     counter = real.spawn(Counter)
 
@@ -241,6 +244,7 @@ def too_much(self):
     return b"x" * (65 << 20)
 
 
+@pytest.mark.slow
 def test_a_large_message_passes_and_a_larger_result_is_refused(real):
     table, data = real.spawn(Table), bytes(range(256)) * 80_000
     table.put(1, data)
@@ -608,6 +612,7 @@ def test_an_entry_that_will_not_pickle_is_named(real):
         run(real, spoil_an_entry)
 
 
+@pytest.mark.slow
 def test_undo_pauses_the_vat_and_keeps_its_messages(cluster, tmp_path):
     vat, other = cluster.spawn(Fragile, host="host-0"), cluster.spawn(Counter, host="host-0")
     before = vat.add(1)
@@ -672,6 +677,7 @@ def test_promises_can_be_awaited(real):
     assert asyncio.run(main()) == 20
 
 
+@pytest.mark.slow
 def test_threads_share_a_cluster_and_each_keeps_its_order(real):
     def work(thread):
         vat = real.spawn(Script, name=f"threads {id(real)}")
@@ -728,6 +734,7 @@ def test_references_stay_in_their_own_cluster(processes, tmp_path):
         assert ab.wait(counter.add()) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [0, 2])
 def test_leaving_the_block_waits_for_the_calls(tmp_path, hosts):
     with ab.Cluster(tmp_path, hosts=hosts) as cluster:

@@ -138,6 +138,7 @@ plain = st.none() | st.booleans() | st.integers() | st.text() | st.binary()
 values = st.recursive(plain, lambda inner: st.lists(inner) | st.dictionaries(keys, inner))
 
 
+@pytest.mark.slow
 @given(values)
 def test_data_is_never_taken_for_a_reference(value):
     assert wire.decode(wire.parse(wire.dump(wire.encode(value, None))), pytest.fail) == value
@@ -313,6 +314,7 @@ def test_programs_jobs_and_makers_have_web_keys(served):
         assert post(maker, "spawn", {"args": ["FarFile", "/tmp/x"]})[0] == 422
 
 
+@pytest.mark.slow
 def test_keys_outlast_restarts_and_moves_and_are_never_stored_or_logged(tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     with ab.Cluster(tmp_path, hosts=2) as cluster, ab.serve(cluster) as server:
@@ -336,6 +338,7 @@ def test_the_name_of_a_key_is_a_string(served, desk):
         served[1].webkey(desk, name=desk)
 
 
+@pytest.mark.slow
 def test_under_another_secret_a_vat_sleeps_and_loses_nothing(tmp_path, url, monkeypatch):
     with ab.Cluster(tmp_path, hosts=1) as cluster:
         ab.wait((holder := cluster.spawn(Desk)).keep(ab.connect(url)))
@@ -457,6 +460,7 @@ def test_clusters_follow_only_the_keys_that_they_may(tmp_path, served, desk, url
         assert ab.wait(mine.all()) == [["back"]]
 
 
+@pytest.mark.slow
 def test_a_supercluster_spans_two_clusters(tmp_path, served):
     west, _ = ab.wait(served[0].maker.subcluster(classes=[Desk]))
     with ab.Cluster(tmp_path, hosts=2) as cluster:
@@ -527,6 +531,7 @@ BOOKS = """
 """
 
 
+@pytest.mark.slow
 def test_two_clusters_keep_their_books_while_each_is_killed(scripts):
     def start(name):
         process = scripts.start(BOOKS, name, stderr=None)
