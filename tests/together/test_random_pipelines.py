@@ -5,6 +5,7 @@
 
 import pytest
 from hadoop import installed
+from pipelines.generating import generate_with
 from pipelines.running import Runner, seeds
 from servers import need_java
 
@@ -27,7 +28,13 @@ def test_local(runner):
 
 @pytest.mark.parametrize("part", range(4))
 def test_live_streams_under_faults_stops_and_edits(runner, part):
-    runner.check("simulator", seeds(20)[part::4])
+    runner.check("simulator", seeds(16)[part::4])
+
+
+@pytest.mark.parametrize("text", ["JoinMatrix", "JoinBiclique", "ContRand", '"outer", within='])
+def test_live_joins_that_a_few_seeds_would_seldom_reach(runner, text):
+    for seed in seeds(1, share=0.02):
+        runner.check_case(generate_with("simulator", seed, text))
 
 
 def test_workflows_under_faults_stops_and_edits(runner):

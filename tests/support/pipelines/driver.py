@@ -124,9 +124,12 @@ class LiveRun:
         self.job.stop(self.patience)
 
     def expect(self, due):
-        """Wait for these records while the input stays open."""
+        """Wait for these records while the input stays open. No others may come yet."""
         for waited in range(int(self.patience / self.pause)):
             self.check()
+            for name in self.expected:
+                if early := missing(self.output(name), due.get(name, [])):
+                    raise WrongOutputError(f"{name} has records that are not due yet: {early}")
             absent = {name: missing(records, self.output(name)) for name, records in due.items()}
             if not any(absent.values()):
                 return

@@ -21,6 +21,17 @@ def generate(target, seed):
     return next(filter(is_fair, drafts(target, seed)))
 
 
+def generate_with(target, seed, text):
+    """Give a short case that has this text in its code, and results that show what it does."""
+
+    def is_wanted(case):
+        if len(case.steps) > FEWEST_STEPS or text not in (pipeline := build(case)).code:
+            return False
+        return is_fair(case) and max(map(len, pipeline.expected().values())) >= 10
+
+    return next(filter(is_wanted, drafts(target, seed)))
+
+
 def drafts(target, seed):
     """Give cases whose steps fit together. The oracle has yet to see them."""
     luck = random.Random(f"{target} {seed}")

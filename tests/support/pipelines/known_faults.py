@@ -80,3 +80,15 @@ def readers_evict_each_other(case, notes):
     """A reader that is evicted starts again at its first partition, so two may never get on."""
     scanned = sum(note.startswith("several partitions to scan") for note in notes)
     return case.target == "simulator" and scanned * (case.readers or 1) > 1
+
+
+@rule
+def count_with_readers_loses_follow(case, notes):
+    """Once the files are not followed, the count would move to a worker, so the job is refused."""
+    return (case.readers or 1) > 1 and {"followed files", "skip or limit"} <= notes
+
+
+@rule
+def inline_branch_shares_records(case, notes):
+    """On the inline engine, a branch of tee changes the records of the main stream."""
+    return {"inline", "records changed in a branch"} <= notes

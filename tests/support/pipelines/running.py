@@ -30,9 +30,11 @@ class Runner(contextlib.ExitStack):
 
     def check(self, target, seeds):
         for seed in seeds:
-            case = generate(target, seed)
-            if (error := self.error_of(case)) is not None:
-                raise AssertionError(self.report(case, error)) from error
+            self.check_case(generate(target, seed))
+
+    def check_case(self, case):
+        if (error := self.error_of(case)) is not None:
+            raise AssertionError(self.report(case, error)) from error
 
     def error_of(self, case):
         code = compile(scripts.IMPORTS + _HELPERS + scripts.body(case), "<pipeline>", "exec")

@@ -75,7 +75,7 @@ def _live(pipeline):
                 lines.append(f"run.try_start({version(_edits_after(case, number) + tried)})")
             lines.append(start(number, follow=True))
         due = {name: records for name, records in pipeline.expected(number).items() if records}
-        lines.append(f"run.expect({_literal(due)})" if due else "run.advance(0.3)")
+        lines += [f"run.expect({_literal(due)})"] if due else ["run.advance(0.3)", "run.expect({})"]
     lines += ["run.stop()", start(len(case.stages), follow=False)]
     lines += ["run.finish()", "run.check_all()"]
 
