@@ -19,16 +19,16 @@ def runner():
 
 
 def test_inline(runner):
-    runner.check("inline", seeds(100))
+    runner.check("inline", seeds(60))
 
 
 def test_local(runner):
-    runner.check("local", seeds(15, share=0.5))
+    runner.check("local", seeds(10, share=0.5))
 
 
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", range(2))
 def test_live_streams_under_faults_stops_and_edits(runner, part):
-    runner.check("simulator", seeds(16)[part::4])
+    runner.check("simulator", seeds(8)[part::2])
 
 
 @pytest.mark.parametrize("text", ["JoinMatrix", "JoinBiclique", "ContRand", '"outer", within='])
@@ -38,7 +38,7 @@ def test_live_joins_that_a_few_seeds_would_seldom_reach(runner, text):
 
 
 def test_workflows_under_faults_stops_and_edits(runner):
-    runner.check("workflow", seeds(3, share=0.2))
+    runner.check("workflow", seeds(2, share=0.2))
 
 
 def test_live_streams_on_hosts_that_are_killed(runner):

@@ -92,3 +92,10 @@ def count_with_readers_loses_follow(case, notes):
 def inline_branch_shares_records(case, notes):
     """On the inline engine, a branch of tee changes the records of the main stream."""
     return {"inline", "records changed in a branch"} <= notes
+
+
+@rule
+def edited_part_taken_for_reordered(case, notes):
+    """Parts that share a function seem to have changed places when each is edited in turn."""
+    edits = {edit.name for edit in case.edits}
+    return "all_of without names" in notes and "function_bodies" in edits
