@@ -28,7 +28,6 @@ class Shape:
     timed: bool = False
     """Whether a step before this one went by time."""
     in_branch: bool = False
-    has_endless_table: bool = False
 
     def but(self, **changes):
         return replace(self, **changes)

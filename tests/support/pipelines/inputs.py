@@ -35,8 +35,6 @@ def files(draw, unchanging=False):
         draw.note("followed files")
     in_turn = not draw.shape.endless and not _has_readers(draw)
     count = _partitions(draw)
-    if count > 1 and (draw.case.gains_follow or not draw.shape.endless):
-        draw.note(f"several partitions to scan: in{draw.label}")
     return _input(draw, code, list, count, in_turn=in_turn, unchanging=unchanging)
 
 
@@ -63,7 +61,6 @@ def items(draw):
     step = _input(draw, lambda name: f'ab.stream(items("{name}"), partitions={count})', tuple, 1)
     if count == 1:
         return step
-    draw.note(f"several partitions to scan: in{draw.label}")
     return step._replace(shape=step.shape.moved(order=None if _has_readers(draw) else "all"))
 
 
@@ -71,7 +68,6 @@ def items(draw):
 def iterator(draw):
     if draw.shape.endless or draw.case.target == "workflow":
         return None
-    draw.note("passed on by the client")
     return _input(draw, lambda name: f'ab.stream(iter(items("{name}")))', tuple, 1)
 
 
@@ -79,7 +75,6 @@ def iterator(draw):
 def batch_stage(draw):
     if draw.shape.endless or draw.is_nested or draw.case.target not in ("simulator", "processes"):
         return None
-    draw.note("passed on by the client")
     start = draw.nested(INPUTS, wanted(endless=False, live=False), "b", "items")
     head = draw.followed(start._replace(code=start.code + '.with_engine("inline")'), 2, "b")
     return head._replace(shape=head.shape.but(live=True, time=None))

@@ -46,40 +46,9 @@ def ttl_and_divert(case, notes):
 
 
 @rule
-def client_input_in_the_simulator(case, notes):
-    """An iterator or a batch stage runs the simulator from a second thread, which can crash."""
-    return case.target == "simulator" and "passed on by the client" in notes
-
-
-@rule
-def watermark_waits_for_a_table(case, notes):
-    """The watermark waits for the table's partitions, whose records never reach the timed step."""
-    return "timed step after a lookup in an endless table" in notes
-
-
-@rule
-def table_in_a_branch(case, notes):
-    """In a branch of tee, a lookup or a join does not wait for its right side to be loaded."""
-    return "right side loaded first in a live branch" in notes
-
-
-@rule
-def record_at_the_watermark(case, notes):
-    """stateful_map holds a record that comes when the watermark is already at its time."""
-    return "record comes at the watermark" in notes
-
-
-@rule
 def readers_gain_follow(case, notes):
     """Files that several readers have read cannot be followed."""
     return case.gains_follow and (case.readers or 1) > 1 and "followed files" in notes
-
-
-@rule
-def readers_evict_each_other(case, notes):
-    """A reader that is evicted starts again at its first partition, so two may never get on."""
-    scanned = sum(note.startswith("several partitions to scan") for note in notes)
-    return case.target == "simulator" and scanned * (case.readers or 1) > 1
 
 
 @rule

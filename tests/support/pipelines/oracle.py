@@ -176,16 +176,6 @@ def watermark(flow, lateness, idle):
     return min(newest, default=-math.inf) - lateness
 
 
-def note_records_at(watermark, flow, lateness):
-    """Note if a record may come when the watermark is already at its time."""
-    passed = set()
-    for partition, record in flow.items:
-        if functions.seconds(record) == watermark and partition in passed:
-            flow.world.notes.add("record comes at the watermark")
-        if functions.seconds(record) >= watermark + lateness:
-            passed.add(partition)
-
-
 def grid(records, size, every, offset):
     """Give {(start, end): records}."""
     windows = defaultdict(list)

@@ -252,11 +252,6 @@ def may_be_endless(draw):
     return draw.case.is_live and draw.shape.live
 
 
-def _note_loading(draw):
-    if draw.shape.in_branch and draw.shape.live:
-        draw.note("right side loaded first in a live branch")
-
-
 def pairs_of(left, right):
     return "tuples" if left.records == right.records == "tuples" else "any"
 
@@ -308,8 +303,6 @@ def join(draw):
         strategy, right_is_first = f", strategy=s.{kind}", False
     if other.shape.endless and "Keyed" in (strategy or "Keyed"):
         draw.note("acts at the end")  # with a bounded right side, it keeps no left records
-    if right_is_first:
-        _note_loading(draw)
     key_of = function(key)
 
     def meaning(left):
@@ -346,7 +339,6 @@ def lookup(draw):
     table = other_stream(draw, endless=endless, unchanging=endless)
     if not table.shape.has_order_for(key):
         return None
-    _note_loading(draw)
     return Step(
         f'.lookup({table.code}, {key}, {key}, "{how}"{draw.name()})',
         lambda flow: oracle.lookup(flow, table.meaning(flow.world), function(key), how),
@@ -355,6 +347,5 @@ def lookup(draw):
             records=pairs_of(shape, table.shape),
             endless=shape.endless or endless,
             timed=shape.timed or table.shape.timed,
-            has_endless_table=shape.has_endless_table or endless,
         ),
     )

@@ -60,8 +60,6 @@ def _clock(draw, *shapes):
     draw.note(f"time in {time}")
     if draw.shape.live and any(x.timed for x in shapes) and any(x.endless for x in shapes):
         draw.note("timed step after a timed step")
-    if any(shape.has_endless_table for shape in shapes):
-        draw.note("timed step after a lookup in an endless table")
     clock = Clock(time, lateness, draw.shape.live, idle, late, "")
     return clock._replace(options=f", lateness={clock.length(lateness)}{options}")
 
@@ -160,7 +158,6 @@ def stateful_map_by_time(draw):
     def meaning(flow):
         flow = clock.on_time(flow)
         watermark = clock.watermark(flow)
-        oracle.note_records_at(watermark, flow, clock.lateness)
         reached = [item for item in flow.items if seconds(item.record) <= watermark]
         flow = flow.of(sorted(reached, key=lambda item: seconds(item.record)))
         return oracle.stateful_map(flow, function(key), function(step), diverted, ttl or math.inf)
