@@ -274,6 +274,16 @@ SubscriberAgent.push_failed       pubsub.subscribers:SubscriberAgent._push_faile
 SubscriberAgent.push_next         pubsub.subscribers:SubscriberAgent._push_next                   _push_next
 SubscriberAgent.pushed            pubsub.subscribers:SubscriberAgent._pushed                      _pushed
 
+# Statuses and reports, which users may keep in a vat
+Status                            vats.status:Status                                              vats.status:Status
+HostInfo                          vats.status:HostInfo                                            vats.status:HostInfo
+Waiting                           vats.status:Waiting                                             vats.status:Waiting
+JobStatus                         flows.status.report:JobStatus                                   flows.status:JobStatus
+NodeStatus                        flows.status.report:NodeStatus                                  flows.status:NodeStatus
+WorkerStatus                      flows.status.report:WorkerStatus                                flows.status:WorkerStatus
+JobReport                         streams.running.report:JobReport                                streams.report:JobReport
+StageReport                       streams.running.report:StageReport                              streams.report:StageReport
+
 # Users' classes inside collections
 class_of_job                      shipping.codec:_class_of_job                                    base.shipping:_class_of_job
 cache_again                       shipping.codec:_cache_again                                     base.shipping:_cache_again
@@ -310,8 +320,8 @@ _OLD_FIELDS: dict[str, dict[str, str | None]] = {
 """By stored name: today's name for each attribute that a release stored under another, or None if
 it is gone. The class must derive from `stored.HasOldFields`."""
 
-# We never store what follows, but users may have pickled it: statuses, collectors, sources, sinks
-# and streams. It is pickled by its path, so each path that a release had must still lead to it.
+# We never store what follows, but users may have pickled it: collectors, sources, sinks and
+# streams. It is pickled by its path, so each path that a release had must still lead to it.
 _OLD_MODULES = {
     "base.locations": "base.system.locations",
     "base.postgres": "base.system.postgres",
@@ -345,9 +355,6 @@ _OLD_PATHS = {
     "connectors.files:FileSource": "connectors.files.finding:FileSource",
     "connectors.kafka.client:Settings": "connectors.kafka.client:KafkaSettings",
     "flows.layout:Deploying": "flows.context:Deploying",
-    "flows.status:JobStatus": "flows.status.report:JobStatus",
-    "flows.status:NodeStatus": "flows.status.report:NodeStatus",
-    "flows.status:WorkerStatus": "flows.status.report:WorkerStatus",
     "flows.strategy:deal": "flows.routing:deal",
     "flows.strategy:scatter": "flows.routing:scatter",
     "programs.graph:Dataflow": "programs.compiled:Dataflow",

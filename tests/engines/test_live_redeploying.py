@@ -1,5 +1,7 @@
 """A live job that is started again keeps its state, or is refused with a way out."""
 
+import re
+
 import pytest
 from live_jobs import Feed, count, on, same, written
 from servers import eventually
@@ -8,6 +10,7 @@ import anabranch as ab
 from anabranch import collectors as c
 from anabranch import engines, sinks
 from anabranch import strategies as s
+from anabranch.testing import Collected, Simulator
 
 
 @pytest.fixture
@@ -57,6 +60,49 @@ def test_a_second_unnamed_skip_does_not_take_the_count_of_the_first(run):
     with pytest.raises(ab.UsageError, match="has no name"):
         run(lambda x: x.skip(1).skip(2), 6)
     assert run(lambda x: x.skip(1, name="new").skip(2, name="skip"), 6) == [2, 4, 5]
+
+
+@pytest.mark.parametrize("step", ["skip", "limit"])
+def test_a_new_name_does_not_reset_a_count(run, step):
+    run(lambda x: getattr(x, step)(4), 3)
+    with pytest.raises(ab.UsageError, match=f"pass name='{step}' there"):
+        run(lambda x: getattr(x, step)(4, name="new"), 6)
+    wanted = {"skip": [4, 5], "limit": [0, 1, 2, 3]}[step]
+    assert run(lambda x: getattr(x, step)(4, name=step), 6) == wanted
+
+
+def test_removing_a_limit_that_was_reached_says_what_is_not_read_again(run, caplog):
+    run(lambda x: x.limit(2), 3)
+    assert run(same, 6)[-3:] == [3, 4, 5]
+    assert "beyond the old limit are not read again" in caplog.text
+
+
+def test_a_count_stays_with_the_one_reader_of_files_that_were_followed(tmp_path):
+    (tmp_path / "in").write_text("1\n2\n")
+
+    def start(follow):
+        live = engines.Live(tmp_path / "store", hosts=0, readers=2)
+        lines = ab.read_jsonl(tmp_path / "in", follow=follow).with_engine(live)
+        return lines.skip(1).start(sinks.jsonl(tmp_path / "out"))
+
+    with start(True):
+        eventually(lambda: written(tmp_path / "out"), 20)
+    with start(False) as job:
+        job.wait()
+    assert written(tmp_path / "out") == [2]
+
+
+def test_dropping_a_node_counts_the_records_that_were_on_their_way_to_it():
+    with Simulator(1, hosts=2, faults=False) as sim:
+        numbers, out = on(sim, ab.stream(range(3000), partitions=1)), Collected()
+        job = keyed(numbers, 2).start(out)
+        while not job.status().nodes["keyed"].backlog:
+            sim.advance(0.0005)
+        sim.restart()
+        numbers.start(out, drop=["keyed"]).wait()
+        lost = [int(n.replace(",", "")) for n in re.findall(r"lost ([\d,]+) rec", str(sim.log))]
+        assert 0 < sum(lost) == 3000 - len(out.records)
+        sim.log.clear()
 
 
 def test_raising_a_limit_that_was_reached_says_what_is_not_read_again(run, caplog):
@@ -144,6 +190,16 @@ def test_the_sides_of_a_join_cannot_change_places(tmp_path):
     join("a", "b")
     with pytest.raises(ab.UsageError, match="in another order"):
         join("b", "a")
+
+
+def test_two_filters_of_one_input_cannot_change_sides(run):
+    def join(left, right):
+        others = ab.stream([0, 1, 2]).filter(right)
+        return lambda x: x.filter(left).join(others, type, type, name="join")
+
+    run(join(same, double), 3)
+    with pytest.raises(ab.UsageError, match="in another order"):
+        run(join(double, same), 3)
 
 
 @pytest.mark.parametrize("follows", [(True, False, True), (False, True, False)])

@@ -48,6 +48,17 @@ def test_a_branch_waits_for_its_table(sim, step, tmp_path):
     assert (tmp_path / "o.txt").read_text() == "(2999, 2999)\n"
 
 
+@pytest.mark.parametrize("engine", ["inline", "local"])
+def test_a_branch_that_changes_its_records_leaves_the_main_stream_alone(engine, tmp_path):
+    def mark(record):
+        record.append("seen")
+        return record
+
+    lists = ab.stream([1]).with_engine(engine).map(lambda n: [n])
+    teed = lists.tee(sinks.jsonl(tmp_path / "o.jsonl"), through=lambda branch: branch.map(mark))
+    assert teed.to_list() == [[1]]
+
+
 def test_a_window_does_not_wait_for_a_lookups_table(sim):
     rows, out = on(sim, Feed([1, 100])).lookup(ab.read(Feed([1])), same, same), Collected()
     windows = rows.window(ab.tumbling(seconds=10), time=lambda pair: pair[0])

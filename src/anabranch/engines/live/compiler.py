@@ -153,6 +153,9 @@ class Compiler:
             entries = self._node(Unreadable(head.label), head.label, [node["unreadable"]])
             self._divert(on_error, head.label).append(entries)
         single = readers == 1 or (readers is None and not source.spreads)
+        stored = self._history.layouts.get(node.name)
+        if stored is not None and stored.readers:  # their number cannot change
+            single = len(stored.readers) == 1
         endless = source.endless is not False
         return CompiledPart((node,), (node.name,), endless, single, single)
 
@@ -277,10 +280,22 @@ class Compiler:
         """Format 1 led several workers' records through one node before `skip` or `limit`. A job
         that has that node keeps it, since records may be on their way to it."""
         stored = self._history.node(self.flow.next_name("identity"), part.sources)
-        if part.single or stored is None or stored.strategy != "Single":
+        if stored is None or stored.strategy != "Single":
             return part
+        senders = self._senders([node.name for node in part.ends])
+        if part.single and senders != self._history.senders(stored.before):
+            return part  # the node belongs to a later step
         node = self._node(Identity(), label, self._fused(part).ends, strategy=Single())
         return part._replace(ends=(node,), steps=(), single=True)
+
+    def _senders(self, names: list[str]) -> set[str]:
+        """Give the nearest sources and nodes with workers, from these nodes upwards."""
+        found = set()
+        for name in names:
+            spec = self.flow.specs[name]
+            before = [link.source for link in self.flow.links if link.target == name]
+            found |= {name} if spec.source or spec.strategy.roles else self._senders(before)
+        return found
 
     def _join(self, left: CompiledPart, step: plan.JoinStep, right: CompiledPart) -> CompiledPart:
         if isinstance(step, plan.TimedJoinStep):
@@ -389,7 +404,10 @@ def _identity_of(
 ) -> tuple[tuple[Any, ...], list[Any]]:
     """Give a node's `functions` and `state_parts`."""
     functions = tuple(value for value in vars(step).values() if callable(value))
-    parts: list[Any] = [frozenset(part.sources) for part in inputs] if len(inputs) > 1 else []
+    parts: list[Any] = []
+    if len(inputs) > 1:  # the sides of a join are known by their sources, and their last steps
+        parts += [frozenset(part.sources) for part in inputs]
+        parts += [tuple(step.function for step in part.steps) or n for n, part in enumerate(inputs)]
     if isinstance(step, plan.CollectStep | plan.WindowedStep):
         parts = [*step.collector.state_parts()]
     if isinstance(step, plan.CollectStep) and isinstance(step.collector, ByKeyCollector):

@@ -41,6 +41,14 @@ class History:
             return self.layouts[name]
         return None
 
+    def senders(self, names: list[str]) -> set[str]:
+        """Give the nearest sources and nodes with workers, from these stored nodes upwards."""
+        found = set()
+        for name in names:
+            layout = self.layouts[name]
+            found |= {name} if layout.readers or layout.roles else self.senders(layout.before)
+        return found
+
     def _sources_of(self, name: str) -> frozenset[str]:
         layout = self.layouts[name]
         if layout.end == "source":

@@ -17,15 +17,28 @@ def check_nodes(plan: NodePlan, new: Layouts, old: Layouts, drop: set[str]) -> N
     for name, layout in old.items():
         if name in plan and layout.has_state:
             _check_state(plan[name], new[name], layout)
-        elif layout.lasting and name not in drop:
-            others = [str(plan[n]) for n in plan if n not in old and new[n].lasting]
-            hint = f"If it is now {' or '.join(others)}, pass name={name!r} there. " * bool(others)
-            raise UsageError(
-                f"The stored job has a node {name!r}, with state, and this workflow has none.\n"
-                f"{hint}To delete its state, pass drop=[{name!r}] to deploy or start."
-            )
+        elif name not in plan and name not in drop:
+            _check_gone(name, layout, [plan[n] for n in plan if n not in old], new)
     for kind in dict.fromkeys(layout.kind for layout in new.values()):
         _check_unnamed(plan, _unnamed(new, kind), _unnamed(old, kind))
+
+
+def _check_gone(name: str, old: Layout, added: list[NodeSpec], new: Layouts) -> None:
+    """A `skip` or `limit` without a worker may go, unless it seems only to have a new name."""
+    if old.lasting:
+        others = [spec for spec in added if new[spec.name].lasting]
+    elif old.counted_by or (old.identity is None and old.kind == "skip"):
+        others = [spec for spec in added if spec.counted_by and spec.kind == old.kind]
+    else:
+        return
+    if old.lasting or others:
+        naming = f"call .named({name!r}) on its stream, or " * (old.end == "source")
+        hint = f"If it is now {' or '.join(map(str, others))}, {naming}pass name={name!r} there. "
+        raise UsageError(
+            f"The stored job has a node {name!r}, with state, and this workflow has none.\n"
+            f"{hint if others else ''}To delete its state, and any records on their way to it, "
+            f"pass drop=[{name!r}] to deploy or start."
+        )
 
 
 def _check_state(spec: NodeSpec, new: Layout, old: Layout) -> None:
@@ -50,7 +63,8 @@ def _check_state(spec: NodeSpec, new: Layout, old: Layout) -> None:
         return
     raise UsageError(
         f"The {spec} {problem}.\nDeploy it as it was; or to start it afresh, give it a new name, "
-        f"and pass drop=[{spec.name!r}] to deploy or start."
+        f"and pass drop=[{spec.name!r}] to deploy or start. That also deletes any records on their "
+        "way to it, so stop the job cleanly first."
     )
 
 

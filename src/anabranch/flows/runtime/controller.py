@@ -81,6 +81,8 @@ class JobController(HasOldFields):
                     cls, self._job, node, worker, state, host=slot
                 )
         for node, old in self._layouts.items():
+            if old.counted_by and node in self._had_enough:
+                self._warn_of_lifted_limit(node, old, layouts.get(node))
             kept = (*layouts[node].workers, *layouts[node].readers) if node in layouts else ()
             moves = node in layouts and not old.stateless
             self._retiring += [
@@ -93,6 +95,15 @@ class JobController(HasOldFields):
         self._finished_at = {n: at for n, at in self._finished_at.items() if n in layouts}
         self._next_worker, self._deployments = next_worker, self._deployments + 1
         return self.stored()
+
+    def _warn_of_lifted_limit(self, node: str, old: Layout, new: Layout | None) -> None:
+        if new is None or new.shape != old.shape:
+            del self._had_enough[node]
+            text = (
+                f"The job {self._job!r} had reached its limit {node!r}, which has now changed or "
+                "gone. Records that it read beyond the old limit are not read again."
+            )
+            thread.scope.notify(logging.WARNING, text)
 
     def start(self) -> None:
         """Begin a run, once the last has drained."""
@@ -167,13 +178,6 @@ class JobController(HasOldFields):
         for node, shape in list(self._had_enough.items()):
             if node in layouts and layouts[node].shape == shape:
                 self.enough(node)
-            elif node in layouts and layouts[node].counted_by:
-                del self._had_enough[node]
-                text = (
-                    f"The job {self._job!r} had reached its limit {node!r}, and goes on with a new "
-                    "one. Records that it read beyond the old limit are not read again."
-                )
-                thread.scope.notify(logging.WARNING, text)
         for node, layout in layouts.items():
             for ref in self._find(layout.workers):
                 ref.start(self._marks.reached.get(node, (NEVER,))[0])

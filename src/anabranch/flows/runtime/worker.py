@@ -1,6 +1,7 @@
 """The vat behind each worker of a strategy. It holds names and state; the code is supplied."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -44,6 +45,8 @@ class WorkerVat(WorkerState):
     def process(self, port: str, records: list[Any], origin: Hashable) -> Promise[Any] | None:
         self.counters.add(self.node, "processed", len(records))
         self.counters.add(self.node, "load", len(records))
+        if self.node not in self._supply().nodes:
+            self.counters.add(self.node, "dropped", len(records))
         return self._hook("process", port, Batch(records, port), origin=origin)
 
     def look_up(self, key: Any, default: Any) -> Any:
@@ -79,6 +82,13 @@ class WorkerVat(WorkerState):
 
     def retire(self, rescale: bool) -> Promise[list[NodeCounts | Any]]:
         """Hand the state to the node's new workers. Give the counts, which outlive this one."""
+        if dropped := self.counters.counts.pop((self.node, "dropped"), 0):
+            text = (
+                f"The job {self.job!r} has lost {dropped:,} records that were on their way to a "
+                f"worker of {self.node!r} when drop= deleted that node. To lose none, start the "
+                "job as it was and stop it, before you drop a node."
+            )
+            thread.scope.notify(logging.WARNING, text)
         moved = self._hook("rescale", None, keep=False) if rescale else None
         return verbs.gather([self.counters.counts, moved])
 

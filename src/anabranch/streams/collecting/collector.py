@@ -85,7 +85,7 @@ class Collector(Generic[T, R]):
 
     def state_parts(self) -> list[tuple[Any, ...]]:
         """Say what each part of its state is for, by names and functions, in their order."""
-        return [(getattr(self, "_accumulator", None),)]
+        return [(self.name, getattr(self, "_accumulator", None))]
 
     def start(self) -> Any:
         return self._supplier()
@@ -146,7 +146,7 @@ class ByKeyCollector(Collector[T, dict[K, V]]):
         return f"{self.name}({self.downstream.shape})"
 
     def state_parts(self) -> list[tuple[Any, ...]]:
-        return self.downstream.state_parts()
+        return [(self.name, *part) for part in self.downstream.state_parts()]
 
     def start(self) -> dict[Any, Any]:
         return {}

@@ -31,7 +31,7 @@ from anabranch.streams.planning.handoff import ThroughClient, ThroughFiles, nego
 from anabranch.streams.planning.lowering import divert_checks, lowered
 from anabranch.streams.planning.pieces import EngineSource
 from anabranch.streams.planning.stages import Feed, Stage, StageEnd, StageRunner
-from anabranch.streams.planning.tee import Branch, Fork
+from anabranch.streams.planning.tee import Branch, Fork, own_copy
 from anabranch.streams.planning.whole_plans import PlanEngine, QueryFeed, Segment, segments
 from anabranch.streams.registry import resolve, resolve_choice
 from anabranch.streams.sink_output import SinkOutput
@@ -201,7 +201,10 @@ def delivered(flow: Flow, label: Label) -> list[Stage]:
 
 def _teed(flow: Flow, step: plan.TeeStep) -> Flow:
     fork = Fork(step.label, flow.end(StageEnd(step.label, "keep for two branches", outlets.Keep)))
-    branch = _flow(step.branch._replace(source=Branch(fork, flow.engine)), flow.engine)
+    steps = step.branch.steps
+    if steps and flow.engine.in_process:  # nothing is pickled, so both would get the same objects
+        steps = (plan.MapStep(Label("", step.label.line), own_copy), *steps)
+    branch = _flow(step.branch._replace(source=Branch(fork, flow.engine), steps=steps), flow.engine)
     stages, perform = writing(branch, step.label, step.sink)
     fork.attach(stages, lambda job: perform(job, job.side_output(step.sink)))
     return Flow.of(flow.engine, fork)

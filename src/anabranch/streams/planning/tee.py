@@ -1,5 +1,6 @@
 """Feed two branches of a batch job from the same kept blocks."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,14 @@ from anabranch.streams.planning.exchanges import BlockingExchange
 from anabranch.streams.planning.pieces import EngineSource
 from anabranch.streams.planning.stages import Assignment, Feed, Stage, StageRunner, Wave
 from anabranch.streams.tasks import inlets
+
+
+def own_copy(record: Any) -> Any:
+    """A record that cannot be copied, such as an open file, is shared."""
+    try:
+        return copy.deepcopy(record)
+    except (TypeError, copy.Error):
+        return record
 
 
 class Branch(EngineSource):
