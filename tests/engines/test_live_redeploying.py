@@ -10,7 +10,7 @@ import anabranch as ab
 from anabranch import collectors as c
 from anabranch import engines, sinks
 from anabranch import strategies as s
-from anabranch.testing import Collected, Simulator
+from anabranch.testing import Collected
 
 
 @pytest.fixture
@@ -92,17 +92,17 @@ def test_a_count_stays_with_the_one_reader_of_files_that_were_followed(tmp_path)
     assert written(tmp_path / "out") == [2]
 
 
-def test_dropping_a_node_counts_the_records_that_were_on_their_way_to_it():
-    with Simulator(1, hosts=2, faults=False) as sim:
-        numbers, out = on(sim, ab.stream(range(3000), partitions=1)), Collected()
-        job = keyed(numbers, 2).start(out)
-        while not job.status().nodes["keyed"].backlog:
-            sim.advance(0.0005)
-        sim.restart()
-        numbers.start(out, drop=["keyed"]).wait()
-        lost = [int(n.replace(",", "")) for n in re.findall(r"lost ([\d,]+) rec", str(sim.log))]
-        assert 0 < sum(lost) == 3000 - len(out.records)
-        sim.log.clear()
+def test_dropping_a_node_counts_the_records_that_were_on_their_way_to_it(tmp_path, caplog):
+    def fail(state, record):
+        raise ValueError
+
+    with ab.Cluster(tmp_path / "store", hosts=0) as cluster:
+        numbers, out = on(cluster, ab.stream(range(50), partitions=1)), Collected()
+        with pytest.raises(ValueError):
+            numbers.stateful_map(bool, fail, initial=int, name="gone").start(out).wait()
+        numbers.start(out, drop=["gone"]).wait()
+    lost = map(int, re.findall(r"has lost (\d+) records", caplog.text))
+    assert 0 < sum(lost) == 50 - len(out.records)
 
 
 def test_raising_a_limit_that_was_reached_says_what_is_not_read_again(run, caplog):

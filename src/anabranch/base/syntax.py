@@ -70,7 +70,7 @@ def _definitions(source: str) -> dict[tuple[str, int], list[_Definition]]:
     """By name and first line, outer ones before those inside them."""
     found: dict[tuple[str, int], list[_Definition]] = {}
     try:
-        tree = ast.parse(source)
+        tree = _parse(source)
     except (SyntaxError, ValueError):  # the file has changed since it was imported
         return found
     for node in ast.walk(tree):
@@ -80,6 +80,14 @@ def _definitions(source: str) -> dict[tuple[str, int], list[_Definition]]:
             first_line = min(part.lineno for part in (node, *node.decorator_list))
             found.setdefault((node.name, first_line), []).append(node)
     return found
+
+
+def _parse(source: str) -> ast.Module:
+    """Python 3.11 fails if a finalizer or another thread parses something meanwhile."""
+    for _ in range(5):
+        with contextlib.suppress(SystemError):
+            return ast.parse(source)
+    return ast.parse(source)
 
 
 def _is_compiled_from(code: types.CodeType, node: Any) -> bool:

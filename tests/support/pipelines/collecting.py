@@ -179,7 +179,6 @@ def one_of_each(draw, needs):
 
 def _together(draw, parts):
     if draw.chance(0.3):
-        draw.note("all_of without names")
         code = ", ".join(part.code for part in parts.values())
         return Collector(f"c.all_of({code})", lambda rs: [p.meaning(rs) for p in parts.values()])
     code = ", ".join(f"{name}={part.code}" for name, part in parts.items())

@@ -49,22 +49,3 @@ def ttl_and_divert(case, notes):
 def readers_gain_follow(case, notes):
     """Files that several readers have read cannot be followed."""
     return case.gains_follow and (case.readers or 1) > 1 and "followed files" in notes
-
-
-@rule
-def count_with_readers_loses_follow(case, notes):
-    """Once the files are not followed, the count would move to a worker, so the job is refused."""
-    return (case.readers or 1) > 1 and {"followed files", "skip or limit"} <= notes
-
-
-@rule
-def inline_branch_shares_records(case, notes):
-    """On the inline engine, a branch of tee changes the records of the main stream."""
-    return {"inline", "records changed in a branch"} <= notes
-
-
-@rule
-def edited_part_taken_for_reordered(case, notes):
-    """Parts that share a function seem to have changed places when each is edited in turn."""
-    edits = {edit.name for edit in case.edits}
-    return "all_of without names" in notes and "function_bodies" in edits

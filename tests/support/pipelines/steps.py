@@ -27,8 +27,6 @@ def map_(draw):
     plain, records = draw.pick(("renumber", "tuples"), ("renumber_in_place", "lists"))
     if draw.shape.records == "any":  # it may share a part with another record
         plain, records = "renumber", "tuples"
-    if plain == "renumber_in_place" and draw.shape.records == "lists" and draw.shape.in_branch:
-        draw.note("records changed in a branch")
     change, on_error, diverted = draw.divert(plain)
     return Step(
         f".map({change}{on_error})",
@@ -87,7 +85,6 @@ def call(draw):
 
 def _by_position(draw, code, meaning, shape):
     """Where the order is chance, so is which records pass, and only their number is compared."""
-    draw.note("skip or limit")
     if draw.shape.order == "all":
         return Step(code, meaning, shape)
     return Step(
@@ -154,8 +151,6 @@ def with_engine(draw):
     if draw.case.target != "inline" and draw.chance(0.3):
         engine = draw.pick('"local"', 'engines.Auto(["inline", "local"])')
     live = "Live" in engine
-    if "inline" in engine:
-        draw.note("inline")
     return Step(f".with_engine({engine})", lambda flow: flow, draw.shape.but(live=live))
 
 

@@ -345,7 +345,7 @@ class Compiler:
         if on_error := getattr(step, "on_error", None):
             self._divert(on_error, step.label).append(node[on_error.id])
         spec = self.flow.specs[node.name]
-        spec.functions, spec.state_parts = _identity_of(step, parts)
+        spec.functions, spec.state_parts = _identity_of(step, self._sides(parts, inputs))
         first, roles = parts[0], spec.strategy.roles
         return CompiledPart(
             ends=(node["out"],),
@@ -355,6 +355,17 @@ class Compiler:
             in_reader=first.in_reader and not roles,
             in_branch=first.in_branch,
         )
+
+    def _sides(self, parts: Sequence[CompiledPart], inputs: list[tuple[Node, ...]]) -> list[Any]:
+        """Say what tells the sides of a join apart: their sources, and their last steps."""
+        if len(parts) < 2:
+            return []
+        sides: list[Any] = [frozenset(part.sources) for part in parts]
+        for index, ends in enumerate(inputs):
+            last = self.flow.specs[ends[0].name].operation
+            is_chain = isinstance(last, Chain)
+            sides.append(tuple(step.function for step in last.steps) if is_chain else index)
+        return sides
 
     def _fused(self, part: CompiledPart, label: Label | None = None, **ending: Any) -> CompiledPart:
         if not part.steps and not ending:
@@ -399,15 +410,10 @@ class Compiler:
         return output.ends
 
 
-def _identity_of(
-    step: plan.Step, inputs: Sequence[CompiledPart]
-) -> tuple[tuple[Any, ...], list[Any]]:
+def _identity_of(step: plan.Step, sides: list[Any]) -> tuple[tuple[Any, ...], list[Any]]:
     """Give a node's `functions` and `state_parts`."""
     functions = tuple(value for value in vars(step).values() if callable(value))
-    parts: list[Any] = []
-    if len(inputs) > 1:  # the sides of a join are known by their sources, and their last steps
-        parts += [frozenset(part.sources) for part in inputs]
-        parts += [tuple(step.function for step in part.steps) or n for n, part in enumerate(inputs)]
+    parts: list[Any] = sides
     if isinstance(step, plan.CollectStep | plan.WindowedStep):
         parts = [*step.collector.state_parts()]
     if isinstance(step, plan.CollectStep) and isinstance(step.collector, ByKeyCollector):
