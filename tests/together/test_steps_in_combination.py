@@ -59,6 +59,16 @@ def test_a_branch_that_changes_its_records_leaves_the_main_stream_alone(engine, 
     assert teed.to_list() == [[1]]
 
 
+def test_concat_waits_for_a_limit_of_endless_input(sim):
+    feed, out = Feed([1]), Collected()
+    job = on(sim, feed).limit(2).concat(ab.stream([9])).start(out)
+    sim.advance(3)
+    assert out.records == [1]
+    feed.lists[0] += [2, 3]
+    job.wait(30)
+    assert out.records == [1, 2, 9]
+
+
 def test_a_window_does_not_wait_for_a_lookups_table(sim):
     rows, out = on(sim, Feed([1, 100])).lookup(ab.read(Feed([1])), same, same), Collected()
     windows = rows.window(ab.tumbling(seconds=10), time=lambda pair: pair[0])

@@ -44,6 +44,8 @@ class NodeSpec:
 
     tables: tuple[str, ...] = ()
     """Inputs whose records cause no output, so that no watermark after it waits for them."""
+    ends_sources: bool = False
+    """Whether it makes endless input bounded, so that others can wait for its end."""
     keeps_order: bool = False
     """Whether it has one worker and one sender, so that passing it reorders nothing."""
     functions: tuple[Any, ...] = ()

@@ -67,7 +67,8 @@ def awaited_nodes(plan: NodePlan, names: Iterable[str]) -> list[tuple[str, bool]
     """Give (node, whether it is endless) for all that must be ready before those nodes are."""
     awaited = []
     for name in names:
-        source, before = plan[name].source, awaited_nodes(plan, upstream(plan, name))
+        source = plan[name].source
+        before = [] if plan[name].ends_sources else awaited_nodes(plan, upstream(plan, name))
         endless = source is not None and source.endless is not False
         awaited += before if any(flag for _, flag in before) else [(name, endless)]
     return awaited

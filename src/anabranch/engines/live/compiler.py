@@ -266,6 +266,7 @@ class Compiler:
             early = EarlyLimit(name, step.count, limit.ends_sources)
             part = self._fused(part, step.label, limit=early)
         part = self._counted(limit, step, part)
+        self.flow.specs[name].ends_sources = limit.ends_sources
         return part._replace(endless=part.endless and part.in_branch)
 
     def _counted(self, operation: Operation, step: plan.Step, part: CompiledPart) -> CompiledPart:
