@@ -152,7 +152,7 @@ def test_waits_outlast_a_restart_of_postgres_and_health_tells_of_it(postgres, sc
         pay_around(cluster, [cluster.spawn(Account, n, 0) for n in range(5)], outage, rounds=1)
         ab.wait(cluster.spawn(Counter).add())
         eventually(lambda: fetch(monitor, "health")[0] == 200)
-        eventually(place_of(schema).word)
+        eventually(place_of(schema).owner_info)
         with pytest.raises(ab.StoreInUseError):
             ab.Cluster(schema)
 
