@@ -68,7 +68,8 @@ def shorthand():
 class TimedEvents(keyed.Events):
     def batches(self, partition):
         return (
-            keyed.Batch(keyed.timed_events(start)) for start in keyed.starts(partition, self.count)
+            keyed.SourceBatch(keyed.timed_events(start))
+            for start in keyed.starts(partition, self.count)
         )
 
 

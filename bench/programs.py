@@ -24,7 +24,9 @@ RATINGS = Path(__file__).parents[2] / "shared/data/ratings/ratings.dat"
 class Users(keyed.Events):
     def batches(self, partition):
         for start in keyed.starts(partition, self.count):
-            yield keyed.Batch([i * 7919 % self.keys for i in range(start, start + keyed.BATCH)])
+            yield keyed.SourceBatch(
+                [i * 7919 % self.keys for i in range(start, start + keyed.BATCH)]
+            )
 
 
 class CountVisits(ab.Operation):
