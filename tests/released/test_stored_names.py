@@ -158,6 +158,8 @@ def later_release():
         patch.setitem(stored.names, row.name, row)
         patch.setitem(stored._by_path, row.path, row.name)
         patch.setitem(stored._found, row.name, Future)
+        patch.setattr(stored, "_modules", {*stored._modules, __name__})
+        patch.setattr(stored, "_reductions", {})
         yield
 
 

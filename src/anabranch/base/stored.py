@@ -36,8 +36,10 @@ class StoredName(NamedTuple):
 
 names: dict[str, StoredName] = {}
 _by_path: dict[str, str] = {}
+_modules: set[str] = set()
 _old_fields: dict[str, Mapping[str, str | None]] = {}
 _found: dict[str, Any] = {}
+_reductions: dict[Any, tuple[Any, ...]] = {}
 
 
 def install(
@@ -45,6 +47,7 @@ def install(
 ) -> None:
     for row in table:
         names[row.name], _by_path[row.path] = row, row.name
+        _modules.add(row.path.partition(":")[0])
     _old_fields.update(old_fields)
 
 
@@ -62,6 +65,8 @@ def find(name: str) -> Any:
 
 def name_of(thing: Any) -> str | None:
     """Give the stored name of one of our classes or functions, or None if it has none."""
+    if thing.__module__ not in _modules:
+        return None
     name = _by_path.get(f"{thing.__module__}:{thing.__qualname__}")
     # A user's decorator copies the module and the name of the function that it wraps.
     return name if name is not None and find(name) is thing else None
@@ -69,8 +74,13 @@ def name_of(thing: Any) -> str | None:
 
 def reduce(thing: Any) -> Any:
     """For a pickler's `reducer_override`, given something that is `PICKLED_BY_NAME`."""
-    name = name_of(thing)
-    return NotImplemented if name is None else (find, (name,))
+    if thing.__module__ not in _modules:  # as most are; this runs for every message
+        return NotImplemented
+    if thing not in _reductions:
+        if (name := name_of(thing)) is None:
+            return NotImplemented
+        _reductions[thing] = find, (name,)
+    return _reductions[thing]
 
 
 def spellings(name: str) -> tuple[str, str]:
