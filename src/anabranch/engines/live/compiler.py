@@ -270,10 +270,13 @@ class Compiler:
         return part._replace(endless=part.endless and part.in_branch)
 
     def _counted(self, operation: Operation, step: plan.Step, part: CompiledPart) -> CompiledPart:
-        strategy = counting.Counting(own_worker=not part.in_reader)
+        name = step.name or self.flow.next_name(_KINDS[type(operation)])
+        stored = self._history.layouts.get(name)
+        own_worker = not part.in_reader or bool(stored and stored.counted_by and stored.workers)
+        strategy = counting.Counting(own_worker)
         counted = self._stateful(operation, replace(step, strategy=strategy), part)
-        spec = self.flow.specs[counted.ends[0].name]
-        spec.counted_by = "its source's reader" if part.in_reader else "a worker of its own"
+        spec = self.flow.specs[name]
+        spec.counted_by = "a worker of its own" if own_worker else "its source's reader"
         spec.keeps_order = part.single
         return counted
 
