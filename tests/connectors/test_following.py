@@ -50,6 +50,7 @@ def tail(tmp_path, request, monkeypatch):
     tailer.pause()
 
 
+@pytest.mark.slow
 def test_new_files_and_half_written_lines(tail):
     tail.follow("*.log")
     eventually(lambda: "matches no file yet" in (tail.start().status().error or ""))
@@ -64,6 +65,7 @@ def test_new_files_and_half_written_lines(tail):
     assert tail.has("one", "new", "two €", "half", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["app.log", "app.log*"])
 def test_rotation_by_rename(tail, tmp_path, pattern):
     tail.follow(pattern)
@@ -80,6 +82,7 @@ def test_rotation_by_rename(tail, tmp_path, pattern):
     assert tail.has("same", "old", "same", "new", "straggler", "newest")
 
 
+@pytest.mark.slow
 def test_a_rotated_file_gives_up_its_unfinished_line(tail, tmp_path):
     tail.follow("app.log")
     tail.add("app.log", "a\nb")
@@ -135,6 +138,7 @@ def test_lines_that_end_in_cr_alone_do_not_wait(tail, tmp_path, read, lines):
         assert tail.has(*read(tmp_path / "in/mac").with_engine("inline"))
 
 
+@pytest.mark.slow
 def test_an_lf_that_comes_after_its_cr_is_not_another_line(tail):
     tail.follow("in.jsonl", ab.read_jsonl)
     tail.add("in.jsonl", "1\r")
@@ -159,6 +163,7 @@ def test_a_csv_header_may_come_after_the_first_look(tmp_path, above, skip_rows, 
     assert found == [{"id": "1", "t": "a"}, {"id": "2", "t": "b"}]
 
 
+@pytest.mark.slow
 def test_a_bad_line_pauses_the_job_until_it_is_diverted(tail, tmp_path):
     tail.follow("in.jsonl", ab.read_jsonl)
     tail.add("in.jsonl", "1\n\n2\n")

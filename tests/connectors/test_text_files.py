@@ -27,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("inline")
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     text=st.text("a€\r\n\u2028\x0c", max_size=25),

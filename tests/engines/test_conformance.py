@@ -11,6 +11,7 @@ class TestInline(EngineSuite):
         return engines.Inline()
 
 
+@pytest.mark.slow
 class TestLocal(EngineSuite):
     def make_engine(self):
         return engines.Local(workers=2)

@@ -61,6 +61,7 @@ def test_a_polled_source_is_bounded_on_a_batch_engine():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_polled_source_gains_partitions_and_loses_nothing(seed):
     feed, out = Feed(list(range(30))), Collected()
@@ -98,6 +99,7 @@ def test_state_is_read_by_key_and_survives_a_restart(tmp_path):
     ab.Cluster(tmp_path / "state", hosts=0).close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_history_comes_before_its_tail(seed):
     out = Collected()
@@ -171,6 +173,7 @@ def test_a_failed_batch_job_leaves_no_tee(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_batch_stage_feeds_a_job_once_across_a_pause(tmp_path):
     def run(step):
         words = (
@@ -236,6 +239,7 @@ def test_a_bad_record_pauses_the_job_or_is_diverted_once(tmp_path, seed):
     assert sorted(str(entry["record"]) for entry in written(tmp_path / "bad")) == ["0", "x", "y"]
 
 
+@pytest.mark.slow
 def test_a_record_that_kills_its_host_pauses_an_endless_job(tmp_path):
     (tmp_path / "in").write_text("1\n2\n")
     lines = ab.read_text(tmp_path / "in", follow=True).with_engine(
@@ -278,6 +282,7 @@ def test_another_thread_can_stop_a_job_that_is_waited_for(tmp_path):
     assert job.status().state == "stopped"
 
 
+@pytest.mark.slow
 def test_a_query_leaves_nothing_in_the_store(tmp_path, caplog):
     with ab.Cluster(tmp_path, hosts=2) as cluster, caplog.at_level(logging.ERROR):
         assert on(cluster, ab.stream("aba")).collect(c.frequencies()) == {"a": 2, "b": 1}

@@ -41,6 +41,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before, after", EDITS.values(), ids=EDITS)
 def test_skip_and_limit_keep_their_counts(run, before, after):
     assert run(lambda x: before(x).skip(7).limit(8), 5) == []
@@ -202,6 +203,7 @@ def test_two_filters_of_one_input_cannot_change_sides(run):
         run(join(double, same), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("follows", [(True, False, True), (False, True, False)])
 def test_repartition_goes_on_when_follow_changes(follows, tmp_path):
     for n, follow in enumerate(follows):
@@ -279,6 +281,7 @@ UNNAMED = """
 """
 
 
+@pytest.mark.slow
 def test_unnamed_steps_outlast_moved_lines(scripts):
     """tests/base/test_syntax.py shows that other versions of Python agree too."""
     scripts.run(UNNAMED, 3)

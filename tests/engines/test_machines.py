@@ -64,6 +64,7 @@ def test_the_store_makes_a_commit_once_and_only_for_the_present_life(new_store):
             tables.claim(0, client, 0)
 
 
+@pytest.mark.slow
 def test_long_names_and_keys_and_large_values(new_store):
     name = "".join(map(chr, random.Random(1).choices(range(0x10000, 0x20000), k=1000)))
     key, large = random.Random(1).randbytes(490).hex(), random.Random(1).randbytes(20_000_000)
@@ -220,6 +221,7 @@ def test_scaling_under_faults_keeps_calls_in_order(first):
             pay_around(sim, accounts, lambda n, seed=seed: sim.scale((n + seed) % 4 + 1), each=12)
 
 
+@pytest.mark.slow
 def test_scaling_moves_vats_while_they_are_called(new_store):
     with ab.Cluster(new_store, hosts=1) as cluster:
         accounts = [cluster.spawn(Account, n, 0) for n in range(6)]

@@ -30,6 +30,7 @@ def command(*arguments, fails=False):
     return done.stderr if fails else done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["inline", "local"])
 def test_wordcount(tmp_path, engine):
     (tmp_path / "a").write_text("b a \x1b[2J\nb")
@@ -38,6 +39,7 @@ def test_wordcount(tmp_path, engine):
     assert out.split() == ["3", "b", "2", "a", "1", r"\x1b[2J"]
 
 
+@pytest.mark.slow
 def test_an_error_of_ours_is_a_message(tmp_path):
     (tmp_path / "a").write_bytes(b"Sch\xf6n")
     message = command("example", "wordcount", tmp_path, fails=True)
@@ -47,6 +49,7 @@ def test_an_error_of_ours_is_a_message(tmp_path):
     assert "local" in command("example", "wordcount", tmp_path, "--engine", "nope", fails=True)
 
 
+@pytest.mark.slow
 def test_sample(tmp_path):
     (tmp_path / "a").write_text("\n".join(map(str, range(100))))
     one, other = (
@@ -69,6 +72,7 @@ def test_sampling_is_uniform_over_uneven_partitions():
     assert sum((seen[p] - runs / 45) ** 2 / (runs / 45) for p in pairs) < 78.7  # p = 0.001
 
 
+@pytest.mark.slow
 def test_pagerank_matches_ldbc(data):
     graphs = data / "graphs"
     out = command("example", "pagerank", graphs / "pr-dir-input", "--iterations", 14, "--top", 99)
@@ -90,6 +94,7 @@ def test_pagerank_equals_the_plain_loop():
     assert dict(pagerank(lines, 4)) == pytest.approx(ranks)
 
 
+@pytest.mark.slow
 def test_kmeans_finds_clusters(tmp_path):
     around = [(x + dx, y + dy) for x, y in [(0, 0), (50, 9)] for dx in (-1, 1) for dy in (-2, 2)]
     (tmp_path / "a").write_text("x,y,label\n" + "".join(f"{x},{y},z\n" for x, y in around))
@@ -104,6 +109,7 @@ def test_kmeans_finds_setosa(data):
     assert math.dist(list(first), [5.006, 3.428, 1.462, 0.246]) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "same_process"), [("inline", True), ("local", False)])
 def test_run_chooses_the_engine_and_passes_arguments(tmp_path, engine, same_process):
     (script := tmp_path / "job.py").write_text(
@@ -119,6 +125,7 @@ def test_sessions_are_the_same_as_a_backfill_and_live():
     assert live == f"live, while the log grew: {backfill.split()[1]} sessions, the same"
 
 
+@pytest.mark.slow
 def test_cards_without_servers():
     payments = cards.invent(3000)
     fast = [

@@ -121,6 +121,7 @@ def test_a_script_killed_again_and_again_writes_each_result_once(scripts):
     )
 
 
+@pytest.mark.slow
 def test_mended_code_takes_over_in_the_same_process(scripts):
     source = """
         import anabranch as ab

@@ -181,6 +181,7 @@ def test_timers_fire_at_the_end_of_input_and_leave_no_state(sim):
     assert ab.now() < 1_800_000_000 + 50
 
 
+@pytest.mark.slow
 def test_stopping_is_not_the_end_of_input_and_timers_move_with_their_keys():
     with Simulator(2, faults=False) as sim:
         records, out = [chr(97 + n % 26) for n in range(26_000)], Collected()
@@ -422,6 +423,7 @@ def crash_at_seven(n):
     return n
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "error", "text"),
     [
@@ -443,6 +445,7 @@ def test_no_kind_of_failure_loses_a_record(calm, function, error, text):
     assert job.status().nodes["first"].records_in == 20
 
 
+@pytest.mark.slow
 def test_a_bad_line_pauses_the_job_until_the_file_is_mended(sim, tmp_path):
     (file := tmp_path / "in.jsonl").write_text("1\n2\n{oops\n4\n")
     out = Collected()
@@ -479,6 +482,7 @@ def test_a_finished_job_emits_nothing_more_until_its_input_grows(sim):
     assert sim.status().vats == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "text"),
     [
@@ -618,6 +622,7 @@ def test_a_sink_replaces_nothing_unless_asked(calm, tmp_path):
     assert file.read_text() == "a\nb\nc\n"
 
 
+@pytest.mark.slow
 def test_a_sink_refuses_a_store_that_is_behind_it_and_a_file_that_was_cut(tmp_path):
     def run(store, count):
         with ab.Cluster(tmp_path / store, hosts=0) as cluster:

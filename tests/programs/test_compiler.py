@@ -84,6 +84,7 @@ def test_cuts_fall_only_where_the_place_changes(define, body, tasks):
     assert len(ab.compile(define(body, helper)).methods["f"].tasks) == tasks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "more"),
     [
@@ -288,6 +289,7 @@ def test_an_error_keeps_earlier_writes_and_the_users_lines():
         assert ab.wait(ab.gather([following, service.visits_of(2)])) == [0, 2]
 
 
+@pytest.mark.slow
 def test_the_pictures_show_tasks_variables_and_accesses(tmp_path, define):
     command = [
         sys.executable,

@@ -165,6 +165,7 @@ def test_redeploying_under_load_keeps_the_state(seed):
         assert ab.wait(service.note("hello"))[0] == 1
 
 
+@pytest.mark.slow
 def test_calls_that_were_cut_off_need_their_old_code():
     refused = 0
     for seed in range(6):

@@ -6,6 +6,7 @@ import io
 import json
 import os
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -59,6 +60,7 @@ def test_records_never_depend_on_where_a_file_is_split(tmp_path_factory, body, h
     assert outcome(read, path, size) == outcome(read, path, 1 << 20)
 
 
+@pytest.mark.slow
 @fuzz
 @given(
     st.lists(
@@ -104,6 +106,7 @@ bodies = st.one_of(
 )
 
 
+@pytest.mark.slow
 @fuzz
 @given(bodies, st.sampled_from([b"", b"application/json", b"application/x-www-form-urlencoded"]))
 def test_a_request_is_taken_or_refused_with_a_4xx(body, kind):

@@ -199,6 +199,7 @@ def test_it_is_shorter_than_the_papers_and_uses_only_the_public_api():
     assert set(re.findall(r"\bab\.(\w+)", text)) <= set(ab.__all__)
 
 
+@pytest.mark.slow
 def test_the_walk_through_prints_what_it_shows(tmp_path):
     page = (ROOT / "docs/pubsub.md").read_text()
     script, shown = (

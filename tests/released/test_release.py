@@ -6,6 +6,7 @@ Add to released/api.txt when there is more, and never change or remove a line of
 import inspect
 
 import public_api
+import pytest
 import typer.main
 from recordings import RELEASED
 
@@ -51,5 +52,6 @@ def test_nothing_that_was_offered_has_gone():
     )
 
 
+@pytest.mark.slow
 def test_the_reference_is_up_to_date():
     assert public_api.PAGE.read_text() == public_api.page(), "run tests/support/public_api.py"

@@ -45,6 +45,7 @@ def test_the_listing_is_up_to_date():
     )
 
 
+@pytest.mark.slow
 def test_every_method_that_may_be_a_callback_has_a_stored_name():
     unnamed = set()
     for cls in filter(inspect.isclass, map(stored.find, stored.names)):
@@ -66,6 +67,7 @@ def find_released(name):
     return pickle.loads(f"c{path}\n{top}\n.".encode()), method or None
 
 
+@pytest.mark.slow
 def test_what_a_release_stored_is_found_with_all_its_fields_and_methods():
     by_old_path = {row.format_1: name for name, row in stored.names.items()}
     for entry in RELEASED:

@@ -147,6 +147,7 @@ def test_a_script_needs_no_main_guard(scripts):
     )
 
 
+@pytest.mark.slow
 def test_ipython_runs_jobs_and_shows_their_errors(scripts):
     out = scripts.run(
         r"""
@@ -188,6 +189,7 @@ def test_classes_and_late_helpers_of_main(scripts):
     """)
 
 
+@pytest.mark.slow
 def test_a_collection_outlives_its_process(scripts):
     program = """
         import dataclasses, sys

@@ -251,6 +251,7 @@ def test_tpch_equals_duckdb(tpch, query, join):
     assert example("tpch", tpch, "--query", query, "--join", join) == expected
 
 
+@pytest.mark.slow
 def test_the_ads_example_gives_each_ads_rate():
     from anabranch.examples.ads import invent
 
@@ -261,6 +262,7 @@ def test_the_ads_example_gives_each_ads_rate():
     assert example("ads", "--users", 5000) == expected
 
 
+@pytest.mark.slow
 def test_the_groupings_example_gives_the_same_counts_under_each():
     counts = Counter((ROOT / "README.md").read_text().split())
     word, count = counts.most_common(1)[0]

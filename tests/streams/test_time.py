@@ -319,6 +319,7 @@ def test_windows_of_windows(seed):
     assert sorted(out.records) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ttl", [None, 6])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_key_sees_its_records_in_the_order_of_time(seed, ttl):

@@ -111,6 +111,7 @@ def test_shrinking_leaves_only_what_the_failure_needs():
     assert list(map(str.strip, methods[2].splitlines())) == ["z = 1", "i4 = 1", "self.p += i4"]
 
 
+@pytest.mark.slow
 def test_a_shrunk_failure_is_a_script_that_fails_alone(scripts):
     # These calls are said to commute, and do not: the service and the plain class then differ.
     source = program(f0=["z = 1", "self.s.add(k)", "self.c[k] += 1", "return self.c[k]"])

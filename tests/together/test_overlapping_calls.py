@@ -12,6 +12,7 @@ from random_programs.shrinking import shrink
 SEEDS = range(int(os.environ.get("PROGRAMS", "12")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS, ids="seed-{}".format)
 def test_overlapping_calls_agree_with_the_plain_class(seed, tmp_path):
     scenario = scenario_of(seed)

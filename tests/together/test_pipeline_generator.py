@@ -121,6 +121,7 @@ def wrong_filter(monkeypatch):
     monkeypatch.setitem(STEPS, "filter", entry)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("wrong_filter")
 @pytest.mark.parametrize(
     ("target", "error"), [("inline", "WrongOutputError"), ("simulator", "NoProgressError")]

@@ -22,6 +22,7 @@ def test_inline(runner):
     runner.check("inline", seeds(60))
 
 
+@pytest.mark.slow
 def test_local(runner):
     runner.check("local", seeds(10, share=0.5))
 
@@ -37,10 +38,12 @@ def test_live_joins_that_a_few_seeds_would_seldom_reach(runner, text):
         runner.check_case(generate_with("simulator", seed, text))
 
 
+@pytest.mark.slow
 def test_workflows_under_faults_stops_and_edits(runner):
     runner.check("workflow", seeds(2, share=0.2))
 
 
+@pytest.mark.slow
 def test_live_streams_on_hosts_that_are_killed(runner):
     runner.check("processes", seeds(1, share=0.02))
 

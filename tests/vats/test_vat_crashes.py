@@ -218,6 +218,7 @@ def test_a_cluster_works_on_after_ctrl_c(scripts, hosts):
     assert scripts.run(source, hosts, env=TESTS).split() == ["2", "4", "6"]
 
 
+@pytest.mark.slow
 def test_a_program_that_forgets_to_close_still_waits_for_its_calls(scripts):
     source = """
         import anabranch as ab

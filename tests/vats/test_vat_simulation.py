@@ -170,6 +170,7 @@ def crash(self):
     raise Crash
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_only_the_message_that_kills_its_host_is_given_up(seed):
     with Simulator(seed, hosts=1) as sim:

@@ -64,6 +64,7 @@ def test_commits_are_synced_in_wal_mode(store):
         assert query("PRAGMA journal_mode") + query("PRAGMA synchronous") == [("wal",), (2,)]
 
 
+@pytest.mark.slow
 def test_a_second_owner_is_refused_and_harms_nothing(either, scripts):
     with ab.Cluster(store := either, hosts=1) as cluster:
         if isinstance(store, str):
@@ -122,6 +123,7 @@ def test_a_flipped_bit_stops_only_its_own_vat(either, hosts):
         assert ab.wait(cluster.find("table").get("kept")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 2, 3])
 def test_a_lost_row_of_changes_is_noticed(either, lost):
     store = either
@@ -287,6 +289,7 @@ def test_status_names_a_host_whose_turn_runs_long(tmp_path):
         ab.wait(promise)
 
 
+@pytest.mark.slow
 def test_the_commands_refuse_what_is_not_a_store_and_replace_nothing(store, tmp_path):
     for arguments in (["status", tmp_path / "none"], ["backup", tmp_path / "none", tmp_path / "b"]):
         done = cli(*arguments)
@@ -295,6 +298,7 @@ def test_the_commands_refuse_what_is_not_a_store_and_replace_nothing(store, tmp_
     assert "not empty" in cli("backup", store, store).stderr
 
 
+@pytest.mark.slow
 def test_a_backup_of_a_running_store_is_one_moment_of_it(new_store, tmp_path):
     with ab.Cluster(new_store, hosts=2) as cluster:
         accounts = [cluster.spawn(Account, n, 1000, name=str(n)) for n in range(5)]

@@ -54,6 +54,7 @@ def test_a_script_needs_no_guard_and_its_classes_keep_their_identity(program):
     assert program(code, body) == ["once", "[4, 4]", "True", "no"]
 
 
+@pytest.mark.slow
 def test_state_is_found_after_the_project_moves(scripts, tmp_path_factory):
     (scripts.folder / "shop.py").write_text(
         "import enum, anabranch as ab\n"
@@ -197,6 +198,7 @@ def test_a_vat_wakes_when_its_class_is_defined(program):
     assert program("", body + COUNTER.format("Late") + "    print(ab.wait(answer))") == ["2"]
 
 
+@pytest.mark.slow
 def test_a_class_defined_anew_takes_effect_as_in_a_notebook(program):
     call = '    print(ab.wait(cluster.spawn(Cell, name="c").add()))\n'
     first = COUNTER.format("Cell")
@@ -222,6 +224,7 @@ def test_a_function_defined_anew_or_late_takes_effect_on_every_host(program):
     assert program(code, body) == ["1", "[2, 2]", "3"]
 
 
+@pytest.mark.slow
 def test_a_scripts_functions_share_their_globals_on_a_host(program):
     code = """
         POOL, CACHE = None, {}
@@ -240,6 +243,7 @@ def test_a_scripts_functions_share_their_globals_on_a_host(program):
     assert program(code, body) == ["connected {'a': 'connected'}"]
 
 
+@pytest.mark.slow
 def test_what_cannot_reach_the_hosts_is_named_before_any_work(scripts):
     source = """
         import threading, types, anabranch as ab
@@ -257,6 +261,7 @@ def test_what_cannot_reach_the_hosts_is_named_before_any_work(scripts):
     assert out.endswith(" 0\n")
 
 
+@pytest.mark.slow
 def test_the_store_holds_no_code(program, scripts):
     code = """
         class Secretive:

@@ -72,6 +72,7 @@ def test_calls_run_in_order(cluster):
     assert ab.wait(ab.send(counter, Counter.add, 5)) == 65
 
 
+@pytest.mark.slow
 def test_a_name_finds_the_vat_that_has_it(cluster):
     name = f"'; DROP TABLE vats; é {id(cluster)}"
     first = cluster.spawn(Counter, 1, name=name)
@@ -119,6 +120,7 @@ def send_and_change(self, other):
     return promise
 
 
+@pytest.mark.slow
 def test_arguments_are_copied_when_sent(cluster):
     other = cluster.spawn(Script)
     run(cluster, send_and_change, other)
@@ -175,6 +177,7 @@ async def a_coroutine(self, other):
     return 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "error", "text"),
     [
@@ -256,6 +259,7 @@ def test_a_large_message_passes_and_a_larger_result_is_refused(real):
 # Vats and objects
 
 
+@pytest.mark.slow
 def test_an_exported_object_is_the_one_in_the_state(cluster):
     bank = cluster.spawn(Bank)
     cy = ab.wait(bank.open("cy"))
@@ -276,6 +280,7 @@ def pipeline(self, bank):
     return ab.gather([account.add(1), account.add(10), account.get()])
 
 
+@pytest.mark.slow
 def test_calls_on_a_promise_are_released_in_order(cluster):
     assert ab.wait(pipeline(None, cluster.spawn(Bank))) == [1, 11, 11]
     assert run(cluster, pipeline, cluster.spawn(Bank)) == [1, 11, 11]
@@ -301,6 +306,7 @@ def spawn_and_pass(self, other):
     return ab.gather([other.run(add_to, child), child])
 
 
+@pytest.mark.slow
 def test_a_new_vat_exists_for_whoever_gets_its_reference(cluster):
     assert run(cluster, add_to, cluster.spawn(Counter, 1)) == 2
     count, child = run(cluster, spawn_and_pass, cluster.spawn(Script))
@@ -317,6 +323,7 @@ class Picky:
         return self.size
 
 
+@pytest.mark.slow
 def test_a_constructor_can_export_its_object(cluster):
     parent = cluster.spawn(Script)
     child = cluster.spawn(Picky, 2, parent)
@@ -374,6 +381,7 @@ def describe(error):
     return type(error).__name__
 
 
+@pytest.mark.slow
 def test_observers_take_values_and_errors(cluster):
     vat = cluster.spawn(Script)
     expected = [1, "TypeError", "TypeError", 4, "plain", [1]]
@@ -407,6 +415,7 @@ def look_later(self):
     return ab.gather([self.helper.calls, self.seen, self.kept.pop("answer")])
 
 
+@pytest.mark.slow
 def test_a_callback_changes_the_object_in_the_state_and_a_kept_promise_keeps_its_value(cluster):
     vat = cluster.spawn(Script)
     resolver = ab.wait(vat.run(watch_with_parts))
@@ -469,6 +478,7 @@ def since(start, values):
     return values, ab.now() - start
 
 
+@pytest.mark.slow
 def test_timers_fire_once_and_in_order(cluster):
     vat = cluster.spawn(Script)
     order, elapsed = ab.wait(vat.run(timers))
@@ -481,6 +491,7 @@ def limit(self, target, seconds):
     return ab.timeout(target.run(owe) if seconds < 1 else target.note(1), seconds)
 
 
+@pytest.mark.slow
 def test_a_timeout_breaks_a_slow_promise_and_passes_a_quick_one(cluster):
     target = cluster.spawn(Script)
     for promise in (limit(None, target, 0.05), cluster.spawn(Script).run(limit, target, 0.05)):
@@ -501,6 +512,7 @@ def fail_unobserved(self, counter):
     return counter.get()
 
 
+@pytest.mark.slow
 def test_a_broken_promise_that_nobody_observes_is_logged(real, caplog):
     counter, vat = real.spawn(Counter), real.spawn(Script)
     counter.add([])
@@ -518,6 +530,7 @@ def test_a_broken_promise_that_nobody_observes_is_logged(real, caplog):
 # Effects and once
 
 
+@pytest.mark.slow
 def test_an_effect_is_retried_under_one_key(cluster, tmp_path):
     vat = cluster.spawn(Fragile)
     assert ab.wait(vat.call_out(attempt, tmp_path / "a", 2)) == "sent"
@@ -572,6 +585,7 @@ def test_a_once_call_is_safe_to_repeat(cluster):
         ab.wait(ab.once(("order", 1), counter).add(6))
 
 
+@pytest.mark.slow
 def test_a_repeat_waits_for_the_first_answer(cluster):
     vat = cluster.spawn(Script)
     answers = [ab.once("k", vat).run(owe), ab.once("k", vat).run(owe)]
@@ -595,6 +609,7 @@ def test_once_keys_are_forgotten_at_their_age():
 # Turns that cannot commit
 
 
+@pytest.mark.slow
 def test_state_that_will_not_pickle_undoes_only_its_own_call(cluster):
     vat, other = cluster.spawn(Fragile, host="host-0"), cluster.spawn(Counter, host="host-0")
     before, bad, after = [vat.add(), other.add()], vat.keep_a_lock(other), [vat.add(), other.add()]
@@ -633,6 +648,7 @@ def test_undo_pauses_the_vat_and_keeps_its_messages(cluster, tmp_path):
     assert ab.wait(other.get()) == 11
 
 
+@pytest.mark.slow
 def test_a_paused_vat_can_be_destroyed(cluster, tmp_path):
     vat = cluster.spawn(Fragile)
     kept = vat.add_if(tmp_path / "never", 1)
@@ -652,6 +668,7 @@ class Hoarder:
         self.index.update((n, str(n)) for n in range(len(self.index), len(self.index) + 20_000))
 
 
+@pytest.mark.slow
 def test_a_large_attribute_gets_one_warning(real, caplog):
     for vat in (real.spawn(Hoarder), real.spawn(Hoarder)):
         for _ in range(3):
@@ -698,6 +715,7 @@ def test_a_callback_outside_may_wait(real):
     assert ab.wait(ab.when(counter.add(2), lambda n: ab.wait(counter.add(n)))) == 4
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_promises_does_not_recurse(real):
     promise = (vat := real.spawn(Script)).run(owe)
     for _ in range(5000):

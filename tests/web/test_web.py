@@ -389,6 +389,7 @@ def curl(url, *options):
     return subprocess.run([*command, *pinned, *options], capture_output=True, check=False).stdout
 
 
+@pytest.mark.slow
 def test_its_own_certificate_is_checked_by_the_fingerprint(tmp_path):
     with ab.Cluster(tmp_path / "a", hosts=0) as cluster:
         with ab.serve(cluster, tls=True) as server:
@@ -405,6 +406,7 @@ def test_its_own_certificate_is_checked_by_the_fingerprint(tmp_path):
         ab.connect(f"http://example.invalid/#{'0' * 40}")
 
 
+@pytest.mark.slow
 def test_beyond_loopback_it_speaks_tls(scripts):
     need_namespaces()
     (scripts.folder / "far.py").write_text(
@@ -418,6 +420,7 @@ def test_beyond_loopback_it_speaks_tls(scripts):
     assert subprocess.check_output(command, cwd=scripts.folder) == b"https 3\n"
 
 
+@pytest.mark.slow
 def test_with_the_users_certificate(served, desk, tmp_path, monkeypatch):
     files = {"certificate": tmp_path / "cert.pem", "private_key": tmp_path / "key.pem"}
     with pytest.raises(ab.UsageError, match="cert.pem"):
@@ -439,6 +442,7 @@ def test_a_server_that_is_not_there_is_an_error(monkeypatch):
         ab.wait(ab.connect(f"http://127.0.0.1:{unused.getsockname()[1]}/#{'0' * 40}").note())
 
 
+@pytest.mark.slow
 def test_clusters_follow_only_the_keys_that_they_may(tmp_path, served, desk, url):
     with ab.Cluster(tmp_path, hosts=1) as cluster:
         mine = cluster.spawn(Desk)
@@ -480,6 +484,7 @@ def test_a_supercluster_spans_two_clusters(tmp_path, served):
         assert ab.wait(west.spawn(Desk).note()) == 1
 
 
+@pytest.mark.slow
 def test_a_restored_store_is_told_and_never_takes_an_old_answer(tmp_path, url):
     store, far = tmp_path / "store", ab.connect(url)
     with ab.Cluster(store, hosts=0) as cluster:
@@ -555,6 +560,7 @@ def test_two_clusters_keep_their_books_while_each_is_killed(scripts):
     assert ab.wait(b.state()) == [sum(paid) - sum(got), got, paid]
 
 
+@pytest.mark.slow
 def test_serving_again_keeps_the_address_of_web_keys(tmp_path, caplog):
     with ab.Cluster(tmp_path, hosts=0) as cluster:
         url = ab.serve(cluster).webkey(cluster.spawn(Counter))

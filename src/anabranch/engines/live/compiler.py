@@ -13,6 +13,7 @@ from anabranch.connectors.source import Source
 from anabranch.engines.live import counting, joining, keyed, timed, whole
 from anabranch.engines.live.chain import Chain, DivertingCall, EarlyLimit, Unreadable
 from anabranch.engines.live.history import History
+from anabranch.engines.live.identity import KINDS, functions_and_parts
 from anabranch.flows.operation import Identity, Operation
 from anabranch.flows.runtime.pushing import Pushed
 from anabranch.flows.strategy import Single, Strategy
@@ -31,33 +32,6 @@ from anabranch.streams.time.windows import Grid
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"
 _CALLS_IN_A_BATCH = 4000
 """Each batch of calls takes several promises, so these are larger than others."""
-
-
-_KINDS: dict[type[Operation], str] = {
-    Chain: "chain",
-    DivertingCall: "call",
-    Identity: "identity",
-    Unreadable: "unreadable",
-    counting.Limit: "limit",
-    counting.Skip: "skip",
-    joining.Lookup: "lookup",
-    joining.TableJoin: "join",
-    joining.TimedJoin: "timedjoin",
-    keyed.Distinct: "distinct",
-    keyed.ExpiringMap: "expiringmap",
-    keyed.GroupBy: "groupby",
-    keyed.StatefulMap: "statefulmap",
-    operations.Join: "join",
-    timed.GridWindows: "window",
-    timed.OrderedMap: "orderedmap",
-    timed.SessionWindows: "session",
-    timed.Stamp: "stamp",
-    whole.Collect: "collect",
-    whole.DivertLimit: "divertlimit",
-    whole.Repartition: "repartition",
-    whole.Sort: "sort",
-}
-"""What a node with no name is called. Stores find its state by that, so these never change."""
 
 
 class CompiledPart(NamedTuple):
@@ -270,7 +244,7 @@ class Compiler:
         return part._replace(endless=part.endless and part.in_branch)
 
     def _counted(self, operation: Operation, step: plan.Step, part: CompiledPart) -> CompiledPart:
-        name = step.name or self.flow.next_name(_KINDS[type(operation)])
+        name = step.name or self.flow.next_name(KINDS[type(operation)])
         stored = self._history.layouts.get(name)
         own_worker = not part.in_reader or bool(stored and stored.counted_by and stored.workers)
         strategy = counting.Counting(own_worker)
@@ -349,7 +323,7 @@ class Compiler:
         if on_error := getattr(step, "on_error", None):
             self._divert(on_error, step.label).append(node[on_error.id])
         spec = self.flow.specs[node.name]
-        spec.functions, spec.state_parts = _identity_of(step, self._sides(parts, inputs))
+        spec.functions, spec.state_parts = functions_and_parts(step, self._sides(parts, inputs))
         first, roles = parts[0], spec.strategy.roles
         return CompiledPart(
             ends=(node["out"],),
@@ -391,7 +365,7 @@ class Compiler:
         strategy: Strategy | None = None,
         name: str | None = None,
     ) -> Node:
-        node = self.flow.add_operation(operation, _KINDS[type(operation)], strategy, name)
+        node = self.flow.add_operation(operation, KINDS[type(operation)], strategy, name)
         step = self.flow.specs[node.name]
         step.line, step.label = label.line, label.text
         for port, ends in zip(operation.inputs, inputs, strict=True):
@@ -412,20 +386,6 @@ class Compiler:
                 return other.ends
         self._outputs.append(output := _PendingSink(sink, label, kind, name, []))
         return output.ends
-
-
-def _identity_of(step: plan.Step, sides: list[Any]) -> tuple[tuple[Any, ...], list[Any]]:
-    """Give a node's `functions` and `state_parts`."""
-    functions = tuple(value for value in vars(step).values() if callable(value))
-    parts: list[Any] = sides
-    if isinstance(step, plan.CollectStep | plan.WindowedStep):
-        parts = [*step.collector.state_parts()]
-    if isinstance(step, plan.CollectStep) and isinstance(step.collector, ByKeyCollector):
-        functions = (step.collector.key,)
-    if isinstance(step, plan.WindowedStep | plan.TimedJoinStep):
-        # Their keys are computed by the nodes before them, so several may be edited at once.
-        return (), [*parts, ("keys", *functions)]
-    return functions, parts
 
 
 def _place(sink: Any) -> Hashable:

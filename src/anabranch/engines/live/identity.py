@@ -1,0 +1,50 @@
+"""How the nodes of a live job are known again, when the job is started once more."""
+
+from typing import Any
+
+from anabranch import operations
+from anabranch.engines.live import counting, joining, keyed, timed, whole
+from anabranch.engines.live.chain import Chain, DivertingCall, Unreadable
+from anabranch.flows.operation import Identity, Operation
+from anabranch.streams import plan
+from anabranch.streams.collecting.collector import ByKeyCollector
+
+KINDS: dict[type[Operation], str] = {
+    Chain: "chain",
+    DivertingCall: "call",
+    Identity: "identity",
+    Unreadable: "unreadable",
+    counting.Limit: "limit",
+    counting.Skip: "skip",
+    joining.Lookup: "lookup",
+    joining.TableJoin: "join",
+    joining.TimedJoin: "timedjoin",
+    keyed.Distinct: "distinct",
+    keyed.ExpiringMap: "expiringmap",
+    keyed.GroupBy: "groupby",
+    keyed.StatefulMap: "statefulmap",
+    operations.Join: "join",
+    timed.GridWindows: "window",
+    timed.OrderedMap: "orderedmap",
+    timed.SessionWindows: "session",
+    timed.Stamp: "stamp",
+    whole.Collect: "collect",
+    whole.DivertLimit: "divertlimit",
+    whole.Repartition: "repartition",
+    whole.Sort: "sort",
+}
+"""What a node with no name is called. Stores find its state by that, so these never change."""
+
+
+def functions_and_parts(step: plan.Step, sides: list[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """Give a node's `functions` and `state_parts`."""
+    functions = tuple(value for value in vars(step).values() if callable(value))
+    parts: list[Any] = sides
+    if isinstance(step, plan.CollectStep | plan.WindowedStep):
+        parts = [*step.collector.state_parts()]
+    if isinstance(step, plan.CollectStep) and isinstance(step.collector, ByKeyCollector):
+        functions = (step.collector.key,)
+    if isinstance(step, plan.WindowedStep | plan.TimedJoinStep):
+        # Their keys are computed by the nodes before them, so several may be edited at once.
+        return (), [*parts, ("keys", *functions)]
+    return functions, parts
