@@ -13,6 +13,7 @@ from anabranch import stored_names
 from anabranch.base import plugins
 from anabranch.base.errors import (
     AliasError,
+    BadRecordError,
     CollectionError,
     CompileError,
     DamagedStoreError,
@@ -109,6 +110,7 @@ __all__ = [
     "DROP",
     "AliasError",
     "Appender",
+    "BadRecordError",
     "ByKeyCollector",
     "Cluster",
     "Collection",

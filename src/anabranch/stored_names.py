@@ -19,6 +19,7 @@ UnroutableKeyError                base.errors:UnroutableKeyError                
 ShippingError                     base.errors:ShippingError                                       base.errors:ShippingError
 ReadError                         base.errors:ReadError                                           base.errors:ReadError
 WriteError                        base.errors:WriteError                                          base.errors:WriteError
+BadRecordError                    base.errors:BadRecordError
 OutputExistsError                 base.errors:OutputExistsError                                   base.errors:OutputExistsError
 UnavailableError                  base.errors:UnavailableError                                    base.errors:UnavailableError
 DivertLimitError                  base.errors:DivertLimitError                                    base.errors:DivertLimitError
@@ -152,6 +153,7 @@ ReadTurn                          flows.runtime.reader:ReadTurn                 
 Outbox                            flows.runtime.outbox:Outbox                                     flows.outbox:Outbox
 Outbox.write                      flows.runtime.outbox:Outbox._write                              _write
 Outbox.written                    flows.runtime.outbox:Outbox._written                            _written
+Outbox.diverted                   flows.runtime.outbox:Outbox._diverted
 Outbox.failed                     flows.runtime.outbox:Outbox._failed                             _failed
 write_to_sink                     flows.runtime.outbox:write_to_sink                              flows.outbox:write_to_sink
 fetch                             flows.runtime.fetching:fetch                                    flows.fetching:fetch
@@ -179,7 +181,7 @@ RepartitionedOutput               strategies.stateless:RepartitionedOutput      
 # Streams and connectors
 Window                            streams.time.windows:Window                                     streams.windows:Window
 Nothing                           streams.collecting.reductions:Nothing                           streams.reductions:Nothing
-Whole                             engines.live.whole:Whole                                        engines.live.whole:Whole
+Whole                             flows.gathering:Whole                                           engines.live.whole:Whole
 Counting                          engines.live.counting:Counting
 Mailbox                           engines.live.query:Mailbox                                      engines.live.query:Mailbox
 Place                             connectors.source:Place                                         connectors.source:Place

@@ -277,7 +277,7 @@ def test_the_page_on_connectors(kafka, postgres, scripts):
     kafka.topic(2, "orders")
     postgres.run("CREATE TABLE orders (id int PRIMARY KEY, item text)")
     page, env = (
-        ROOT / "docs/connectors.md",
+        ROOT / "docs/kafka.md",
         {"BROKERS": kafka.brokers, "POSTGRES_URL": postgres.url},
     )
     assert scripts.run("\n".join(blocks(page, "python")), env=env) == "".join(blocks(page, "text"))

@@ -11,8 +11,12 @@ from servers import ROOT, need_java
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
-# The page on connectors needs servers, so it runs with their tests.
-RUNNABLE = [page for page in PAGES if blocks(page, "python") and page.name != "connectors.md"]
+# The pages on Kafka and PostgreSQL need servers, so they run with their tests.
+RUNNABLE = [
+    page
+    for page in PAGES
+    if blocks(page, "python") and page.name not in ("kafka.md", "postgres.md")
+]
 
 
 ON_CLUSTERS = {"clusters.md": [pytest.mark.servers], "federation.md": [pytest.mark.servers]}

@@ -45,6 +45,18 @@ class WriteError(Error):
     """Output that cannot be written. What was there before is unchanged."""
 
 
+class BadRecordError(WriteError):
+    """A sink cannot take one of the records that it was given, so `on_error=` can divert it.
+
+    Without `index`, none of them has been written. With it, that record is the one at fault, and
+    those before it have been written.
+    """
+
+    def __init__(self, message: str = "", *, index: int | None = None) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 class OutputExistsError(WriteError, FileExistsError):
     """The output is already there, and `overwrite=True` was not given."""
 

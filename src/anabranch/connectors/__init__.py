@@ -1,6 +1,7 @@
 """Sources and sinks. `anabranch.sources` and `anabranch.sinks` are their public names.
 
 source, following, sink                 the contracts
+diverting                               bad records, and `on_error=`
 cursor, numbered, transaction, rows     parts that connectors share
 items, function, discard                Python's own iterables and functions
 files/, kafka/, postgres/, coherence/   a folder for each system

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anabranch.connectors.sink import Appender, Sink, Writer
+from anabranch.connectors.sink import Appender, Divert, Sink, Writer, check_divert
 
 
 class DiscardSink(Sink[object]):
     """Takes every record, and writes nothing."""
+
+    def __init__(self, *, on_error: Divert | None = None) -> None:
+        self.on_error = check_divert(on_error)
 
     def writer(self, ticket: Any) -> Writer[object]:
         return _Discarding()

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from anabranch.base import stored
+from anabranch.base.errors import BadRecordError
 from anabranch.base.usercode import name_of
-from anabranch.connectors.sink import Appender, Sink, Writer
+from anabranch.connectors.diverting import is_temporary
+from anabranch.connectors.sink import Appender, Divert, Sink, Writer, check_divert
 from anabranch.shipping.bindings import freeze
 
 T = TypeVar("T")
@@ -17,11 +19,19 @@ class FunctionSink(Sink[T]):
     """Calls `function(record)` **at least once** for each record: after a crash, again.
 
     With `batches=True` it is called with lists. In a live job it runs after the commit and may
-    block, and raising `ab.UnavailableError` has the job wait and try again.
+    block, and raising `ab.UnavailableError` has the job wait and try again. With `on_error`, any
+    other exception diverts the record; a list that fails is given again in halves.
     """
 
-    def __init__(self, function: Callable[[Any], object], *, batches: bool = False) -> None:
-        self._calls = _Calls(freeze(function), batches)
+    def __init__(
+        self,
+        function: Callable[[Any], object],
+        *,
+        batches: bool = False,
+        on_error: Divert | None = None,
+    ) -> None:
+        self.on_error = check_divert(on_error)
+        self._calls = _Calls(freeze(function), batches, on_error is not None)
         self._name = name_of(function)
 
     def __str__(self) -> str:
@@ -38,21 +48,31 @@ class FunctionSink(Sink[T]):
 
 
 class _Calls(Writer[Any], Appender[Any]):
-    def __init__(self, function: Callable[[Any], object], batches: bool) -> None:
-        self._function, self._batches = function, batches
+    _diverts = False
+
+    def __init__(self, function: Callable[[Any], object], batches: bool, diverts: bool) -> None:
+        self._function, self._batches, self._diverts = function, batches, diverts
 
     def write(self, records: Sequence[Any]) -> None:
-        for argument in [list(records)] if self._batches else records:
-            if isinstance(result := self._function(argument), types.CoroutineType):
-                import asyncio
+        for index, argument in enumerate([list(records)] if self._batches else records):
+            try:
+                if isinstance(result := self._function(argument), types.CoroutineType):
+                    import asyncio
 
-                asyncio.run(result)
+                    asyncio.run(result)
+            except Exception as error:
+                if not self._diverts or is_temporary(error):
+                    raise
+                raise BadRecordError(index=None if self._batches else index) from error
 
     def close(self) -> None:
         """Nothing is held."""
 
     def encode(self, records: Sequence[Any], memo: None) -> tuple[bytes, None]:
         return stored.dumps(list(records)), None
+
+    def split(self, piece: bytes) -> list[tuple[bytes, Any]]:
+        return [(stored.dumps([record]), record) for record in pickle.loads(piece)]
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: None) -> None:
         self.write([record for piece in pieces for record in pickle.loads(piece)])

@@ -45,6 +45,14 @@ class NumberedAppender(Appender[Any]):
         name = memo or os.urandom(12).hex()
         return stored.dumps((name, self.rows(records))), name
 
+    def split(self, piece: bytes) -> list[tuple[bytes, Any]]:
+        name, rows = pickle.loads(piece)
+        return [(stored.dumps((name, [row])), self.as_record(row)) for row in rows]
+
+    def as_record(self, row: Any) -> Any:
+        """Give what is diverted for a row that the server refuses."""
+        return row
+
     def append(self, writer: int, number: int, pieces: list[bytes], position: None) -> None:
         rows: list[Any] = []
         for piece in pieces:

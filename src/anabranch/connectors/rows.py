@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anabranch.base.errors import UsageError, WriteError
+from anabranch.base.errors import BadRecordError, UsageError
 
 
 def check_columns(columns: Sequence[str] | None) -> list[str] | None:
@@ -27,14 +27,14 @@ def named_row(record: Any, columns: Sequence[str] | None) -> Mapping[Any, Any]:
         if names and len(names) == len(record):
             return dict(zip(names, record, strict=True))
     wanted = f"a tuple of {len(columns)} values" if columns else "pass columns=[...] for tuples"
-    raise WriteError(
+    raise BadRecordError(
         f"The record {record!r:.200} is not a row.\n"
         f"Write dicts, dataclasses or named tuples, or {wanted}."
     )
 
 
-def unexpected_field(name: object, option: str) -> WriteError:
-    return WriteError(
+def unexpected_field(name: object, option: str) -> BadRecordError:
+    return BadRecordError(
         f"A record has the field {name!r}, which is not in {option}=.\n"
         f"Add it there, drop it in a map step, or leave {option}= out to keep every field."
     )

@@ -1,10 +1,12 @@
 """The contract of a sink: tasks write in private, and one commit shows all of it."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
+from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
 from anabranch.base.system.locations import Reach
 
@@ -18,7 +20,11 @@ class Writer(ABC, Generic[T_contra]):
 
     @abstractmethod
     def write(self, records: Sequence[T_contra]) -> None:
-        """Take the next records, of which there is at least one."""
+        """Take the next records, of which there is at least one.
+
+        Raise `ab.BadRecordError` if one of them is at fault. If the sink has `on_error`, the writer
+        is then given the others again, so it must still be usable.
+        """
 
     @abstractmethod
     def close(self) -> Any:
@@ -45,7 +51,10 @@ class Appender(ABC, Generic[T_contra]):
 
     @abstractmethod
     def encode(self, records: Sequence[T_contra], memo: Any) -> tuple[bytes, Any]:
-        """In the turn: give the records as bytes, and the writer's next memo, at first None."""
+        """In the turn: give the records as bytes, and the writer's next memo, at first None.
+
+        Raise `ab.BadRecordError` if one of them is at fault. Leave `memo` itself unchanged.
+        """
 
     @abstractmethod
     def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> Any:
@@ -53,8 +62,17 @@ class Appender(ABC, Generic[T_contra]):
 
         After a crash it is called again with the same arguments, and must not write twice. If the
         destination is further on than that, the store is behind it, and this should raise.
-        Raise `ab.UnavailableError` to have the job wait, and call it again.
+        Raise `ab.UnavailableError` to have the job wait, and call it again. Raise
+        `ab.BadRecordError` if the destination refuses a record: with `on_error` and `split`, a
+        smaller batch then comes under the same number, or after an `index`, under the next.
         """
+
+    def split(self, piece: bytes) -> list[tuple[bytes, Any]]:
+        """Cut what `encode` gave into a piece for each record, each with the record to divert.
+
+        Only an appender whose `append` can refuse a record needs it.
+        """
+        raise NotImplementedError
 
     def close(self) -> None:
         """Let go of connections, when the job has ended. It may be used again afterwards."""
@@ -66,6 +84,9 @@ class Sink(ABC, Generic[T_contra]):
     A task may be attempted more than once. `commit` gets the receipt of exactly one attempt of
     each task that had records, in the order of the stream, and must ignore all other attempts.
     """
+
+    on_error: "Divert | None" = None
+    """Where the records go for which its writer or appender raises `ab.BadRecordError`."""
 
     def begin(self) -> Any:
         """Check the destination before any work, and give a picklable ticket for this write."""
@@ -98,3 +119,33 @@ class Sink(ABC, Generic[T_contra]):
 
     def __str__(self) -> str:
         return type(self).__name__
+
+
+class Divert:
+    """Sends the records that fail to `sink`, instead of failing the job. See `ab.divert`."""
+
+    def __init__(self, sink: Sink[Any], *, limit: int | None = None) -> None:
+        if limit is not None:
+            require_count("limit", limit, 0)
+        self.sink, self.limit, self.id = check_sink(sink), limit, os.urandom(8).hex()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"limit": self.limit, "id": self.id}  # only the client writes to the sink
+
+
+def check_sink(sink: Sink[Any]) -> Sink[Any]:
+    if not isinstance(sink, Sink):
+        raise UsageError(f'Expected a sink, such as sinks.jsonl("out/"), not {sink!r:.60}.')
+    return sink
+
+
+def check_divert(on_error: Divert | None) -> Divert | None:
+    if on_error is not None and not isinstance(on_error, Divert):
+        raise UsageError(f"on_error must be ab.divert(sink) or None, not {on_error!r:.60}.")
+    return on_error
+
+
+def divert_of(sink: object) -> Divert | None:
+    """A user's own sink may have an `on_error` that means something else."""
+    on_error = getattr(sink, "on_error", None)
+    return on_error if isinstance(on_error, Divert) else None

@@ -8,10 +8,11 @@ from typing import Any
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
 from anabranch.base.usercode import calling_line
-from anabranch.connectors.sink import Appender, Sink
+from anabranch.connectors.sink import Appender, Sink, divert_of
 from anabranch.connectors.source import Source
 from anabranch.flows.deploying.deployment import deploy
 from anabranch.flows.drawing import to_dot, to_svg
+from anabranch.flows.gathering import DivertLimit
 from anabranch.flows.job import Job
 from anabranch.flows.nodes import SIDE_PORTS, Link, NodeSpec
 from anabranch.flows.operation import Identity, Operation
@@ -90,6 +91,7 @@ class Workflow:
         self.links: list[Link] = []
         self.ports: dict[str, dict[str, str]] = {"input": {}, "output": {}}
         self._taken: set[str] = set()
+        self._diverted: dict[object, Node] = {}
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name!r} of {len(self.specs)} nodes>"
@@ -166,6 +168,24 @@ class Workflow:
         kind: str = "sink",
     ) -> Node:
         """Add a sink, by default named after `kind`. Each worker with records writes apart."""
+        node = self.add_sink(sink, name, kind, strategy)
+        if on_error := divert_of(sink):
+            last = node["diverted"]
+            if on_error.limit is not None:
+                last = last >> self.node(DivertLimit(on_error))
+            _ = last >> self._sink_for_diverted(on_error.sink)
+        return Node(self, node.name, node.ports["input"], {})
+
+    def _sink_for_diverted(self, sink: Sink[Any]) -> Node:
+        place = type(sink), sink.destination
+        if place not in self._diverted:
+            self._diverted[place] = self.sink(sink, kind="diverted")
+        return self._diverted[place]
+
+    def add_sink(
+        self, sink: Any, name: str | None, kind: str, strategy: Strategy | None = None
+    ) -> Node:
+        """Add a sink's node alone. The records that it refuses leave by the port "diverted"."""
         if not isinstance(sink, Sink | Appender):
             raise UsageError(
                 f"{calling_line()}: a sink is one of anabranch.sinks, such as sinks.jsonl(path), "
@@ -174,7 +194,9 @@ class Workflow:
         appender = sink if isinstance(sink, Appender) else sink.appender()
         label = str(sink) if isinstance(sink, Sink) else type(sink).__name__
         strategy = strategy or (Single() if appender.single else None)
-        return self._add(name, kind, Identity(), strategy, ("in",), (), label, appender=appender)
+        node = self._add(name, kind, Identity(), strategy, ("in",), (), label, appender=appender)
+        node.ports["output"]["diverted"] = node.name, "diverted"
+        return node
 
     def input(self, port: str = "in") -> Node:
         """For a workflow that is used as a node: give the node that is one of its inputs."""

@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from anabranch.base.errors import UsageError
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.sink import Sink, check_divert
 from anabranch.streams import plan
-from anabranch.streams.plan import Divert, Label, check_divert
+from anabranch.streams.plan import Divert, Label
 from anabranch.streams.tasks.context import FailedCall
 
 

@@ -1,12 +1,12 @@
 """A plan is plain data: a source and the steps after it. It knows nothing of how it will run."""
 
-import os
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
-from anabranch.base.checks import require_count, require_seconds
+from anabranch.base.checks import require_seconds
 from anabranch.base.errors import UsageError
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.sink import Divert as Divert
+from anabranch.connectors.sink import Sink, check_sink
 from anabranch.connectors.source import Source
 from anabranch.shipping.bindings import freeze
 from anabranch.streams.collecting.collector import Collector
@@ -15,30 +15,6 @@ from anabranch.streams.labels import Label as Label
 from anabranch.streams.time.windows import Windows
 
 How = Literal["inner", "left", "right", "outer"]
-
-
-class Divert:
-    """Sends the records that fail to `sink`, instead of failing the job. See `ab.divert`."""
-
-    def __init__(self, sink: Sink[Any], *, limit: int | None = None) -> None:
-        if limit is not None:
-            require_count("limit", limit, 0)
-        self.sink, self.limit, self.id = check_sink(sink), limit, os.urandom(8).hex()
-
-    def __getstate__(self) -> dict[str, object]:
-        return {"limit": self.limit, "id": self.id}  # only the client writes to the sink
-
-
-def check_sink(sink: Sink[Any]) -> Sink[Any]:
-    if not isinstance(sink, Sink):
-        raise UsageError(f'Expected a sink, such as sinks.jsonl("out/"), not {sink!r:.60}.')
-    return sink
-
-
-def check_divert(on_error: Divert | None) -> Divert | None:
-    if on_error is not None and not isinstance(on_error, Divert):
-        raise UsageError(f"on_error must be ab.divert(sink) or None, not {on_error!r:.60}.")
-    return on_error
 
 
 @dataclass(frozen=True, eq=False)

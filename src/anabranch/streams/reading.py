@@ -13,10 +13,10 @@ from anabranch.base.errors import UsageError
 from anabranch.connectors.files.finding import Paths
 from anabranch.connectors.files.textfile import MAX_LINE
 from anabranch.connectors.items import Items
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.sink import Sink, check_divert
 from anabranch.connectors.source import Source
 from anabranch.streams.collection import Collection
-from anabranch.streams.plan import Divert, Label, Plan, check_divert
+from anabranch.streams.plan import Divert, Label, Plan
 from anabranch.streams.stream import Stream
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import EmptyError, UsageError
 from anabranch.base.extras import import_extra
 from anabranch.connectors.discard import DiscardSink
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.sink import Sink, check_divert, check_sink
 from anabranch.connectors.source import BATCH
 from anabranch.shipping.bindings import freeze
 from anabranch.streams import plan
@@ -24,7 +24,7 @@ from anabranch.streams.collecting.reductions import Nothing, Reduce
 from anabranch.streams.collection_names import check_name
 from anabranch.streams.engine import Chooser, Engine
 from anabranch.streams.joins import JoinOptions, join_step
-from anabranch.streams.plan import Divert, How, Label, Plan, TimeSpec, check_divert, check_sink
+from anabranch.streams.plan import Divert, How, Label, Plan, TimeSpec
 from anabranch.streams.planning.planner import flow_of
 from anabranch.streams.planning.tee import Branch
 from anabranch.streams.planning.whole_plans import plan_engine

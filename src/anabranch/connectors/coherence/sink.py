@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from anabranch.connectors.coherence.cache import Cache, encode
-from anabranch.connectors.sink import Appender, Sink, Writer, task_number
+from anabranch.connectors.diverting import calling_user_code
+from anabranch.connectors.sink import Appender, Divert, Sink, Writer, check_divert, task_number
 from anabranch.shipping.bindings import freeze
 
 
@@ -20,7 +21,9 @@ class CoherenceSink(Sink[Any]):
         address: str | None = None,
         key: Callable[[Any], Any] | None = None,
         value: Callable[[Any], Any] | None = None,
+        on_error: Divert | None = None,
     ) -> None:
+        self.on_error = check_divert(on_error)
         self._cache = Cache(cache, address)
         self._key, self._value = key and freeze(key, "key"), value and freeze(value, "value")
 
@@ -52,7 +55,8 @@ class CoherenceSink(Sink[Any]):
             else (f"{prefix}-{number:012}" for number in range(first, first + len(records)))
         )
         values = map(self._value, records) if self._value else records
-        return list(zip(map(encode, keys), map(encode, values), strict=True))
+        with calling_user_code(self.on_error):
+            return list(zip(map(encode, keys), map(encode, values), strict=True))
 
 
 class _CoherenceWriter(Writer[Any]):

@@ -16,6 +16,7 @@ from anabranch.connectors.files.opening import suffix_compression
 from anabranch.connectors.files.output import FileSink
 from anabranch.connectors.files.parts import Part, PartWriter
 from anabranch.connectors.rows import check_columns
+from anabranch.connectors.sink import Divert
 from anabranch.connectors.source import BATCH, Place, SourceBatch
 
 _ROW_GROUP = 16 * MB
@@ -133,8 +134,11 @@ class ParquetSink(FileSink[object]):
         schema: Any = None,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        on_error: Divert | None = None,
     ) -> None:
-        super().__init__(path, overwrite=overwrite, storage_options=storage_options)
+        super().__init__(
+            path, overwrite=overwrite, storage_options=storage_options, on_error=on_error
+        )
         if suffix_compression(self._target):
             raise UsageError(f"{self}: Parquet is compressed inside. End the name in .parquet.")
         if schema is not None and not isinstance(schema, _arrow()[0].Schema):

@@ -13,7 +13,7 @@ from anabranch.base.errors import OutputExistsError, WriteError
 from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location, PathLike, Reach
 from anabranch.connectors.files.finding import INCOMPLETE
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.sink import Divert, Sink, check_divert
 
 T = TypeVar("T")
 
@@ -53,7 +53,9 @@ class FileOutput(Sink[T]):
         *,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        on_error: Divert | None = None,
     ) -> None:
+        self.on_error = check_divert(on_error)
         self._target, self._overwrite = Location.of(path, storage_options), overwrite
         self._named_as_folder = os.fspath(path).endswith("/") or "." not in self._target.name
 

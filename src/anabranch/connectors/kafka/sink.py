@@ -24,7 +24,7 @@ from anabranch.connectors.kafka.client import (
 )
 from anabranch.connectors.kafka.formats import ENCODERS, Format, choose
 from anabranch.connectors.numbered import NumberedAppender
-from anabranch.connectors.sink import Appender
+from anabranch.connectors.sink import Appender, Divert, check_divert
 from anabranch.connectors.transaction import TransactionalSink
 from anabranch.shipping.bindings import freeze
 
@@ -64,7 +64,9 @@ class KafkaSink(TransactionalSink[Any]):
         key_format: Format = "text",
         prefix: str = "anabranch",
         config: Mapping[str, Any] | None = None,
+        on_error: Divert | None = None,
     ) -> None:
+        self.on_error = check_divert(on_error)
         self.topic, self.prefix = check_topic(topic), prefix
         self.settings = KafkaSettings(brokers, config, {"transactional.id", "enable.idempotence"})
         self._parts = [

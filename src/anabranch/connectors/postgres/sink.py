@@ -11,7 +11,7 @@ from anabranch.base.system.postgres import PostgresServer, TableName, library, q
 from anabranch.connectors.files.jsonl import to_json
 from anabranch.connectors.numbered import NumberedAppender
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
-from anabranch.connectors.sink import Appender
+from anabranch.connectors.sink import Appender, Divert, check_divert
 from anabranch.connectors.transaction import TransactionalSink
 
 LEDGER = "anabranch_batches"
@@ -31,7 +31,9 @@ class PostgresSink(TransactionalSink[Any]):
         *,
         key: str | Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
+        on_error: Divert | None = None,
     ) -> None:
+        self.on_error = check_divert(on_error)
         self.server, self.table = PostgresServer(url), table_parts(table)
         self.key = check_columns([key] if isinstance(key, str) else key)
         self._columns = check_columns(columns)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from anabranch import operations
 from anabranch.base.errors import ReadError
+from anabranch.connectors.diverting import diverted_entry
 from anabranch.connectors.source import Place, SourceBatch
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
@@ -23,7 +24,7 @@ from anabranch.streams.tasks.fusion import EnoughError, Loop, Outlet
 def divert(
     ctx: Context, to: Divert, label: Label, error: Exception, record: Any, place: Place | None
 ) -> None:
-    ctx.emit(task.diverted_entry(label, error, record, place), to.id)
+    ctx.emit(diverted_entry(label, error, record, place), to.id)
 
 
 class _TurnTaskContext(task.TaskContext):
@@ -153,4 +154,4 @@ class Unreadable(Operation):
         self._label = label
 
     def react(self, state: None, record: ReadError, ctx: Context) -> None:
-        ctx.emit(task.diverted_entry(self._label, record, record.text, task.place_of(record)))
+        ctx.emit(diverted_entry(self._label, record, record.text, task.place_of(record)))

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from anabranch import operations
 from anabranch.base.errors import UsageError
 from anabranch.connectors.items import Items
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.sink import Sink, divert_of
 from anabranch.connectors.source import Source
 from anabranch.engines.live import counting, joining, keyed, timed, whole
 from anabranch.engines.live.chain import Chain, DivertingCall, EarlyLimit, Unreadable
 from anabranch.engines.live.history import History
 from anabranch.engines.live.identity import KINDS, functions_and_parts
+from anabranch.flows.gathering import DivertLimit
 from anabranch.flows.operation import Identity, Operation
 from anabranch.flows.runtime.pushing import Pushed
 from anabranch.flows.strategy import Single, Strategy
@@ -84,13 +85,22 @@ class Compiler:
 
     def finish(self, stand_in: Callable[[Any], Any] = keyed.same) -> Workflow:
         """Add the sinks, or what stands in for them."""
-        for to, (label, ends) in self._limited.items():
-            counter = self._node(whole.DivertLimit(to), label, ends)
-            self._output(to.sink, label, "diverted", None).append(counter)
-        for sink, label, kind, name, ends in self._outputs:
-            node = self.flow.sink(stand_in(sink), name=name, kind=kind)
-            self.flow.specs[node.name].line = label.line
-            _ = ends >> node
+        added: list[Node] = []
+        while True:  # a sink's own on_error adds to both lists
+            while self._limited:
+                to = next(iter(self._limited))
+                label, ends = self._limited.pop(to)
+                counter = self._node(DivertLimit(to), label, ends)
+                self._output(to.sink, label, "diverted", None).append(counter)
+            if len(added) == len(self._outputs):
+                break
+            for sink, label, kind, name, _ in self._outputs[len(added) :]:
+                added.append(node := self.flow.add_sink(sink := stand_in(sink), name, kind))
+                self.flow.specs[node.name].line = label.line
+                if on_error := divert_of(sink):
+                    self._divert(on_error, label).append(node["diverted"])
+        for output, node in zip(self._outputs, added, strict=True):
+            _ = output.ends >> node
         return self.flow
 
     # Sources

@@ -5,6 +5,7 @@ from typing import Any
 from anabranch import operations
 from anabranch.engines.live import counting, joining, keyed, timed, whole
 from anabranch.engines.live.chain import Chain, DivertingCall, Unreadable
+from anabranch.flows.gathering import DivertLimit
 from anabranch.flows.operation import Identity, Operation
 from anabranch.streams import plan
 from anabranch.streams.collecting.collector import ByKeyCollector
@@ -29,7 +30,7 @@ KINDS: dict[type[Operation], str] = {
     timed.SessionWindows: "session",
     timed.Stamp: "stamp",
     whole.Collect: "collect",
-    whole.DivertLimit: "divertlimit",
+    DivertLimit: "divertlimit",
     whole.Repartition: "repartition",
     whole.Sort: "sort",
 }

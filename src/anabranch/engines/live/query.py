@@ -8,6 +8,7 @@ from typing import Any
 from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import PoisonError, WorkerLostError
 from anabranch.base.sizes import MB
+from anabranch.connectors.sink import divert_of
 from anabranch.engines.live.compiler import Compiler
 from anabranch.flows.job import PAUSED, Job, wait_for
 from anabranch.flows.runtime.outbox import Sender
@@ -111,7 +112,10 @@ class LiveQuery(Query):
         return f"a job on {self._engine}{nodes}\n "
 
     def run(self, job: StageRunner) -> Generator[list[Any], None, None]:
-        start, outputs = time.perf_counter(), [job.side_output(sink) for sink in self._sinks]
+        start = time.perf_counter()
+        # A sink's on_error may share an output with a step's, which must then be there first.
+        in_order = sorted(enumerate(self._sinks, 1), key=lambda pair: bool(divert_of(pair[1])))
+        outputs = {number: job.side_output(sink) for number, sink in in_order}
         with contextlib.ExitStack() as stack:
             cluster = stack.enter_context(self._open_cluster())
             mailbox = cluster.spawn(Mailbox)
@@ -126,7 +130,7 @@ class LiveQuery(Query):
                 for output, data in parcels:
                     records = cluster.open_client().loads(data)
                     if output:
-                        outputs[output - 1].write(records)
+                        outputs[output].write(records)
                     else:
                         yield records
             # The mailbox closes on a failure too.

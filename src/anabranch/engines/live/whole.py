@@ -4,46 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from anabranch.base.chunks import cut_evenly
-from anabranch.flows.context import Batch, Context, Deploying, Worker
-from anabranch.flows.operation import Operation
+from anabranch.flows.context import Context
+from anabranch.flows.gathering import Gathering
 from anabranch.flows.routing import keys_of
-from anabranch.flows.strategy import Strategy
 from anabranch.streams import plan
 from anabranch.streams.collecting.collector import ByKeyCollector, Collector
 from anabranch.streams.collecting.reductions import nan_in_order
-from anabranch.streams.tasks.context import too_many_diverted
 from anabranch.vats.containers import List
 from anabranch.vats.scope import thread
 
 
-class Whole(Strategy):
-    """One worker keeps the operation's `take(items, batch, ctx)` in a list, for its `end`."""
-
-    def __init__(self) -> None:
-        super().__init__(workers=1)
-
-    def deploy(self, ctx: Deploying) -> Worker:
-        return ctx.spawn(List())
-
-    def deliver(self, ctx: Context, batch: Batch) -> None:
-        ctx.send(ctx.deployment, batch)
-
-    def process(self, ctx: Context, batch: Batch, items: List[Any], role: str) -> None:
-        ctx.operation.take(items, batch, ctx)
-
-    def finish(self, ctx: Context, items: List[Any], role: str) -> None:
-        ctx.operation.end(items, ctx)
-
-
-class _Gathering(Operation):
-    strategy: Strategy = Whole()
-    holds: bool | None = True
-
-    def take(self, items: List[Any], batch: list[Any], ctx: Context) -> None:
-        items.extend(batch)
-
-
-class Sort(_Gathering):
+class Sort(Gathering):
     def __init__(self, step: plan.SortedStep) -> None:
         self._key, self._reverse = step.key, step.reverse
 
@@ -56,7 +27,7 @@ class Sort(_Gathering):
         ctx.emit_all(map(records.__getitem__, order))
 
 
-class Repartition(_Gathering):
+class Repartition(Gathering):
     """On an input that has become endless, it passes its records straight on."""
 
     def __init__(self, count: int, endless: bool) -> None:
@@ -75,7 +46,7 @@ class Repartition(_Gathering):
             ctx.forward(records[total - run.stop : total - run.start])
 
 
-class Collect(_Gathering):
+class Collect(Gathering):
     """Combines the states that a `Chain` made. A by-key result comes out entry by entry."""
 
     def __init__(self, collector: Collector[Any, Any]) -> None:
@@ -99,20 +70,3 @@ class Collect(_Gathering):
             result.items() if isinstance(collector, ByKeyCollector) else [result]
         )
         ctx.emit_all(results)
-
-
-class DivertLimit(_Gathering):
-    holds = False
-
-    def __init__(self, to: plan.Divert) -> None:
-        self._to = to
-
-    def take(self, items: List[Any], batch: list[Any], ctx: Context) -> None:
-        count = (items.pop() if len(items) else 0) + len(batch)
-        items.append(count)
-        if count > (self._to.limit or 0):
-            raise too_many_diverted(self._to, batch[-1])
-        ctx.emit_all(batch)
-
-    def end(self, items: List[Any], ctx: Context) -> None:
-        """All has been passed on."""

@@ -38,3 +38,7 @@ class WorkerState(HasOldFields):
     def resume(self, name: str, origin: Hashable, payload: Any, ready: Any) -> Promise[Any] | None:
         """Call the `resume` of a node's operation, once its promise is `ready`."""
         raise NotImplementedError
+
+    def divert(self, sink: str, entry: dict[str, Any]) -> Promise[Any] | None:
+        """Pass on a record that a sink refused after its turn."""
+        raise NotImplementedError

@@ -13,10 +13,12 @@ from anabranch.base.checks import require_seconds
 from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import UsageError
 from anabranch.base.usercode import is_ours
+from anabranch.connectors.diverting import write_good_records
+from anabranch.connectors.sink import Appender
 from anabranch.connectors.source import Place, SourceBatch
 from anabranch.flows.context import NO_KEY, Batch, Context, Worker
 from anabranch.flows.nodes import SIDE_PORTS
-from anabranch.flows.runtime.outbox import Sender
+from anabranch.flows.runtime.outbox import Sender, refused_entry
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode
 from anabranch.flows.runtime.watermarks import Times
@@ -77,10 +79,29 @@ class Turn:
             self.worker.counters.add(spec.name, "out", len(records))
             return
         if spec.appender is not None:
-            self.promises += self.worker.outbox(spec.name).add(spec.appender, records)
+            self._write(node, spec.appender, records)
             return
         self.worker.counters.add(spec.name, "out", 0 if port in SIDE_PORTS else len(records))
-        links = spec.links.get(port, ())
+        self._follow_links(spec.links.get(port, ()), records)
+
+    def _write(self, node: DeployedNode, appender: Appender[Any], records: list[Any]) -> None:
+        outbox = self.worker.outbox(node.spec.name)
+        if "diverted" not in node.spec.links:
+            self.promises += outbox.add(appender, records)
+            return
+        entries: list[dict[str, Any]] = []
+        write_good_records(
+            lambda batch: self.promises.extend(outbox.add(appender, batch)),
+            records,
+            lambda record, error: entries.append(refused_entry(node.spec, error, record)),
+        )
+        if entries:
+            self.divert(node, entries)
+
+    def divert(self, sink: DeployedNode, entries: list[dict[str, Any]]) -> None:
+        self._follow_links(sink.spec.links["diverted"], entries)
+
+    def _follow_links(self, links: Sequence[tuple[str, str]], records: list[Any]) -> None:
         # Copies come first, since a branch that runs in this turn may change its records.
         frozen = (
             thread.scope.dumps(records)

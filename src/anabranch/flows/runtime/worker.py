@@ -102,6 +102,9 @@ class WorkerVat(WorkerState):
 
         return self._take_turn(work)
 
+    def divert(self, sink: str, entry: dict[str, Any]) -> Promise[Any] | None:
+        return self._take_turn(lambda turn, own: turn.divert(turn.supply.nodes[sink], [entry]))
+
     def _wake(self, earlier: list[Any] | None, answer: Any) -> Any:
         """A few keys in each turn, and the next few when those are done."""
         times = [times_in([earlier, answer])]

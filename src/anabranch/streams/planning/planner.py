@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from anabranch.base.errors import UsageError
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.sink import Sink, divert_of
 from anabranch.connectors.source import BATCH
 from anabranch.streams import plan
 from anabranch.streams.calls import in_client
@@ -179,7 +179,9 @@ def _queried(whole: Plan, segment: Segment, inherited: Engine | None) -> Flow:
 def writing(flow: Flow, label: Label, sink: Sink[Any]) -> tuple[list[Stage], Any]:
     """Give the stages that write, and `perform(job, output)`, which runs them."""
     in_tasks = flow.engine.reaches(sink.scope)
-    end = StageEnd(label, f"write to {sink}", outlet_with(outlets.Write, sink))
+    end = StageEnd(
+        label, f"write to {sink}", outlet_with(outlets.Write, sink), on_error=divert_of(sink)
+    )
     reaching = flow.short_circuited(lambda engine: engine.reaches(sink.scope))
     stages = reaching.end(end) if in_tasks else delivered(flow, label)
 

@@ -80,6 +80,7 @@ class StageEnd(NamedTuple):
     outlet: Callable[..., Outlet]
     merges: bool = False
     """Does it merge records by key?"""
+    on_error: Divert | None = None
 
 
 @dataclass(eq=False)
@@ -95,7 +96,7 @@ class Stage:
 
     @property
     def diverts(self) -> list[Divert]:
-        given = (self.feed.on_error, *(step.on_error for step in self.steps))
+        given = (self.feed.on_error, *(step.on_error for step in self.steps), self.end.on_error)
         return [divert for divert in given if divert]
 
     @property

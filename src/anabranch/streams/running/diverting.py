@@ -3,34 +3,46 @@
 import contextlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from anabranch.base.errors import UsageError
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.diverting import diverted_entry, too_many_diverted
+from anabranch.connectors.sink import Sink, divert_of
 from anabranch.streams.plan import Divert
 from anabranch.streams.sink_output import SinkOutput
-from anabranch.streams.tasks.context import too_many_diverted
 
 
 class Diversions:
     def __init__(self, diverts: Iterable[Divert], stack: contextlib.ExitStack) -> None:
-        self._diverts = {divert.id: divert for divert in diverts}
+        self._diverts: dict[str, Divert] = {}
         self._stack = stack
         self._outputs: dict[Hashable, SinkOutput] = {}
-        for sink in (divert.sink for divert in self._diverts.values()):
-            earlier = self._outputs.get(sink.destination)
-            if earlier is None or type(earlier.sink) is not type(sink):
-                self._outputs[sink.destination] = self.begin(sink)
         self._counts: Counter[str] = Counter()
+        for divert in diverts:
+            self._open(divert)
+
+    def _open(self, divert: Divert) -> None:
+        self._diverts[divert.id], sink = divert, divert.sink
+        earlier = self._outputs.get(sink.destination)
+        if earlier is None or type(earlier.sink) is not type(sink):
+            self._outputs[sink.destination] = self.begin(sink)
 
     def begin(self, sink: Sink[Any]) -> SinkOutput:
         """Begin another output of the job."""
+        if on_error := divert_of(sink):
+            self._open(on_error)
         if sink.destination in self._outputs:
             raise UsageError(
                 f"This job writes to {sink} twice, and one output would replace the other.\n"
                 "Give each a path of its own."
             )
-        return SinkOutput(sink, self._stack)
+        reject = partial(self._reject, sink, on_error) if on_error else None
+        return SinkOutput(sink, self._stack, reject)
+
+    def _reject(self, sink: Sink[Any], to: Divert, record: Any, error: Exception) -> None:
+        """Divert a record that the client could not write."""
+        self.add({to.id: 1}, [[(to.id, diverted_entry(f"write({sink})", error, record))]])
 
     def beside(self, sink: Sink[Any]) -> SinkOutput:
         """Begin an output that is committed with the diverted records."""

@@ -6,10 +6,10 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from anabranch.base.sizes import MB
-from anabranch.connectors.sink import Sink
+from anabranch.connectors.sink import Sink, check_sink
 from anabranch.streams.collecting.collector import ByKeyCollector, Collector
 from anabranch.streams.engine import Engine
-from anabranch.streams.plan import CollectStep, Label, Plan, check_sink
+from anabranch.streams.plan import CollectStep, Label, Plan
 from anabranch.streams.planning.planner import (
     Flow,
     accumulated,

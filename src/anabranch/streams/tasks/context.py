@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from anabranch.base.errors import DivertLimitError, ReadError
+from anabranch.base.errors import ReadError
 from anabranch.base.failures import Serializer
 from anabranch.base.sizes import MB, weigh
+from anabranch.connectors.diverting import diverted_entry, too_many_diverted
 from anabranch.connectors.source import BATCH, Place
 from anabranch.streams.plan import Divert, Label
 from anabranch.streams.tasks.frames import Frame, checked
@@ -143,7 +144,9 @@ class TaskContext:
         self.report.diverted[to.id] += 1
         if to.limit is not None and self.report.diverted[to.id] > to.limit:
             raise too_many_diverted(to) from error
-        entry = diverted_entry(label, error, record, place)
+        entry = diverted_entry(
+            label, error, record.record if type(record) is FailedCall else record, place
+        )
         self._diverted.append((to.id, entry))
         if len(self._diverted) >= BATCH or weigh([entry]) > MB:
             self.send_diverted()
@@ -160,42 +163,5 @@ class TaskContext:
             self._diverted = []
 
 
-def diverted_entry(
-    label: Label, error: Exception, record: object, place: Place | None
-) -> dict[str, Any]:
-    return {
-        "step": str(label),
-        "error": type(error).__name__,
-        "message": str(error),
-        "file": place.source if place else None,
-        "line": place.position if place else None,
-        "record": _as_json(record),
-    }
-
-
 def place_of(error: ReadError) -> Place | None:
     return Place(error.file, error.line) if error.file and error.line is not None else None
-
-
-def too_many_diverted(to: Divert, example: dict[str, Any] | None = None) -> DivertLimitError:
-    error = DivertLimitError(
-        f"More than {to.limit} records failed, which is the limit of ab.divert.\n"
-        "Mend the input or the step, or raise limit=."
-    )
-    if example:
-        error.add_note("One of them failed in {step} with {error}: {message}".format(**example))
-    return error
-
-
-def _as_json(record: object) -> object:
-    """Give a copy that any sink can write: the record as JSON holds it, or else its repr."""
-    import json
-
-    from anabranch.connectors.files.jsonl import to_json
-
-    if type(record) is FailedCall:
-        record = record.record
-    try:
-        return json.loads(to_json(record))
-    except (TypeError, ValueError, RecursionError):
-        return repr(record)

@@ -11,7 +11,8 @@ from typing import IO, Any
 from anabranch.base.keys import PLAIN, canonical, stable_hashes
 from anabranch.base.sizes import MB, weigh
 from anabranch.base.system.locations import Location
-from anabranch.connectors.sink import Sink, Writer
+from anabranch.connectors.diverting import write_good_records
+from anabranch.connectors.sink import Sink, Writer, divert_of
 from anabranch.connectors.source import BATCH
 from anabranch.streams.collecting.code import Code
 from anabranch.streams.collecting.collector import ByKeyCollector, Collector
@@ -178,7 +179,14 @@ class Write(Buffered):
     def flush(self, records: list[Any], weight: int) -> None:
         if self._writer is None:
             self._writer = self._sink.writer(self._ticket)
-        self._writer.write(records)
+        if (on_error := divert_of(self._sink)) is None:
+            self._writer.write(records)
+            return
+
+        def reject(record: Any, error: Exception) -> None:
+            self.context.divert(on_error, self.label, error, record, None)
+
+        write_good_records(self._writer.write, records, reject)
 
     def finish(self) -> list[Any]:
         super().finish()

@@ -360,6 +360,11 @@ class Vat(Scope):
         self._context.group.effects[self.id, number] = effect
         return self.promises.handle(number)
 
+    @property
+    def root(self) -> Any:
+        """The object that the vat was spawned as."""
+        return self.heap.objects[ROOT]
+
     def export(self, thing: object) -> Ref[Any]:
         number = self.heap.number_of(thing)
         if number is None or (number != ROOT and number not in self.heap.exported):

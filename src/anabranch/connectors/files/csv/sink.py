@@ -12,6 +12,7 @@ from anabranch.connectors.files.csv.source import allow_fields_of, check_delimit
 from anabranch.connectors.files.output import FileSink
 from anabranch.connectors.files.parts import Part, PartWriter, copy_bytes
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
+from anabranch.connectors.sink import Divert
 from anabranch.connectors.source import BATCH
 
 _DELIMITERS = frozenset(";|\t")
@@ -43,8 +44,11 @@ class CsvSink(FileSink[object]):
         escape_formulas: bool = False,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        on_error: Divert | None = None,
     ) -> None:
-        super().__init__(path, overwrite=overwrite, storage_options=storage_options)
+        super().__init__(
+            path, overwrite=overwrite, storage_options=storage_options, on_error=on_error
+        )
         self.columns, self._delimiter = check_columns(columns), check_delimiter(delimiter)
         self._escape_formulas = escape_formulas
 
