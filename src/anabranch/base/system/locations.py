@@ -11,6 +11,7 @@ from typing import IO, Any, Literal
 from anabranch.base import plugins
 from anabranch.base.errors import MissingExtraError, UsageError
 from anabranch.base.extras import missing_extra
+from anabranch.base.system import disks
 
 PathLike = str | os.PathLike[str]
 
@@ -155,6 +156,6 @@ class Location:
         if self.is_local:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                disks.sync(descriptor)
             finally:
                 os.close(descriptor)

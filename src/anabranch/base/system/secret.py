@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from anabranch.base.errors import UsageError
+from anabranch.base.system import disks
 from anabranch.base.system.home import user_folder
 from anabranch.base.system.locations import Location
 
@@ -35,7 +36,7 @@ def _from_file(folder: str) -> str:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
                 print(secrets.token_hex(32), file=draft, flush=True)
-                os.fsync(draft.fileno())
+                disks.sync(draft.fileno())
                 with contextlib.suppress(FileExistsError):  # another process was first
                     os.link(draft.name, path)
             Location(os.path.abspath(folder)).sync()

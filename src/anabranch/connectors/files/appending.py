@@ -12,6 +12,7 @@ from typing import Any
 
 from anabranch.base import stored
 from anabranch.base.errors import UsageError, WriteError
+from anabranch.base.system import disks
 from anabranch.base.system.locations import Location
 from anabranch.connectors.files.opening import suffix_compression
 from anabranch.connectors.files.parts import FileOutput, Part
@@ -87,7 +88,7 @@ class _SingleFileAppender(_FileAppender):
                 file.seek(start)
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
+                disks.sync(file.fileno())
             if not start:
                 location.parent.sync()
         return start + len(data)

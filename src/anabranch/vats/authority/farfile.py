@@ -12,6 +12,7 @@ from typing import Any
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError, WriteError
 from anabranch.base.sizes import KB, MB, format_size
+from anabranch.base.system import disks
 from anabranch.base.system.locations import Location
 from anabranch.vats import verbs
 from anabranch.vats.authority.proxies import revocable
@@ -150,7 +151,7 @@ def write_at(path: str, offset: int, data: bytes, cut: SizeAndTime | None) -> Si
         file.seek(offset)
         file.write(data)
         file.flush()
-        os.fsync(file.fileno())
+        disks.sync(file.fileno())
         after = os.fstat(file.fileno())
     return after.st_size, after.st_mtime_ns
 
