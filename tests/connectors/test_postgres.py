@@ -6,6 +6,7 @@ import gc
 import time
 import traceback
 
+import psycopg
 import pytest
 from data_servers import PASSWORD
 from live_jobs import holds, kill_a_host, written
@@ -122,6 +123,38 @@ def test_a_batch_that_was_taken_is_not_written_again_and_an_older_store_is_refus
             appender.append(0, number, pieces, None)
     appender.close()
     assert postgres.run(f"SELECT * FROM {table}") == [(1,), (1,)]
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_server_that_lost_commits_is_refused_until_the_loss_is_accepted(postgres, tmp_path, kept):
+    def write(n):
+        with open(tmp_path / "in.jsonl", "a") as file:
+            file.write(f'{{"n": {n}}}\n')
+        rows = ab.read_jsonl(tmp_path / "in.jsonl")
+        live = rows.with_engine(engines.Live(tmp_path / "state", hosts=0))
+        live.write(sinks.postgres(url, "t"))
+
+    def run(statement):
+        with psycopg.connect(url, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.description and cursor.fetchall()
+
+    name = f"restored{kept}"
+    url = postgres.url.removesuffix("postgres") + name
+    postgres.run(f"CREATE DATABASE {name}")
+    run("CREATE TABLE t (n int)")
+    for n in range(2):
+        if n == kept:
+            postgres.run(f"CREATE DATABASE backup TEMPLATE {name}")
+        write(n)
+    postgres.run(f"DROP DATABASE {name} WITH (FORCE)")
+    postgres.run(f"ALTER DATABASE backup RENAME TO {name}")
+    with pytest.raises(ab.WriteError, match=f"lost commits: it has {kept} of the 2") as caught:
+        write(2)
+    assert run("SELECT n FROM t") == [(0,)][:kept]
+    run(str(caught.value).splitlines()[-1])
+    write(3)
+    assert run("SELECT n FROM t") == [*[(0,)][:kept], (2,), (3,)]
 
 
 def test_polling_waits_for_a_transaction_that_commits_late(postgres, tmp_path):

@@ -17,15 +17,23 @@ class Ledger(Protocol):
     """One writer's connection. After an error it is closed."""
 
     def append(self, number: int, digest: str, rows: list[Any]) -> tuple[int, str]:
-        """Write the rows unless the server has taken this batch or a later one. Give the number
-        and the digest of the last batch that it has then taken."""
+        """Write the rows if `comes_next` says so. Give the number and the digest of the last batch
+        that the server has then taken, where the number -1 stands for none."""
 
     def close(self) -> None: ...
 
 
+def comes_next(number: int, last: int | None) -> bool:
+    """Is this batch to be written, when `last` is the last that the server has taken?
+
+    None is unknown, as when a server lets the number expire. The store is then trusted.
+    """
+    return last is None or last == number - 1
+
+
 class NumberedAppender(Appender[Any]):
     """A writer's name is random, and lies in the store. So a new store starts afresh, and an
-    older copy of the same store is detected."""
+    older copy of the same store is detected, as is a server that has lost commits."""
 
     def __init__(self, sink: object) -> None:
         self._shown = str(sink)
@@ -53,6 +61,10 @@ class NumberedAppender(Appender[Any]):
         """Give what is diverted for a row that the server refuses."""
         return row
 
+    def how_to_accept_loss(self, name: str, number: int) -> str:
+        """Say how the writer `name` can go on at batch `number`, without the ones before it."""
+        return "give the sink a new name."
+
     def append(self, writer: int, number: int, pieces: list[bytes], position: None) -> None:
         rows: list[Any] = []
         for piece in pieces:
@@ -65,6 +77,14 @@ class NumberedAppender(Appender[Any]):
             ledger.close()
             raise
         self._ledgers[name] = ledger
+        if taken[0] < number:
+            self._ledgers.pop(name).close()  # it may remember a number that is about to be mended
+            raise WriteError(
+                f"{self._shown} has lost commits: it has {taken[0] + 1:,} of the {number:,} "
+                "batches that it took from this writer. Nothing more was written.\nThe server may "
+                "have been restored, or replaced by a standby that was behind. Put back its newer "
+                f"data. To go on without the lost records, {self.how_to_accept_loss(name, number)}"
+            )
         if taken != (number, digest):
             raise WriteError(
                 f"{self._shown} has taken more from this job than the store knows of, at batch "

@@ -9,7 +9,7 @@ from typing import Any
 from anabranch.base.errors import UnavailableError, WriteError
 from anabranch.base.system.postgres import PostgresServer, TableName, library, quoted, table_parts
 from anabranch.connectors.files.jsonl import to_json
-from anabranch.connectors.numbered import NumberedAppender
+from anabranch.connectors.numbered import NumberedAppender, comes_next
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
 from anabranch.connectors.sink import Appender, Divert, check_divert
 from anabranch.connectors.transaction import TransactionalSink
@@ -94,6 +94,12 @@ class _PostgresAppender(NumberedAppender):
     def connect(self, name: str) -> "_SinkConnection":
         return _SinkConnection(self._sink, name)
 
+    def how_to_accept_loss(self, name: str, number: int) -> str:
+        return (
+            "run this in the table's schema, and start the job again:\n"
+            f"UPDATE {LEDGER} SET batch = {number - 1} WHERE writer = '{name}'"
+        )
+
 
 class _SinkConnection:
     """A batch job's transaction, or with a name, a live writer's ledger."""
@@ -121,16 +127,17 @@ class _SinkConnection:
         """The ledger's row is locked first, so a replaced writer waits, and then skips."""
         execute, taken = self._connection.execute, (number, digest)
         with self._naming_errors():
-            if execute(
-                f"INSERT INTO {self._ledger} AS old VALUES (%s, %s, %s) ON CONFLICT (writer) DO "
-                "UPDATE SET batch = excluded.batch, digest = excluded.digest "
-                "WHERE old.batch < excluded.batch",
-                (self._name, *taken),
-            ).rowcount:
+            last = execute(
+                f"INSERT INTO {self._ledger} AS old VALUES (%s, -1, '') ON CONFLICT (writer) DO "
+                "UPDATE SET batch = old.batch RETURNING batch, digest",
+                [self._name],
+            ).fetchone()
+            if comes_next(number, last[0]):
+                note = f"UPDATE {self._ledger} SET batch = %s, digest = %s WHERE writer = %s"
+                execute(note, (*taken, self._name))
                 self._insert(rows)
             else:
-                query = f"SELECT batch, digest FROM {self._ledger} WHERE writer = %s"
-                taken = execute(query, [self._name]).fetchone()
+                taken = last
             self._connection.commit()
         return taken
 
