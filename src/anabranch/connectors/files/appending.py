@@ -4,7 +4,6 @@ A batch's bytes and its offset are committed before it is written, so writing it
 nothing, even if a replaced host does so late. Readers never see a record twice, or one taken back.
 """
 
-import importlib
 import os
 import pickle
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from anabranch.base import stored
 from anabranch.base.errors import UsageError, WriteError
 from anabranch.base.system import disks
 from anabranch.base.system.locations import Location
-from anabranch.connectors.files.opening import suffix_compression
+from anabranch.connectors.files.compression import packed, suffix_compression
 from anabranch.connectors.files.parts import FileOutput, Part
 from anabranch.connectors.sink import Appender
 
@@ -70,7 +69,7 @@ class _SingleFileAppender(_FileAppender):
     def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
         data, memo = self._sink.encode_more(records, memo)
         if self.single and (compression := suffix_compression(self._target)):
-            data = importlib.import_module(compression).compress(data)
+            data = packed(data, compression)
         return data, memo
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> int:

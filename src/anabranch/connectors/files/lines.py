@@ -7,11 +7,9 @@ from typing import Any, TypeVar
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.sizes import parse_size
 from anabranch.base.system.locations import Location
+from anabranch.connectors.files.compression import suffix_compression
 from anabranch.connectors.files.finding import FileSource, Paths
-from anabranch.connectors.files.opening import (
-    check_encoding,
-    suffix_compression,
-)
+from anabranch.connectors.files.opening import check_encoding
 from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, TextFile
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.source import SourceBatch

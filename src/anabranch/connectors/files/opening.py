@@ -4,26 +4,27 @@ Files in UTF-16 and the like come out as UTF-8, so that a line end is always the
 """
 
 import codecs
-import importlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import IO, Any
 
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.sizes import KB
 from anabranch.base.system.locations import Location
+from anabranch.connectors.files.compression import (
+    MAGIC_LENGTH,
+    DamagedArchiveError,
+    compression_of,
+    suffix_compression,
+    unpacked,
+)
 
 CHUNK = 64 * KB
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
 
-_COMPRESSED = {rb"\x1f\x8b": "gzip", rb"BZh\d(1AY&SY|\x17rE8P)": "bz2", rb"\xfd7zXZ\0": "lzma"}
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "an old Excel workbook. Save it as CSV",
     rb"PAR1[\0-\x1f]": "a Parquet file. Use ab.read_parquet",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bz2 or xz",
     rb"(?s).{257}ustar( +)?\0": "a tar archive. Unpack it",
 }
 _MARKS = {
@@ -40,20 +41,12 @@ _ASCII_SAFE = re.compile(r"utf-8|ascii|iso8859-\d+|cp125\d|cp437|cp85\d|mac-.*|k
 codecs.register_error("anabranch.mark", lambda error: ("\udcff", error.end))
 
 
-class DamagedArchiveError(Exception):
-    """The compressed data stops early or is corrupt."""
-
-
 def check_encoding(encoding: str | None) -> str | None:
     try:
         "".encode(encoding or "utf-8").decode(encoding or "utf-8")
         return encoding and codecs.lookup(encoding).name.removesuffix("-sig")
     except (LookupError, TypeError):
         raise UsageError(f"encoding={encoding!r} is not a text encoding of Python's.") from None
-
-
-def suffix_compression(location: Location) -> str | None:
-    return COMPRESSIONS.get("." + location.name.rpartition(".")[2].lower())
 
 
 @dataclass(frozen=True)
@@ -68,10 +61,10 @@ class Opening:
     def of(cls, location: Location, encoding: str | None) -> "Opening":
         """Look at the file. A byte-order mark wins over `encoding`."""
         head = _head(location, None)
-        compression = next((name for m, name in _COMPRESSED.items() if re.match(m, head)), None)
+        compression = compression_of(head)
         if compression:
             head = _head(location, compression)
-        elif (promised := suffix_compression(location)) and len(head) < 10:
+        elif (promised := suffix_compression(location)) and len(head) < MAGIC_LENGTH:
             compression = promised  # cut off within its first bytes
         for magic, kind in _NOT_TEXT.items():
             if re.match(magic, head):
@@ -115,7 +108,9 @@ def _pieces(location: Location, compression: str | None, start: int) -> Iterator
     try:
         with location.open(seek=False) as file:
             if compression:
-                yield from _unpacked(file, compression, start)
+                for piece in unpacked(file, compression):
+                    yield piece[start:]
+                    start = max(0, start - len(piece))
                 return
             if location.is_on_the_web:
                 file.read(start)  # only ever the mark
@@ -124,42 +119,6 @@ def _pieces(location: Location, compression: str | None, start: int) -> Iterator
             yield from iter(lambda: file.read(CHUNK), b"")
     except OSError as error:
         raise ReadError(f"It cannot be read: {error}", file=str(location)) from error
-
-
-def _unpacked(file: IO[bytes], compression: str, skip: int) -> Iterator[bytes]:
-    import zlib
-
-    module: Any = importlib.import_module(compression)
-    try:
-        if compression == "gzip":
-            pieces = iter(partial(module.open(file).read1, CHUNK), b"")
-        else:
-            pieces = _streams(file, getattr(module, f"{compression.upper()}Decompressor"))
-        for piece in pieces:
-            yield piece[skip:]
-            skip = max(0, skip - len(piece))
-        if not file.tell():
-            raise EOFError("the file is empty")
-    except (EOFError, OSError, zlib.error, getattr(module, "LZMAError", EOFError)) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise DamagedArchiveError(f"The archive is cut off or damaged here ({error}).") from error
-
-
-def _streams(file: IO[bytes], make_decompressor: Any) -> Iterator[bytes]:
-    """Unpack bz2 or xz streams laid end to end. Python's own readers take a damaged later stream
-    for trailing rubbish, and stop there without a word."""
-    data = b""
-    while data := data or file.read(CHUNK):
-        if not (data := data.lstrip(b"\0")):  # padding
-            continue
-        decompressor = make_decompressor()
-        while not decompressor.eof:
-            if decompressor.needs_input and not (data := data or file.read(CHUNK)):
-                raise EOFError("it ends in the middle of a stream")
-            yield decompressor.decompress(data, CHUNK)
-            data = b""
-        data = decompressor.unused_data
 
 
 def _head(location: Location, compression: str | None) -> bytes:

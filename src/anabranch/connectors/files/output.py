@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from anabranch.base.errors import OutputExistsError, WriteError
 from anabranch.base.system.locations import Location
+from anabranch.connectors.files.compression import suffix_compression
 from anabranch.connectors.files.finding import INCOMPLETE
-from anabranch.connectors.files.opening import suffix_compression
 from anabranch.connectors.files.parts import FileOutput, Part, already_exists
 from anabranch.connectors.sink import Appender, Writer
 

@@ -11,8 +11,8 @@ from anabranch.base.extras import import_extra
 from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location, PathLike
 from anabranch.connectors.files.arrow import blaming, conformed, table_of, unified
+from anabranch.connectors.files.compression import suffix_compression
 from anabranch.connectors.files.finding import File, FileSource, Paths
-from anabranch.connectors.files.opening import suffix_compression
 from anabranch.connectors.files.output import FileSink
 from anabranch.connectors.files.parts import Part, PartWriter
 from anabranch.connectors.rows import check_columns

@@ -1,7 +1,6 @@
 """What a batch job and a workflow share in writing files: the target, and the format's parts."""
 
 import contextlib
-import importlib
 import io
 import os
 import re
@@ -12,6 +11,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from anabranch.base.errors import OutputExistsError, WriteError
 from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location, PathLike, Reach
+from anabranch.connectors.files.compression import packing_into
 from anabranch.connectors.files.finding import INCOMPLETE
 from anabranch.connectors.sink import Divert, Sink, check_divert
 
@@ -126,7 +126,7 @@ class FileOutput(Sink[T]):
     ) -> Location:
         with location.open("wb") as file:
             if compression:
-                with importlib.import_module(compression).open(file, "wb") as packed:
+                with packing_into(file, compression) as packed:
                     self.join(parts, shape, packed)
             else:
                 self.join(parts, shape, file)

@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 from anabranch.base.errors import ReadError
 from anabranch.base.sizes import MB, format_size
 from anabranch.base.system.locations import Location
-from anabranch.connectors.files.opening import (
-    DamagedArchiveError,
-    Opening,
-)
+from anabranch.connectors.files.compression import DamagedArchiveError
+from anabranch.connectors.files.opening import Opening
 from anabranch.connectors.source import Place
 
 MAX_LINE = 16 * MB

@@ -1,0 +1,12 @@
+"""Take fields from folders named `name=value`, as Hive and Spark name a table's partitions."""
+
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def folder_fields(folders: Iterable[str]) -> dict[str, str | None]:
+    """Give the fields of a file below these folders, which are `File.folders`. Values are text."""
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+    return {unquote(name): None if text == _NULL else unquote(text) for name, text in pairs}
