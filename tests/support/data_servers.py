@@ -26,6 +26,23 @@ from servers import (
 PASSWORD = "s3cr3t-pa55"
 KAFKA = "org.apache.kafka:kafka_2.13:4.4.0"
 _numbers = itertools.count()
+_SET_QUOTA = """
+import java.util.*;
+import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.common.quota.*;
+
+class SetQuota {
+    public static void main(String[] given) throws Exception {
+        var rates = new ArrayList<ClientQuotaAlteration.Op>();
+        for (int n = 2; n < given.length; n += 2)
+            rates.add(new ClientQuotaAlteration.Op(given[n], Double.valueOf(given[n + 1])));
+        var client = new ClientQuotaEntity(Map.of("client-id", given[1]));
+        try (var admin = Admin.create(Map.<String, Object>of("bootstrap.servers", given[0]))) {
+            admin.alterClientQuotas(List.of(new ClientQuotaAlteration(client, rates))).all().get();
+        }
+    }
+}
+"""
 
 
 @fetching("jars")
@@ -161,7 +178,10 @@ class Postgres(Server):
 
 
 class Kafka(Server):
-    """One broker. `secure` is the client's settings for its second port, with TLS and SASL."""
+    """One broker. `secure` is the client's settings for its second port, with TLS and SASL.
+
+    `oauth` is the same with OAUTHBEARER, where any unsigned token is taken until it expires.
+    """
 
     def prepare(self):
         jars = maven_jars(KAFKA)
@@ -193,6 +213,9 @@ class Kafka(Server):
             "sasl.username": "tester",
             "sasl.password": PASSWORD,
         }
+        self.oauth = {n: v for n, v in self.secure.items() if not n.startswith("sasl.")}
+        self.oauth["sasl.mechanism"] = "OAUTHBEARER"
+        bearer = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required"
         clients = f"PLAINTEXT://{self.brokers},SASL_SSL://127.0.0.1:{secure}"
         login = "org.apache.kafka.common.security.plain.PlainLoginModule"
         user = f'required user_tester="{PASSWORD}"'
@@ -205,7 +228,11 @@ class Kafka(Server):
             "listeners": f"{clients},CONTROLLER://127.0.0.1:{controller}",
             "advertised.listeners": clients,
             "listener.security.protocol.map": protocols,
-            "sasl.enabled.mechanisms": "PLAIN",
+            "sasl.enabled.mechanisms": "PLAIN,OAUTHBEARER",
+            "listener.name.sasl_ssl.oauthbearer.sasl.jaas.config": (
+                f'{bearer} unsecuredLoginStringClaim_sub="broker";'
+            ),
+            "connections.max.reauth.ms": 3_600_000,  # so a connection ends with its token
             "listener.name.sasl_ssl.plain.sasl.jaas.config": f"{login} {user};",
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": "both",
@@ -216,6 +243,8 @@ class Kafka(Server):
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
             "transaction.state.log.num.partitions": 1,
+            "transaction.abort.timed.out.transaction.cleanup.interval.ms": 500,
+            "quota.window.num": 3,
             "group.initial.rebalance.delay.ms": 0,
             "broker.heartbeat.interval.ms": 500,
             "broker.session.timeout.ms": 3000,
@@ -237,15 +266,24 @@ class Kafka(Server):
         module = confluent_kafka.admin if kind == "AdminClient" else confluent_kafka
         return getattr(module, kind)(config | {k.replace("_", "."): v for k, v in settings.items()})
 
-    def topic(self, partitions=1, name=None):
+    def topic(self, partitions=1, name=None, **settings):
         from confluent_kafka.admin import NewTopic
 
         admin, name = self.client("AdminClient"), name or f"topic-{next(_numbers)}"
-        admin.create_topics([NewTopic(name, partitions, 1)])[name].result()
+        config = {n.replace("_", "."): str(value) for n, value in settings.items()}
+        admin.create_topics([NewTopic(name, partitions, 1, config=config)])[name].result()
         with contextlib.closing(self.client("Consumer", group_id="tests")) as consumer:
             for number in range(partitions):
                 eventually(lambda n=number: _is_led(consumer, name, n), 30)
         return name
+
+    def quota(self, client_id, **rates):
+        """Set the quotas of a client.id. Only the Java client can."""
+        source = self.folder / "SetQuota.java"
+        source.write_text(_SET_QUOTA)
+        pairs = [str(part) for pair in rates.items() for part in pair]
+        command = [*self.java, source, self.brokers, client_id, *pairs]
+        subprocess.run(command, check=True, capture_output=True, timeout=120)
 
     def put(self, topic, values, partition=None, producer=None):
         """Values that are not bytes or None go as JSON. `partition` may be a function of them."""
