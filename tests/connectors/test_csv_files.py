@@ -60,7 +60,6 @@ def test_a_file_as_saved_equals_the_clean_one(tmp_path, form, block_size):
         ("Sales, 2024\nname,age\nAnn,31\nBob,4\n", "line 2: Either .*skip_rows=1"),
         ("By,Ann\n\nname,age\nBob,4\n", "line 3: Either .*skip_rows=2"),
         ("a,b;c\n1,2;3\n", "line 1: .*delimiter="),
-        ("a,b,a\n1,2,3\n", "line 1: The header has 'a' twice"),
         ('a,b\n1,"x\n2,y\n', "line 2: A quote opens .* never closed"),
         ('a,b\n1,"x"y\n', "line 2: The quotes in this row are broken"),
         (b"\xff,b\n1,2\n", "line 1: Byte 0xff"),

@@ -51,7 +51,9 @@ class TrackCursor:
             first = self.position.first
             first = fingerprint(records[0]) if first is None else first
             self.position = Position(self._partition, self._before, first, fingerprint(records[-1]))
-        return records[0].error if records and type(records[0]) is _UnreadableRecord else taken
+        if records and type(records[0]) is _UnreadableRecord:
+            return records[0].error
+        return self._track.complete(taken) if self._track.complete else taken
 
     def _resume(self) -> Iterator[SourceBatch]:
         start, skip, first, last, ended_at = self.position

@@ -50,6 +50,8 @@ class Track(NamedTuple):
     partitions: list[Any]
     extent: int | None = None
     """Changes when it grows. None if that is not known."""
+    complete: Callable[[SourceBatch], SourceBatch] | None = None
+    """Adds to its records what is not in the input itself, so that no position depends on that."""
 
 
 class Source(ABC, Generic[T_co]):

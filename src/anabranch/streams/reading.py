@@ -1,8 +1,8 @@
 """Where streams begin. A format's module is imported on first use, to keep start-up short.
 
 `paths` is a file, a folder, a glob or an fsspec URL, or a list of them. Files compressed with gzip,
-bz2 or xz are unpacked. `block_size` is the bytes in a partition. `encoding` is UTF-8 unless given
-or told by a byte-order mark. A line longer than `max_line` is refused. With `follow`, a live
+bz2, xz or zstd are unpacked. `block_size` is the bytes in a partition. `encoding` is UTF-8 unless
+given or told by a byte-order mark. A line longer than `max_line` is refused. With `follow`, a live
 job reads on as the files grow and new ones appear.
 """
 
@@ -77,6 +77,7 @@ def read_text(
 def read_jsonl(
     paths: Paths,
     *,
+    folder_fields: bool = True,
     encoding: str | None = None,
     block_size: int | str | None = None,
     max_line: int | str = MAX_LINE,
@@ -84,11 +85,15 @@ def read_jsonl(
     follow: bool = False,
     on_error: Divert | None = None,
 ) -> Stream[Any]:
-    """The JSON value on each line of the files."""
+    """The JSON value on each line of the files.
+
+    A subfolder `name=value` adds that field to each object, unless `folder_fields=False`.
+    """
     from anabranch.connectors.files.jsonl import JsonlSource
 
     source = JsonlSource(
         paths,
+        folder_fields=folder_fields,
         encoding=encoding,
         block_size=block_size,
         max_line=max_line,
@@ -103,10 +108,12 @@ def read_csv(
     *,
     types: Mapping[str, Callable[[str], Any]] | None = None,
     delimiter: str | None = None,
+    quote: str | None = '"',
     columns: Sequence[str] | None = None,
     skip_rows: int | None = None,
     skip_spaces: bool | None = None,
     decimal: str = ".",
+    folder_fields: bool = True,
     encoding: str | None = None,
     block_size: int | str | None = None,
     max_line: int | str = MAX_LINE,
@@ -118,7 +125,9 @@ def read_csv(
 
     `delimiter`, `skip_rows` (the lines above the header) and `skip_spaces` (after delimiters and
     at the end of a row) are found from each file unless given. `columns` names the columns of a
-    file that has no header. `decimal=","` reads 1,5 as a float or a Decimal.
+    file that has no header. `decimal=","` reads 1,5 as a float or a Decimal. With `quote=None`,
+    quotes are ordinary characters. A subfolder `name=value` adds that field, unless
+    `folder_fields=False`.
     """
     from anabranch.connectors.files.csv.source import CsvSource
 
@@ -126,10 +135,12 @@ def read_csv(
         paths,
         types=types,
         delimiter=delimiter,
+        quote=quote,
         columns=columns,
         skip_rows=skip_rows,
         skip_spaces=skip_spaces,
         decimal=decimal,
+        folder_fields=folder_fields,
         encoding=encoding,
         block_size=block_size,
         max_line=max_line,

@@ -24,6 +24,10 @@ _EXTRAS = {"hdfs": "hadoop", "coherence": "coherence", "s3": "s3", "s3a": "s3"}
 _URL = re.compile(r"([A-Za-z][\w+.-]+)(://|::)")
 
 
+def is_glob(path: str) -> bool:
+    return any(character in path for character in "*?[")
+
+
 @dataclass(frozen=True)
 class Location:
     path: str
@@ -134,16 +138,21 @@ class Location:
         """Move a file within one file system, replacing the target."""
         if self.is_local:
             os.replace(self.path, target.path)
+            return
+        from fsspec import AbstractFileSystem
+
+        system, path = self.filesystem()
+        if is_glob(path) and type(system).mv is AbstractFileSystem.mv:  # that would expand it
+            system.cp_file(path, target.filesystem()[1])
+            system.rm_file(path)
         else:
-            system, path = self.filesystem()
             system.mv(path, target.filesystem()[1])
 
     def remove(self) -> None:
         """Remove the file or the whole folder, if it is there."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if not self.is_local:
-                system, path = self.filesystem()
-                system.rm(path, recursive=True)
+                _remove_remote(*self.filesystem())
             elif self.is_folder() and not os.path.islink(self.path):
                 import shutil
 
@@ -159,3 +168,15 @@ class Location:
                 disks.sync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _remove_remote(system: Any, path: str) -> None:
+    if not is_glob(path):
+        system.rm(path, recursive=True)
+        return
+    # `rm` would take out[1] for a pattern, and remove out1.
+    for name in system.find(path):
+        system.rm_file(name)
+    for folder in sorted({path, *system.find(path, withdirs=True)}, reverse=True):
+        with contextlib.suppress(OSError):  # an object store's folders go with their last file
+            system.rmdir(folder)

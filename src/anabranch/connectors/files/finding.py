@@ -1,8 +1,8 @@
 """Find the files that paths, globs, folders and URLs name, and cut them into byte ranges."""
 
 import copy
+import fnmatch
 import os
-import re
 import stat
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.sizes import KB, MB, parse_size
-from anabranch.base.system.locations import Location, PathLike, Reach
+from anabranch.base.system.locations import Location, PathLike, Reach, is_glob
 from anabranch.connectors.source import PARTITIONS, BatchSource, Track
 
 T = TypeVar("T")
@@ -88,6 +88,12 @@ class FileSource(BatchSource[T]):
                 tracks[(name, index) if name in tracks else name] = Track(own, file.size)
         return tracks
 
+    def folders_above(self, path: str) -> tuple[str, ...]:
+        """Give `File.folders` of a local file, from its path alone."""
+        roots = (_root_of(location).path.rstrip("/") + "/" for location in self._locations)
+        root = max((root for root in roots if f"{path}/".startswith(root)), key=len, default=path)
+        return tuple(path[len(root) :].split("/")[:-1])
+
     def narrow_to(self, location: Location, block_size: int) -> None:
         """Read only this location from now on. Call it on a copy."""
         self._locations, self._block_size = [location], block_size
@@ -106,41 +112,53 @@ def _expand(location: Location) -> list[File]:
         raise ReadError(f"It cannot be listed: {error}", file=str(location)) from error
     if not files:
         raise ReadError(
-            "This matches no file. Names that start with . or _ inside a folder are left out.",
+            "This matches no file. Names that start with . or _ are left out, unless the path "
+            "spells out that character.",
             file=str(location),
         )
     return files
-
-
-def _is_glob(path: str) -> bool:
-    return any(character in path for character in "*?[")
 
 
 def _is_data(name: str) -> bool:
     return not name.startswith((".", "_"))
 
 
+def _may_match(pattern: list[str], names: list[str], is_file: bool) -> bool:
+    """A wildcard leaves out the names that a folder does, unless the pattern asks for them.
+
+    `_*` and `_logs/*` ask, and so does `*.csv` for a file named `_a.csv`.
+    """
+    asking = [part for part in pattern if not part.startswith(("*", "?", "[!"))]
+    if is_file and names and names[-1].startswith("_") and not pattern[-1].endswith("*"):
+        names = names[:-1]
+    return all(
+        _is_data(name) or any(fnmatch.fnmatchcase(name, part) for part in asking) for name in names
+    )
+
+
+def _root_of(location: Location) -> Location:
+    """Give the part of a path before its wildcards. What exists is taken as it is spelled."""
+    while is_glob(location.path) and not location.exists():
+        location = location.parent
+    return location
+
+
 def _local(location: Location, may_vanish: bool = False) -> Iterator[File]:
     """With `may_vanish`, a file that vanishes during the walk is skipped."""
-    if location.exists() or not _is_glob(location.path):
+    root = _root_of(location)
+    if root == location:
         yield from _walk(location.path, (), may_vanish)
         return
     import glob
 
-    # The folders that exist are taken as they are spelled, even with a bracket in their name.
-    root = location.parent
-    while not root.is_folder():
-        root = root.parent
     pattern = os.path.relpath(location.path, root.path)
-    matches = sorted(glob.glob(pattern, root_dir=root.path, recursive=True))
-    found = (
-        file
-        for match in matches
-        for file in _walk(
-            os.path.join(root.path, match), tuple(filter(None, match.split(os.sep))), may_vanish
-        )
-    )
-    yield from {file.location: file for file in found}.values()  # ** meets a file at each level
+    parts = pattern.split("/")
+    found: dict[Location, File] = {}  # ** meets a file at each level
+    for match in sorted(glob.glob(pattern, root_dir=root.path, recursive=True)):
+        path, names = os.path.join(root.path, match), list(filter(None, match.split("/")))
+        if all(map(_is_data, names)) or _may_match(parts, names, os.path.isfile(path)):
+            found.update((file.location, file) for file in _walk(path, tuple(names), may_vanish))
+    yield from found.values()
 
 
 def _walk(path: str, trail: tuple[str, ...], may_vanish: bool) -> Iterator[File]:
@@ -163,27 +181,41 @@ def _walk(path: str, trail: tuple[str, ...], may_vanish: bool) -> Iterator[File]
 
 def _remote(location: Location) -> Iterator[File]:
     system, path = location.filesystem()
-    _, chained, inner = location.path.partition("::")
-    if location.is_on_the_web or (not _is_glob(path) and system.isfile(path)):
+    if location.is_on_the_web or system.isfile(path):
         yield File(location, system.size(path) or 0)
         return
+    root = path = path.rstrip("/") or path
+    while is_glob(root) and not system.isdir(root):
+        root = root.rpartition("/")[0]
+    pattern = path[len(root) :]
+    outer, chained, inner = location.path.partition("::")
 
-    def file(name: str, size: int, folders: tuple[str, ...] = ()) -> File:
-        if _is_glob(path) or chained or not path:
+    def below_root(name: str) -> list[str]:
+        return list(filter(None, name[len(root) :].split("/")))
+
+    def file(name: str, size: int) -> File:
+        if chained or not root or not outer.rstrip("/").endswith(pattern):
             url = system.unstrip_protocol(name) + chained + inner
-        else:
-            url = location.path.rstrip("/") + name.removeprefix(path.rstrip("/"))
-        return File(Location(url, location.options), size, folders)
+        else:  # as the user spelled it, with any host and port
+            url = "/".join([outer.rstrip("/").removesuffix(pattern), *below_root(name)])
+        return File(Location(url, location.options), size, tuple(below_root(name)[:-1]))
 
-    matches = system.glob(path, detail=True) if _is_glob(path) else {path: system.info(path)}
-    depth = re.split(r"[*?[]", path.rstrip("/") + "/")[0].count("/")
+    if pattern:
+        import glob
+
+        matches = system.glob(glob.escape(root) + pattern, detail=True)
+    else:
+        matches = {path: system.info(path)}
     found: dict[str, File] = {}
     for match, details in sorted(matches.items()):
-        inside = system.find(match, detail=True) if details["type"] == "directory" else None
-        for name, facts in sorted((inside if inside is not None else {match: details}).items()):
-            trail = tuple(filter(None, name.removeprefix(match).split("/")))
+        is_file = details["type"] != "directory"
+        if not _may_match(below_root(path), below_root(match), is_file):
+            continue
+        inside = {match: details} if is_file else system.find(match, detail=True)
+        for name in sorted(inside, key=below_root):
+            trail = filter(None, name.removeprefix(match).split("/"))
             if all(map(_is_data, trail)) and not name.endswith("/"):
-                found.setdefault(name, file(name, facts["size"], tuple(name.split("/")[depth:-1])))
+                found.setdefault(name, file(name, inside[name]["size"]))
     parts = (name for name in found if name.rpartition("/")[2].startswith("part-"))
     for folder in {name.rpartition("/")[0] for name in parts}:
         if system.exists(f"{folder}/{INCOMPLETE}"):

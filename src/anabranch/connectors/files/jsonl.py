@@ -7,14 +7,16 @@ import enum
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from anabranch.base.errors import ReadError, WriteError
+from anabranch.base.errors import ReadError
+from anabranch.connectors.files.finding import Paths
 from anabranch.connectors.files.lines import LineSource
 from anabranch.connectors.files.output import FileSink
-from anabranch.connectors.files.parts import PartWriter
-from anabranch.connectors.files.textfile import ByteRange
+from anabranch.connectors.files.parts import PartWriter, encoded
+from anabranch.connectors.files.textfile import MAX_LINE, ByteRange
+from anabranch.connectors.sink import Divert
 from anabranch.connectors.source import Place, SourceBatch
 
 _decoder: Any = json.JSONDecoder()
@@ -37,8 +39,29 @@ class JsonlSource(LineSource[Any]):
 
     reader = "read_jsonl"
 
-    def batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
-        for batch in super().batches(partition):
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        folder_fields: bool = True,
+        encoding: str | None = None,
+        block_size: int | str | None = None,
+        max_line: int | str = MAX_LINE,
+        storage_options: Mapping[str, Any] | None = None,
+        follow: bool = False,
+    ) -> None:
+        super().__init__(
+            paths,
+            encoding=encoding,
+            block_size=block_size,
+            max_line=max_line,
+            storage_options=storage_options,
+            follow=follow,
+        )
+        self._folder_fields = folder_fields
+
+    def records_in(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
+        for batch in super().records_in(partition):
             if isinstance(batch, ReadError):
                 yield batch
                 continue
@@ -76,7 +99,9 @@ def _reason(error: Exception, line: str) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return f"The JSON cannot be read: {error}"
     reason = f"This is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
-    if line.strip() in ("[", "{", "[{") or line.rstrip().endswith(","):
+    if line.lstrip().startswith(("#", "//", "```")):
+        reason += "\nJSON has no comments. Remove such lines, or divert them with on_error=."
+    elif line.strip() in ("[", "{", "[{") or line.rstrip().endswith(","):
         reason += (
             "\nJSON Lines has one whole value on each line. For a file that is one JSON array, "
             "use ab.stream(json.load(file))."
@@ -99,31 +124,32 @@ def _plain(value: Any) -> object:
     raise TypeError(f"JSON has no form for a {type(value).__name__}")
 
 
-to_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
+to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain).encode
+"""Raises TypeError or ValueError for what JSON cannot hold, which includes NaN and infinity."""
 
 
 class JsonlSink(FileSink[object]):
     """Writes each record as one line of JSON, in UTF-8.
 
     Dates, decimals, UUIDs and paths become strings, dataclasses objects, and NumPy values numbers
-    or arrays.
+    or arrays. NaN and infinity are refused, since JSON has neither.
     """
 
     suffix = ".jsonl"
 
     def part_writer(self, file: IO[bytes]) -> PartWriter:
-        return _JsonlWriter(file)
+        return _JsonlWriter(file, self.on_error)
 
 
 class _JsonlWriter(PartWriter):
+    def __init__(self, file: IO[bytes], on_error: Divert | None) -> None:
+        super().__init__(file)
+        self._on_error = on_error
+
     def write(self, records: Sequence[Any]) -> None:
-        lines: list[str] = []
-        try:
-            lines.extend(map(to_json, records))
-        except (TypeError, ValueError) as error:
-            raise WriteError(
-                f"The record {records[len(lines)]!r:.200} cannot be written as JSON: {error}.\n"
-                "Convert it in a map step first."
-            ) from error
-        # A lone surrogate can only be inside a string, where this makes it a JSON escape.
-        self.file.write(("\n".join(lines) + "\n").encode("utf-8", "backslashreplace"))
+        self.file.write(encoded(records, _json_lines, "JSON", self._on_error))
+
+
+def _json_lines(records: Sequence[Any]) -> bytes:
+    # A lone surrogate can only be inside a string, where this makes it a JSON escape.
+    return ("\n".join(map(to_json, records)) + "\n").encode("utf-8", "backslashreplace")

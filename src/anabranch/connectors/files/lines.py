@@ -1,6 +1,6 @@
 """The base of the sources whose files are made of lines. It cuts them into byte ranges."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,16 +9,19 @@ from anabranch.base.sizes import parse_size
 from anabranch.base.system.locations import Location
 from anabranch.connectors.files.compression import suffix_compression
 from anabranch.connectors.files.finding import FileSource, Paths
+from anabranch.connectors.files.folder_fields import folder_fields, with_fields
 from anabranch.connectors.files.opening import check_encoding
 from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, TextFile
 from anabranch.connectors.following import Follower, Positions, Share
-from anabranch.connectors.source import SourceBatch
+from anabranch.connectors.source import SourceBatch, Track
 
 T = TypeVar("T")
 
 
 class LineSource(FileSource[T]):
     """A reader of files made of lines. As it stands, it gives the lines themselves."""
+
+    _folder_fields = False
 
     def __init__(
         self,
@@ -43,12 +46,21 @@ class LineSource(FileSource[T]):
         files = self.files()
         block = self.block_size(files)
         ranges = []
-        for location, size, _ in files:
+        for location, size, folders in files:
             whole = suffix_compression(location) or location.is_on_the_web
             starts = range(0, 1 if whole else size or 1, block)
-            ranges += [ByteRange(location, start, start + block, block) for start in starts[:-1]]
-            ranges.append(ByteRange(location, starts[-1], END, size - starts[-1]))
+            ranges += [ByteRange(location, at, at + block, block, folders) for at in starts[:-1]]
+            ranges.append(ByteRange(location, starts[-1], END, size - starts[-1], folders))
         return ranges
+
+    def tracks(self, readers: int) -> dict[Hashable, Track]:
+        """A position has fingerprints of records as the file holds them, without folder fields."""
+        tracks = super().tracks(readers)
+        for name, track in tracks.items():
+            if track.partitions and (fields := self._fields_of(track.partitions[0])):
+                bare = [partition._replace(folders=()) for partition in track.partitions]
+                tracks[name] = Track(bare, track.extent, partial(with_fields, fields))
+        return tracks
 
     def size(self, partition: ByteRange) -> int:
         return partition.size
@@ -74,6 +86,24 @@ class LineSource(FileSource[T]):
         return Tail(self, positions)
 
     def batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
+        batches = self.records_in(partition)
+        if fields := self._fields_of(partition):
+            return (b if isinstance(b, ReadError) else with_fields(fields, b) for b in batches)
+        return batches
+
+    def typed_fields(self, fields: dict[str, Any], location: Location) -> dict[str, Any]:
+        """Convert the values of folder fields, which are text."""
+        return fields
+
+    def _fields_of(self, partition: ByteRange) -> dict[str, Any]:
+        location, folders = partition.location, partition.folders
+        if not self._folder_fields or "=" not in location.path:
+            return {}
+        folders = self.folders_above(location.path) if folders is None else folders
+        return self.typed_fields(folder_fields(folders), location)
+
+    def records_in(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
+        """Give the records as the file holds them. A format overrides this."""
         file = self.open(partition.location)
         start = file.first_line_in(partition.start, partition.stop)
         if start is None:

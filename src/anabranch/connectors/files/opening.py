@@ -21,11 +21,12 @@ from anabranch.connectors.files.compression import (
 
 CHUNK = 64 * KB
 
+# Each is long enough that no text starts so.
 _NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
+    rb"PK\x03\x04[\n-?]\0": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     rb"\xd0\xcf\x11\xe0": "an old Excel workbook. Save it as CSV",
-    rb"PAR1[\0-\x1f]": "a Parquet file. Use ab.read_parquet",
-    rb"(?s).{257}ustar( +)?\0": "a tar archive. Unpack it",
+    rb"PAR1\x15[\0-\x06]": "a Parquet file. Use ab.read_parquet",
+    rb"(?s).{148}[0-7 \0]{8}.{101}ustar( +)?\0": "a tar archive. Unpack it",
 }
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -60,12 +61,7 @@ class Opening:
     @classmethod
     def of(cls, location: Location, encoding: str | None) -> "Opening":
         """Look at the file. A byte-order mark wins over `encoding`."""
-        head = _head(location, None)
-        compression = compression_of(head)
-        if compression:
-            head = _head(location, compression)
-        elif (promised := suffix_compression(location)) and len(head) < MAGIC_LENGTH:
-            compression = promised  # cut off within its first bytes
+        compression, head = _compression_and_head(location)
         for magic, kind in _NOT_TEXT.items():
             if re.match(magic, head):
                 raise ReadError(f"This is not text: it is {kind}.", file=str(location))
@@ -78,7 +74,7 @@ class Opening:
         if wide and encoding is None:
             raise ReadError(
                 "Every other byte is zero: it looks like UTF-16 without a byte-order mark.\n"
-                f"Pass encoding={wide!r}.",
+                f"Pass encoding={wide!r}, or encoding='utf-8' if the zeros belong to the text.",
                 file=str(location),
                 line=1,
             )
@@ -119,6 +115,18 @@ def _pieces(location: Location, compression: str | None, start: int) -> Iterator
             yield from iter(lambda: file.read(CHUNK), b"")
     except OSError as error:
         raise ReadError(f"It cannot be read: {error}", file=str(location)) from error
+
+
+def _compression_and_head(location: Location) -> tuple[str | None, bytes]:
+    """Give the compression, and the first bytes of the content."""
+    raw = _head(location, None)
+    compression, promised = compression_of(raw), suffix_compression(location)
+    if not compression:
+        return promised if len(raw) < MAGIC_LENGTH else None, raw  # cut off in its first bytes
+    head = _head(location, compression)
+    if head or promised or "\ufffd" in codecs.utf_8_decode(raw, "replace")[0]:
+        return compression, head
+    return None, raw  # text that starts as bz2 does, with letters and digits
 
 
 def _head(location: Location, compression: str | None) -> bytes:

@@ -5,13 +5,13 @@ import io
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeVar
 
-from anabranch.base.errors import OutputExistsError, WriteError
+from anabranch.base.errors import BadRecordError, OutputExistsError, WriteError
 from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location, PathLike, Reach
-from anabranch.connectors.files.compression import packing_into
+from anabranch.connectors.files.compression import library_for, packing_into, suffix_compression
 from anabranch.connectors.files.finding import INCOMPLETE
 from anabranch.connectors.sink import Divert, Sink, check_divert
 
@@ -58,6 +58,8 @@ class FileOutput(Sink[T]):
         self.on_error = check_divert(on_error)
         self._target, self._overwrite = Location.of(path, storage_options), overwrite
         self._named_as_folder = os.fspath(path).endswith("/") or "." not in self._target.name
+        if not self._named_as_folder and (compression := suffix_compression(self._target)):
+            library_for(compression)  # a missing extra is named before any work
 
     @abstractmethod
     def part_writer(self, file: IO[bytes]) -> PartWriter: ...
@@ -142,6 +144,38 @@ class FileOutput(Sink[T]):
             if isinstance(error, WriteError):
                 raise
             raise WriteError(f"{self} cannot be written: {error}") from error
+
+
+def encoded(
+    records: Sequence[Any],
+    encode: Callable[[Sequence[Any]], bytes],
+    form: str,
+    on_error: Divert | None,
+) -> bytes:
+    """Give `encode(records)`, or raise BadRecordError for the first record that it refuses.
+
+    Without `on_error`, another error, such as one from a record's own `__str__`, keeps its type.
+    """
+    refusals = (Exception,) if on_error else (TypeError, ValueError, RecursionError)
+    try:
+        return encode(records)
+    except refusals:
+        for record in records:
+            try:
+                encode([record])
+            except refusals as error:
+                raise BadRecordError(
+                    f"The record {_shown(record)} cannot be written as {form}: {error}.\n"
+                    "Convert it in a map step first, or give the sink on_error=ab.divert(...)."
+                ) from error
+        raise
+
+
+def _shown(record: object) -> str:
+    try:
+        return f"{record!r:.200}"
+    except Exception:  # what keeps it from being written may keep it from being shown
+        return f"of type {type(record).__name__}"
 
 
 def copy_bytes(source: IO[bytes], target: IO[bytes]) -> None:

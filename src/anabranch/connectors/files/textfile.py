@@ -30,6 +30,8 @@ class ByteRange(NamedTuple):
     stop: int
     """`END` for a file's last range."""
     size: int
+    folders: tuple[str, ...] | None = None
+    """Those whose `name=value` fields its records get. With None, the path tells."""
 
 
 class BadLine(NamedTuple):

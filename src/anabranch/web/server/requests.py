@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs
 
 from anabranch.base.sizes import format_size
 from anabranch.web.protocol import wire
@@ -65,9 +65,7 @@ def payload_of(body: bytes, headers: dict[bytes, bytes]) -> Any:
     try:
         if not is_form:
             return body.decode()
-        fields: dict[str, list[str]] = {}
-        for name, value in parse_qsl(body.decode(), keep_blank_values=True, errors="strict"):
-            fields.setdefault(name, []).append(value)
+        fields = parse_qs(body.decode(), keep_blank_values=True, errors="strict")
         return {name: values if values[1:] else values[0] for name, values in fields.items()}
     except UnicodeDecodeError:
         return body

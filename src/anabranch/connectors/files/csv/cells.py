@@ -1,8 +1,10 @@
 """Convert the text of CSV cells to the types that the user asked for."""
 
+import copy
 import datetime
 import decimal
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from anabranch.base.errors import UsageError
@@ -13,6 +15,9 @@ Converter = Callable[[str], Any]
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _FRACTIONAL = (float, decimal.Decimal)
+_GROUPED = re.compile(
+    r"[-+]?[1-9]\d{0,2}(?P<mark>[,.'\s])(\d\d\d?(?P=mark))*\d{3}(?P<rest>[.,]\d+)?"
+)
 
 
 class CellTypes:
@@ -26,6 +31,13 @@ class CellTypes:
         self._converters = [
             (name, self._converter(kind)) for name, kind in self.types.items() if kind is not str
         ]
+
+    def only(self, names: Container[str]) -> "CellTypes":
+        """Give the types of these columns alone."""
+        some = copy.copy(self)
+        some.types = {name: kind for name, kind in self.types.items() if name in names}
+        some._converters = [pair for pair in self._converters if pair[0] in names]  # noqa: SLF001
+        return some
 
     def convert(self, record: dict[str, Any]) -> str | None:
         """Convert in place, an empty cell to None. If a cell will not, give the reason."""
@@ -50,9 +62,24 @@ class CellTypes:
     def _reason(self, name: str, text: str, error: Exception) -> str:
         kind = self.types[name]
         reason = f"Column {name!r} holds {text!r:.100}, which {name_of(kind)} refuses ({error})."
-        if kind in _FRACTIONAL and "," in text and not self._comma:
-            return reason + '\nIf the comma is a decimal mark, pass decimal=",".'
-        return reason + "\nMend the file, or give types= a function that reads such values."
+        hints = self._number_hints(name, text) if kind in (int, *_FRACTIONAL) else []
+        otherwise = "Mend the file, or give types= a function that reads such values."
+        return "\n".join([reason, *(hints or [otherwise])])
+
+    def _number_hints(self, name: str, text: str) -> list[str]:
+        """1,200 may be 1200 or 1.2, so it gets both."""
+        kind, hints = self.types[name], []
+        if grouped := _GROUPED.fullmatch(text):
+            plain = f"text.replace({grouped['mark']!r}, '')"
+            if grouped["mark"] != "," and "," in text:
+                plain += ".replace(',', '.')"
+            hints.append(
+                f"If {grouped['mark']!r} groups thousands, pass "
+                f"types={{{name!r}: lambda text: {kind.__name__}({plain})}}."
+            )
+        if kind is not int and not self._comma and re.fullmatch(r"[-+]?\d*,\d+([eE].+)?", text):
+            hints.append('If the comma is a decimal mark, pass decimal=",".')
+        return hints
 
 
 def _truth(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Find a CSV file's delimiter and header from its first lines.
+"""Find a CSV file's delimiter, columns and padding from its first lines.
 
 A guess is made only on good evidence. Without it the first row is the header, and rows that do
 not fit it are errors that name the option to set.
@@ -7,14 +7,26 @@ not fit it are errors that name the option to set.
 import csv
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 from anabranch.base.errors import ReadError
+from anabranch.connectors.files.csv.header import (
+    DELIMITER_HINT,
+    DELIMITERS,
+    SampledRow,
+    are_comments,
+    could_be_data,
+    distinct_names,
+    has_column_of_numbers,
+    header_index,
+    header_line,
+    used_width,
+)
 
-_DELIMITERS = ",;\t|"
-_MOST_TITLE_ROWS = 20
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,:/T -]*([eE][-+]?\d+)?")
+_LIST_SEPARATORS = ";|"
+"""Delimiters that people also put between the items of one value."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Options:
     columns: list[str] | None
     skip_rows: int | None
     skip_spaces: bool | None
+    quote: str | None = '"'
 
 
 @dataclass(frozen=True)
@@ -34,66 +47,123 @@ class CsvLayout:
     """The fields in a row, counting empty ones at its end that have no name."""
     lines_above: int
     """The lines before the first row of data."""
+    quote: str | None = '"'
+    spare_names: tuple[str, ...] = ()
+    """For the header's blank names after `names`, in case a later row has a value there."""
+    skipped_details: int = 0
+    """The lines above the header, if they were skipped on a guess and are more than a title."""
 
 
-class _SampledRow(NamedTuple):
-    cells: list[str]
-    first_line: int
-    next_line: int
-    after_blank: bool
+def quoting(quote: str | None) -> dict[str, Any]:
+    """Give the csv module's arguments for this quote character, or for none."""
+    return {"quotechar": quote} if quote else {"quoting": csv.QUOTE_NONE}
 
 
 def find_layout(lines: list[str], options: Options, file: str) -> CsvLayout:
     """`lines` are the file's first lines after `skip_rows`, with their line ends."""
-    skipped, delimiter = options.skip_rows or 0, options.delimiter
-    if lines and (hint := re.fullmatch(r'"?sep=(.)"?[,;]*\s*', lines[0], re.IGNORECASE)):
-        delimiter, lines, skipped = delimiter or hint[1], lines[1:], skipped + 1
-    delimiter = delimiter or _choose_delimiter(lines, options.columns, file)
-    rows = _rows(lines, delimiter, skipped)
+    skipped, given, quote = options.skip_rows or 0, options.delimiter, options.quote
+    if lines and (hint := DELIMITER_HINT.fullmatch(lines[0])) and hint[1] not in f"{quote}\r\n":
+        given, lines, skipped = given or hint[1], lines[1:], skipped + 1
+    delimiter = given or _choose_delimiter(lines, options, file)
+    rows = _rows(lines, delimiter, quote, skipped)
     if options.columns or not rows:
-        names, above = options.columns or [], skipped
-    else:
+        names, body = options.columns or [], [row for row in rows if any(row.cells)]
+        width = _width(body, len(names), len(names))
+        spaces = _skips_spaces(body, delimiter, options)
+        return CsvLayout(delimiter, spaces, names, width, skipped, quote)
+    start, ours = 0, _is_as_our_sink_writes(rows, delimiter)
+    if not ours:
+        rows = _without_empty_rows(rows)
         if options.skip_rows is None:
-            rows = rows[_header_index(rows, file) :]
-        names, above = _names(rows[0], file), rows[0].next_line
-    spaces = options.skip_spaces
-    if spaces is None:
-        texts = ["".join(lines[r.first_line - skipped : r.next_line - skipped]) for r in rows]
-        spaces = _is_padded(texts, delimiter)
-    body = rows if options.columns else rows[1:]
-    width = _usual_width(body or rows)
-    if width < len(names) or any(any(row.cells[len(names) :]) for row in body):
-        width = max(len(names), 0 if options.columns or not rows else len(rows[0].cells))
-    return CsvLayout(delimiter, spaces, names, width, above)
+            one_column = not given and delimiter in _LIST_SEPARATORS and len(rows[0].cells) == 1
+            start = header_index(rows, file, one_column)
+    header, body = rows[start], rows[start + 1 :]
+    names = distinct_names(header.cells)
+    fitting = [row for row in rows[start:] if len(row.cells) == len(names)]
+    in_use = len(names) if ours else max(map(used_width, fitting))
+    return CsvLayout(
+        delimiter,
+        _skips_spaces(rows[start:], delimiter, options),
+        names[:in_use],
+        _width(body or [header], in_use, len(names)),
+        header.next_line,
+        quote,
+        tuple(names[in_use:]),
+        header.first_line if could_be_data(rows[:start]) else 0,
+    )
 
 
-def _rows(lines: list[str], delimiter: str, skipped: int = 0) -> list[_SampledRow]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
+def _rows(lines: list[str], delimiter: str, quote: str | None, skipped: int) -> list[SampledRow]:
+    """Leave out the lines that hold only delimiters and spaces."""
+    reader = csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=delimiter != " ", **quoting(quote)
+    )
     rows, line, blank = [], 0, False
     for raw in reader:
-        cells = [cell.strip() for cell in raw]
-        if any(cells):
-            rows.append(_SampledRow(cells, skipped + line, skipped + reader.line_num, blank))
-        line, blank = reader.line_num, not any(cells)
+        text = "".join(lines[line : reader.line_num]).rstrip("\r\n")
+        after_blank, blank = blank, not text.replace(delimiter, "").strip()
+        if not blank:
+            cells = [cell.strip() for cell in raw]
+            span = skipped + line, skipped + reader.line_num
+            rows.append(SampledRow(cells, text, *span, after_blank))
+        line = reader.line_num
     return rows
 
 
-def _usual_width(rows: list[_SampledRow]) -> int:
-    """The commonest number of fields; in a tie, the one met first."""
-    return Counter(len(row.cells) for row in rows).most_common(1)[0][0] if rows else 0
+def _without_empty_rows(rows: list[SampledRow]) -> list[SampledRow]:
+    """A program that quotes every cell writes a blank line as `"",""`."""
+    kept = [
+        row._replace(after_blank=row.after_blank or (index > 0 and not any(rows[index - 1].cells)))
+        for index, row in enumerate(rows)
+        if any(row.cells)
+    ]
+    return kept or rows
 
 
-def _choose_delimiter(lines: list[str], columns: list[str] | None, file: str) -> str:
+def _is_as_our_sink_writes(rows: list[SampledRow], delimiter: str) -> bool:
+    """Then there is nothing to guess. The last row of the sample may be cut short."""
+    names = next(csv.reader([rows[0].text], delimiter=delimiter))
+    return (
+        rows[0].text == header_line(names, delimiter)
+        and all(len(row.cells) == len(names) for row in rows[:-1])
+        and len(rows[-1].cells) <= len(names)
+        and not any(row.after_blank for row in rows)
+    )
+
+
+def _commonest(widths: Iterable[int]) -> int:
+    """In a tie, the one met first."""
+    return next((width for width, _ in Counter(widths).most_common(1)), 0)
+
+
+def _width(body: list[SampledRow], named: int, otherwise: int) -> int:
+    """Rows may all end in a delimiter, though the header does not."""
+    usual = _commonest(len(row.cells) for row in body)
+    return usual if usual >= named and all(used_width(row) <= named for row in body) else otherwise
+
+
+def _unquoted(text: str, delimiters: str, quote: str | None) -> str:
+    """Put one quote in place of each quoted field."""
+    if not quote:
+        return text
+    mark, before = re.escape(quote), rf"(?<![^{re.escape(delimiters)}\r\n])"
+    quoted_field = rf"{before}( *+){mark}(?:[^{mark}]++|{mark}{mark})*+{mark}?"
+    return re.sub(quoted_field, lambda found: found[1] + quote, text)
+
+
+def _choose_delimiter(lines: list[str], options: Options, file: str) -> str:
+    """Choose the one that gives the most rows the width of the first."""
+    bare = re.split(r"[\r\n]+", _unquoted("".join(lines), DELIMITERS, options.quote))
     scores = {}
-    for delimiter in _DELIMITERS:
-        widths = [len(row.cells) for row in _rows(lines, delimiter)]
-        first = len(columns) if columns else next(iter(widths), 0)
+    for delimiter in DELIMITERS:
+        widths = [row.count(delimiter) + 1 for row in bare if row.replace(delimiter, "").strip()]
+        first = len(options.columns) if options.columns else next(iter(widths), 0)
         width, count = max(
             ((w, n) for w, n in Counter(widths).items() if w > 1),
             key=lambda pair: (pair[1], pair[0] == first),
             default=(0, 0),
         )
-        if count and (first > 1 or (count > 1 and not columns)):
+        if count and (first > 1 or (count > 1 and not options.columns)):
             scores[delimiter] = (width == first and 2 * count >= len(widths), count)
     best = [name for name, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and "|" in best:
@@ -105,78 +175,31 @@ def _choose_delimiter(lines: list[str], columns: list[str] | None, file: str) ->
             file=file,
             line=1,
         )
-    return best[0] if best and _splits_header(lines, best[0], columns) else ","
+    return "," if not best or _is_one_column(lines, best[0], options) else best[0]
 
 
-def _splits_header(lines: list[str], delimiter: str, columns: list[str] | None) -> bool:
-    """A table of one column may well have semicolons in a few of its values."""
-    rows = _rows(lines, delimiter)
-    return bool(columns) or len(rows[0].cells) > 1 or _usual_width(rows[::-1]) > 1
-
-
-def _header_index(rows: list[_SampledRow], file: str) -> int:
-    first_fits = _names_every_column(rows[0], rows[1:])
-    for index, row in enumerate(rows[1:_MOST_TITLE_ROWS], 1):
-        below = rows[index + 1 :]
-        if not below or not _names_every_column(row, below) or _has_number(row):
-            continue
-        typed = _heads_numbers(row, below)
-        if first_fits:
-            in_doubt = typed and (row.after_blank or (index == 1 and _has_number(rows[0])))
-        else:
-            in_doubt = all(sum(map(bool, above.cells)) == 1 for above in rows[:index])
-            if row.after_blank or (typed and in_doubt):
-                return index
-        if in_doubt:
-            raise ReadError(
-                f"Either this line or line {rows[0].first_line + 1} could be the header.\n"
-                f"Pass skip_rows={row.first_line} if it is this one, or skip_rows=0 if not.",
-                file=file,
-                line=row.first_line + 1,
-            )
-    return 0
-
-
-def _names_every_column(row: _SampledRow, below: list[_SampledRow]) -> bool:
-    """Does it have a name for the last column in use? The first, an index, may go without."""
-    used = Counter(len(_without_empty_end(other.cells)) for other in below)
-    width = max(used, key=lambda count: (used[count], -count), default=0)
-    return len(_without_empty_end(row.cells)) >= width
-
-
-def _has_number(row: _SampledRow) -> bool:
-    return any(map(_NUMBER.fullmatch, row.cells))
-
-
-def _heads_numbers(row: _SampledRow, below: list[_SampledRow]) -> bool:
-    for column, name in enumerate(row.cells):
-        values = [other.cells[column] for other in below if any(other.cells[column : column + 1])]
-        if name and values and all(map(_NUMBER.fullmatch, values)):
-            return True
-    return False
-
-
-def _without_empty_end(cells: list[str]) -> list[str]:
-    return cells[: max((index + 1 for index, cell in enumerate(cells) if cell), default=0)]
-
-
-def _names(header: _SampledRow, file: str) -> list[str]:
-    names = _without_empty_end(header.cells)
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ReadError(
-            f"The header has {repeated[0]!r} twice, so one of those columns would be lost.\n"
-            f"Name them yourself: columns=[...], skip_rows={header.next_line}.",
-            file=file,
-            line=header.first_line + 1,
-        )
-    return names
-
-
-def _is_padded(rows: list[str], delimiter: str) -> bool:
-    """Does every row, the header too, have a space after each delimiter, or at its end?"""
-    bare = [re.sub(r'"[^"]*"', "_", row).rstrip("\r\n") for row in rows]
-    if delimiter == " " or not bare:
+def _is_one_column(lines: list[str], delimiter: str, options: Options) -> bool:
+    """Is the delimiter only a part of some values, under a header of one name?"""
+    rows = _without_empty_rows(_rows(lines, delimiter, options.quote, 0))
+    start = next((index for index, row in enumerate(rows) if len(row.cells) > 1), None)
+    if options.columns or start == 0:
         return False
-    unpadded = re.compile(re.escape(delimiter) + "[^ ]")
-    after_delimiters = all(f"{delimiter} " in row and not unpadded.search(row) for row in bare)
+    if start is None or _commonest(len(row.cells) for row in reversed(rows)) == 1:
+        return True
+    if delimiter not in _LIST_SEPARATORS:
+        return False
+    wide = [row for row in rows[start + 1 :] if len(row.cells) > 1]
+    is_table = rows[start].after_blank or are_comments(rows[:start]) or has_column_of_numbers(wide)
+    return options.skip_rows == 0 or not is_table
+
+
+def _skips_spaces(rows: list[SampledRow], delimiter: str, options: Options) -> bool:
+    """Does every row, the header too, have a space after each delimiter, or at its end?"""
+    if options.skip_spaces is not None:
+        return options.skip_spaces
+    if delimiter == " " or not rows:
+        return False
+    bare = [_unquoted(row.text, delimiter, options.quote) for row in rows]
+    unpadded = re.compile(f"{re.escape(delimiter)}[^ {re.escape(options.quote or '')}]")
+    after_delimiters = f"{delimiter} " in bare[0] and not any(map(unpadded.search, bare))
     return after_delimiters or all(row.endswith(" ") for row in bare)

@@ -13,17 +13,22 @@ FIRST_REACH = 64 * KB
 
 
 class Quotes:
-    def __init__(self, delimiter: str, skip_spaces: bool) -> None:
+    def __init__(self, delimiter: str, skip_spaces: bool, quote: str | None) -> None:
+        self._quote = quote or ""
+        q = re.escape(quote or '"')
         stops = rf"{re.escape(delimiter)}\r\n"
         spaces = " *+" if skip_spaces else ""
-        quoted_rest = rf'(?:[^"]++|"")*+"[^{stops}]*+'
-        field = rf'{spaces}(?:"{quoted_rest}|(?!")[^{stops}]*+)'
+        quoted_rest = rf"(?:[^{q}]++|{q}{q})*+{q}[^{stops}]*+"
+        field = rf"{spaces}(?:{q}{quoted_rest}|(?!{q})[^{stops}]*+)"
         more = rf"(?:[{stops}]{field})*+"
         self._closed = {False: re.compile(field + more), True: re.compile(quoted_rest + more)}
 
+    def may_be_in(self, data: bytes) -> bool:
+        return bool(self._quote) and self._quote.encode() in data
+
     def inside_after(self, lines: str, inside: bool) -> bool:
         """Are we inside quotes after these whole lines, given whether we were before them?"""
-        if '"' not in lines:
+        if not self._quote or self._quote not in lines:
             return inside
         return not self._closed[inside].fullmatch(lines)
 
@@ -33,6 +38,8 @@ class Quotes:
         Reads a stretch before it under both assumptions. Almost any quoted field makes them
         agree; so does a stretch longer than a row may be. Failing that, it looks further back.
         """
+        if not self._quote:
+            return False
         reach = FIRST_REACH
         while offset - reach > first_row:
             start = file.first_line_in(offset - reach, offset)
@@ -47,8 +54,8 @@ class Quotes:
         # For each state still possible: for how many bytes one field has certainly been open.
         open_for = dict.fromkeys(states, 0)
         for data in file.raw_lines(start, stop):
-            text = data.decode(file.opening.encoding, "replace") if b'"' in data else ""
-            closes = '"' in text.replace('""', "")
+            text = data.decode(file.opening.encoding, "replace") if self.may_be_in(data) else ""
+            closes = self._quote in text.replace(2 * self._quote, "")
             following: dict[bool, int] = {}
             for state, length in open_for.items():
                 after = self.inside_after(text, state)

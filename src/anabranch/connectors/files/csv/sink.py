@@ -6,16 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
-from anabranch.base.errors import WriteError
+from anabranch.base.errors import BadRecordError
 from anabranch.base.system.locations import PathLike
+from anabranch.connectors.files.csv.header import DELIMITER_HINT, DELIMITERS, header_line
 from anabranch.connectors.files.csv.source import allow_fields_of, check_delimiter
 from anabranch.connectors.files.output import FileSink
-from anabranch.connectors.files.parts import Part, PartWriter, copy_bytes
+from anabranch.connectors.files.parts import Part, PartWriter, copy_bytes, encoded
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
 from anabranch.connectors.sink import Divert
 from anabranch.connectors.source import BATCH
 
-_DELIMITERS = frozenset(";|\t")
+_DELIMITERS = frozenset(DELIMITERS)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -63,7 +64,7 @@ class CsvSink(FileSink[object]):
 
     def join(self, parts: list[Part], shape: list[Any], file: IO[bytes]) -> None:
         if shape:
-            file.write(self.encode([shape]))
+            file.write(self.encode_header(shape))
         for part in parts:
             with part.location.open() as source:
                 source.seek(part.shape.header_bytes)
@@ -78,17 +79,33 @@ class CsvSink(FileSink[object]):
         columns = memo or self.columns or list(rows[0])
         for name in dict.fromkeys(chain.from_iterable(rows)):
             if name not in columns:
-                raise WriteError(
+                raise BadRecordError(
                     f"A record has the field {name!r}, but the header of {self} is {columns}.\n"
                     "Drop the field in a map, or write to a new sink, with columns=[...]."
                 )
-        header = [] if memo else [columns]
-        return self.encode([*header, *(list(map(row.get, columns)) for row in rows)]), columns
+        header = b"" if memo else self.encode_header(columns)
+        return header + self.encode_rows(rows, columns), columns
 
-    def encode(self, rows: Iterable[Sequence[Any]]) -> bytes:
-        if self._escape_formulas:
-            rows = ([_as_text(cell) for cell in row] for row in rows)
-        return self._encode(rows)
+    def encode_header(self, columns: list[Any]) -> bytes:
+        if not columns:
+            raise BadRecordError("The record {} has no fields, so CSV has no row for it.")
+        return encoded([columns], self._encode_header, "a CSV header", self.on_error)
+
+    def encode_rows(self, rows: Sequence[Mapping[Any, Any]], columns: list[Any]) -> bytes:
+        def encode(some: Sequence[Mapping[Any, Any]]) -> bytes:
+            cells = (list(map(row.get, columns)) for row in some)
+            if self._escape_formulas:
+                cells = (list(map(_as_text, row)) for row in cells)
+            return self._encode(cells)
+
+        return encoded(rows, encode, "CSV", self.on_error)
+
+    def _encode_header(self, headers: Sequence[list[Any]]) -> bytes:
+        names = map(_as_text, headers[0]) if self._escape_formulas else headers[0]
+        line = header_line(("" if name is None else str(name) for name in names), self._delimiter)
+        if DELIMITER_HINT.fullmatch(line):
+            raise ValueError("readers would take it for the line that names the delimiter")
+        return f"{line}\r\n".encode()
 
     def _encode(self, rows: Iterable[Sequence[Any]]) -> bytes:
         text = io.StringIO()
@@ -96,9 +113,11 @@ class CsvSink(FileSink[object]):
         quoted = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
         for row in rows:
             # Readers, ours too, skip a row of bare delimiters as blank.
-            blank = all(cell is None or (type(cell) is str and not cell.strip()) for cell in row)
+            blank = all(
+                cell is None or (isinstance(cell, str) and not cell.strip()) for cell in row
+            )
             # And a lone column with a semicolon would look like two.
-            lone = len(row) == 1 and type(row[0]) is str and not _DELIMITERS.isdisjoint(row[0])
+            lone = len(row) == 1 and not _DELIMITERS.isdisjoint(str(row[0]))
             (quoted if blank or lone else plain).writerow(row)
         return text.getvalue().encode()
 
@@ -116,26 +135,27 @@ class _CsvWriter(PartWriter):
     def __init__(self, file: IO[bytes], sink: CsvSink) -> None:
         super().__init__(file)
         self._sink = sink
-        self._columns: dict[Any, None] = dict.fromkeys(sink.columns or ())
+        self._columns: list[Any] = sink.columns or []
         self._header: tuple[int, int] | None = None
 
     def write(self, records: Sequence[Any]) -> None:
+        """Nothing changes until the whole batch is encoded, so a refused one adds no column."""
         fixed = self._sink.columns
         rows = [record if type(record) is dict else named_row(record, fixed) for record in records]
-        for name in dict.fromkeys(chain.from_iterable(rows)):
-            if fixed and name not in self._columns:
-                raise unexpected_field(name, "columns")
-            self._columns[name] = None
-        columns = list(self._columns)
+        columns = list(dict.fromkeys(chain(self._columns, chain.from_iterable(rows))))
+        if fixed and len(columns) > len(fixed):
+            raise unexpected_field(columns[len(fixed)], "columns")
+        # A late name is only written at the commit, when its record can no longer be diverted.
+        grown = self._header is None or len(columns) > len(self._columns)
+        header = self._sink.encode_header(columns) if grown else b""
+        data = self._sink.encode_rows(rows, columns)
+        self._columns = columns
         if self._header is None:
-            self._header = (len(columns), self.file.write(self._sink.encode([columns])))
-        self.file.write(self._sink.encode(list(map(row.get, columns)) for row in rows))
+            self._header = (len(columns), self.file.write(header))
+        self.file.write(data)
 
     def finish(self) -> _Shape:
-        assert self._header is not None
-        if not self._columns:
-            raise WriteError("The records have no fields, so CSV has no row for them.")
-        return _Shape(list(self._columns), *self._header)
+        return _Shape(self._columns, *(self._header or (0, 0)))
 
 
 def _as_text(cell: Any) -> Any:

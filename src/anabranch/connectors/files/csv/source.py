@@ -1,29 +1,46 @@
 """Read CSV files in parallel. A range owns the rows whose first line starts in it."""
 
 import csv
+import logging
+import string
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import ReadError, UsageError
-from anabranch.base.sizes import KB, format_size
+from anabranch.base.sizes import KB
+from anabranch.base.system.locations import Location
 from anabranch.connectors.files.csv.cells import CellTypes, Converter
+from anabranch.connectors.files.csv.header import DELIMITERS
 from anabranch.connectors.files.csv.layout import Options, find_layout
+from anabranch.connectors.files.csv.parsing import NO_QUOTING, RowParser
 from anabranch.connectors.files.csv.quotes import Quotes
 from anabranch.connectors.files.finding import Paths
+from anabranch.connectors.files.folder_fields import folder_fields
 from anabranch.connectors.files.lines import LineSource
 from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, TextFile
 from anabranch.connectors.rows import check_columns
-from anabranch.connectors.source import Place, SourceBatch
+from anabranch.connectors.source import SourceBatch
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 256 * KB
+_QUOTES = frozenset(string.punctuation) - frozenset(DELIMITERS)
+_log = logging.getLogger("anabranch")
 
 
 def check_delimiter(delimiter: str) -> str:
     if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n':
         raise UsageError(f"delimiter must be one character, such as ';', not {delimiter!r}.")
     return delimiter
+
+
+def _check_quote(quote: str | None, delimiter: str | None) -> str | None:
+    if quote is None:
+        return None
+    if not isinstance(quote, str) or len(quote) != 1 or quote not in _QUOTES or quote == delimiter:
+        raise UsageError(
+            f"quote must be None, or a punctuation mark that is not a delimiter, not {quote!r}."
+        )
+    return quote
 
 
 def allow_fields_of(size: int) -> None:
@@ -42,10 +59,12 @@ class CsvSource(LineSource[dict[str, Any]]):
         *,
         types: Mapping[str, Converter] | None = None,
         delimiter: str | None = None,
+        quote: str | None = '"',
         columns: Sequence[str] | None = None,
         skip_rows: int | None = None,
         skip_spaces: bool | None = None,
         decimal: str = ".",
+        folder_fields: bool = True,
         encoding: str | None = None,
         block_size: int | str | None = None,
         max_line: int | str = MAX_LINE,
@@ -63,10 +82,18 @@ class CsvSource(LineSource[dict[str, Any]]):
         if skip_rows is not None:
             require_count("skip_rows", skip_rows, 0)
         delimiter = None if delimiter is None else check_delimiter(delimiter)
-        self._options = Options(delimiter, check_columns(columns), skip_rows, skip_spaces)
+        quote = _check_quote(quote, delimiter)
+        self._options = Options(delimiter, check_columns(columns), skip_rows, skip_spaces, quote)
+        self._folder_fields = folder_fields
         self._types = CellTypes(types or {}, decimal)
 
-    def batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
+    def typed_fields(self, fields: dict[str, Any], location: Location) -> dict[str, Any]:
+        present = {name: text for name, text in fields.items() if text is not None}
+        if reason := self._types.only(present).convert(present):
+            raise ReadError(f"In the name of a folder above it: {reason}", file=str(location))
+        return fields | present
+
+    def records_in(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
         return self._table(self.open(partition.location)).read(partition.start, partition.stop)
 
     def whole_records(self, file: TextFile, start: int, stop: int) -> int:
@@ -84,12 +111,14 @@ class _CsvFile:
 
     def __init__(self, file: TextFile, options: Options, types: CellTypes) -> None:
         allow_fields_of(file.max_line * 2 + _SAMPLE_CHARACTERS)
-        self.file, self.types = file, types
+        self.file = file
         self.layout = layout = find_layout(self._sample(options.skip_rows or 0), options, file.name)
-        self.quotes = Quotes(layout.delimiter, layout.skip_spaces)
+        self.quotes = Quotes(layout.delimiter, layout.skip_spaces, layout.quote)
+        self.types = types.only(layout.names)
         self._first_row = self._offset_of_line(layout.lines_above)
         self._known = (self._first_row, False)
-        if layout.names and (unknown := [n for n in types.types if n not in layout.names]):
+        known = {*layout.names, *folder_fields(file.name.split("/")[:-1])}
+        if layout.names and (unknown := [name for name in types.types if name not in known]):
             raise ReadError(
                 f"types= names the column {unknown[0]!r}, but the columns are {layout.names}.",
                 file=file.name,
@@ -101,10 +130,16 @@ class _CsvFile:
         offset = file.first_line_in(max(start, self._first_row) if seekable else start, stop)
         if offset is None:
             return
+        if (skipped := self.layout.skipped_details) and offset == self._first_row:
+            _log.warning(
+                f"{file.name}: Line {skipped + 1} is taken for the header, and the lines above it "
+                f"are not read. Pass skip_rows={skipped} to confirm it, or skip_rows=0."
+            )
         known_offset, inside = self._known
         if seekable and offset != known_offset:
             inside = self.quotes.inside_at(file, offset, self._first_row)
-        rows = _RowParser(self, offset, inside, 0 if seekable else self.layout.lines_above)
+        above = 0 if seekable else self.layout.lines_above
+        rows = RowParser(file, self.layout, self.quotes, self.types, offset, inside, above)
         after = offset
         for lines, after in file.lines(offset, stop, keep_ends=True):  # noqa: B007
             yield from rows.take(lines)
@@ -116,14 +151,15 @@ class _CsvFile:
                     if not rows.unfinished:
                         break
         if rows.unfinished:
-            yield rows.error("A quote opens in this row and is never closed.")
+            yield rows.error(f"A quote opens in this row and is never closed.\n{NO_QUOTING}")
 
     def whole_rows(self, start: int, stop: int) -> int:
         """Give the end of the last row whose quotes are closed. One that is too long counts."""
         position = closed = max(start, min(self._first_row, stop))
         inside = False
         for data in self.file.raw_lines(position, stop):
-            for lines in data.splitlines(keepends=True) if inside or b'"' in data else [data]:
+            quoted = inside or self.quotes.may_be_in(data)
+            for lines in data.splitlines(keepends=True) if quoted else [data]:
                 position += len(lines)
                 inside = self.quotes.inside_after(lines.decode(errors="replace"), inside)
                 closed = closed if inside else position
@@ -152,126 +188,3 @@ class _CsvFile:
             if offset == END:
                 break
         return offset
-
-
-class _RowParser:
-    """Turns the lines of one range into records."""
-
-    def __init__(self, table: _CsvFile, offset: int, inside: bool, lines_above: int) -> None:
-        self._table, self._layout, self._file = table, table.layout, table.file
-        self._offset, self._lines_above = offset, lines_above
-        self._parse = partial(
-            csv.reader,
-            delimiter=table.layout.delimiter,
-            skipinitialspace=table.layout.skip_spaces,
-            strict=True,
-        )
-        self._count = 0
-        self.inside = inside
-        self.unfinished: list[str] = []
-        """The lines so far of a row that starts in this range and has an open quote."""
-        self._first_line, self._length, self._damage = 0, 0, ""
-
-    def take(
-        self, lines: list[str] | BadLine, only_finish: bool = False
-    ) -> Iterator[SourceBatch | ReadError]:
-        damage = lines if isinstance(lines, BadLine) else None
-        texts = [lines.text] if isinstance(lines, BadLine) else lines
-        above = min(len(texts), max(0, self._lines_above - self._count))
-        texts, self._count = texts[above:], self._count + above
-        if damage and not damage.complete and texts:
-            yield self._lost_line(damage)
-        elif not (damage or self.inside or only_finish) and (batch := self._all_at_once(texts)):
-            self._count += len(texts)
-            yield batch
-        else:
-            yield from self._one_by_one(texts, damage.reason if damage else "", only_finish)
-
-    def error(self, reason: str) -> ReadError:
-        """Blame the row in hand, and drop it."""
-        text, self.unfinished = "".join(self.unfinished), []
-        return self._file.error(reason, self._offset, self._first_line, text)
-
-    def _lost_line(self, damage: BadLine) -> ReadError:
-        if not self.unfinished:
-            self._first_line = self._count
-        self.unfinished.append(damage.text)
-        error = self.error(damage.reason)
-        if damage.too_long:
-            raise error  # its quotes are unknown, so no later row could be trusted
-        return error
-
-    def _all_at_once(self, lines: list[str]) -> SourceBatch | None:
-        """The common case: each line is a row that fits."""
-        names, layout = self._layout.names, self._layout
-        if layout.skip_spaces or layout.width != len(names) or len(names) == 1:
-            return None
-        try:
-            rows = list(self._parse(lines))
-        except csv.Error:
-            return None
-        if len(rows) != len(lines) or set(map(len, rows)) != {len(names)}:
-            return None
-        if not all(map(str.strip, map("".join, rows))):
-            return None
-        records = [dict(zip(names, row, strict=False)) for row in rows]
-        if self._table.types.types and any(map(self._table.types.convert, records)):
-            return None
-        return SourceBatch(records, partial(self._file.place, self._offset, self._count))
-
-    def _one_by_one(
-        self, lines: list[str], damage: str, only_finish: bool
-    ) -> Iterator[SourceBatch | ReadError]:
-        records: list[dict[str, Any]] = []
-        numbers: list[int] = []
-        for line in lines:
-            if not self.inside:
-                if only_finish:
-                    break
-                self._first_line, self._length, self._damage = self._count, 0, ""
-            ours = not self.inside or bool(self.unfinished)
-            self.inside = self._table.quotes.inside_after(line, self.inside)
-            self._count += 1
-            if not ours:
-                continue
-            self.unfinished.append(line)
-            self._damage = self._damage or damage
-            self._length += len(line) if line.isascii() else len(line.encode())
-            if self._length > self._file.max_line and len(self.unfinished) > 1:
-                raise self.error(
-                    f"A quote opens in this row and is not closed within "
-                    f"{format_size(self._file.max_line)}.\nMend the file, or raise max_line=."
-                )
-            if self.inside:
-                continue
-            outcome = self._damage or self._record("".join(self.unfinished))
-            if isinstance(outcome, str):
-                yield SourceBatch(records, partial(self._place, numbers))
-                records, numbers = [], []
-                yield self.error(outcome)
-            elif outcome is not None:
-                records.append(outcome)
-                numbers.append(self._first_line)
-            self.unfinished = []
-        yield SourceBatch(records, partial(self._place, numbers))
-
-    def _place(self, numbers: list[int], index: int) -> Place:
-        return self._file.place(self._offset, numbers[index])
-
-    def _record(self, text: str) -> dict[str, Any] | str | None:
-        """Give the row's record, or what is wrong with it, or None for a blank row."""
-        names, layout = self._layout.names, self._layout
-        if not text.replace(layout.delimiter, "").strip():
-            return None
-        try:
-            row = next(self._parse([text.rstrip(" \r\n") if layout.skip_spaces else text]))
-        except csv.Error as error:
-            return f'The quotes in this row are broken ({error}).\nInside quotes, write " as "".'
-        if len(row) not in (len(names), layout.width) or any(map(str.strip, row[len(names) :])):
-            return (
-                f"This row has {len(row)} field{'s' * (len(row) != 1)}, but the columns are "
-                f"{names!r:.200}.\nIf those are wrong, pass delimiter=, or skip_rows= for lines "
-                "above the header."
-            )
-        record = dict(zip(names, row, strict=False))
-        return self._table.types.convert(record) or record
