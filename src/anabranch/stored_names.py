@@ -190,7 +190,7 @@ no_place                          connectors.source:_nowhere                    
 PollResult                        connectors.following:PollResult                                 connectors.following:News
 TrackRecords                      connectors.following:TrackRecords                               connectors.following:Piece
 Position                          connectors.cursor:Position                                      connectors.cursor:Position
-FilePosition                      connectors.files.tailing:FilePosition                           connectors.tailing:Mark
+FilePosition                      connectors.files.tailing.tracks:FilePosition                    connectors.tailing:Mark
 ColumnPosition                    connectors.postgres.polling:ColumnPosition                      connectors.postgres.polling:Mark
 KafkaMessage                      connectors.kafka.formats:KafkaMessage                           connectors.kafka.formats:KafkaMessage
 

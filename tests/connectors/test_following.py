@@ -1,6 +1,5 @@
 """Files that grow, appear and rotate, both while a job watches and while it is stopped."""
 
-import gzip
 import random
 import shutil
 
@@ -10,7 +9,7 @@ from servers import eventually
 
 import anabranch as ab
 from anabranch import engines, sinks
-from anabranch.connectors.files import tailing
+from anabranch.connectors.files.tailing import tail as tailing
 
 
 class Tailer:
@@ -189,9 +188,8 @@ def test_a_job_can_begin_and_cease_to_follow(tail):
     assert tail.has("1", "2", "3")
 
 
-@pytest.mark.parametrize("data", [gzip.compress(b"a\n", mtime=0), "a\n".encode("utf-16")])
-def test_a_file_that_cannot_be_followed_is_named(tmp_path, data):
-    (tmp_path / "a.log").write_bytes(data)
+def test_a_file_that_cannot_be_followed_is_named(tmp_path):
+    (tmp_path / "a.log").write_bytes("a\n".encode("utf-16"))
     with pytest.raises(ab.ReadError, match=r"a\.log: .* cannot be followed"):
         ab.read_text(tmp_path, follow=True).with_engine(engines.Live(hosts=0)).first()
 

@@ -54,6 +54,30 @@ def program(name, package):
     return Path(shutil.which(name) or prefix / "bin" / name)
 
 
+def debian_program(name, *packages):
+    """A program that conda-forge lacks: from the PATH, or else Debian's, unpacked into .cache."""
+    if found := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"):
+        return Path(found)
+    folder = ROOT / ".cache" / "debian" / name
+    with fetching("programs"):
+        if not (folder / name).exists():
+            if not shutil.which("apt-get"):
+                unavailable(f"this needs `{name}` on the PATH, or apt-get to fetch it")
+            (folder / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+            apt = ["apt-get", "-qq", f"-oDir::State::Lists={folder / 'lists'}"]
+            apt += [f"-oDir::Cache={folder}", "-oAPT::Sandbox::User=root"]
+            subprocess.run([*apt, "update"], check=True)
+            subprocess.run([*apt, "download", *packages], cwd=folder, check=True)
+            for package in folder.glob("*.deb"):
+                subprocess.run(["dpkg-deb", "--extract", package, folder / "root"], check=True)
+            [binary] = folder.glob(f"root/usr/*bin/{name}")
+            libraries = ":".join(map(str, folder.glob("root/**/lib/*-linux-gnu")))
+            script = f'#!/bin/sh\nLD_LIBRARY_PATH="{libraries}" exec "{binary}" "$@"\n'
+            (folder / name).write_text(script)
+            (folder / name).chmod(0o755)
+    return folder / name
+
+
 def need_java():
     if not shutil.which("java") and not os.environ.get("JAVA_HOME"):
         os.environ["JAVA_HOME"] = str(program("java", "openjdk=17").parent.parent)

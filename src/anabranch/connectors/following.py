@@ -44,6 +44,9 @@ class PollResult(NamedTuple):
     ended: bool = False
     trouble: str | None = None
     """What it is waiting for, other than records."""
+    gaps: Sequence[str] = ()
+    """Where records are lost, or may be. Each is logged, and counted in the job's status."""
+    warnings: Sequence[str] = ()
 
 
 class Follower(ABC):

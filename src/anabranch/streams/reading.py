@@ -58,6 +58,7 @@ def read_text(
     max_line: int | str = MAX_LINE,
     storage_options: Mapping[str, Any] | None = None,
     follow: bool = False,
+    olddir: Paths = (),
     on_error: Divert | None = None,
 ) -> Stream[str]:
     """The lines of text files, without their line ends."""
@@ -70,6 +71,7 @@ def read_text(
         max_line=max_line,
         storage_options=storage_options,
         follow=follow,
+        olddir=olddir,
     )
     return read(source, on_error=on_error)
 
@@ -83,6 +85,7 @@ def read_jsonl(
     max_line: int | str = MAX_LINE,
     storage_options: Mapping[str, Any] | None = None,
     follow: bool = False,
+    olddir: Paths = (),
     on_error: Divert | None = None,
 ) -> Stream[Any]:
     """The JSON value on each line of the files.
@@ -99,6 +102,7 @@ def read_jsonl(
         max_line=max_line,
         storage_options=storage_options,
         follow=follow,
+        olddir=olddir,
     )
     return read(source, on_error=on_error)
 
@@ -119,6 +123,7 @@ def read_csv(
     max_line: int | str = MAX_LINE,
     storage_options: Mapping[str, Any] | None = None,
     follow: bool = False,
+    olddir: Paths = (),
     on_error: Divert | None = None,
 ) -> Stream[dict[str, Any]]:
     """The rows of CSV files, as dicts of strings unless `types` converts a column.
@@ -146,6 +151,7 @@ def read_csv(
         max_line=max_line,
         storage_options=storage_options,
         follow=follow,
+        olddir=olddir,
     )
     return read(source, on_error=on_error)
 

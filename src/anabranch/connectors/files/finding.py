@@ -162,12 +162,17 @@ def _local(location: Location, may_vanish: bool = False) -> Iterator[File]:
 
 
 def _walk(path: str, trail: tuple[str, ...], may_vanish: bool) -> Iterator[File]:
-    if may_vanish and not os.path.exists(path):
-        return
-    status = os.stat(path)
-    if stat.S_ISDIR(status.st_mode):
-        for name in filter(_is_data, sorted(os.listdir(path))):
-            if not os.path.exists(child := os.path.join(path, name)) and not may_vanish:
+    try:
+        status = os.stat(path)
+        names = sorted(os.listdir(path)) if stat.S_ISDIR(status.st_mode) else None
+    except (FileNotFoundError, NotADirectoryError):
+        if may_vanish:
+            return
+        raise
+    if names is not None:
+        for name in filter(_is_data, names):
+            child = os.path.join(path, name)
+            if not may_vanish and not os.path.exists(child):
                 raise ReadError("It is a link to nothing.", file=child)
             yield from _walk(child, (*trail, name), may_vanish)
     elif stat.S_ISREG(status.st_mode):

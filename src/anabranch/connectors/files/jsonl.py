@@ -49,6 +49,7 @@ class JsonlSource(LineSource[Any]):
         max_line: int | str = MAX_LINE,
         storage_options: Mapping[str, Any] | None = None,
         follow: bool = False,
+        olddir: Paths = (),
     ) -> None:
         super().__init__(
             paths,
@@ -57,6 +58,7 @@ class JsonlSource(LineSource[Any]):
             max_line=max_line,
             storage_options=storage_options,
             follow=follow,
+            olddir=olddir,
         )
         self._folder_fields = folder_fields
 

@@ -1,5 +1,6 @@
 """The base of the sources whose files are made of lines. It cuts them into byte ranges."""
 
+import os
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ class LineSource(FileSource[T]):
     """A reader of files made of lines. As it stands, it gives the lines themselves."""
 
     _folder_fields = False
+    olddir: tuple[str, ...] = ()
+    """Other folders for rotated files, each absolute or relative to a followed file's own."""
 
     def __init__(
         self,
@@ -32,11 +35,14 @@ class LineSource(FileSource[T]):
         max_line: int | str = MAX_LINE,
         storage_options: Mapping[str, Any] | None = None,
         follow: bool = False,
+        olddir: Paths = (),
     ) -> None:
         super().__init__(paths, block_size, storage_options)
         self.endless = self.polled = bool(follow)
         if follow and not all(location.is_local for location in self._locations):
             raise UsageError(f"follow=True needs local files, and {self} has a URL.")
+        folders = [olddir] if isinstance(olddir, str | os.PathLike) else olddir
+        self.olddir = tuple(os.path.expanduser(folder) for folder in folders)
         self._encoding = check_encoding(encoding)
         self._max_line = parse_size("max_line", max_line)
         self._current: tuple[Location, TextFile] | None = None
@@ -81,7 +87,7 @@ class LineSource(FileSource[T]):
         return stop
 
     def follower(self, share: Share, positions: Positions) -> Follower:
-        from anabranch.connectors.files.tailing import Tail
+        from anabranch.connectors.files.tailing.tail import Tail
 
         return Tail(self, positions)
 

@@ -6,6 +6,7 @@ effects, or the client *pushes* them.
 
 import functools
 import itertools
+import logging
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from anabranch.vats.supplies import supplied
 
 _READING_SECONDS = 0.02
 _REST_SECONDS = 0.25
+_WARNINGS_AT_ONCE = 20
 _MARKING_SECONDS = 0.5
 """Reading waits for a watermark that takes longer, or what it closes could pile up."""
 
@@ -223,6 +225,7 @@ class ReaderVat(WorkerVat):
                     gone.extend([track] * last)
                     if last and position is None:
                         del self._positions[track]
+                self._warn(polled)
                 behind = None if polled.behind is None or polled.trouble else list(polled.behind)
                 self._ended |= polled.ended or turn.satisfied
 
@@ -234,6 +237,15 @@ class ReaderVat(WorkerVat):
             self._turn_done(read_turn, None, False)
         else:
             verbs.when(done, functools.partial(self._turn_done, read_turn))
+
+    def _warn(self, polled: PollResult) -> None:
+        if polled.gaps:
+            self.counters.add(self.node, "gaps", len(polled.gaps))
+        for texts in (polled.gaps, polled.warnings):
+            for number, text in enumerate(texts[:_WARNINGS_AT_ONCE], 1):
+                if number == _WARNINGS_AT_ONCE < len(texts):
+                    text += f" There are {len(texts) - number:,} more of these."
+                thread.scope.notify(logging.WARNING, f"In the job {self.job!r}: {text}")
 
     def _deliver(self, turn: Turn, node: DeployedNode, batches: Any) -> None:
         size = -(-node.spec.batch_size // node.spec.unit) * node.spec.unit

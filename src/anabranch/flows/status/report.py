@@ -52,6 +52,8 @@ class NodeStatus:
     """The partition that the watermark waits for."""
     before: list[str] = dataclasses.field(default_factory=list)
     """The nodes that lead to it."""
+    gaps: int = 0
+    """For a source: how often input was gone before it could be read, or may have been."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class JobStatus:
             lines.append(f"  {node.name}, {node.strategy}: {counts}")
             if node.late:
                 lines.append(f"    {node.late:,} late")
+            if node.gaps:
+                lines.append(f"    gaps in the input: {node.gaps:,}; the log says where")
             if node.watermark is not None or node.held_by:
                 held = f", held by {node.held_by}" if node.held_by else ""
                 lines.append(f"    watermark: {node.watermark}{held}")
@@ -135,7 +139,16 @@ def read_job_status(
         mark, holder = marks.get(node, (NEVER, ""))
         timing = total[node, "late"], None if mark == NEVER else mark, holder or None
         nodes[node] = NodeStatus(
-            node, strategy, *flow, workers, imbalance, hottest, advice, *timing, before
+            node,
+            strategy,
+            *flow,
+            workers,
+            imbalance,
+            hottest,
+            advice,
+            *timing,
+            before,
+            total[node, "gaps"],
         )
     holds = map(store.hold, (controller, *vats))
     if hold := next(filter(None, holds), None):

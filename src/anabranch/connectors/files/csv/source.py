@@ -70,6 +70,7 @@ class CsvSource(LineSource[dict[str, Any]]):
         max_line: int | str = MAX_LINE,
         storage_options: Mapping[str, Any] | None = None,
         follow: bool = False,
+        olddir: Paths = (),
     ) -> None:
         super().__init__(
             paths,
@@ -78,6 +79,7 @@ class CsvSource(LineSource[dict[str, Any]]):
             max_line=max_line,
             storage_options=storage_options,
             follow=follow,
+            olddir=olddir,
         )
         if skip_rows is not None:
             require_count("skip_rows", skip_rows, 0)

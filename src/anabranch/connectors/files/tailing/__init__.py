@@ -1,0 +1,13 @@
+"""Follow growing files, through every kind of rotation.
+
+A *log* is a path that the user's pattern matches. Over time it has many files: the current one, and
+the rotated ones. Each file is a track, and keeps its position for as long as it exists in any form.
+
+names       which file names are rotated names of a log
+survey      list the files that are there now, and the log of each
+content     read an open file, compressed or not
+tracks      a file's stored position, and resuming from those of other runs
+matching    decide which file belongs to which track, and which are new
+reading     read a track's next records
+tail        the follower, which repeats those steps
+"""
