@@ -192,6 +192,7 @@ TrackRecords                      connectors.following:TrackRecords             
 Position                          connectors.cursor:Position                                      connectors.cursor:Position
 FilePosition                      connectors.files.tailing.tracks:FilePosition                    connectors.tailing:Mark
 ColumnPosition                    connectors.postgres.polling:ColumnPosition                      connectors.postgres.polling:Mark
+MapItems                          connectors.arrow.records:MapItems
 KafkaMessage                      connectors.kafka.formats:KafkaMessage                           connectors.kafka.formats:KafkaMessage
 
 # Programs

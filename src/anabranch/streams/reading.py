@@ -164,7 +164,10 @@ def read_parquet(
     storage_options: Mapping[str, Any] | None = None,
     on_error: Divert | None = None,
 ) -> Stream[dict[str, Any]]:
-    """The rows of Parquet files, as dicts of all columns or of those in `columns`."""
+    """The rows of Parquet files, as dicts of all columns or of those in `columns`.
+
+    One of `columns` that only some files have is None in the rows of the others.
+    """
     from anabranch.connectors.files.parquet import ParquetSource
 
     source = ParquetSource(

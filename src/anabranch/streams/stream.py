@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeGuard, TypeVar, Unp
 
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import EmptyError, UsageError
-from anabranch.base.extras import import_extra
+from anabranch.connectors.dataframes import data_frame
 from anabranch.connectors.discard import DiscardSink
 from anabranch.connectors.sink import Sink, check_divert, check_sink
 from anabranch.connectors.source import BATCH
@@ -391,7 +391,7 @@ class Stream(Generic[T]):
 
     def to_pandas(self, columns: list[str] | None = None) -> Any:
         """Give a `pandas.DataFrame` with a row for each record."""
-        return import_extra("pandas", "pandas").DataFrame(self.to_list(), columns=columns)
+        return data_frame(self.to_list, columns)
 
     def __iter__(self) -> Iterator[T]:
         """Give the records as their tasks finish. Leaving the loop stops the job."""

@@ -1,10 +1,10 @@
 """Sources and sinks for files.
 
-text, jsonl, csv/, parquet          the formats
+text, jsonl, csv/, parquet/         the formats
 finding, opening, textfile, lines   reading: list the files, decode them, cut them into ranges
 folder_fields                       fields from name=value folders
 tailing/                            reading files that grow
 parts, output, appending            writing: what is shared, in a batch job, in a workflow
 compression                         gzip, bz2, xz and zstd
-arrow, hdfs, ranged                 Arrow tables, and file systems
+hdfs, ranged                        file systems
 """

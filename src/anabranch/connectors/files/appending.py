@@ -4,9 +4,10 @@ A batch's bytes and its offset are committed before it is written, so writing it
 nothing, even if a replaced host does so late. Readers never see a record twice, or one taken back.
 """
 
+import contextlib
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anabranch.base import stored
@@ -22,12 +23,17 @@ def appender_for(sink: FileOutput[Any]) -> Appender[Any]:
     target = sink.resolved_target()
     if sink.appendable and target.is_local:
         return _SingleFileAppender(sink, target)
+    return FilePerBatch(sink, check_folder_of_batches(sink))
+
+
+def check_folder_of_batches(sink: FileOutput[Any]) -> Location:
+    target = sink.resolved_target()
     if not sink.writes_folder(target):
         raise UsageError(
             f"A workflow cannot add to {sink} as one file.\nName a folder, such as "
             f'"{target.name.partition(".")[0]}/": it gets a file for each batch.'
         )
-    return _FilePerBatch(sink, target)
+    return target
 
 
 class _FileAppender(Appender[Any]):
@@ -100,29 +106,48 @@ def _could_begin(found: bytes, data: bytes) -> bool:
     return len(found) <= len(data) and all(a in (0, b) for a, b in zip(found, data, strict=False))
 
 
-class _FilePerBatch(_FileAppender):
+class FilePerBatch(_FileAppender):
     """For Parquet, and for storage that cannot append. Each file appears whole."""
 
     def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
-        with open(os.devnull, "wb") as nowhere:  # so that a bad record fails in its own turn
-            self._sink.part_writer(nowhere).write(records)
+        memo = self.check(records, memo)
         return stored.dumps(list(records)), memo
+
+    def check(self, records: Sequence[Any], memo: Any) -> Any:
+        """Raise for a bad record now, so that it fails in its own turn. Give the next memo."""
+        with open(os.devnull, "wb") as nowhere:
+            self._sink.part_writer(nowhere).write(records)
+        return memo
+
+    def split(self, piece: bytes) -> list[tuple[bytes, Any]]:
+        return [(stored.dumps([record]), record) for record in pickle.loads(piece)]
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> None:
         sink = self._sink
         file = self._target / f"part-{writer:05}{number:010}{sink.suffix}"
         following = self._target / f"part-{writer:05}{number + 1:010}{sink.suffix}"
-        # Beside the folder, so that a crash leaves nothing in it.
-        draft = self._target.parent / f".{self._target.name}.{file.name}.1"
-        whole = self._target.parent / f".{self._target.name}.{file.name}.2"
         with sink.naming_errors():
             if following.exists():
                 raise self._mismatch(self._target, "more")
+            self.write_file(file, writer, [r for piece in pieces for r in pickle.loads(piece)])
+
+    def write_file(self, file: Location, writer: int, records: list[Any]) -> None:
+        sink = self._sink
+        with draft_of(file) as draft, draft_of(file, "2") as whole:
             with draft.open("wb") as opened:
                 encoder = sink.part_writer(opened)
-                for piece in pieces:
-                    encoder.write(pickle.loads(piece))
+                encoder.write(records)
                 part = Part(draft, encoder.finish())
             sink.write_parts([part], sink.common_shape([part.shape]), whole, None).move_to(file)
+        self._target.sync()
+
+
+@contextlib.contextmanager
+def draft_of(file: Location, ending: str = "1") -> Iterator[Location]:
+    """Name a file beside the folder, so that a crash leaves nothing in it, and remove it after."""
+    draft = file.parent.parent / f".{file.parent.name}.{file.name}.{ending}"
+    try:
+        yield draft
+    finally:
+        with contextlib.suppress(OSError):
             draft.remove()
-            self._target.sync()

@@ -65,12 +65,17 @@ class FileSink(FileOutput[T]):
             digits = max(5, len(str(len(receipts))))
             for number, parts in enumerate([[part] for part in receipts] or [[]]):
                 name = f"part-{number:0{digits}}{self.suffix}"
+                name = name if parts else self.empty_part_name(shape)
                 if parts and self.is_ready(parts[0], shape):
                     ready[name] = parts[0].location
                 else:
                     ready[name] = self.write_parts(parts, shape, ticket / name, None)
             self.check_target(target)
             _publish_folder(ready, ticket, target)
+
+    def empty_part_name(self, shape: Any) -> str:
+        """Name the one file of a folder that has no records."""
+        return f"part-00000{self.suffix}"
 
     def end(self, ticket: Location) -> None:
         _scratches.pop(ticket).close()

@@ -17,7 +17,9 @@ from anabranch.connectors.sink import Divert, Sink, check_divert
 
 T = TypeVar("T")
 
-_OURS = re.compile(rf"part-\d+\.\w+|{INCOMPLETE}|\.DS_Store")
+SCHEMA_FILE = "_SCHEMA"
+"""In a Parquet folder: a file without rows, which readers leave out because of its name."""
+_OURS = re.compile(rf"part-\d+\.\w+|{INCOMPLETE}|{SCHEMA_FILE}|\.DS_Store")
 
 
 class Part(NamedTuple):

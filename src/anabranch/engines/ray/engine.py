@@ -9,13 +9,13 @@ from anabranch.base.checks import require_count
 from anabranch.base.errors import EngineError, UsageError, WorkerLostError
 from anabranch.base.extras import import_extra
 from anabranch.base.system.locations import PathLike
-from anabranch.connectors.files.arrow import unified
 from anabranch.connectors.rows import check_columns
 from anabranch.engines.ray import connection, worker
 from anabranch.engines.ray.catalog import ObjectCatalog
 from anabranch.engines.ray.held import held
 from anabranch.engines.remote.blocks import frames_in
 from anabranch.engines.remote.engine import RemoteEngine
+from anabranch.engines.remote.tables import common_schema
 from anabranch.shipping.bundle import entry, make_bundle
 from anabranch.streams.collection import Catalog
 from anabranch.streams.engine import Done, Session, Task
@@ -85,10 +85,10 @@ class Ray(RemoteEngine):
         def adopt(blocks: list[Input]) -> Any:
             self.connect()
             if not blocks:
-                return data.from_items([])
+                return data.from_arrow(schema.empty_table()) if schema else data.from_items([])
             code, convert = self._send(None), ray.remote(num_returns=2)(entry(worker.table))
             made = [convert.remote(code, *block, names, schema) for block in blocks]
-            common = unified(ray.get([its_schema for _, its_schema in made]))
+            common = common_schema(ray.get([types for _, types in made]))
             widen = ray.remote(entry(worker.widen))
             return data.from_arrow_refs([widen.remote(code, table, common) for table, _ in made])
 

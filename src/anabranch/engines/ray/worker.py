@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from anabranch.base.errors import WriteError
-from anabranch.connectors.files.arrow import conformed, table_of_any
+from anabranch.connectors.arrow import TableBuilder, as_rows, conformed, to_records
 from anabranch.connectors.source import BATCH
 from anabranch.engines.ray.held import References, held
 from anabranch.engines.remote.blocks import frames_in, run_task
@@ -28,16 +28,17 @@ def task(
 def _read(block: Any) -> Iterable[Any]:
     if not hasattr(block, "to_batches"):
         return frames_in(block)
-    return (batch.to_pylist() for batch in block.to_batches(BATCH))
+    return map(to_records, block.to_batches(BATCH))
 
 
 def table(_: None, block: Any, rows: int, columns: Any, schema: Any) -> tuple[Any, Any]:
-    """Give a block as an Arrow table and its schema, or in place of the schema what is wrong."""
+    """Give a block as an Arrow table and its types, or in place of the types what is wrong."""
+    builder = TableBuilder(columns, schema)
     try:
-        made = table_of_any(exported_records(frames_in(block), rows), columns, schema)
+        made = builder.convert(as_rows(exported_records(frames_in(block), rows), columns))
     except WriteError as error:
         return None, error
-    return made, made.schema
+    return made, builder.types
 
 
 def widen(_: None, narrow: Any, schema: Any) -> Any:

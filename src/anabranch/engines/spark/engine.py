@@ -13,7 +13,6 @@ from anabranch.base.errors import EmptyError, EngineError, ReadError, UsageError
 from anabranch.base.extras import import_extra
 from anabranch.base.system.locations import PathLike
 from anabranch.base.system.scratch import Scratch
-from anabranch.connectors.files.arrow import unified
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH
 from anabranch.engines.remote.engine import (
@@ -22,6 +21,7 @@ from anabranch.engines.remote.engine import (
     environment,
     python_mismatch,
 )
+from anabranch.engines.remote.tables import common_schema
 from anabranch.engines.spark import worker
 from anabranch.engines.spark.session import Background, SparkBlock, SparkJobs, WaveOutput, failure
 from anabranch.shipping.bundle import entry, make_bundle
@@ -161,11 +161,11 @@ class Spark(RemoteEngine):
         names, rdd = check_columns(columns), self.to_rdd(stream)
         if schema is not None:
             return self.session.createDataFrame(rdd, schema)
-        code, infer, convert = self._send(None), entry(worker.schemas), entry(worker.rows)
+        code, infer, convert = self._send(None), entry(worker.column_types), entry(worker.rows)
         found = rdd.mapPartitions(lambda records: infer(code.value, names, records)).collect()
         if not found:
             raise EmptyError("The stream is empty, so its columns are unknown.\nPass schema=.")
-        common, types = unified(found), import_extra("pyspark.sql.pandas.types", "spark")
+        common, types = common_schema(found), import_extra("pyspark.sql.pandas.types", "spark")
         rows = rdd.mapPartitions(lambda records: convert(code.value, names, common, records))
         return self.session.createDataFrame(rows, types.from_arrow_schema(common, True))
 

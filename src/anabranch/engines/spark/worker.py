@@ -10,7 +10,9 @@ from typing import Any
 
 from anabranch.base.chunks import chunked
 from anabranch.base.errors import WriteError
-from anabranch.connectors.files.arrow import table_of_any, unified
+from anabranch.connectors.arrow import TableBuilder, as_rows, conformed, to_records
+from anabranch.connectors.arrow.library import pa
+from anabranch.connectors.arrow.nesting import with_leaf_types
 from anabranch.connectors.source import BATCH
 from anabranch.engines.remote.blocks import SortedInputs, run_task
 from anabranch.streams.natives import exported_records
@@ -43,15 +45,28 @@ def records(
     return exported_records(frames, rows, classes)
 
 
-def schemas(_: None, columns: Any, records: Iterable[Any]) -> list[Any]:
-    """Give the partition's Arrow schema, if it has records, or what is wrong."""
+def column_types(_: None, columns: Any, records: Iterable[Any]) -> list[Any]:
+    """Give the partition's types, if it has records, or what is wrong."""
+    builder, found = TableBuilder(columns), []
     try:
-        found = {table_of_any(batch, columns).schema: None for batch in chunked(records, BATCH)}
-        return [unified(list(found))] if found else []
+        for batch in chunked(records, BATCH):
+            table = builder.convert(as_rows(batch, columns))
+            # Spark would drop nanoseconds without a word.
+            conformed(table, pa.schema(with_leaf_types(pa.struct(table.schema), _in_microseconds)))
+            found = [builder.types]
     except WriteError as error:
         return [error]
+    return found
+
+
+def _in_microseconds(kind: Any) -> Any:
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else kind
 
 
 def rows(_: None, columns: Any, schema: Any, records: Iterable[Any]) -> Iterator[Any]:
+    builder = TableBuilder(columns)
     for batch in chunked(records, BATCH):
-        yield from table_of_any(batch, columns, schema).to_pylist()
+        table = conformed(builder.convert(as_rows(batch, columns)), schema)
+        yield from to_records(table, map_class=dict)

@@ -1,0 +1,184 @@
+"""Read Parquet files. A partition is a run of row groups."""
+
+import contextlib
+import copy
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import ReadError
+from anabranch.base.extras import import_extra
+from anabranch.base.system.locations import Location
+from anabranch.connectors.arrow import UnreadableRow, read_rows
+from anabranch.connectors.arrow.library import pa, pq
+from anabranch.connectors.arrow.records import to_values, zip_rows
+from anabranch.connectors.files.finding import File, FileSource, Paths
+from anabranch.connectors.files.folder_fields import folder_fields
+from anabranch.connectors.files.parquet import int96
+from anabranch.connectors.files.parts import SCHEMA_FILE
+from anabranch.connectors.rows import check_columns
+from anabranch.connectors.source import BATCH, Place, SourceBatch, Track
+
+Rows = tuple[list[dict[str, Any]], dict[int, UnreadableRow]]
+
+
+class RowGroups(NamedTuple):
+    file: File
+    groups: list[int]
+    rows_before: int
+    size: int
+
+    @property
+    def location(self) -> Location:
+        return self.file.location
+
+
+class ParquetSource(FileSource[dict[str, Any]]):
+    """The rows of Parquet files, as dicts. A subfolder `name=value` adds that field, as text."""
+
+    reader = "read_parquet"
+    _seen_names: dict[str, None] | None = None
+    """Where the copies that `tracks` makes, one for each path, note their files' columns."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        block_size: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(paths, block_size, storage_options)
+        self._columns = check_columns(columns)
+        import_extra("pyarrow.parquet", "parquet")
+
+    def files(self) -> list[File]:
+        return [file for location in self._locations for file in self._files_at(location)]
+
+    def _files_at(self, location: Location) -> list[File]:
+        """A sink's empty folder has no file that a reader would match, and yet is no mistake."""
+        try:
+            return self._matches(location)
+        except ReadError:
+            folder = location.parent if "*" in location.name else location
+            with contextlib.suppress(ReadError):
+                if self._matches(folder / "**" / SCHEMA_FILE):
+                    return []
+            raise
+
+    def _matches(self, location: Location) -> list[File]:
+        one = copy.copy(self)
+        one.narrow_to(location, 1)
+        return FileSource.files(one)
+
+    def partitions(self) -> list[RowGroups]:
+        files = self.files()
+        block, runs = self.block_size(files), list[RowGroups]()
+        names = {} if self._seen_names is None else self._seen_names
+        for file in files:
+            with _opened(file) as reader:
+                names |= dict.fromkeys([*reader.schema_arrow.names, *folder_fields(file.folders)])
+                runs += _runs(file, reader.metadata, block)
+        if self._seen_names is None:
+            self._check_columns(names, runs)
+        return runs
+
+    def tracks(self, readers: int) -> dict[Hashable, Track]:
+        whole = copy.copy(self)
+        names = whole._seen_names = {}  # noqa: SLF001
+        tracks = FileSource.tracks(whole, readers)
+        self._check_columns(names, [run for track in tracks.values() for run in track.partitions])
+        return tracks
+
+    def _check_columns(self, names: dict[str, None], runs: list[RowGroups]) -> None:
+        unknown = [name for name in self._columns or () if name not in names]
+        if unknown and (names or any(run.size for run in runs)):
+            raise ReadError(
+                f"There is no column {unknown[0]!r} in any file. The columns are {list(names)}.",
+                file=str(self._locations[0]),
+            )
+
+    def size(self, partition: RowGroups) -> int:
+        return partition.size
+
+    def batches(self, partition: RowGroups) -> Iterator[SourceBatch | ReadError]:
+        file, before = partition.file, partition.rows_before
+        name, added = str(file.location), folder_fields(file.folders)
+        with _opened(file) as reader:
+            own, columns = reader.schema_arrow.names, None
+            if self._columns:
+                columns = [column for column in self._columns if column in own]
+                added = {key: value for key, value in added.items() if key in self._columns}
+            absent = {column for column in self._columns or () if column not in [*own, *added]}
+            blank = dict.fromkeys(self._columns or ()) if absent else {}
+            for records, unreadable in _read(reader, partition, columns):
+                if added or blank:
+                    records = [{**blank, **added, **record} for record in records]
+                start = 0
+                for index in sorted(unreadable):
+                    yield SourceBatch(records[start:index], partial(_place, name, before + start))
+                    yield _row_error(_place(name, before, index), unreadable[index])
+                    start = index + 1
+                yield SourceBatch(records[start:], partial(_place, name, before + start))
+                before += len(records)
+
+
+def _runs(file: File, metadata: Any, block: int) -> Iterator[RowGroups]:
+    groups, before, rows, size = [], 0, 0, 0
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        groups.append(index)
+        rows, size = rows + group.num_rows, size + group.total_byte_size
+        if size >= block or index == metadata.num_row_groups - 1:
+            yield RowGroups(file, groups, before, size)
+            groups, before, size = [], rows, 0
+
+
+def _read(reader: Any, partition: RowGroups, columns: list[str] | None) -> Iterator[Rows]:
+    def batches_of(reader: Any) -> Iterator[Any]:
+        for batch in reader.iter_batches(BATCH, partition.groups, columns, use_threads=False):
+            # To pyarrow, the name "a.b" also means the field b of the column a.
+            yield batch.select(columns) if columns and len(columns) < batch.num_columns else batch
+
+    names = [name for name in reader.schema_arrow.names if columns is None or name in columns]
+    if repeated := [name for name in set(names) if names.count(name) > 1]:
+        raise ReadError(
+            f"Two columns are named {min(repeated)!r}, and a dict can hold one.\n"
+            "Leave them out with columns=, or rename them.",
+            file=str(partition.location),
+        )
+    if not (names and int96.has_int96(reader)):
+        yield from map(read_rows, batches_of(reader))
+        return
+    with _opened(partition.file, coerce_int96_timestamp_unit="us") as second:
+        for fine, coarse in zip(batches_of(reader), batches_of(second), strict=True):
+            pairs = zip(fine.columns, coarse.columns, strict=True)
+            values = [
+                to_values(a) if a.type == b.type else int96.exact_values(a, b) for a, b in pairs
+            ]
+            yield zip_rows(fine.column_names, values)
+
+
+def _place(file: str, before: int, index: int) -> Place:
+    return Place(file, before + index + 1, "row")
+
+
+def _row_error(place: Place, row: UnreadableRow) -> ReadError:
+    error = ReadError(
+        f"{place}: {row.reason}\nLeave the column out with columns=, or pass on_error=.",
+        text=repr(row.others),
+    )
+    error.file, error.line = place.source, place.position
+    return error
+
+
+@contextlib.contextmanager
+def _opened(file: File, **options: Any) -> Iterator[Any]:
+    try:
+        with file.location.open() as opened:
+            yield pq.ParquetFile(opened, **options)
+    except (pa.ArrowException, OSError) as error:
+        raise ReadError(
+            f"It is not a Parquet file, or is cut off or damaged ({error}).",
+            file=str(file.location),
+        ) from error
