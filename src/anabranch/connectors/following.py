@@ -76,6 +76,15 @@ class Followable(Protocol):
         """Go on from the stored position of each track. It runs on a host."""
 
 
+@runtime_checkable
+class HasFirstPositions(Protocol):
+    """A followable source whose starting point depends on when its job first starts."""
+
+    def first_positions(self, shares: Sequence[Share]) -> list[Positions]:
+        """Give each reader's positions. It runs in the caller's process, when the source is new,
+        and they are stored in one commit."""
+
+
 def open_follower(source: Source[Any], share: Share, positions: Positions) -> Follower:
     if not isinstance(source, Followable):
         raise UsageError(

@@ -7,43 +7,31 @@ transaction that was left open, so the number that it then reads is final.
 
 import contextlib
 import os
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from anabranch.base.errors import WriteError
-from anabranch.base.sizes import format_size
+from anabranch.base.errors import UnavailableError
+from anabranch.connectors.kafka.batch import BatchTransaction
 from anabranch.connectors.kafka.client import (
     REQUEST_TIMEOUT,
     KafkaClient,
     KafkaSettings,
     check_topic,
     library,
-    reason_of,
+    log,
 )
+from anabranch.connectors.kafka.encoding import MessageEncoder
 from anabranch.connectors.kafka.formats import ENCODERS, Format, choose
-from anabranch.connectors.numbered import NumberedAppender
+from anabranch.connectors.kafka.producer import EncodedMessage, TransactionalProducer
+from anabranch.connectors.kafka.topics import TopicAdmin, TopicLimits
+from anabranch.connectors.numbered import NumberedAppender, comes_next
 from anabranch.connectors.sink import Appender, Divert, check_divert
 from anabranch.connectors.transaction import TransactionalSink
 from anabranch.shipping.bindings import freeze
 
-EncodedMessage = tuple[bytes | None, bytes | None]
-_DEFAULTS = {
-    "partitioner": "murmur2_random",  # as Java clients route keys
-    "retry.backoff.ms": 10,
-    "delivery.report.only.error": True,
-}
-_OVERHEAD = 100
-_BATCH_JOB_MS = 900_000
-"""The longest transaction that brokers allow by default."""
-_REFUSALS = (
-    "AUTHORIZATION",
-    "INVALID_RECORD",
-    "TOO_LARGE",
-    "INVALID_TRANSACTION_TIMEOUT",
-    "POLICY",
-)
+_LIVE_TRANSACTION = 60.0
+"""The seconds that a live job's transaction may take at first."""
+_LIMITS_TIMEOUT = 3.0
 
 
 class KafkaSink(TransactionalSink[Any]):
@@ -73,147 +61,103 @@ class KafkaSink(TransactionalSink[Any]):
             (key and freeze(key, "key"), choose("key_format", key_format, ENCODERS)),
             (value and freeze(value, "value"), choose("format", format, ENCODERS)),
         ]
-        self._largest = int(self.settings.given.get("message.max.bytes", 1_000_000)) - _OVERHEAD
 
     def __str__(self) -> str:
         return f"kafka({self.topic})"
 
-    def begin(self) -> "_Producer":
-        return _Producer(self, os.urandom(12).hex(), {"transaction.timeout.ms": _BATCH_JOB_MS})
+    def begin(self) -> BatchTransaction:
+        limits = self.limits()
+        producer = self.producer(os.urandom(12).hex(), limits)
+        return BatchTransaction(producer, self.encoder(limits))
 
     def appender(self) -> Appender[Any]:
         return _KafkaAppender(self)
 
-    def rows(self, records: Sequence[Any]) -> list[EncodedMessage]:
-        (key_of, key_bytes), (value_of, value_bytes) = self._parts
-        rows: list[EncodedMessage] = []
-        for record in records:
-            key, value = key_of and key_of(record), value_of(record) if value_of else record
-            try:
-                key = None if key is None else key_bytes(key)
-                value = None if value is None else value_bytes(value)
-                if (size := len(key or b"") + len(value or b"")) > self._largest:
-                    raise ValueError(f"it takes {format_size(size)}, above message.max.bytes")
-            except (TypeError, ValueError) as error:
-                raise WriteError(
-                    f"The record {record!r:.200} cannot be written to {self}: {error}."
-                ) from error
-            rows.append((key, value))
-        return rows
+    def limits(self) -> TopicLimits | None:
+        with contextlib.closing(TopicAdmin(self.settings)) as admin:
+            return admin.limits(self.topic, _LIMITS_TIMEOUT)
+
+    def encoder(self, limits: TopicLimits | None) -> MessageEncoder:
+        return MessageEncoder(str(self), self.settings, self._parts, limits, self.on_error)
+
+    def producer(self, name: str, limits: TopicLimits | None) -> TransactionalProducer:
+        largest = limits.max_message_bytes if limits else None
+        return TransactionalProducer(self.settings, self.topic, f"{self.prefix}-{name}", largest)
 
 
 class _KafkaAppender(NumberedAppender):
     def __init__(self, sink: KafkaSink) -> None:
         super().__init__(sink)
         self._sink = sink
+        self._limits: TopicLimits | None = None
+
+    def start(self, first: bool) -> None:
+        """Without the topic's limits, a record that is beyond them fails later, in `append`."""
+        with contextlib.suppress(UnavailableError):
+            self._limits = self._sink.limits()
 
     def rows(self, records: Sequence[Any]) -> list[EncodedMessage]:
-        return self._sink.rows(records)
+        return self._sink.encoder(self._limits).encode(records)
+
+    def as_record(self, row: EncodedMessage) -> dict[str, Any]:
+        key, value = (p.decode(errors="backslashreplace") if type(p) is bytes else p for p in row)
+        return {"key": key, "value": value}
+
+    def how_to_accept_loss(self, name: str, number: int) -> str:
+        return f"delete the consumer group {self._sink.prefix}-{name}, and start the job again."
 
     def connect(self, name: str) -> "_KafkaLedger":
-        return _KafkaLedger(self._sink, name)
-
-
-class _Producer:
-    def __init__(self, sink: KafkaSink, name: str, defaults: dict[str, Any]) -> None:
-        self._sink, self.name, self._open = sink, f"{sink.prefix}-{name}", False
-        self._failures: deque[Any] = deque()
-        failures = self._failures
-        defaults = _DEFAULTS | defaults | {"on_delivery": lambda error, _: failures.append(error)}
-        self._client = KafkaClient("Producer", sink.settings, defaults, transactional_id=self.name)
-        self.handle = self._client.handle
-        with self.naming_errors():
-            found = self.handle.list_topics(sink.topic, timeout=REQUEST_TIMEOUT / 3).topics[
-                sink.topic
-            ]
-            if found.error and found.error.code() != found.error.LEADER_NOT_AVAILABLE:
-                raise WriteError(
-                    f"The topic {sink.topic!r} cannot be written: {found.error.str()}.\n"
-                    "Create it, or grant access to it."
-                )
-            self.handle.init_transactions(3 * REQUEST_TIMEOUT)
-
-    def write(self, records: Sequence[Any]) -> None:
-        self.send(self._sink.rows(records))
-
-    def send(self, rows: list[EncodedMessage]) -> None:
-        produce, topic = self.handle.produce, self._sink.topic
-        with self.naming_errors():
-            if not self._open:
-                self.handle.begin_transaction()
-                self._open = True
-            for key, value in rows:
-                try:
-                    produce(topic, value, key)
-                except BufferError:
-                    self._flush()
-                    produce(topic, value, key)
-
-    def commit(self) -> None:
-        with self.naming_errors():
-            if self._open:
-                self._flush()
-                self.handle.commit_transaction(REQUEST_TIMEOUT)
-                self._open = False
-
-    def close(self) -> None:
-        if self._open:
-            self.handle.purge(blocking=False)
-            with contextlib.suppress(library().KafkaException):
-                self.handle.abort_transaction(1.0)
-
-    @contextlib.contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except library().KafkaException as error:
-            self._raise(error.args[0])
-
-    def _raise(self, error: Any) -> NoReturn:
-        with contextlib.suppress(Exception):
-            self.handle.poll(0)  # runs the error callback
-        for cause in (*self._failures, error):
-            if any(word in getattr(cause, "name", str)() for word in _REFUSALS):
-                reason = self._sink.settings.clean(reason_of(cause))
-                hint = "\nRaise the topic's max.message.bytes, or lower batch.size in config=."
-                raise WriteError(
-                    f"{self._sink} refuses the records: {reason}" + hint * ("LARGE" in cause.name())
-                ) from None
-        raise self._client.unavailable(error) from None
-
-    def _flush(self) -> None:
-        left, since = len(self.handle), time.monotonic()
-        while now := self.handle.flush(0.5):
-            left, since = (now, time.monotonic()) if now < left else (left, since)
-            if self._failures or time.monotonic() > since + REQUEST_TIMEOUT / 2:
-                self._raise("it takes no messages")
+        return _KafkaLedger(self._sink, self._sink.producer(name, self._limits))
 
 
 class _KafkaLedger:
-    def __init__(self, sink: KafkaSink, name: str) -> None:
-        self._producer = producer = _Producer(sink, name, {})
-        self._topic = sink.topic
-        own = {"group_id": producer.name, "enable_auto_commit": False}
-        group = KafkaClient("Consumer", sink.settings, {}, **own, isolation_level="read_committed")
-        with contextlib.closing(group.handle), producer.naming_errors():
-            (found,) = group.handle.committed(self._group_offset(), timeout=REQUEST_TIMEOUT)
-            if found.error:
-                raise library().KafkaException(found.error)
-            self._taken = max(0, found.offset) - 1, str(found.metadata)
-            self._group = group.handle.consumer_group_metadata()
+    def __init__(self, sink: KafkaSink, producer: TransactionalProducer) -> None:
+        self._sink, self._producer = sink, producer
+        self._group: Any = None
+        self._last: int | None = None
+        self._digest = ""
 
     def append(self, number: int, digest: str, rows: list[EncodedMessage]) -> tuple[int, str]:
-        if self._taken[0] < number:
-            producer, offset = self._producer, self._group_offset(number + 1, digest)
-            producer.send(rows)
-            with producer.naming_errors():
-                producer.handle.send_offsets_to_transaction(offset, self._group, REQUEST_TIMEOUT)
-            producer.commit()
-            self._taken = number, digest
-        return self._taken
+        producer = self._producer
+
+        def finish() -> None:
+            producer.add_offsets(self._group_offset(number + 1, digest), self._group)
+            producer.commit(REQUEST_TIMEOUT)
+
+        sent = False
+        while not sent:
+            if producer.needs_opening():
+                producer.open(_LIVE_TRANSACTION)
+                self._read_last_batch()
+            if self._last is not None and not comes_next(number, self._last):
+                return self._last, self._digest
+            sent = producer.send(rows, finish)
+        if self._last is None and number:
+            log.warning(
+                "%s had no record of this writer's %d earlier batches. Brokers forget it after "
+                "offsets.retention.minutes without a batch. If that time has not passed, they have "
+                "lost those batches, or the topic was made anew.",
+                *(self._sink, number),
+            )
+        self._last, self._digest = number, digest
+        return number, digest
 
     def close(self) -> None:
         self._producer.close()
 
+    def _read_last_batch(self) -> None:
+        own = {"group_id": self._producer.name, "enable_auto_commit": False}
+        # Under read_committed, the answer waits for a commit that is still being completed.
+        group = KafkaClient(
+            "Consumer", self._sink.settings, {}, **own, isolation_level="read_committed"
+        )
+        with contextlib.closing(group), self._producer.naming_errors():
+            (found,) = group.handle.committed(self._group_offset(), timeout=REQUEST_TIMEOUT)
+            if found.error:
+                raise library().KafkaException(found.error)
+            self._last = found.offset - 1 if found.offset > 0 else None
+            self._digest = str(found.metadata)
+            self._group = group.handle.consumer_group_metadata()
+
     def _group_offset(self, *details: object) -> list[Any]:
-        return [library().TopicPartition(self._topic, 0, *details)]
+        return [library().TopicPartition(self._sink.topic, 0, *details)]

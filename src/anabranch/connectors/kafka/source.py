@@ -3,33 +3,33 @@
 import contextlib
 import math
 import time
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any, Literal
 
+from anabranch.base import retrying
 from anabranch.base.errors import ReadError, UnavailableError, UsageError
 from anabranch.connectors.following import Follower, PollResult, Positions, Share, TrackRecords
 from anabranch.connectors.kafka.client import (
     REQUEST_TIMEOUT,
-    KafkaClient,
     KafkaSettings,
     check_topic,
     library,
+    log,
 )
+from anabranch.connectors.kafka.consumer import PartitionConsumer
 from anabranch.connectors.kafka.formats import DECODERS, Format, KafkaMessage, choose
+from anabranch.connectors.kafka.topics import NO_ID, Offsets, TopicAdmin, TopicPartition
 from anabranch.connectors.source import BATCH, BatchSource, Place, SourceBatch
 
-TopicPartition = tuple[str, int]
 _RANGE = 250_000
 """Offsets in one partition of a batch job."""
 _DISCOVER_EVERY, _DISCOVER_TIMEOUT, _REPORT_EVERY = 2.0, 3.0, 0.5
-_DEFAULTS = {
-    "isolation.level": "read_committed",
-    "auto.offset.reset": "error",
-    "fetch.wait.max.ms": 50,  # other requests wait behind a fetch
-    "fetch.queue.backoff.ms": 10,
-}
+_TRANSACTION_NOTICE, _TRANSACTION_WAIT = 3.0, 90.0
+"""The seconds after which waiting for an open transaction is reported, and a batch job gives up.
+By default, brokers abort a dead producer's transaction within 70."""
+_START_AT_ENDS = "start at the ends"
+"""A track that a reader has until it has found the offsets that start="latest" stands for."""
 
 
 class KafkaSource(BatchSource[Any]):
@@ -68,15 +68,19 @@ class KafkaSource(BatchSource[Any]):
         return f"read_kafka({', '.join(self.topics)})"
 
     def partitions(self) -> list[tuple[TopicPartition, int, int]]:
-        with contextlib.closing(_Consumer(self, "anabranch")) as consumer:
-            tracks, missing = consumer.tracks(REQUEST_TIMEOUT)
+        with contextlib.closing(TopicAdmin(self.settings)) as admin:
+            tracks, _, missing = admin.listing(self.topics)
             if missing:
                 raise ReadError(missing)
-            spans = [(track, *consumer.span(track)) for track in tracks]
+            if self.start == "latest":
+                return []
+            ends = admin.ends(tracks)
+            _wait_for_transactions(admin, ends)
+            starts = admin.starts(tracks)
         return [
-            (track, start, min(start + _RANGE, high))
-            for track, low, high in spans
-            for start in range(high if self.start == "latest" else low, high, _RANGE)
+            (track, start, min(start + _RANGE, ends[track]))
+            for track in tracks
+            for start in range(starts[track], ends[track], _RANGE)
         ]
 
     def size(self, partition: tuple[TopicPartition, int, int]) -> int:
@@ -86,14 +90,35 @@ class KafkaSource(BatchSource[Any]):
         self, partition: tuple[TopicPartition, int, int]
     ) -> Iterator[SourceBatch | ReadError]:
         track, start, stop = partition
-        with contextlib.closing(_Consumer(self, "anabranch")) as consumer:
+        with contextlib.closing(self.consumer("anabranch")) as consumer:
             consumer.assign(track, start, stop)
             while consumer.behind:
-                pieces = consumer.take(BATCH, REQUEST_TIMEOUT)
-                if not pieces:
-                    consumer.tracks(REQUEST_TIMEOUT)  # raises if the brokers are down
-                for piece in pieces:
-                    yield from piece.batches
+                if runs := consumer.take(BATCH, REQUEST_TIMEOUT):
+                    yield from self.decode(track, runs[track])
+                    continue
+                with contextlib.closing(TopicAdmin(self.settings)) as admin:
+                    end = admin.ends([track])[track]  # raises if the brokers are down
+                if end < stop:
+                    raise ReadError(
+                        f"{track[0]}, partition {track[1]} now ends at offset {end:,}, before the "
+                        f"{stop:,} that it had. The brokers have lost messages, or the topic was "
+                        "made anew.\nRun the job again to read what is left."
+                    )
+
+    def consumer(self, default_group: str) -> PartitionConsumer:
+        return PartitionConsumer(self.settings, self.group or default_group, str(self))
+
+    def first_positions(self, shares: Sequence[Share]) -> list[Positions]:
+        """Only here does "latest" count. A partition that has no position is read whole."""
+        if self.start != "latest":
+            return [{} for _ in shares]
+        try:
+            with contextlib.closing(TopicAdmin(self.settings)) as admin:
+                tracks, ids, _ = admin.listing(self.topics, _DISCOVER_TIMEOUT)
+                ends = admin.readable_ends(tracks)
+        except (UnavailableError, ReadError):  # the readers will wait, and say why
+            return [{_START_AT_ENDS: True} for _ in shares]
+        return [{t: (ends[t], ids[t[0]]) for t in tracks if share.has(t)} for share in shares]
 
     def follower(self, share: Share, positions: Positions) -> Follower:
         return _KafkaFollower(self, share, positions)
@@ -147,123 +172,56 @@ def _unreadable(name: str, message: Any, cause: Exception | None) -> ReadError:
     return error
 
 
-class _Consumer:
-    def __init__(self, source: KafkaSource, group: str) -> None:
-        self._source, self._kafka = source, library()
-        self._client = KafkaClient(
-            "Consumer",
-            source.settings,
-            _DEFAULTS,
-            group_id=source.group or group,
-            enable_auto_commit=False,
-            enable_partition_eof=True,
-        )
-        self.handle = self._client.handle
-        self.offsets: dict[Any, int] = {}
-        self.behind: set[Any] = set()
-        self._stops: dict[TopicPartition, float] = {}
-
-    def tracks(self, seconds: float) -> tuple[list[TopicPartition], str | None]:
-        """Give the partitions, and a message if a topic does not exist."""
-        tracks, missing = list[TopicPartition](), None
-        for topic in self._source.topics:
-            found = self._ask(self.handle.list_topics, topic, seconds).topics[topic]
-            if found.error and found.error.code() == found.error.TOPIC_AUTHORIZATION_FAILED:
-                raise ReadError(f"The topic {topic!r} may not be read: {found.error.str()}")
-            if found.error:
-                missing = f"Kafka has no topic {topic!r} ({found.error.str()})."
-            tracks += [(topic, number) for number in sorted(found.partitions)]
-        return tracks, missing
-
-    def span(self, track: TopicPartition) -> tuple[int, int]:
-        ask = self.handle.get_watermark_offsets
-        low, high = self._ask(ask, self._kafka.TopicPartition(*track), REQUEST_TIMEOUT)
-        return low, high
-
-    def assign(self, track: TopicPartition, offset: int, stop: float = math.inf) -> None:
-        self.offsets[track], self._stops[track] = offset, stop
-        if offset < stop:
-            self.behind.add(track)
-            self.handle.incremental_assign([self._kafka.TopicPartition(*track, offset)])
-
-    def take(self, count: int, seconds: float) -> list[TrackRecords]:
-        kind, messages = self._kafka.Message, self.handle.consume(count, 0)
-        if not messages and (first := self.handle.poll(seconds)) is not None:
-            messages = [first, *self.handle.consume(count, 0)]
-        faults = map(bool, map(kind.error, messages))
-        kinds = zip(map(kind.topic, messages), map(kind.partition, messages), faults, strict=True)
-        runs: dict[TopicPartition, list[Any]] = {}
-        done = 0
-        for (topic, number, at_end), same in groupby(kinds):
-            track = (topic, number)
-            run = messages[done : done + len(list(same))]
-            done += len(run)
-            for message in run if at_end else ():
-                self._check_error(track, message.error())
-            if self.offsets[track] < (stop := self._stops[track]):
-                # The end of a partition may lie beyond its last record, at a transaction's marker.
-                following = run[-1].offset() + (not at_end)
-                self.offsets[track] = int(min(following, stop))
-                if at_end or following >= stop:
-                    self.behind.discard(track)
-                else:
-                    self.behind.add(track)
-                run = [m for m in run if m.offset() < stop] if following > stop else run
-                runs.setdefault(track, []).extend(() if at_end else run)
-        decode = self._source.decode
-        return [TrackRecords(t, self.offsets[t], list(decode(t, run))) for t, run in runs.items()]
-
-    def close(self) -> None:
-        self.handle.close()
-
-    def _ask(self, request: Any, about: Any, seconds: float) -> Any:
-        try:
-            if (answer := request(about, timeout=seconds)) is not None:
-                return answer
-            failure: object = "it timed out"
-        except self._kafka.KafkaException as error:
-            failure = error
-        if not self.offsets:
-            self.handle.poll(0)  # runs the error callback
-        raise self._client.unavailable(failure)
-
-    def _check_error(self, track: TopicPartition, error: Any) -> None:
-        """Raise, unless it only says that the partition has no more for now."""
-        if error.code() == error._PARTITION_EOF:  # noqa: SLF001
+def _wait_for_transactions(admin: TopicAdmin, ends: Offsets) -> None:
+    """An open transaction hides all that follows its first message, committed or not."""
+    notice_at = time.monotonic() + _TRANSACTION_NOTICE
+    for _ in retrying.HOST.attempts(_TRANSACTION_WAIT):
+        held = [(t, at) for t, at in admin.readable_ends(ends).items() if at < ends[t]]
+        if not held:
             return
-        reason = self._source.settings.clean(error.str())
-        if error.code() == error._AUTO_OFFSET_RESET:  # noqa: SLF001
-            raise ReadError(
-                f"{track[0]}, partition {track[1]} no longer has offset {self.offsets[track]:,}: "
-                f"retention has deleted it, or the topic was made anew ({reason}).\nTo go on from "
-                'what is left: config={"auto.offset.reset": "earliest"}.'
-            )
-        transient = (error._TRANSPORT, error.UNKNOWN_TOPIC_OR_PART, error._UNKNOWN_PARTITION)  # noqa: SLF001
-        if error.retriable() or error.code() in transient:
-            raise UnavailableError(f"Kafka cannot serve {self._source} now: {reason}")
-        raise ReadError(f"{self._source} cannot be read: {reason}")
+        if time.monotonic() >= notice_at:
+            log.warning("%s Waiting up to %.0f s.", _held_back(*held[0]), _TRANSACTION_WAIT)
+            notice_at = math.inf
+    raise ReadError(
+        f"{_held_back(*held[0])}\nRun the job again when it has ended; `kafka-transactions.sh "
+        "describe-producers` shows whose it is. To read uncommitted and aborted messages too: "
+        'config={"isolation.level": "read_uncommitted"}.'
+    )
+
+
+def _held_back(track: TopicPartition, offset: int) -> str:
+    return (
+        f"{track[0]}, partition {track[1]} cannot be read from offset {offset:,} on, because a "
+        "producer's transaction is still open there."
+    )
 
 
 class _KafkaFollower(Follower):
+    """A position is the next offset, and the topic's id."""
+
     def __init__(self, source: KafkaSource, share: Share, positions: Positions) -> None:
         self._source, self._share = source, share
-        self._stored = {track: offset for track, (offset, _) in positions.items()}
-        self._ids: dict[Any, str] = {track[0]: id for track, (_, id) in positions.items() if id}  # type: ignore[index]
-        self._admin = KafkaClient("AdminClient", source.settings, {}).handle
-        self._consumer = _Consumer(source, f"anabranch-{share.job}")
+        stored: dict[Any, Any] = dict(positions)
+        self._starts_at_ends = stored.pop(_START_AT_ENDS, False)
+        self._stored: Offsets = {track: offset for track, (offset, _) in stored.items()}
+        self._ids = {track[0]: id for track, (_, id) in stored.items() if id not in (None, NO_ID)}
+        with contextlib.ExitStack() as stack:
+            self._admin = stack.enter_context(contextlib.closing(TopicAdmin(source.settings)))
+            self._consumer = source.consumer(f"anabranch-{share.job}")
+            stack.pop_all()
         self._discover_at = self._report_at = 0.0
         self._missing: str | None = None
-        self._committed: dict[Hashable, int] = {}
-        self._reported: dict[Hashable, int] = {}
+        self._committed: Offsets = {}
+        self._reported: Offsets = {}
 
     def poll(self, count: int, seconds: float) -> PollResult:
         consumer, bounded = self._consumer, self._source.endless is False
         pieces = self._discover_tracks() if time.monotonic() >= self._discover_at else []
-        pieces += consumer.take(count, 0 if pieces else seconds)
-        pieces = [p._replace(position=(p.position, self._ids.get(p.track[0]))) for p in pieces]  # type: ignore[index]
-        return PollResult(
-            pieces, list(consumer.behind), bounded and not consumer.behind, self._missing
-        )
+        for track, messages in consumer.take(count, 0 if pieces else seconds).items():
+            batches = list(self._source.decode(track, messages))
+            pieces.append(TrackRecords(track, self._position(track), batches))
+        behind: list[Hashable] = list(consumer.behind)
+        return PollResult(pieces, behind, bounded and not behind, self._trouble())
 
     def committed(self) -> None:
         self._committed = dict(self._consumer.offsets)
@@ -271,48 +229,50 @@ class _KafkaFollower(Follower):
             self._report()
 
     def close(self) -> None:
+        self._admin.close()
         self._report()
         self._consumer.close()
 
+    def _position(self, track: TopicPartition) -> tuple[int, str | None]:
+        return self._consumer.offsets[track], self._ids.get(track[0])
+
+    def _trouble(self) -> str | None:
+        for track, since in self._consumer.held_since.items():
+            if time.monotonic() >= since + _TRANSACTION_NOTICE:
+                return _held_back(track, self._consumer.offsets[track])
+        return self._missing
+
     def _discover_tracks(self) -> list[TrackRecords]:
-        consumer, source, first = self._consumer, self._source, not self._discover_at
-        tracks, self._missing = consumer.tracks(_DISCOVER_TIMEOUT)
-        if self._missing and source.endless is False:
+        admin, bounded = self._admin, self._source.endless is False
+        tracks, ids, self._missing = admin.listing(self._source.topics, _DISCOVER_TIMEOUT)
+        if self._missing and bounded:
             raise ReadError(self._missing)
-        self._check_ids(sorted({topic for topic, _ in tracks}))
-        pieces = []
-        for track in tracks if first or source.endless is not False else ():
-            if track not in consumer.offsets and self._share.has(track):
-                low, high = consumer.span(track)
-                # A partition that appears later is read whole, whatever `start` says.
-                fresh = high if source.start == "latest" and first and not self._stored else low
-                stop = high if source.endless is False else math.inf
-                consumer.assign(track, self._stored.get(track, fresh), stop)
-                pieces.append(TrackRecords(track, consumer.offsets[track]))
+        self._check_ids(ids)
+        new = [t for t in tracks if t not in self._consumer.offsets and self._share.has(t)]
+        if bounded and self._discover_at:
+            new = []
+        find_starts = admin.readable_ends if self._starts_at_ends else admin.starts
+        starts = find_starts(t for t in new if t not in self._stored) | self._stored
+        stops = admin.ends(new) if bounded else {}
+        for track in new:
+            self._consumer.assign(track, starts[track], stops.get(track, math.inf))
+        pieces = [TrackRecords(track, self._position(track)) for track in new]
+        if self._starts_at_ends:
+            self._starts_at_ends = False
+            pieces.append(TrackRecords(_START_AT_ENDS, None, last=True))
         self._discover_at = time.monotonic() + _DISCOVER_EVERY
         return pieces
 
-    def _check_ids(self, topics: list[str]) -> None:
+    def _check_ids(self, ids: dict[str, str]) -> None:
         """A topic that is made anew has the old offsets, but another id."""
-        kafka = library()
-        asked = kafka.TopicCollection(topics)
-        found = (
-            self._admin.describe_topics(asked, request_timeout=_DISCOVER_TIMEOUT) if topics else {}
-        )
-        for topic, description in found.items():
-            with contextlib.suppress(kafka.KafkaException):
-                id = str(description.result().topic_id)
-                if self._ids.setdefault(topic, id) != id:
-                    raise ReadError(
-                        f"The topic {topic!r} has been made anew, so this job's offsets mean "
-                        "nothing.\nTo read it from its start, give the source a new name."
-                    )
+        for topic, id in ids.items():
+            if id != NO_ID and self._ids.setdefault(topic, id) != id:
+                raise ReadError(
+                    f"The topic {topic!r} has been made anew, so this job's offsets mean "
+                    "nothing.\nTo read it from its start, give the source a new name."
+                )
 
     def _report(self) -> None:
-        """Tell the group, for lag monitors. We never read these offsets back."""
         if self._committed != self._reported:
-            kafka, self._reported = library(), self._committed
-            self._report_at = time.monotonic() + _REPORT_EVERY
-            offsets = [kafka.TopicPartition(*track, at) for track, at in self._committed.items()]  # type: ignore[misc]
-            with contextlib.suppress(kafka.KafkaException):
-                self._consumer.handle.commit(offsets=offsets, asynchronous=True)
+            self._reported, self._report_at = self._committed, time.monotonic() + _REPORT_EVERY
+            self._consumer.report(self._committed)

@@ -13,14 +13,14 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from anabranch.base.errors import UsageError
-from anabranch.connectors.following import Share
+from anabranch.connectors.following import HasFirstPositions, Share
 from anabranch.connectors.source import Track
 from anabranch.flows.deploying.identity import strategy_name
 from anabranch.flows.deploying.laying_out import lay_out, read_mode_of
 from anabranch.flows.deploying.matching import check_nodes, must_be_replaced
 from anabranch.flows.deploying.placing import WorkerPlacer
 from anabranch.flows.job import Job, job_vat_name, wait_for
-from anabranch.flows.layout import Layout
+from anabranch.flows.layout import Layout, NewWorker
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.plan import NodePlan
 from anabranch.flows.runtime.controller import JobController, StoredJob
@@ -82,6 +82,7 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
         new_workers[name] = [
             new_worker for new_worker in new_workers[name] if new_worker.worker in own
         ]
+        new_workers[name] = _with_first_positions(job, plan[name], new[name], new_workers[name])
         new[name].tracks = _deal(tracks.get(name, {}), new[name], old.get(name))
     _start_sinks(plan, old)
 
@@ -123,6 +124,18 @@ def _prepare_source(spec: NodeSpec, old: Layout | None, cluster: Owner) -> dict[
     for track in tracks.values():
         cluster.check_code(f"The input of {spec}", track)
     return tracks
+
+
+def _with_first_positions(
+    job: str, spec: NodeSpec, layout: Layout, new_workers: list[NewWorker]
+) -> list[NewWorker]:
+    readers = layout.readers
+    are_new = any(new.worker in readers for new in new_workers)
+    if not are_new or not isinstance(spec.source, HasFirstPositions):
+        return new_workers
+    shares = [Share(job, index, len(readers)) for index in range(len(readers))]
+    positions = dict(zip(readers, spec.source.first_positions(shares), strict=True))
+    return [new._replace(state=positions.get(new.worker, new.state)) for new in new_workers]
 
 
 def _keeping_workers(new: Layout, old: Layout) -> Layout:

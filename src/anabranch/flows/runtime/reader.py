@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from anabranch.base import retrying
 from anabranch.base.errors import MessageTooLargeError, ReadError
 from anabranch.connectors.cursor import Scan
-from anabranch.connectors.following import PollResult
+from anabranch.connectors.following import PollResult, Positions
 from anabranch.connectors.items import Items
 from anabranch.connectors.source import SourceBatch, joined, sliced
 from anabranch.flows.context import Worker
@@ -54,9 +54,9 @@ class ReaderVat(WorkerVat):
     """A deployment's number, and how many of its tracks this run has read to their ends. The scan
     itself is not saved, and would otherwise begin anew each time that the vat is loaded."""
 
-    def __init__(self, job: str, node: str, identity: Worker, state: None) -> None:
-        super().__init__(job, node, identity, state)
-        self._positions: Dict[Hashable, Any] = Dict()
+    def __init__(self, job: str, node: str, identity: Worker, positions: Positions | None) -> None:
+        super().__init__(job, node, identity, None)
+        self._positions: Dict[Hashable, Any] = Dict(positions or {})
         self._throttle, self._progress = Throttle(), ReaderTimes()
         self._total = self._turns_started = self._turns_done = self._fetches = 0
         self._early: dict[int, tuple[ReadTurn, Times]] = {}
