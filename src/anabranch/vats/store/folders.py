@@ -1,9 +1,11 @@
 """A store in a folder."""
 
 import os
+import shlex
 from typing import Any
 
 from anabranch.base.errors import StoreError
+from anabranch.base.system.disks import network_file_system
 from anabranch.vats.store.database import Fill
 from anabranch.vats.store.ownership import FileLock, read_owner_info
 from anabranch.vats.store.schema import FORMAT
@@ -23,6 +25,13 @@ class Folder:
             raise StoreError(f"{path} is a file, but a store is a folder. {advice}")
 
     def own(self) -> FileLock:
+        """Only running a store needs a local disk. A backup may be written or read anywhere."""
+        if kind := network_file_system(self.home):
+            raise StoreError(
+                f"{self.home} is on a network file system ({kind}), where SQLite's locks and log "
+                "are not safe.\nUse a folder on a local disk, or a postgresql:// URL. To move a "
+                f"store that is there: anabranch backup {shlex.quote(self.home)} DESTINATION"
+            )
         return FileLock(self.home)
 
     def create(self, fill: Fill | None = None, format: int = FORMAT) -> None:

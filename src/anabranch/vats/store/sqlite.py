@@ -16,6 +16,8 @@ from anabranch.vats.store.schema import FORMAT, require_readable, tables
 
 FILE, COPY = "store.sqlite", ".copy"
 _APPLICATION = int.from_bytes(b"anab")
+_DURABLE = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON"
+"""The last two matter on macOS, where a plain fsync leaves the data in the drive's cache."""
 _CHECKED_UP_TO = 256 * MB
 """Checking the structure reads the whole file. In a larger one, damage is found when it is met."""
 
@@ -42,7 +44,7 @@ class SQLite:
                     _lay_out(self._connection, FORMAT)
                 self._check_format()
                 self._connection.executescript(
-                    "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF; "
+                    f"{_DURABLE}; PRAGMA secure_delete = OFF; "
                     f"PRAGMA journal_size_limit = {16 * MB}; PRAGMA cache_size = -16000"
                 )
         except BaseException:
@@ -167,7 +169,7 @@ def _new_file(folder: str, suffix: str) -> Iterator[sqlite3.Connection]:
             leftover.unlink()
         draft.touch(0o600)
         with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as connection:
-            connection.execute("PRAGMA synchronous = FULL")
+            connection.executescript(_DURABLE)
             yield connection
             if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
                 raise StoreError(f"{folder} cannot hold a store: use a local disk.")
