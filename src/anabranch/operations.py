@@ -5,7 +5,9 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+from anabranch.base.awaiting import UNAWAITED, is_true, unawaited_error
 from anabranch.base.chunks import send_in_pieces
+from anabranch.base.dataframes import refuse_dataframe
 from anabranch.base.errors import MessageTooLargeError, UsageError
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
@@ -36,7 +38,10 @@ class Map(_OfFunction):
     """Emits `function(record)`."""
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
-        ctx.emit_all(keys_of(batch, self.function))
+        results = keys_of(batch, self.function)
+        if results and isinstance(results[0], UNAWAITED):
+            raise unawaited_error(results[0])
+        ctx.emit_all(results)
 
 
 class FlatMap(_OfFunction):
@@ -44,8 +49,11 @@ class FlatMap(_OfFunction):
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
         function, items = self.function, list[Any]()
+        checked: type = list
         for record in batch:
-            items += function(record)
+            if type(results := function(record)) is not checked:
+                checked = refuse_dataframe(results)
+            items += results
         ctx.emit_all(items)
 
 
@@ -54,8 +62,11 @@ class Filter(_OfFunction):
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
         function, emit = self.function, ctx.emit
+        checked: type = bool
         for record in batch:
-            if function(record):
+            if result := function(record):
+                if type(result) is not checked and is_true(result):
+                    checked = type(result)
                 emit(record)
 
 
@@ -198,4 +209,8 @@ class Join(Operation):
         others, predicate = list(map(pickle.loads, kept)), self.predicate
         for record in records if others else ():
             pairs = [(record, x) for x in others] if self.is_left else [(x, record) for x in others]
-            ctx.emit_all(pairs if predicate is None else [p for p in pairs if predicate(*p)])
+            if predicate is not None:
+                pairs = [
+                    p for p in pairs if (met := predicate(*p)) and (met is True or is_true(met))
+                ]
+            ctx.emit_all(pairs)

@@ -31,7 +31,7 @@ class FunctionSink(Sink[T]):
         on_error: Divert | None = None,
     ) -> None:
         self.on_error = check_divert(on_error)
-        self._calls = _Calls(freeze(function), batches, on_error is not None)
+        self._calls = _Calls(freeze(function, awaited=True), batches, on_error is not None)
         self._name = name_of(function)
 
     def __str__(self) -> str:

@@ -1,12 +1,13 @@
 """A source over a Python iterable in the caller's process."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Awaitable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
 from anabranch.base.checks import require_count
 from anabranch.base.chunks import chunked, cut_evenly
+from anabranch.base.dataframes import refuse_dataframe
 from anabranch.base.errors import UsageError
 from anabranch.base.sizes import MB, weigh
 from anabranch.base.usercode import is_importable
@@ -25,8 +26,11 @@ class Items(BatchSource[T]):
     def __init__(self, iterable: Iterable[T], *, partitions: int | None = None) -> None:
         if partitions is not None:
             require_count("partitions", partitions, 1)
+        refuse_dataframe(iterable)
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
-            raise UsageError(f"Expected an iterable, not {iterable!r:.60}.")
+            advice = "\nIt is async: gather its items into a list first, with asyncio.run."
+            is_async = isinstance(iterable, AsyncIterable | Awaitable)
+            raise UsageError(f"Expected an iterable, not {iterable!r:.60}.{advice * is_async}")
         self._iterable, self._count, self._used = iterable, partitions, False
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
+from anabranch.base.awaiting import PlainMethods
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
 from anabranch.base.system.locations import Reach
@@ -15,7 +16,7 @@ task_number = ContextVar("task_number", default=0)
 """For a writer: the same in every attempt of a task, and in no other task of its job."""
 
 
-class Writer(ABC, Generic[T_contra]):
+class Writer(PlainMethods, ABC, Generic[T_contra]):
     """One attempt of one task. What it writes must stay hidden until the commit."""
 
     @abstractmethod
@@ -34,7 +35,7 @@ class Writer(ABC, Generic[T_contra]):
         """Free what is held, after an error. It is not called if the worker dies."""
 
 
-class Appender(ABC, Generic[T_contra]):
+class Appender(PlainMethods, ABC, Generic[T_contra]):
     """How a workflow writes. A subclass needs `encode` and `append`.
 
     Each worker that has records for it is a writer of its own. A writer's batches are numbered from
@@ -78,7 +79,7 @@ class Appender(ABC, Generic[T_contra]):
         """Let go of connections, when the job has ended. It may be used again afterwards."""
 
 
-class Sink(ABC, Generic[T_contra]):
+class Sink(PlainMethods, ABC, Generic[T_contra]):
     """Where records go. A subclass needs `writer` and `commit`.
 
     A task may be attempted more than once. `commit` gets the receipt of exactly one attempt of

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from anabranch.base.awaiting import PlainMethods
 from anabranch.base.chunks import chunked
 from anabranch.base.errors import ReadError, UsageError
 from anabranch.base.system.locations import Reach
@@ -54,7 +55,7 @@ class Track(NamedTuple):
     """Adds to its records what is not in the input itself, so that no position depends on that."""
 
 
-class Source(ABC, Generic[T_co]):
+class Source(PlainMethods, ABC, Generic[T_co]):
     """Records in a fixed order, cut into partitions. A subclass needs `partitions` and `read`.
 
     The source and its partitions are pickled to the workers. A partition may be read more than

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Container, Iterable
 from dataclasses import replace
 
+from anabranch.base.awaiting import refuse_async_methods
 from anabranch.base.errors import UsageError
 from anabranch.flows.callbacks import has
 from anabranch.flows.nodes import Link, NodeSpec
@@ -87,6 +88,9 @@ def upstream(plan: NodePlan, name: str, without: Container[str] = ()) -> list[st
     ]
 
 
+_OTHER_CALLBACKS = ("initial", "key", "merge", "react_all", "resume", "view")
+
+
 def check_strategy(spec: NodeSpec) -> None:
     strategy, operation = spec.strategy, spec.operation
     try:
@@ -103,6 +107,7 @@ def check_strategy(spec: NodeSpec) -> None:
             method = getattr(operation, name, None)
             if inspect.isgeneratorfunction(method) or inspect.iscoroutinefunction(method):
                 raise UsageError(f"{name} cannot yield or be async. Call ctx.emit(record).")
+        refuse_async_methods(type(operation), _OTHER_CALLBACKS)
         for hook in ("finish", "on_timer", "on_watermark"):
             if has(operation, hook) and getattr(type(strategy), hook) is getattr(Strategy, hook):
                 raise UsageError(f"{strategy} has no {hook} hook, so it would never call {hook}.")

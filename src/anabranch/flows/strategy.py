@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from anabranch.base.awaiting import PlainMethods
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
 from anabranch.flows.callbacks import is_stateful
@@ -11,7 +12,7 @@ from anabranch.shipping.hints import signature_of
 MAX_WORKERS = 1024
 
 
-class Strategy:
+class Strategy(PlainMethods):
     """Three hooks, `deploy`, `deliver` and `process`, and some optional ones.
 
     Every hook but `deploy` and `check` runs in a turn, so it takes effect exactly once, and what

@@ -14,6 +14,7 @@ import types
 import weakref
 from typing import Any, NamedTuple, TypeVar, cast
 
+from anabranch.base.awaiting import refuse_async
 from anabranch.base.errors import UsageError
 from anabranch.base.usercode import is_importable, is_users
 
@@ -28,9 +29,11 @@ _unbound: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary(
 _MODULE_NAMES = ("__builtins__", "__name__", "__package__", "__file__", "__spec__")
 
 
-def freeze(function: F, argument: str = "The function") -> F:
+def freeze(function: F, argument: str = "The function", *, awaited: bool = False) -> F:
+    """An async function is refused, unless what it returns will be `awaited`."""
     if not callable(function):
         raise UsageError(f"{argument} must be callable, not {function!r:.60}.")
+    refuse_async(function, argument, awaited=awaited)
     call = type(function).__call__
     if isinstance(call, types.FunctionType) and is_users(call.__code__.co_filename):
         function = cast(F, types.MethodType(call, function))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeGuard, TypeVar, Unpack, overload
 
+from anabranch.base.awaiting import is_true
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import EmptyError, UsageError
 from anabranch.connectors.dataframes import data_frame
@@ -75,7 +76,8 @@ class Stream(Generic[T]):
     def _each(
         self, kind: type[plan.RecordStep], name: str, function: Any, on_error: Any, /, **more: Any
     ) -> "Stream[Any]":
-        frozen = freeze(function, f"The function given to {name}")
+        # The next step may run what map gives, as in .map(fetch).map(asyncio.run). The loop checks.
+        frozen = freeze(function, f"The function given to {name}", awaited=kind is plan.MapStep)
         return self._then(kind(Label.here(name, function), frozen, check_divert(on_error), **more))
 
     # Steps for each record
@@ -464,7 +466,8 @@ def _never(record: object) -> bool:
 
 
 def _is(truth: bool, predicate: Callable[[Any], object], record: object) -> bool:
-    return bool(predicate(record)) is truth
+    result = predicate(record)
+    return (result if type(result) is bool else is_true(result)) is truth
 
 
 def plan_of(other: Stream[Any]) -> Plan:

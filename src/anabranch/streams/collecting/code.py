@@ -1,10 +1,15 @@
 """Write the Python source of a stage's loop, one step at a time.
 
 The loop holds no user text: functions and values enter it by `bind`, as local variables.
+
+A plain function may return a coroutine, which nothing would await. To check that at no cost for
+each record, the loop calls a user's function through a global that holds a checker. After the first
+result, the checker puts the function itself there.
 """
 
 import contextlib
 import dis
+import inspect
 import itertools
 import operator
 import sys
@@ -12,11 +17,13 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from anabranch.base.awaiting import UNAWAITED, unawaited_error
 from anabranch.streams.labels import Function, Label
 
 Blame = tuple[Label, str]
 """The step that a line belongs to, and the variable that holds that step's input."""
 
+_WRITTEN_IN_C = (types.BuiltinFunctionType, types.MethodDescriptorType)
 _OPERATORS: dict[object, str] = {operator.add: "({} + {})", operator.mul: "({} * {})"}
 
 
@@ -25,6 +32,10 @@ class Code:
         self.blame: Blame | None = None
         self.on_partition: list[Callable[[object], None]] = []
         """Called with each partition's identity, before its first record."""
+        self.refusal: Exception | None = None
+        """Raised for a coroutine. It is the program's fault, so it must not be diverted."""
+        self._globals: dict[str, Any] = {}
+        self._passed_on: list[Any] = []
         self._lines: list[tuple[str, Blame | None]] = []
         self._bound: dict[str, object] = {}
         self._carried: list[tuple[str, str]] = []
@@ -64,8 +75,12 @@ class Code:
         yield
         self._depth -= 1
 
-    def call(self, function: Function | None, *arguments: str) -> str:
-        """Give an expression for the call. None stands for the identity."""
+    def call(self, function: Function | None, *arguments: str, passed_on: bool = False) -> str:
+        """Give an expression for the call. None stands for the identity.
+
+        A result that is `passed_on` to another of the user's functions may be a coroutine, if that
+        has been started by the time of `check_awaited`.
+        """
         if function is None:
             return arguments[0]
         if isinstance(function, types.BuiltinFunctionType) and function in _OPERATORS:
@@ -76,7 +91,30 @@ class Code:
                 return f"({arguments[0]})[{self.bind(items[0])}]"
         elif len(arguments) == 1 and (only := _only_instruction(function)):
             return arguments[0] if "FAST" in only.opname else self.bind(only.argval)
-        return f"{self.bind(function)}({', '.join(arguments)})"
+        return f"{self._bind_checked(function, passed_on)}({', '.join(arguments)})"
+
+    def _bind_checked(self, function: Function, passed_on: bool) -> str:
+        if isinstance(function, _WRITTEN_IN_C):
+            return self.bind(function)
+        name = self.variable()
+
+        def first_call(*arguments: object) -> object:
+            result = function(*arguments)
+            if passed_on and isinstance(result, types.CoroutineType):
+                self._passed_on.append(result)
+            elif isinstance(result, UNAWAITED):
+                self.refusal = unawaited_error(result)
+                raise self.refusal
+            self._globals[name] = function
+            return result
+
+        self._globals[name] = first_call
+        return name
+
+    def check_awaited(self) -> None:
+        while self._passed_on:
+            if inspect.getcoroutinestate(result := self._passed_on.pop()) == inspect.CORO_CREATED:
+                raise unawaited_error(result)
 
     def compile(self, parameters: str) -> tuple[types.FunctionType, list[Blame | None]]:
         """Give the function, and the blame of each of its lines by line number."""
@@ -90,7 +128,8 @@ class Code:
             *((f"        {box}[0] = {name}", None) for name, box in self._carried),
             ("        pass", None),
         ]
-        namespace: dict[str, Any] = dict(self._bound)
+        namespace = self._globals
+        namespace.update(self._bound)
         exec(compile("\n".join(text for text, _ in lines), FILE, "exec"), namespace)
         return namespace.pop("stage"), [None, *(blame for _, blame in lines)]
 

@@ -7,6 +7,7 @@ stage's own loop, so that it costs no more than the same statements written by h
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, overload
 
+from anabranch.base.awaiting import PlainMethods
 from anabranch.base.errors import UsageError
 from anabranch.base.keys import PLAIN, canonical, canonical_all
 from anabranch.shipping.bindings import freeze
@@ -23,7 +24,7 @@ U = TypeVar("U")
 _MISSING = object()
 
 
-class Collector(Generic[T, R]):
+class Collector(PlainMethods, Generic[T, R]):
     """Reduces records of type T to a result of type R.
 
     `supplier()` makes an empty container, and `accumulator(container, record)` adds to it in

@@ -11,6 +11,8 @@ from itertools import chain, compress, islice, repeat
 from operator import length_hint
 from typing import Any
 
+from anabranch.base.awaiting import UNAWAITED, unawaited_error
+from anabranch.base.dataframes import dataframe_name, refuse_dataframe
 from anabranch.base.errors import ShippingError, UsageError
 from anabranch.connectors.source import BATCH, Place, SourceBatch
 from anabranch.streams.collecting.code import Code
@@ -19,6 +21,7 @@ from anabranch.streams.plan import (
     FlatMapStep,
     Label,
     MapBatchesStep,
+    MapStep,
     PeekStep,
     RecordStep,
     StatefulMapStep,
@@ -75,12 +78,13 @@ class Loop:
         self._rest: Iterator[Any] = iter(())
         self._ticks = chain.from_iterable(self._strides())
         self._code = code = Code()
-        code.add(f"room = {_UNPACED_RECORDS}")
+        code.add(f"room = {_UNPACED_RECORDS}\nchecked = list")
         code.enter("for record in records:")
         record = "record"
         for index, step in enumerate(steps[:cut]):
             code.blame = (step.label, record)
-            record = self._emit(step, record, is_last=index == cut - 1)
+            passed_on = isinstance(step, MapStep) and index < len(steps) - 1
+            record = self._emit(step, record, is_last=index == cut - 1, passed_on=passed_on)
         code.blame = (outlet.label, record)
         outlet.emit(code, record)
         self._run, self._blames = code.compile("records")
@@ -99,6 +103,9 @@ class Loop:
                 self._run(
                     self._rest if left <= outlet.stride else islice(self._rest, outlet.stride)
                 )
+            except EnoughError:
+                self._code.check_awaited()
+                raise
             except Exception as error:
                 self._blame(error)
                 raise
@@ -108,6 +115,7 @@ class Loop:
     def end_partition(self) -> None:
         with self._context.blaming(self._outlet.label):
             self._outlet.end_partition()
+        self._code.check_awaited()
 
     def position(self) -> tuple[SourceBatch, int]:
         """Give the input record that is passing through."""
@@ -123,7 +131,7 @@ class Loop:
             with self._context.blaming(self._outlet.label):
                 self._outlet.relieve()
 
-    def _emit(self, step: RecordStep, record: str, is_last: bool) -> str:
+    def _emit(self, step: RecordStep, record: str, is_last: bool, passed_on: bool) -> str:
         """Write one step, and give the variable that holds its output."""
         code, result = self._code, self._code.variable()
         if isinstance(step, StatefulMapStep):
@@ -131,11 +139,14 @@ class Loop:
             record = f"{record}[1]"
             code.blame = (step.label, record)
         elif isinstance(step, FlatMapStep) and step.on_error:  # all of a record's outputs, or none
-            statements = f"{result} = list({code.call(step.function, record)})"
+            statements = f"""\
+{result} = {code.call(step.function, record)}
+if type({result}) is checked or not {code.bind(dataframe_name)}(type({result})):
+    {result} = list({result})"""
         elif isinstance(step, FilterStep):
             statements = f"if not {code.call(step.function, record)}: continue"
         else:
-            statements = f"{result} = {code.call(step.function, record)}"
+            statements = f"{result} = {code.call(step.function, record, passed_on=passed_on)}"
         if step.on_error:
             with code.block("try:"):
                 code.add(statements)
@@ -151,6 +162,8 @@ class Loop:
         """A record may yield any number. Unless in a short list, ticks relieve the outlet."""
         code, item = self._code, self._code.variable()
         with code.block(f"if type({items}) is not list or (room := room - len({items})) < 0:"):
+            refuse = code.bind(refuse_dataframe)
+            code.add(f"if type({items}) is not checked: checked = {refuse}({items})")
             code.add(f"{items} = {code.bind(compress)}({items}, {code.bind(self._ticks)})")
         if is_last and (take_all := self._outlet.emit_all(code, items)):
             blame, code.blame = code.blame, (self._outlet.label, items)
@@ -162,6 +175,8 @@ class Loop:
 
     def _divert(self, step: RecordStep, error: Exception, record: object) -> None:
         assert step.on_error is not None
+        if error is self._code.refusal:
+            raise error
         self._context.divert(step.on_error, step.label, error, record, self.place())
 
     def _blame(self, error: Exception) -> None:
@@ -169,7 +184,7 @@ class Loop:
         while trace and trace.tb_frame.f_code is not self._run.__code__:
             trace = trace.tb_next
         blame = trace and self._blames[trace.tb_lineno or 0]
-        if trace and blame and not isinstance(error, EnoughError | ShippingError):
+        if trace and blame and not isinstance(error, ShippingError):
             record = eval(blame[1], {}, trace.tb_frame.f_locals)
             self._context.blame_record(error, blame[0], record, self.place())
 
@@ -248,7 +263,10 @@ if len({records}) >= {size}: {code.bind(self._flush)}()""")
         step = self._step
         assert step is not None
         try:
-            return list(step.function(records[:] if step.on_error else records))
+            results = step.function(records[:] if step.on_error else records)
+            kind: type = type(results)
+            if kind not in UNAWAITED and not dataframe_name(kind):
+                return list(results)
         except Exception as error:
             if step.on_error is None:
                 self.context.blame_record(error, step.label, records, locate(0))
@@ -256,5 +274,9 @@ if len({records}) >= {size}: {code.bind(self._flush)}()""")
             if len(records) == 1:
                 self.context.divert(step.on_error, step.label, error, records[0], locate(0))
                 return []
+        else:  # no record is at fault, so none is diverted
+            with self.context.blaming(step.label):
+                refuse_dataframe(results)
+                raise unawaited_error(results)
         half = len(records) // 2  # narrow it down to the records that fail
         return self._mapped(records[:half], locate) + self._mapped(records[half:], locate)

@@ -1,0 +1,37 @@
+"""Refuse a DataFrame where records are expected: a loop over one gives its columns, not its rows.
+
+It is not converted, because only the user knows what its index and its missing values mean.
+"""
+
+import functools
+
+from anabranch.base.errors import UsageError
+
+_ROWS = {
+    "pandas.DataFrame": '.to_dict("records")',
+    "modin.DataFrame": '.to_dict("records")',
+    "dask.DataFrame": '.compute().to_dict("records")',
+    "polars.DataFrame": ".to_dicts()",
+    "polars.LazyFrame": ".collect().to_dicts()",
+    "pyarrow.Table": ".to_pylist()",
+    "pyarrow.RecordBatch": ".to_pylist()",
+}
+"""For each package's class, the call that gives its rows. No package needs importing."""
+
+
+@functools.lru_cache(maxsize=256)
+def dataframe_name(kind: type) -> str | None:
+    """Give "pandas.DataFrame" or the like, if the class is or derives from one."""
+    names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+    return next((name for name in names if name in _ROWS), None)
+
+
+def refuse_dataframe(records: object) -> type:
+    """Give the type, so that a loop can skip the check while that stays the same."""
+    kind: type = type(records)
+    if name := dataframe_name(kind):
+        raise UsageError(
+            f"Expected records, not a {name}: a loop over one gives its columns.\n"
+            f"Add {_ROWS[name]} to get a dict for each row."
+        )
+    return kind
