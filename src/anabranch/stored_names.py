@@ -289,12 +289,19 @@ StageReport                       streams.running.report:StageReport            
 
 # Users' classes inside collections
 class_of_job                      shipping.codec:_class_of_job                                    base.shipping:_class_of_job
-cache_again                       shipping.codec:_cache_again                                     base.shipping:_cache_again
-register_dispatch                 shipping.codec:_register                                        base.shipping:_register
+cache_again                       shipping.pickling:_cache_again                                  base.shipping:_cache_again
+register_dispatch                 shipping.pickling:_register                                     base.shipping:_register
 same                              shipping.hints:same                                             base.hints:same
 make_alias                        shipping.hints:_alias                                           base.hints:_alias
 fill_alias                        shipping.hints:_fill                                            base.hints:_fill
 make_sentinel                     shipping.hints:_sentinel                                        base.hints:_sentinel
+empty_class                       shipping.classes:empty_class
+fill_class                        shipping.classes:fill_class
+create_class                      shipping.classes:create_plain
+create_enum                       shipping.enums:create
+enum_member                       shipping.enums:find_member
+combined_flags                    shipping.enums:combined_flags
+create_struct                     shipping.structs:create
 """
 
 _OLD_FIELDS: dict[str, dict[str, str | None]] = {

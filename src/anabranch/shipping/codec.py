@@ -1,32 +1,25 @@
 """Turn code and records into bytes for another process of the same job, and back.
 
-This is cloudpickle with two additions. A class that cannot be imported keeps its identity (see
-`class_tokens`), and an error names the object that cannot be pickled (see `culprit`).
+A class that cannot be imported keeps its identity (see `class_tokens`), and an error names the
+object that cannot be pickled (see `culprit`).
 """
 
-import functools
+import contextlib
 import io
-import marshal
 import pickle
 import sys
-import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cloudpickle
-
 from anabranch.base import stored
 from anabranch.base.errors import ShippingError
-from anabranch.base.usercode import is_importable
-from anabranch.shipping import class_tokens, hints, module_settings
-from anabranch.shipping.bindings import CACHED_FUNCTION, originals
+from anabranch.shipping import arrival, class_tokens, module_settings
 from anabranch.shipping.class_tokens import needs_token, process_of, token_of
 from anabranch.shipping.culprit import find_culprit, pickling_error
+from anabranch.shipping.pickling import CodePickler, ImportingPickler
 
 Parts = Sequence[tuple[str, object]]
 """What an error may blame, each under the name that the user knows it by."""
-
-_CODE = (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION)
 
 
 class Codec:
@@ -58,6 +51,8 @@ class Codec:
         settings = unpickler.load()
         if self._in_worker:
             module_settings.adopt(settings, self.dumps, self.loads)
+            with contextlib.suppress(EOFError):  # a collection of format 1 has no more
+                arrival.install(**unpickler.load())
         return code
 
     def dumps(self, records: object) -> bytes:
@@ -94,14 +89,16 @@ class Codec:
             self._packed.setdefault(cls, (token, name, data))
         return cls
 
-    def _pack(self, code: object, pickler_class: "type[CodePickler]", whole_job: bool) -> bytes:
+    def _pack(self, code: object, pickler_class: type[CodePickler], whole_job: bool) -> bytes:
         file = io.BytesIO()
         pickler = pickler_class(file)
         pickler.dump(code)
         code_seen = pickler.code_seen[:]
-        pickler.dump([(token_of(cls), cls) for cls in code_seen if needs_token(cls)])
+        extras = arrival.prepare(code_seen)
+        pickler.dump([(token_of(cls), cls) for cls in extras["by_value"] if needs_token(cls)])
         settings = module_settings.settings_of(code_seen, self._dump_setting) if whole_job else []
         pickler.dump(settings)
+        pickler.dump(extras)
         return file.getvalue()
 
     def _dump_setting(self, value: object, code_seen: list[Any]) -> bytes:
@@ -129,79 +126,9 @@ def _classes_of_main() -> dict[str, type]:
     return {_name(value): value for value in defined if isinstance(value, type)}
 
 
-def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _is_single_dispatch(thing: Any) -> bool:
-    return isinstance(thing, types.FunctionType) and {"registry", "dispatch"} <= vars(thing).keys()
-
-
-def _register(function: Any, registry: dict[type, Any]) -> None:
-    for kind, implementation in registry.items():
-        function.register(kind, implementation)
-
-
-def _reduce_single_dispatch(function: Any) -> tuple[Any, ...]:
-    registry = dict(function.registry)
-    return functools.singledispatch, (function.__wrapped__,), registry, None, None, _register
-
-
-def _reduce_cached_property(attribute: Any) -> tuple[Any, ...]:
-    """Before Python 3.12 it holds a lock."""
-    return functools.cached_property, (attribute.func,), {"attrname": attribute.attrname}
-
-
-def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
-    """cloudpickle drops the file's name, which tracebacks need."""
-    return marshal.loads, (marshal.dumps(code),)
-
-
 def _class_of_job(token: str, name: str, data: bytes) -> type:
     """Stands in a pickle for `Codec.find_class`."""
     return Codec().find_class(token, name, data)
-
-
-class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle, taught our stored names, cached functions and the newer typing objects."""
-
-    def __init__(self, file: io.BytesIO, protocol: int = 5) -> None:
-        # cloudpickle's ChainMap would cost two failed look-ups in Python for each instance.
-        self.dispatch_table = {}
-        for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
-            self.dispatch_table.update(table)
-        self.dispatch_table[types.CodeType] = _reduce_code
-        self.dispatch_table[functools.cached_property] = _reduce_cached_property
-        self.dispatch_table.update(hints.REDUCERS)
-        super().__init__(file, protocol)
-        self.code_seen: list[Any] = []
-        """The functions, classes and modules that were pickled."""
-
-    def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, _CODE):
-            self.code_seen.append(thing)
-        if isinstance(thing, stored.PICKLED_BY_NAME) and (name := stored.name_of(thing)):
-            return stored.find, (name,)
-        if _is_single_dispatch(thing) and not is_importable(thing):
-            return _reduce_single_dispatch(thing)
-        if type(thing) is CACHED_FUNCTION and not is_importable(thing):
-            return _cache_again, (thing.__wrapped__, thing.cache_parameters())
-        try:
-            return super().reducer_override(thing)
-        except NameError:
-            if not isinstance(thing, types.FunctionType):
-                raise
-            return super().reducer_override(hints.with_plain_annotations(thing))
-
-
-class ImportingPickler(CodePickler):
-    """Lets the worker import a function whose module holds, say, a lock or a connection."""
-
-    def reducer_override(self, thing: Any) -> Any:
-        original = originals.get(thing) if isinstance(thing, types.FunctionType) else None
-        if is_importable(original) and pickling_error(thing, CodePickler):
-            return hints.same, (original,)
-        return super().reducer_override(thing)
 
 
 class _RecordPickler(CodePickler):

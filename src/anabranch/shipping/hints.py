@@ -26,6 +26,14 @@ def signature_of(thing: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(thing, **options)
 
 
+def annotations_of(cls: type) -> dict[str, Any]:
+    """Give the class's own annotations, whatever they name."""
+    if _annotations:
+        return dict(_annotations.get_annotations(cls, **_UNEVALUATED))
+    own = vars(cls).get("__annotations__")
+    return own if isinstance(own, dict) else {}
+
+
 def with_plain_annotations(function: types.FunctionType) -> types.FunctionType:
     """Give a copy whose annotations can be read, although they name what is not defined."""
     copy = types.FunctionType(

@@ -16,9 +16,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from anabranch.base.errors import ShippingError
+from anabranch.shipping import arrival
 from anabranch.shipping.bindings import names_in
-from anabranch.shipping.codec import ImportingPickler
 from anabranch.shipping.culprit import find_culprit
+from anabranch.shipping.pickling import ImportingPickler
 
 RequestedName = str | tuple[str, ...]
 PickledCode = bytes | str | None
@@ -186,9 +187,8 @@ def _pack(
     pickler = _MainPickler(file := io.BytesIO(), sent, reducer)
     try:
         pickler.dump(code)
+        pickler.dump(arrival.prepare(pickler.code_seen))
         pickler.dump(dict(pickler.new_definitions))
-        classes = [thing for thing in pickler.code_seen if isinstance(thing, type)]
-        pickler.dump([(cls, cls.__qualname__) for cls in classes if cls.__module__ == "__main__"])
     except Exception as error:
         culprit = find_culprit(code, ImportingPickler)
         raise ShippingError(
@@ -202,7 +202,7 @@ def _pack(
 def _unpack(data: bytes, main: dict[str, Any]) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     code = unpickler.load()
+    extras = unpickler.load()
     main.update(unpickler.load())
-    for cls, qualified_name in unpickler.load():  # cloudpickle drops a nested class's
-        cls.__qualname__ = qualified_name
+    arrival.install(**extras)
     return code

@@ -17,6 +17,8 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from anabranch.base.system.modules import import_from, users_module_files
+
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 _LENGTH = struct.Struct("<Q")
 
@@ -43,16 +45,18 @@ class ProcessEnvironment(NamedTuple):
     argv: list[str]
     folder: str | None
     environment: dict[str, str]
+    module_files: dict[str, str]
 
     @classmethod
     def now(cls) -> "ProcessEnvironment":
         folder = None
         with contextlib.suppress(FileNotFoundError):
             folder = os.getcwd()
-        return cls(list(sys.path), list(sys.argv), folder, dict(os.environ))
+        return cls(list(sys.path), list(sys.argv), folder, dict(os.environ), users_module_files())
 
     def adopt(self) -> None:
         sys.path[:], sys.argv[:] = self.path, self.argv
+        import_from(self.module_files)
         importlib.invalidate_caches()
         if self.folder:
             os.chdir(self.folder)
