@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import json
+import re
 from decimal import Decimal
 from functools import partial
 
@@ -38,6 +39,10 @@ SAME_AS_CLEAN = {
     "title and a gap": "People, 2026\n\n" + CLEAN.replace(",", ";"),
     "title from a spreadsheet": "People,,\n,,\n" + CLEAN,
     "details above": "Exported,2026-01-01,\nBy,Ann,\n,,\n" + CLEAN,
+    "details without numbers above": "Account;Giro\nOwner;Ann\n\n" + CLEAN.replace(",", ";"),
+    "comments above": "# Exported today\n# by Ann\n" + CLEAN,
+    "spaces, but not before quotes": CLEAN.replace(",", ", ").replace(" Oslo", '"Oslo"'),
+    "a title with every cell quoted": '"People","",""\n"","",""\n' + CLEAN,
     "Excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "an empty last column": CLEAN.replace("\n", ",\n"),
     "gzip with a title": gzip.compress(("People\n\n" + CLEAN).encode()),
@@ -59,9 +64,12 @@ def test_a_file_as_saved_equals_the_clean_one(tmp_path, form, block_size):
         ("People\nname,town\nAnn,Oslo\nBob,Rome\n", "line 2: Either .*skip_rows=1"),
         ("Sales, 2024\nname,age\nAnn,31\nBob,4\n", "line 2: Either .*skip_rows=1"),
         ("By,Ann\n\nname,age\nBob,4\n", "line 3: Either .*skip_rows=2"),
+        ("People,,\n,,\ntown,2025,2026\nOslo,1,2\n", "line 3: Either .*skip_rows=2"),
+        ("Who,,Size,\nname,town,age,kg\nAnn,Oslo,3,9\nBo,Rome,4,8\n", "line 2: Either"),
+        ("0,0,7\n0,1,8\n", "line 1: This line holds only numbers.*columns="),
         ("a,b;c\n1,2;3\n", "line 1: .*delimiter="),
-        ('a,b\n1,"x\n2,y\n', "line 2: A quote opens .* never closed"),
-        ('a,b\n1,"x"y\n', "line 2: The quotes in this row are broken"),
+        ('a,b\n1,"x\n2,y\n', "line 2: A quote opens .* never closed.*quote=None"),
+        ('a,b\n1,"x"y\n', "line 2: The quotes in this row are broken.*quote=None"),
         (b"\xff,b\n1,2\n", "line 1: Byte 0xff"),
         (b'a,b\n1,"x\n\xff"\n', "line 2: Byte 0xff"),
     ],
@@ -88,12 +96,119 @@ def test_options_settle_what_is_ambiguous(tmp_path):
         'a,b\n5" disk,1\n"",""\n',
         "a,tags\n1,x;y;z\n2,x;y;z\n",
         "a,b,c\nx,,\ny,,\nz,1,2\n",
+        "town,2025\na,n/a\nb,1\nc,2\n",
+        '"town","2025"\n"a","n/a"\n"b","1"\n"c","2"\n',
+        "tags\nred|blue\ngreen|pink\nred|pink\n",
+        "to\na@x.org;b@x.org\nc@x.org;d@x.org\n",
+        "a,b,\n1,2,3\n4,5,\n",
+        "sep=x\n1\n",
         "a,b\n",
         "",
     ],
 )
 def test_no_guess_spoils_a_regular_file(tmp_path, text):
     assert ab.read_csv(saved(tmp_path, text)).to_list() == list(csv.DictReader(io.StringIO(text)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,city\nAnn,Oslo\nBob,Rome\n\nCy,Bern,CH\nDi,Nice,FR\nEd,Graz,AT\nFy,Pisa,IT\n",
+        "name,age\nAnn,31\n\ntown,land,size\nOslo,NO,7\nRome,IT,28\nGraz,AT,3\n",
+        "a,b,c\nx,y,z\n\nd,e,f,n\nx,y,z,1\nx,y,z,2\nx,y,z,3\n",
+        "Made,2026-01-01,\n,,\nwho,2025,town\nAnn,x,Oslo\n,,\nBob,y,Rome\nCy,z,Graz\n",
+        "tags\nred\n\nred|big\nblue|small\nred|small\n",
+        "email address\n\na@x.org;b@x.org\nc@x.org;d@x.org\ne@x.org;f@x.org\n",
+    ],
+)
+def test_lines_that_could_be_rows_are_never_skipped(tmp_path, text):
+    with pytest.raises(ab.ReadError, match=r"(?s)could be the header.*skip_rows=0"):
+        ab.read_csv(saved(tmp_path, text)).count()
+
+
+@pytest.mark.parametrize("separator", ";|")
+def test_the_advised_option_reads_one_column_of_lists(tmp_path, separator):
+    values = [separator.join(pair) for pair in ("ab", "cd", "12")]
+    path = saved(tmp_path, "tags\n\n" + "\n".join(values))
+    assert ab.read_csv(path, skip_rows=0).to_list() == [{"tags": value} for value in values]
+
+
+@pytest.mark.parametrize(
+    ("above", "delimiter", "warned"),
+    [("Staff\n\n", ",", 0), ("Staff\nof 2026\n\n", ",", 3), ("Our staff\n\n", ";", 2)],
+)
+def test_skipping_more_than_a_clear_title_is_logged(tmp_path, caplog, above, delimiter, warned):
+    path = saved(tmp_path, above + "name,town\nAnn,Oslo\nBob,Rome\n".replace(",", delimiter))
+    rows = ab.read_csv(path, block_size=3).to_list()
+    assert rows == [{"name": "Ann", "town": "Oslo"}, {"name": "Bob", "town": "Rome"}]
+    assert ab.read_csv(path, skip_rows=above.count("\n")).to_list() == rows
+    assert [f"skip_rows={warned} " in line for line in caplog.messages] == [True] * bool(warned)
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("team,,,won", ["team", "", "_2", "won"]),
+        ("a,b,a,a", ["a", "b", "a_2", "a_3"]),
+        ("a,a,a_2,b", ["a", "a_3", "a_2", "b"]),
+        ("a,b,,", ["a", "b", "", "_2"]),
+    ],
+)
+def test_blank_and_repeated_names_keep_every_value(tmp_path, header, names):
+    path = saved(tmp_path, f"{header}\nx,1,2,3\ny,4,5,6\n")
+    rows = ab.read_csv(path, types={names[3]: int}).to_list()
+    assert [list(row) for row in rows] == [names, names]
+    assert [list(row.values()) for row in rows] == [["x", "1", "2", 3], ["y", "4", "5", 6]]
+
+
+def test_a_late_value_under_a_blank_last_name_is_kept(tmp_path):
+    path = saved(tmp_path, "a,b,\n" + "1,2,\n" * 300 + "3,4,note\n")
+    late = {"a": "3", "b": "4", "": "note"}
+    assert ab.read_csv(path).to_list() == [{"a": "1", "b": "2"}] * 300 + [late]
+
+
+@pytest.mark.parametrize("block_size", [None, 1, 6])
+@pytest.mark.parametrize(
+    ("quote", "cells", "values"),
+    [
+        (None, ['"Big" day', '"Open', "b", '12"'], ['"Big" day', '"Open', "b", '12"']),
+        ("'", ["'a\tb\nc'", '"x', "'it''s'"], ["a\tb\nc", '"x', "it's"]),
+    ],
+)
+def test_quoting_can_be_changed_or_turned_off(tmp_path, quote, cells, values, block_size):
+    path = saved(tmp_path, "id\ttitle\n" + "".join(f"1\t{cell}\n" for cell in cells))
+    expected = [{"id": "1", "title": value} for value in values]
+    assert ab.read_csv(path, quote=quote, block_size=block_size).to_list() == expected
+    polled = ab.sources.csv(path, quote=quote, follow=True).follower(None, {})
+    pieces = [piece for _ in range(3) for piece in polled.poll(100, 0).pieces]
+    polled.close()
+    assert [r for piece in pieces for batch in piece.batches for r in batch.records] == expected
+
+
+@pytest.mark.parametrize("quote", ["", "''", ",", "a", False])
+def test_a_quote_that_cannot_work_is_refused(quote):
+    with pytest.raises(ab.UsageError, match="quote must be"):
+        ab.read_csv("anything", quote=quote)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "value"),
+    [
+        ("1,200", int, 1200),
+        ("1,200", float, 1200.0),
+        ("-1,234,567.5", Decimal, Decimal("-1234567.5")),
+        ("1.234,5", float, 1234.5),
+        ("1\xa0200", int, 1200),
+        ("1'200", int, 1200),
+    ],
+)
+def test_the_hint_for_grouped_digits_reads_them(tmp_path, text, kind, value):
+    path = saved(tmp_path, f'id,n\n1,"{text}"\n')
+    with pytest.raises(ab.ReadError, match="(?s)line 2: Column 'n' .* groups thousands") as caught:
+        ab.read_csv(path, types={"n": kind}).count()
+    advice = re.search(r"types=(\{.*\})", str(caught.value))[1]
+    assert ab.read_csv(path, types=eval(advice)).to_list() == [{"id": "1", "n": value}]
+    assert ('decimal=","' in str(caught.value)) == (text == "1,200" and kind is float)
 
 
 @pytest.mark.slow

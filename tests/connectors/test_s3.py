@@ -78,6 +78,17 @@ def test_outputs_are_whole_and_replaced_only_when_asked(bucket, kind, name):
     assert bucket.keys() == [name if "." in name else f"out/part-00000.{kind}"]
 
 
+def test_brackets_and_hidden_names_mean_what_they_do_on_a_disk(bucket):
+    files = {"out1/part-00000.txt": b"other\n", "out1/_temporary/0/part-0.txt": b"draft\n"}
+    bucket.system.pipe({f"{bucket.root}/{name}": data for name, data in files.items()})
+    ab.stream("abc").write(sinks.text(f"{bucket.url}/out[1]/"))
+    ab.stream("d").write(sinks.text(f"{bucket.url}/out[1]/", overwrite=True))
+    for path in ("out[1]", "out[1]/part-00000.txt", "out[1]/*.txt"):
+        assert ab.read_text(f"{bucket.url}/{path}").to_list() == ["d"]
+    assert ab.read_text(f"{bucket.url}/out1/**/*.txt").to_list() == ["other"]
+    assert sorted(bucket.keys()) == sorted([*files, "out[1]/part-00000.txt"])
+
+
 def test_a_half_moved_folder_is_refused(bucket):
     bucket.system.pipe({f"{bucket.root}/out/{n}": b"1\n" for n in ("_INCOMPLETE", "part-0.txt")})
     for path in ("out", "out/*", "out/part-*"):

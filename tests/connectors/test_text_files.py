@@ -7,6 +7,10 @@ import io
 import lzma
 import os
 import re
+import shutil
+import subprocess
+import sys
+import tarfile
 import threading
 import zipfile
 from collections import Counter
@@ -20,11 +24,12 @@ from input_files import diverted, saved
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch import sinks
-from anabranch.connectors.files import opening
+from anabranch.connectors.files import compression, opening
 
 pytestmark = pytest.mark.usefixtures("inline")
 
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+PACKERS["zst"] = partial(compression.packed, compression="zstd")
 
 
 @pytest.mark.slow
@@ -99,6 +104,26 @@ def test_a_damaged_later_stream_is_an_error_and_padding_is_not(tmp_path, suffix)
             ab.read_text(saved(tmp_path, whole + damaged + whole)).count()
 
 
+@pytest.mark.parametrize("command", ["zstd", "zstd --long=30", "pzstd -p 1"])
+def test_zstd_goes_both_ways_with_the_real_tools(tmp_path, command):
+    if not shutil.which(command.split()[0]):
+        pytest.skip(f"{command} is not installed")
+    run = partial(subprocess.run, capture_output=True, check=True)
+    path = saved(tmp_path, run([*command.split(), "-c"], input=b"a\nb\n").stdout)
+    assert ab.read_text(path).to_list() == ["a", "b"]
+    ab.read_text(path).write(sinks.text(tmp_path / "out.zst"))
+    assert run([*command.split(), "-dc", tmp_path / "out.zst"]).stdout == b"a\nb\n"
+
+
+def test_zstd_without_its_extra_says_what_to_install(tmp_path, monkeypatch):
+    path = saved(tmp_path, PACKERS["zst"](b"a\n"))
+    for module in ("backports.zstd", "compression.zstd"):
+        monkeypatch.setitem(sys.modules, module, None)
+    for use in (ab.read_text(path).count, partial(sinks.text, tmp_path / "out.zst")):
+        with pytest.raises(ab.MissingExtraError, match=r"anabranch\[zstd\]"):
+            use()
+
+
 def test_the_start_of_a_cut_archive_can_be_kept(tmp_path):
     lines = [f"line {n}" for n in range(50_000)]
     path = saved(tmp_path, gzip.compress("\n".join(lines).encode())[:50_000], "in.gz")
@@ -145,6 +170,17 @@ def test_a_workbook_is_not_read_as_text(tmp_path):
     with pytest.raises(ab.ReadError, match="Excel workbook"):
         ab.read_csv(tmp_path / "book.xlsx").count()
     assert ab.read_text(f"zip://*.txt::{tmp_path}/book.xlsx").to_list() == ["one"]
+
+
+def test_parquet_and_tar_are_not_read_as_text(tmp_path):
+    for name, rows in (("full", [{"a": 1}]), ("empty", [])):
+        ab.stream(rows).write(sinks.parquet(tmp_path / f"{name}.parquet"))
+        with pytest.raises(ab.ReadError, match="Use ab.read_parquet"):
+            ab.read_text(tmp_path / f"{name}.parquet").count()
+    with tarfile.open(tmp_path / "in.tgz", "w:gz") as archive:
+        archive.add(saved(tmp_path, "one\n"))
+    with pytest.raises(ab.ReadError, match="tar archive"):
+        ab.read_text(tmp_path / "in.tgz").count()
 
 
 def test_paths_globs_and_folders(tmp_path, monkeypatch):
@@ -204,11 +240,12 @@ def test_json_lines_skip_blank_lines(tmp_path):
     [
         ('{"a": }', "not valid JSON.* column 7"),
         ("1 2", "Extra data"),
+        ("// note", "no comments"),
         ("[", "one JSON array"),
         ("[" * 200_000, "nested more deeply"),
         ("9" * 5000, "cannot be read"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_broken_json_names_its_line(tmp_path, line, message):
     with pytest.raises(ab.ReadError, match=f"(?s)line 3: .*{message}"):

@@ -5,6 +5,7 @@ laid end to end are one archive, so a live job can add to a compressed file.
 """
 
 import importlib
+import io
 import re
 import sys
 import zlib
@@ -55,6 +56,14 @@ def packed(data: bytes, compression: str) -> bytes:
     """Give the data as one whole archive."""
     archive: bytes = library_for(compression).compress(data, **_packing_options(compression))
     return archive
+
+
+def empty_archive(compression: str) -> bytes:
+    """Give an archive of nothing, which has the same bytes each time."""
+    if compression != "gzip":
+        return packed(b"", compression)
+    library_for("gzip").GzipFile(mode="wb", fileobj=(file := io.BytesIO()), mtime=0).close()
+    return file.getvalue()
 
 
 def packing_into(file: IO[bytes], compression: str) -> IO[bytes]:

@@ -24,8 +24,12 @@ class FileSink(FileOutput[T]):
 
     def appender(self) -> Appender[T]:
         from anabranch.connectors.files.appending import appender_for
+        from anabranch.connectors.files.archives import ArchiveAppender
 
-        return appender_for(self)
+        appender, compression = appender_for(self), suffix_compression(self.resolved_target())
+        if appender.single and compression:
+            return ArchiveAppender(self, appender, compression)
+        return appender
 
     def begin(self) -> Location:
         from anabranch.base.system.scratch import Scratch

@@ -17,6 +17,7 @@ DELIMITER_HINT = re.compile(r'"?sep=([\W_])"?[,;]*\s*', re.IGNORECASE)
 """Excel takes such a first line for the name of the delimiter."""
 
 _MOST_TITLE_ROWS = 20
+_WORDS = re.compile(r"[\w ,()%-]+")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,:/T -]*([eE][-+]?\d+)?")
 
 
@@ -40,31 +41,47 @@ def header_line(names: Iterable[str], delimiter: str) -> str:
 
 def header_index(rows: list[SampledRow], file: str, may_be_one_column: bool) -> int:
     """Give the header's place among the rows, none of which is blank."""
-    first_fits = _names_every_column(rows[0], rows[1:])
-    for index, row in enumerate(rows[1:_MOST_TITLE_ROWS], 1):
-        above, below = rows[:index], rows[index + 1 :]
-        if not below or not _names_every_column(row, below) or _has_number(row):
+    first = rows[0]
+    first_fits = _names_every_column(first, rows[1:])
+    full = [
+        index
+        for index, row in enumerate(rows[1:_MOST_TITLE_ROWS], 1)
+        if _names_every_column(row, rows[index + 1 :])
+    ]
+    for index in full:
+        above, row, below = rows[:index], rows[index], rows[index + 1 :]
+        if not below or _has_number(row):
             continue
         typed = _heads_numbers(row, below)
         if first_fits:
-            dated_title = index == 1 and _has_number(rows[0]) and ", " in rows[0].text
+            dated_title = index == 1 and _has_number(first) and ", " in first.text
             is_header, in_doubt = False, typed and (row.after_blank or dated_title)
         elif all(map(_is_title, above)):
-            set_apart = row.after_blank and not may_be_one_column
+            set_apart = row.after_blank and (not may_be_one_column or _is_prose(first, row, below))
             is_header, in_doubt = typed or set_apart or are_comments(above), True
         else:
-            labelled = _has_number(rows[0]) or rows[0].cells[0].endswith(":")
-            is_header = row.after_blank and (typed or labelled) and not _is_table(above)
+            labelled = _has_number(first) or first.cells[0].endswith(":")
+            wide = [rows[other] for other in full if other < index]
+            has_table = _is_table(above) or len(wide) > 1 or any(r.after_blank for r in wide)
+            is_header = row.after_blank and (typed or labelled) and not has_table
             in_doubt = row.after_blank or (typed and index == 1)
         if is_header:
             return index
         if in_doubt:
-            raise ReadError(
-                f"Either this line or line {rows[0].first_line + 1} could be the header.\n"
-                f"Pass skip_rows={row.first_line} if it is this one, or skip_rows=0 if not.",
-                file=file,
-                line=row.first_line + 1,
-            )
+            raise _two_headers(first, row, file)
+    # A spreadsheet pads a title with empty cells, so it can pass for a header with blank names.
+    if full and not first_fits:
+        row = rows[full[0]]
+        like_a_title = row.after_blank or _is_title(first) or _has_number(first)
+        if like_a_title and len(row.cells) == len(first.cells):
+            raise _two_headers(first, row, file)
+    if all(map(_NUMBER.fullmatch, first.cells)) and len(set(first.cells)) < len(first.cells):
+        raise ReadError(
+            "This line holds only numbers, some of them twice, so it does not look like a header.\n"
+            "Pass columns=[...] if the file has none, or skip_rows=0 if this is it.",
+            file=file,
+            line=first.first_line + 1,
+        )
     return 0
 
 
@@ -99,6 +116,15 @@ def used_width(row: SampledRow) -> int:
     return max((index + 1 for index, cell in enumerate(row.cells) if cell), default=0)
 
 
+def _two_headers(first: SampledRow, other: SampledRow, file: str) -> ReadError:
+    return ReadError(
+        f"Either this line or line {first.first_line + 1} could be the header.\n"
+        f"Pass skip_rows={other.first_line} if it is this one, or skip_rows=0 if not.",
+        file=file,
+        line=other.first_line + 1,
+    )
+
+
 def _names_every_column(row: SampledRow, below: list[SampledRow]) -> bool:
     """Does it have a name for the last column in use? Others, such as an index, may go without."""
     used = Counter(map(used_width, below))
@@ -107,6 +133,13 @@ def _names_every_column(row: SampledRow, below: list[SampledRow]) -> bool:
 
 def _is_title(row: SampledRow) -> bool:
     return sum(map(bool, row.cells)) == 1
+
+
+def _is_prose(title: SampledRow, header: SampledRow, below: list[SampledRow]) -> bool:
+    """Is it a title of several words, over plain names that are not among the values?"""
+    values = {cell for row in below for cell in row.cells}
+    names = list(filter(None, header.cells))
+    return " " in title.cells[0] and values.isdisjoint(names) and all(map(_WORDS.fullmatch, names))
 
 
 def _is_table(rows: list[SampledRow]) -> bool:

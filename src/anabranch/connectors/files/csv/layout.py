@@ -51,7 +51,7 @@ class CsvLayout:
     spare_names: tuple[str, ...] = ()
     """For the header's blank names after `names`, in case a later row has a value there."""
     skipped_details: int = 0
-    """The lines above the header, if they were skipped on a guess and are more than a title."""
+    """The lines above the header, if they were skipped on a guess that is worth a warning."""
 
 
 def quoting(quote: str | None) -> dict[str, Any]:
@@ -72,15 +72,16 @@ def find_layout(lines: list[str], options: Options, file: str) -> CsvLayout:
         spaces = _skips_spaces(body, delimiter, options)
         return CsvLayout(delimiter, spaces, names, width, skipped, quote)
     start, ours = 0, _is_as_our_sink_writes(rows, delimiter)
+    one_column = not given and delimiter in _LIST_SEPARATORS and len(rows[0].cells) == 1
     if not ours:
         rows = _without_empty_rows(rows)
         if options.skip_rows is None:
-            one_column = not given and delimiter in _LIST_SEPARATORS and len(rows[0].cells) == 1
             start = header_index(rows, file, one_column)
     header, body = rows[start], rows[start + 1 :]
     names = distinct_names(header.cells)
     fitting = [row for row in rows[start:] if len(row.cells) == len(names)]
     in_use = len(names) if ours else max(map(used_width, fitting))
+    unsure = could_be_data(rows[:start]) or (one_column and not has_column_of_numbers(body))
     return CsvLayout(
         delimiter,
         _skips_spaces(rows[start:], delimiter, options),
@@ -89,7 +90,7 @@ def find_layout(lines: list[str], options: Options, file: str) -> CsvLayout:
         header.next_line,
         quote,
         tuple(names[in_use:]),
-        header.first_line if could_be_data(rows[:start]) else 0,
+        header.first_line if start and unsure else 0,
     )
 
 
@@ -125,6 +126,7 @@ def _is_as_our_sink_writes(rows: list[SampledRow], delimiter: str) -> bool:
     names = next(csv.reader([rows[0].text], delimiter=delimiter))
     return (
         rows[0].text == header_line(names, delimiter)
+        and len(set(names)) == len(names)
         and all(len(row.cells) == len(names) for row in rows[:-1])
         and len(rows[-1].cells) <= len(names)
         and not any(row.after_blank for row in rows)
