@@ -40,7 +40,9 @@ def field_arrays(
     rows: list[Any], kinds: Mapping[str, Any] | None, path: ColumnPath
 ) -> dict[str, Any]:
     """Give an array for each field of the dicts. `kinds` has the allowed fields and their types."""
-    names = dict.fromkeys(chain(kinds or (), chain.from_iterable(rows)))
+    names = dict.fromkeys(chain(kinds or (), *rows[:1]))
+    if not names.keys() >= set().union(*rows):  # which is quicker than keeping their order
+        names = dict.fromkeys(chain(names, *rows))
     if not all(type(name) is str for name in names):
         return field_arrays([_with_text_names(row, path) for row in rows], kinds, path)
     if kinds is not None and len(names) > len(kinds):

@@ -1,16 +1,17 @@
 """Take nested types and arrays apart, and put them together. A map counts as a list of entries."""
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Any
 
 from anabranch.connectors.arrow.library import ITEMS, ColumnPath, Misfit, pa, pc
 
 
 def is_listlike(kind: Any) -> bool:
-    return isinstance(
+    return kind.num_fields == 1 and isinstance(
         kind,
         pa.ListType
+        | pa.MapType
         | pa.LargeListType
         | pa.FixedSizeListType
         | pa.ListViewType
@@ -80,12 +81,14 @@ def leaves(array: Any, path: ColumnPath = ()) -> Iterator[tuple[ColumnPath, Any]
 
 
 def as_list(array: Any) -> Any:
-    """pyarrow's functions for lists do not take maps."""
-    return array.view(pa.list_(array.type.field(0))) if pa.types.is_map(array.type) else array
+    """pyarrow's functions for lists do not take maps. A null map becomes an empty list."""
+    if pa.types.is_map(array.type):
+        return pa.ListArray.from_arrays(array.offsets, array.values)
+    return array
 
 
 def list_array(kind: Any, sizes: list[int], items: Any, nulls: Any, path: ColumnPath) -> Any:
-    """Cut `items` into lists of these sizes. `nulls` marks the missing lists, or is None."""
+    """Cut `items` into lists of these sizes. `nulls` marks the missing lists."""
     require_values(kind.field(0), items, 0, (*path, ITEMS))
     offsets = list(accumulate(sizes, initial=0))
     large = isinstance(kind, pa.LargeListType | pa.LargeListViewType)
@@ -93,13 +96,28 @@ def list_array(kind: Any, sizes: list[int], items: Any, nulls: Any, path: Column
     if pa.types.is_map(kind):
         return pa.MapArray.from_arrays(starts, *items.flatten(), type=kind, mask=nulls)
     if pa.types.is_fixed_size_list(kind):
-        return pa.ListArray.from_arrays(starts, items, mask=nulls).cast(kind)
+        return _fixed_size_lists(kind, sizes, items, nulls)
     if isinstance(kind, pa.ListViewType | pa.LargeListViewType):
         view = pa.LargeListViewArray if large else pa.ListViewArray
         return view.from_arrays(starts[:-1], pa.array(sizes, starts.type), items, kind, mask=nulls)
     return (pa.LargeListArray if large else pa.ListArray).from_arrays(
         starts, items, kind, mask=nulls
     )
+
+
+def _fixed_size_lists(kind: Any, sizes: list[int], items: Any, nulls: Any) -> Any:
+    present = [not null for null in nulls.to_pylist()]
+    if set(compress(sizes, present)) - {kind.list_size}:
+        raise ValueError(f"it does not have {kind.list_size} items")
+    if not any(present):
+        return pa.nulls(len(present), kind)
+    if not kind.list_size:
+        return pa.array([[] if there else None for there in present], kind)
+    lists = pa.FixedSizeListArray.from_arrays(items, type=kind)
+    if all(present):
+        return lists
+    counts = zip(present, accumulate(present), strict=True)
+    return lists.take(pa.array([count - 1 if there else None for there, count in counts]))
 
 
 def struct_array(fields: list[Any], children: list[Any], nulls: Any, path: ColumnPath) -> Any:

@@ -22,6 +22,9 @@ class UnreadableRow(NamedTuple):
     """The fields that could be read."""
 
 
+Rows = tuple[list[dict[str, Any]], dict[int, UnreadableRow]]
+
+
 def to_records(table: Any, map_class: type = MapItems) -> list[dict[str, Any]]:
     """Give a dict for each row of a table or a record batch, or raise `ReadError`.
 
@@ -34,9 +37,7 @@ def to_records(table: Any, map_class: type = MapItems) -> list[dict[str, Any]]:
     return records
 
 
-def read_rows(
-    table: Any, map_class: type = MapItems
-) -> tuple[list[dict[str, Any]], dict[int, UnreadableRow]]:
+def read_rows(table: Any, map_class: type = MapItems) -> Rows:
     """Give a dict for each row, and by their index the rows whose dicts are not to be used."""
     names = table.column_names
     if len(set(names)) < len(names):
@@ -44,8 +45,23 @@ def read_rows(
         raise ReadError(f"Two columns are named {repeated!r}, and a dict can hold one.")
     if not names:
         return [{} for _ in range(len(table))], {}
-    columns = [to_values(column, map_class) for column in table.columns]
-    return zip_rows(names, columns)
+    try:
+        return _exact_rows(table, map_class), {}
+    except conversion_errors():
+        return zip_rows(names, [to_values(column, map_class) for column in table.columns])
+
+
+def _exact_rows(table: Any, map_class: type) -> list[dict[str, Any]]:
+    records: list[dict[str, Any]] = table.to_pylist()
+    for index, kind in enumerate(table.schema.types):
+        if kind.num_fields or pa.types.is_temporal(kind):
+            _check_times(table.column(index))
+            if make := _map_maker(kind, map_class):
+                name = table.column_names[index]
+                for record in records:
+                    if (value := record[name]) is not None:
+                        record[name] = make(value)
+    return records
 
 
 class Values(NamedTuple):
@@ -59,11 +75,9 @@ class Values(NamedTuple):
         return Values(self.values + other.values, self.faults | later)
 
 
-def zip_rows(
-    names: Sequence[str], columns: Sequence[Values]
-) -> tuple[list[dict[str, Any]], dict[int, UnreadableRow]]:
+def zip_rows(names: Sequence[str], columns: Sequence[Values]) -> Rows:
     rows = zip(*(column.values for column in columns), strict=True)
-    records = [dict(zip(names, row)) for row in rows]  # noqa: B905
+    records = [dict(zip(names, row, strict=True)) for row in rows]
     unreadable: dict[int, UnreadableRow] = {}
     for name, column in zip(names, columns, strict=True):
         for index, fault in column.faults.items():
@@ -85,18 +99,22 @@ def to_values(array: Any, map_class: type = MapItems) -> Values:
 
 
 def _exact_values(array: Any, map_class: type) -> list[Any]:
-    kinds = [kind for _, kind in nested_types(array.type)]
-    if any(pa.types.is_time(kind) or getattr(kind, "unit", "") == "ns" for kind in kinds):
-        for _, leaf in leaves(array):
-            _check_times(leaf)
+    _check_times(array)
     values: list[Any] = array.to_pylist()
     if make := _map_maker(array.type, map_class):
         return [None if value is None else make(value) for value in values]
     return values
 
 
-def _check_times(leaf: Any) -> None:
+def _check_times(array: Any) -> None:
     """Refuse what pyarrow would cut short, wrap round, or turn into pandas' NaT."""
+    kinds = (kind for _, kind in nested_types(array.type))
+    if any(pa.types.is_time(kind) or getattr(kind, "unit", "") == "ns" for kind in kinds):
+        for _, leaf in leaves(array):
+            _check_leaf(leaf)
+
+
+def _check_leaf(leaf: Any) -> None:
     kind = leaf.type
     if pa.types.is_time(kind):
         microseconds = leaf.cast(pa.time64("us"), safe=False)

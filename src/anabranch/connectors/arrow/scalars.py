@@ -60,8 +60,16 @@ def _decimals(values: list[Any], kind: Any) -> Any:
         return pa.array(_each(_as_float, values), pa.float64())
     if not all(map(Decimal.is_finite, filter(None, values))):
         raise ValueError("a decimal must be finite")
+    if _is(pa.types.is_integer, kind):
+        return integers(_each(_as_integer, values), kind)
     # With a type, pyarrow lets a large exponent overflow.
     return pa.array(values)
+
+
+def _as_integer(value: Decimal) -> int:
+    if value.adjusted() > 20 or value != int(value):
+        raise ValueError("it would change")
+    return int(value)
 
 
 def _as_float(value: Decimal) -> float:

@@ -7,6 +7,7 @@ nothing, even if a replaced host does so late. Readers never see a record twice,
 import contextlib
 import os
 import pickle
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -151,3 +152,9 @@ def draft_of(file: Location, ending: str = "1") -> Iterator[Location]:
     finally:
         with contextlib.suppress(OSError):
             draft.remove()
+
+
+def remove_drafts(folder: Location) -> None:
+    pattern = re.compile(rf"\.{re.escape(folder.name)}\.part-\d+\.\w+\.[12]")
+    for name in filter(pattern.fullmatch, folder.parent.children()):
+        (folder.parent / name).remove()

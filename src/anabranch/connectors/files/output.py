@@ -107,7 +107,7 @@ class _Attempt(Writer[Any]):
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):
-            self._part.file.close()
+            self._part.abandon()
 
 
 def _publish_file(file: Location, target: Location, overwrite: bool) -> None:

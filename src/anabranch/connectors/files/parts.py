@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeVar
 
-from anabranch.base.errors import BadRecordError, OutputExistsError, WriteError
+from anabranch.base.errors import BadRecordError, OutputExistsError, UnavailableError, WriteError
 from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location, PathLike, Reach
 from anabranch.connectors.files.compression import library_for, packing_into, suffix_compression
@@ -40,6 +40,10 @@ class PartWriter(ABC):
     def finish(self) -> Any:
         """Write what is pending, and give the part's shape."""
         return None
+
+    def abandon(self) -> None:
+        """Close the file, after an error."""
+        self.file.close()
 
 
 class FileOutput(Sink[T]):
@@ -143,7 +147,7 @@ class FileOutput(Sink[T]):
         try:
             yield
         except OSError as error:
-            if isinstance(error, WriteError):
+            if isinstance(error, WriteError | UnavailableError):
                 raise
             raise WriteError(f"{self} cannot be written: {error}") from error
 

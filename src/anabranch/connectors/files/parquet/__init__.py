@@ -1,9 +1,9 @@
 """Parquet, through pyarrow. `connectors.arrow` converts the values.
 
-source, int96       reading, and Spark's timestamps
-sink                writing in a batch job
-appender, folder    writing in a workflow, and keeping one schema in all its files
-schemas             which schemas Parquet can hold
+source, int96             reading, and Spark's timestamps
+sink                      writing in a batch job
+appender, folder, lock    writing in a workflow, and keeping one schema in all its files
+schemas                   which schemas Parquet can hold
 """
 
 from anabranch.connectors.files.parquet.sink import ParquetSink

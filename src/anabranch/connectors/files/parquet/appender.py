@@ -53,10 +53,10 @@ class ParquetAppender(FilePerBatch):
     def _with_folder(self, known: ColumnTypes | None) -> ColumnTypes | None:
         """Add what other writers have written. In a conflict the folder is right."""
         with contextlib.suppress(OSError):  # `append` will say so
-            if (schema := self._folder.schema()) is not None:
+            if (written := self._folder.types()) is not None:
                 with contextlib.suppress(WriteError):
-                    return common_types(filter(None, [ColumnTypes(schema), known]))
-                return ColumnTypes(schema)
+                    return common_types(filter(None, [written, known]))
+                return written
         return known
 
     def _admit(self, known: ColumnTypes | None, records: Sequence[Any]) -> ColumnTypes:
@@ -91,9 +91,8 @@ class ParquetAppender(FilePerBatch):
                 raise WriteError(
                     f"schema= does not go with the files in {self._sink}. {error}"
                 ) from None
-            if (schema := self._folder.schema()) is not None:
-                # If the types alone conflict, this names the record.
-                self._table(records, TableBuilder(self._columns, after=ColumnTypes(schema)))
+            # This names the record.
+            self._table(records, TableBuilder(self._columns, after=self._folder.types()))
             raise
 
 

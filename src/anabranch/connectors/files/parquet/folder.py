@@ -5,44 +5,45 @@ column that it lacks, and DuckDB rounds 1.5 if it says integer. So before a file
 schema appears, the earlier files are rewritten with it, first to last. Each is replaced whole and
 keeps its rows, so after a crash at any point the first file still has the widest schema.
 
-The file `_SCHEMA` has no rows, and the schema of all the others. It has no columns while that is
+The file `_SCHEMA` has no rows, and the types of all the others. It has no columns while those are
 not certain, and then the next writer looks at every file.
 
-A local folder is locked. Other storage has no lock, so a writer looks again after it has written.
+Only a writer that changes the types takes the lock. The others write a draft, check `_SCHEMA`, and
+move the draft in. Since a change clears `_SCHEMA` and then removes the drafts, none slips past it.
 """
 
 import contextlib
-import fcntl
-import os
+import json
 import re
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from anabranch.base.errors import BadRecordError, UnavailableError, WriteError
+from anabranch.base.errors import BadRecordError, WriteError
 from anabranch.base.system.locations import Location
 from anabranch.connectors.arrow import ColumnTypes, common_types, conformed
 from anabranch.connectors.arrow.library import pa, pq
-from anabranch.connectors.files.appending import draft_of
+from anabranch.connectors.files.appending import draft_of, remove_drafts
+from anabranch.connectors.files.parquet.lock import FolderLock
 from anabranch.connectors.files.parquet.schemas import as_stored
 from anabranch.connectors.files.parts import SCHEMA_FILE
 
 _PART = re.compile(r"part-\d+\.parquet")
 _EMPTY_PART = "part-00000.parquet"
 """Has no rows. It gives other tools the columns of `schema=` before there are records."""
-_LOCK_SECONDS = 10
+_LIMITS = b"anabranch.limits"
+_WAY_OUT = "Move it out of the folder, and deploy the job again."
 
 
 class ParquetFolder:
     def __init__(self, folder: Location) -> None:
-        self._folder = folder
+        self._folder, self._lock = folder, FolderLock(folder)
 
     def begin(self, schema: Any) -> None:
         """Make a new folder readable as an empty table."""
+        self._lock.clear()
         if schema is not None:
-            self._replace(_EMPTY_PART, schema, [], 0)
-        self._replace(SCHEMA_FILE, schema or pa.schema([]), [], 0)
-        self._folder.sync()
+            self._replace(_EMPTY_PART, schema, [])
+        self._note(None if schema is None else ColumnTypes(schema))
 
     def clear_if_unused(self) -> None:
         """Undo `begin`, if nothing else has happened."""
@@ -53,95 +54,94 @@ class ParquetFolder:
                     for name in names:
                         (self._folder / name).remove()
 
-    def schema(self) -> Any:
-        """Give the schema of all the files, or None if it is not certain."""
+    def types(self) -> ColumnTypes | None:
+        """Give the types of all the files, or None if they are not certain."""
         try:
-            return self._schema_of(SCHEMA_FILE) or None
+            schema = self._schema_of(SCHEMA_FILE)
         except (FileNotFoundError, WriteError):
             return None
+        metadata = dict(schema.metadata or {})
+        pairs = json.loads(metadata.pop(_LIMITS, "[]"))
+        limits = frozenset((tuple(path), limit) for path, limit in pairs)
+        return ColumnTypes(schema.with_metadata(metadata), limits) if schema.names else None
 
     def add(self, file: Location, table: Any, writer: int) -> None:
         """Write the table as this file. Raises `BadRecordError` if the folder cannot take it."""
+        own = ColumnTypes.of(table)
+        self._lock.release(writer)  # which it still holds if it was killed
         while True:
-            schema = self.schema()
-            if not self._can_take(schema, table) or self._was_interrupted(writer):
-                with self._locked():
-                    schema = self._widen(table, writer)
-            with draft_of(file) as draft:
-                _write(draft, schema, [table])
-                with self._locked():
-                    if self.schema() != schema:
-                        continue
-                    draft.move_to(file)
-            self._folder.sync()
-            if self.schema() == schema:
+            types = self.types()
+            if types is None or _wider(types, own) != types:
+                with self._lock.held(writer):
+                    types = self._widen(own)
+            if self._publish(file, table, types.schema):
                 return
 
-    def _can_take(self, schema: Any, table: Any) -> bool:
-        if schema is None:
-            return False
-        return bool(schema == table.schema or schema == _wider(ColumnTypes(schema), table))
-
-    def _widen(self, table: Any, writer: int) -> Any:
-        """Give every file a schema that also holds the table."""
-        if self._folder.is_local and self._can_take(schema := self.schema(), table):
-            return schema  # another writer did it while this one waited
-        self._mark(writer, True)
-        while True:
-            noted = self.schema()
-            names = filter(_PART.fullmatch, self._folder.children())
-            schemas = {name: self._schema_of(name) for name in names}
-            types = self._common((name, ColumnTypes(schema)) for name, schema in schemas.items())
-            wanted = _wider(types, table, noted)
-            stale = [name for name, schema in schemas.items() if schema != wanted]
-            if not stale and noted == wanted:
-                self._mark(writer, False)
-                return wanted
-            if stale:
-                # Values can rule a type out, and that must be known before any file changes.
-                found = ((name, ColumnTypes.of(t)) for name in schemas for t in self._tables(name))
-                _wider(common_types([types, self._common(found)]), table, noted)
-                self._replace(SCHEMA_FILE, pa.schema([]), [], writer)
-                self._folder.sync()
-            for name in stale:
-                self._replace(name, wanted, self._tables(name), writer)
-                self._folder.sync()
-            self._replace(SCHEMA_FILE, wanted, [], writer)
-
-    def _common(self, found: Iterable[tuple[str, ColumnTypes]]) -> ColumnTypes:
-        types = common_types([])
-        for name, own in found:
+    def _publish(self, file: Location, table: Any, schema: Any) -> bool:
+        """Give False if another writer has changed the schema meanwhile."""
+        with draft_of(file) as draft:
             try:
-                types = common_types([types, own])
+                _write(draft, schema, [table])
+                if not self._has_schema(schema):
+                    return False
+                draft.move_to(file)
+            except FileNotFoundError:
+                if self._folder.exists():
+                    return False
+                raise
+        self._folder.sync()
+        # S3 moves a file by copying it, which may outlast the removal of the draft.
+        return self._folder.is_local or self._has_schema(schema)
+
+    def _has_schema(self, schema: Any) -> bool:
+        return (types := self.types()) is not None and bool(types.schema == schema)
+
+    def _widen(self, own: ColumnTypes) -> ColumnTypes:
+        if (known := self.types()) is None:
+            remove_drafts(self._folder)
+            if (known := self._scan()).schema.names:
+                self._rewrite(known)
+        wanted = _wider(known, own)
+        if wanted.schema != known.schema:
+            self._rewrite(wanted)
+        elif wanted != known:
+            self._note(wanted)
+        return wanted
+
+    def _scan(self) -> ColumnTypes:
+        types = common_types([])
+        for name in self._parts():
+            found = [ColumnTypes(self._schema_of(name)), *map(ColumnTypes.of, self._tables(name))]
+            try:
+                types = common_types([types, *found])
             except WriteError as error:
                 raise WriteError(
                     f"{self._folder / name} cannot have one schema with the files before it. "
-                    f"{str(error).splitlines()[0]}\nMove it out of the folder, and deploy the job "
-                    "again."
+                    f"{str(error).splitlines()[0]}\n{_WAY_OUT}"
                 ) from None
         return types
 
-    def _marker(self, writer: int) -> Location:
-        return self._folder.parent / f".{self._folder.name}.widening.{writer}"
+    def _rewrite(self, types: ColumnTypes) -> None:
+        self._note(None)
+        remove_drafts(self._folder)
+        for name in self._parts():
+            if self._schema_of(name) != types.schema:
+                self._replace(name, types.schema, self._tables(name))
+        self._note(types)
 
-    def _mark(self, writer: int, widening: bool) -> None:
-        """Without a lock, a writer may undo another's work, and be killed before it sees that."""
-        if self._folder.is_local:
-            return
-        if widening:
-            self._marker(writer).open("wb").close()
-        else:
-            self._marker(writer).remove()
+    def _note(self, types: ColumnTypes | None) -> None:
+        schema, limits = types or common_types([])
+        metadata = {**(schema.metadata or {}), _LIMITS: json.dumps(sorted(limits))}
+        self._replace(SCHEMA_FILE, schema.with_metadata(metadata), [])
 
-    def _was_interrupted(self, writer: int) -> bool:
-        return not self._folder.is_local and self._marker(writer).exists()
-
-    def _replace(self, name: str, schema: Any, tables: Iterable[Any], writer: int) -> None:
-        # Under the lock all writers use one name, so the next one replaces what a crash has left.
-        ending = "2" if self._folder.is_local else f"2.{writer}"
-        with draft_of(self._folder / name, ending) as draft:
+    def _replace(self, name: str, schema: Any, tables: Iterable[Any]) -> None:
+        with draft_of(self._folder / name, "2") as draft:
             _write(draft, schema, tables)
             draft.move_to(self._folder / name)
+        self._folder.sync()
+
+    def _parts(self) -> list[str]:
+        return list(filter(_PART.fullmatch, self._folder.children()))
 
     def _schema_of(self, name: str) -> Any:
         with self._opened(name) as reader:
@@ -153,7 +153,8 @@ class ParquetFolder:
 
     def _tables(self, name: str) -> Iterator[Any]:
         with self._opened(name) as reader:
-            yield from map(reader.read_row_group, range(reader.num_row_groups))
+            for index in range(reader.num_row_groups):
+                yield reader.read_row_group(index, use_threads=False)
 
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[Any]:
@@ -161,44 +162,14 @@ class ParquetFolder:
             with (self._folder / name).open() as file:
                 yield pq.ParquetFile(file)
         except pa.ArrowException as error:
-            raise WriteError(
-                f"{self._folder / name} is damaged, so it cannot be given a wider schema "
-                f"({error}).\nMove it out of the folder, and deploy the job again."
-            ) from error
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        if not self._folder.is_local:
-            yield
-            return
-        descriptor = os.open(self._folder.path, os.O_RDONLY)
-        try:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while not _try_lock(descriptor):
-                if time.monotonic() > deadline:
-                    raise UnavailableError(
-                        f"Another writer is giving the files in {self._folder} a wider schema."
-                    )
-                time.sleep(0.002)
-            yield
-        finally:
-            os.close(descriptor)
+            raise WriteError(f"{self._folder / name} is damaged ({error}).\n{_WAY_OUT}") from error
 
 
-def _try_lock(descriptor: int) -> bool:
+def _wider(known: ColumnTypes, own: ColumnTypes) -> ColumnTypes:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # NFS cannot lock a folder; `_widen` still looks again after it has written
-        pass
-    return True
-
-
-def _wider(types: ColumnTypes, table: Any, noted: Any = None) -> Any:
-    earlier = [types] if noted is None else [types, ColumnTypes(noted)]
-    try:
-        return as_stored(common_types([*earlier, ColumnTypes.of(table)]).schema)
+        schema, limits = common_types([known, own])
+        unchanged = schema.names and schema == known.schema
+        return ColumnTypes(known.schema if unchanged else as_stored(schema), limits)
     except WriteError as error:
         raise BadRecordError(str(error)) from None
 

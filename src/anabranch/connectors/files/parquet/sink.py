@@ -20,7 +20,7 @@ from anabranch.connectors.files.appending import check_folder_of_batches
 from anabranch.connectors.files.compression import suffix_compression
 from anabranch.connectors.files.output import FileSink
 from anabranch.connectors.files.parquet.appender import ParquetAppender
-from anabranch.connectors.files.parquet.schemas import as_stored, fieldless_path
+from anabranch.connectors.files.parquet.schemas import as_stored, fieldless_path, writable
 from anabranch.connectors.files.parts import SCHEMA_FILE, Part, PartWriter
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.sink import Appender, Divert
@@ -66,10 +66,10 @@ class ParquetSink(FileSink[object]):
             raise UsageError(f"{self}: Parquet is compressed inside. End the name in .parquet.")
         if schema is not None and not isinstance(schema, pa.Schema):
             raise UsageError(f"schema must be a pyarrow.Schema, not {schema!r:.60}.")
-        self.schema = schema or None
+        self.schema = writable(schema) if schema else None
         self.columns = check_columns(columns) or check_columns(schema.names if schema else None)
-        if schema:
-            as_stored(schema)
+        if self.schema:
+            as_stored(self.schema)
 
     def appender(self) -> Appender[object]:
         return ParquetAppender(self, check_folder_of_batches(self), self.columns, self.schema)
@@ -158,6 +158,13 @@ class _ParquetWriter(PartWriter):
         self._end_segment()
         return self._segments
 
+    def abandon(self) -> None:
+        try:
+            if self._writer:
+                self._writer.close()  # or it would do so later, and complain of the closed file
+        finally:
+            super().abandon()
+
     def _write_row_group(self) -> None:
         if not self._pending:
             return
@@ -178,5 +185,6 @@ class _ParquetWriter(PartWriter):
     def _end_segment(self) -> None:
         if self._writer:
             self._writer.close()
+            self._writer = None
             length = self.file.tell() - sum(segment.length for segment in self._segments)
             self._segments.append(Segment(length, self._types))

@@ -11,15 +11,13 @@ from anabranch.base.extras import import_extra
 from anabranch.base.system.locations import Location
 from anabranch.connectors.arrow import UnreadableRow, read_rows
 from anabranch.connectors.arrow.library import pa, pq
-from anabranch.connectors.arrow.records import to_values, zip_rows
+from anabranch.connectors.arrow.records import Rows
 from anabranch.connectors.files.finding import File, FileSource, Paths
 from anabranch.connectors.files.folder_fields import folder_fields
 from anabranch.connectors.files.parquet import int96
 from anabranch.connectors.files.parts import SCHEMA_FILE
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH, Place, SourceBatch, Track
-
-Rows = tuple[list[dict[str, Any]], dict[int, UnreadableRow]]
 
 
 class RowGroups(NamedTuple):
@@ -135,7 +133,7 @@ def _runs(file: File, metadata: Any, block: int) -> Iterator[RowGroups]:
 
 
 def _read(reader: Any, partition: RowGroups, columns: list[str] | None) -> Iterator[Rows]:
-    def batches_of(reader: Any) -> Iterator[Any]:
+    def batches_of(reader: Any, columns: list[str] | None) -> Iterator[Any]:
         for batch in reader.iter_batches(BATCH, partition.groups, columns, use_threads=False):
             # To pyarrow, the name "a.b" also means the field b of the column a.
             yield batch.select(columns) if columns and len(columns) < batch.num_columns else batch
@@ -148,15 +146,12 @@ def _read(reader: Any, partition: RowGroups, columns: list[str] | None) -> Itera
             file=str(partition.location),
         )
     if not (names and int96.has_int96(reader)):
-        yield from map(read_rows, batches_of(reader))
+        yield from map(read_rows, batches_of(reader, columns))
         return
     with _opened(partition.file, coerce_int96_timestamp_unit="us") as second:
-        for fine, coarse in zip(batches_of(reader), batches_of(second), strict=True):
-            pairs = zip(fine.columns, coarse.columns, strict=True)
-            values = [
-                to_values(a) if a.type == b.type else int96.exact_values(a, b) for a, b in pairs
-            ]
-            yield zip_rows(fine.column_names, values)
+        pairs = zip(reader.schema_arrow, second.schema_arrow, strict=True)
+        twice = [fine.name for fine, coarse in pairs if fine != coarse and fine.name in names]
+        yield from map(int96.exact_rows, batches_of(reader, columns), batches_of(second, twice))
 
 
 def _place(file: str, before: int, index: int) -> Place:
