@@ -191,7 +191,7 @@ PollResult                        connectors.following:PollResult               
 TrackRecords                      connectors.following:TrackRecords                               connectors.following:Piece
 Position                          connectors.cursor:Position                                      connectors.cursor:Position
 FilePosition                      connectors.files.tailing.tracks:FilePosition                    connectors.tailing:Mark
-ColumnPosition                    connectors.postgres.polling:ColumnPosition                      connectors.postgres.polling:Mark
+ColumnPosition                    connectors.postgres.rounds:ColumnPosition                       connectors.postgres.polling:Mark
 MapItems                          connectors.arrow.records:MapItems
 KafkaMessage                      connectors.kafka.formats:KafkaMessage                           connectors.kafka.formats:KafkaMessage
 

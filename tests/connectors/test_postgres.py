@@ -10,11 +10,12 @@ import psycopg
 import pytest
 from data_servers import PASSWORD
 from live_jobs import holds, kill_a_host, written
-from servers import eventually
+from manual import blocks
+from servers import ROOT, eventually
 
 import anabranch as ab
 from anabranch import engines, sinks
-from anabranch.connectors.postgres import polling
+from anabranch.connectors.postgres import rounds
 
 
 def numbers(postgres, count, columns="id int, note text DEFAULT repeat('x', 100)"):
@@ -157,6 +158,27 @@ def test_a_server_that_lost_commits_is_refused_until_the_loss_is_accepted(postgr
     assert run("SELECT n FROM t") == [*[(0,)][:kept], (2,), (3,)]
 
 
+def test_a_job_may_move_on_to_another_database(postgres):
+    postgres.run("CREATE DATABASE other")
+    memo = position = None
+    for number, url in enumerate([postgres.url, postgres.url.removesuffix("postgres") + "other"]):
+        with psycopg.connect(url, autocommit=True) as connection:
+            connection.execute("CREATE TABLE moved (n int)")
+            appender = sinks.postgres(url, "moved").appender()
+            piece, memo = appender.encode([{"n": number}], memo)
+            position = appender.append(0, number, [piece], position)
+            appender.close()
+            assert connection.execute("SELECT n FROM moved").fetchall() == [(number,)]
+
+
+def test_the_manuals_example_runs(postgres, scripts):
+    postgres.run(
+        "CREATE TABLE orders (id int PRIMARY KEY, item text, amount int CHECK (amount > 0))"
+    )
+    page, env = ROOT / "docs/postgres.md", {"POSTGRES_URL": postgres.url}
+    assert scripts.run("\n".join(blocks(page, "python")), env=env) == "".join(blocks(page, "text"))
+
+
 def test_polling_waits_for_a_transaction_that_commits_late(postgres, tmp_path):
     table = postgres.table("id serial")
     insert = f"INSERT INTO {table} DEFAULT VALUES"
@@ -175,7 +197,7 @@ def test_polling_waits_for_a_transaction_that_commits_late(postgres, tmp_path):
 def test_polling_takes_each_row_of_equal_value_once(postgres, tmp_path, first):
     table = numbers(postgres, first, "id int, at timestamptz DEFAULT '2026-01-01'")
     expected = list(range(1, first + 1))
-    more = ["(-1, '2026-01-01'), (1, '2026-01-01')"] * (first < polling._REMEMBERED)
+    more = ["(-1, '2026-01-01'), (1, '2026-01-01')"] * (first < rounds._REMEMBERED)
     for values in [*more, "(-2, '2026-01-02'), (-2, '2026-01-02')", "(-3, '2026-01-02')", None]:
         with follow(postgres, table, tmp_path, by="at"):
             eventually(lambda all=expected: len(written(tmp_path / "out.jsonl")) >= len(all))

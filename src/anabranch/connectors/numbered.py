@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from xxhash import xxh3_64_hexdigest
 
 from anabranch.base import stored
-from anabranch.base.errors import WriteError
+from anabranch.base.errors import BadRecordError, WriteError
 from anabranch.connectors.sink import Appender
 
 
@@ -35,6 +35,9 @@ class NumberedAppender(Appender[Any]):
     """A writer's name is random, and lies in the store. So a new store starts afresh, and an
     older copy of the same store is detected, as is a server that has lost commits."""
 
+    keeps_ledger_after_refusal = False
+    """Whether a ledger that has raised `BadRecordError` can be used again."""
+
     def __init__(self, sink: object) -> None:
         self._shown = str(sink)
         self._ledgers: dict[str, Ledger] = {}
@@ -51,7 +54,13 @@ class NumberedAppender(Appender[Any]):
 
     def encode(self, records: Sequence[Any], memo: str | None) -> tuple[bytes, str]:
         name = memo or os.urandom(12).hex()
-        return stored.dumps((name, self.rows(records))), name
+        rows = self.rows(records)
+        try:
+            return stored.dumps((name, rows)), name
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise BadRecordError(
+                f"A record for {self._shown} cannot be stored: {error}.\nConvert it in a map step."
+            ) from error
 
     def split(self, piece: bytes) -> list[tuple[bytes, Any]]:
         name, rows = pickle.loads(piece)
@@ -65,7 +74,7 @@ class NumberedAppender(Appender[Any]):
         """Say how the writer `name` can go on at batch `number`, without the ones before it."""
         return "give the sink a new name."
 
-    def append(self, writer: int, number: int, pieces: list[bytes], position: None) -> None:
+    def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> Any:
         rows: list[Any] = []
         for piece in pieces:
             name, more = pickle.loads(piece)
@@ -73,8 +82,11 @@ class NumberedAppender(Appender[Any]):
         ledger = self._ledgers.pop(name, None) or self.connect(name)
         try:
             taken = ledger.append(number, digest := xxh3_64_hexdigest(b"".join(pieces)), rows)
-        except BaseException:
-            ledger.close()
+        except BaseException as error:
+            if isinstance(error, BadRecordError) and self.keeps_ledger_after_refusal:
+                self._ledgers[name] = ledger
+            else:
+                ledger.close()
             raise
         self._ledgers[name] = ledger
         if taken[0] < number:

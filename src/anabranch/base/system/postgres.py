@@ -12,14 +12,26 @@ from anabranch.base.text import without
 TableName = str | tuple[str, str]
 _DEFAULTS = {
     "application_name": "anabranch",
+    "client_encoding": "UTF8",
     "connect_timeout": 5,
     "keepalives_idle": 10,
     "keepalives_interval": 5,
     "keepalives_count": 3,
     "tcp_user_timeout": 30_000,
 }
-_PASSING = ("08", "25006", "40", "53", "55P03", "57")
-"""Lost connections, a standby, deadlocks, full disks, locks and shutdowns."""
+_PASSING = ("08", "25006", "25P03", "25P04", "40", "53", "55P03", "57")
+"""Lost connections, a standby, timeouts, deadlocks, full disks, locks and shutdowns."""
+_TIMEOUTS = {
+    "statement_timeout": 0,
+    "idle_in_transaction_session_timeout": 90600,
+    "idle_session_timeout": 140000,
+    "transaction_timeout": 170000,
+}
+"""Each with the first version of the server that has it."""
+_DURABLE = (
+    "SELECT set_config('synchronous_commit', 'on', {}) "
+    "WHERE current_setting('synchronous_commit') = 'off'"
+)
 _LONGEST_NAME = 63
 
 
@@ -43,6 +55,31 @@ def table_parts(table: TableName) -> Sequence[str]:
         raise UsageError("The connection string comes first, and then the table.")
     quoted(*parts)
     return parts
+
+
+def timeouts(connection: Any) -> list[str]:
+    """Name the settings by which the server ends a statement or a session that takes long."""
+    return [name for name, since in _TIMEOUTS.items() if connection.info.server_version >= since]
+
+
+def durable_commits(*, local: bool) -> str:
+    """Give SQL after which a commit is on disk before it is acknowledged."""
+    return _DURABLE.format(local)
+
+
+def backend_of(connection: Any) -> int:
+    return int(connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()[0])
+
+
+def is_pooled(connection: Any) -> bool:
+    """A pooler such as PgBouncer greets its client with a process id of its own making."""
+    return bool(backend_of(connection) != connection.info.backend_pid)
+
+
+def is_passing(error: Any) -> bool:
+    """May this error of psycopg's be gone at another try?"""
+    state = error.sqlstate or ("08" if isinstance(error, library().OperationalError) else "")
+    return state.startswith(_PASSING)
 
 
 class PostgresServer:
@@ -73,16 +110,32 @@ class PostgresServer:
     def connect(self, **options: Any) -> Any:
         return library().connect(**(_DEFAULTS | self._options | options))
 
+    def begin(self, connection: Any, mode: str, *statements: str) -> None:
+        """Begin a transaction on a connection in autocommit, and run the statements in it.
+
+        A job takes as long as its steps do, so the server's timeouts are lifted, except for those
+        in the connection's own `options`. Only the transaction is changed, since behind a pooler
+        the session is shared with others.
+        """
+        own = connection.info.options.replace("-", "_")
+        lifted = [f"SET LOCAL {name} = 0" for name in timeouts(connection) if name not in own]
+        script = [f"BEGIN ISOLATION LEVEL {mode}", *lifted, *statements]
+        connection.execute("; ".join(script), prepare=False)
+
+    def reason_of(self, error: Exception) -> str:
+        secrets = (self._options.get(name) for name in ("password", "sslpassword"))
+        return without(str(error), secrets).strip()
+
     @contextlib.contextmanager
     def naming_errors(self, kind: type[Error], what: str) -> Iterator[None]:
         psycopg = library()
         try:
             yield
         except psycopg.Error as error:
-            secrets = (self._options.get(name) for name in ("password", "sslpassword"))
-            reason = without(str(error), secrets).strip()
-            state = error.sqlstate or ("08" if isinstance(error, psycopg.OperationalError) else "")
-            if state.startswith(_PASSING):
+            reason = self.reason_of(error)
+            if "statement pooling" in reason:
+                reason += ".\nSet PgBouncer's pool_mode to session or transaction."
+            elif is_passing(error):
                 reason = " ".join(reason.split())
                 how = "refuses" if re.search("FATAL|read-only", reason) else "does not answer"
                 raise UnavailableError(f"PostgreSQL {how}: {reason}") from None

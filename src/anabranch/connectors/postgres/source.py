@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.chunks import cut_evenly
 from anabranch.base.errors import ReadError, UsageError
-from anabranch.base.system.postgres import PostgresServer, TableName, library, quoted, table_parts
+from anabranch.base.system.postgres import PostgresServer, TableName, quoted, table_parts
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.postgres.polling import ColumnFollower
+from anabranch.connectors.postgres.snapshots import Snapshot, export_snapshot, reading
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH, PARTITIONS, BatchSource, SourceBatch, Track
 
 _PAGE, _LEAST_PAGES, _LEAST_ROWS = 8192, 256, 20_000
-_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 
 
 class Range(NamedTuple):
-    snapshot: str
+    snapshot: Snapshot
     condition: str = "true"
     values: tuple[Any, ...] = ()
     size: int = 0
@@ -70,6 +70,11 @@ class PostgresSource(BatchSource[dict[str, Any]]):
     def __str__(self) -> str:
         return f"read_postgres({'.'.join(self._table) if self._table else 'query'})"
 
+    @property
+    def table(self) -> str | None:
+        """Its name as SQL, to be passed as a value."""
+        return quoted(*self._table) % () if self._table else None
+
     def naming_errors(self) -> contextlib.AbstractContextManager[None]:
         return self.server.naming_errors(ReadError, f"{self} cannot be read")
 
@@ -82,16 +87,13 @@ class PostgresSource(BatchSource[dict[str, Any]]):
     def partitions(self) -> list[Range]:
         ranges = _Ranges()
         with self.naming_errors(), contextlib.ExitStack() as on_error:
-            connection = self.server.connect(autocommit=True)
+            connection = self.server.connect(autocommit=True, prepare_threshold=None)
             on_error.callback(connection.close)
-            connection.execute(f"{_SNAPSHOT}; SET idle_in_transaction_session_timeout = 0")
-            (snapshot,) = connection.execute("SELECT pg_export_snapshot()").fetchone()
-            with connection.transaction(force_rollback=True):  # to let go of its locks
-                connection.execute(
-                    f"SELECT {self.columns} FROM {self.relation} LIMIT 0", self.params
-                )
+            probe = f"SELECT {self.columns} FROM {self.relation} LIMIT 0"
+            with export_snapshot(self.server, connection, probe, self.params) as snapshot:
                 cut = self._by_column if self.by else self._by_page
                 ranges += cut(connection, snapshot) or [Range(snapshot)]
+            on_error.callback(snapshot.close_readers)
             weakref.finalize(ranges, on_error.pop_all().close)
         return ranges
 
@@ -99,16 +101,21 @@ class PostgresSource(BatchSource[dict[str, Any]]):
         return partition.size
 
     def batches(self, partition: Range) -> Iterator[SourceBatch]:
-        snapshot = library().sql.quote(partition.snapshot)
         query = f"SELECT {self.columns} FROM {self.relation} WHERE {partition.condition}"
         query += f" ORDER BY {self.by}" if self.by else ""
-        with self.naming_errors(), contextlib.closing(self.server.connect(autocommit=True)) as own:
-            own.execute(f"{_SNAPSHOT}; SET TRANSACTION SNAPSHOT {snapshot}")
-            own.execute("SET synchronize_seqscans = off")  # or a second read starts elsewhere
-            with own.cursor("rows") as cursor:
-                names = self.names(cursor.execute(query, self.params + partition.values))
-                while rows := cursor.fetchmany(4 * BATCH):
-                    yield SourceBatch([dict(zip(names, row, strict=True)) for row in rows])
+        with (
+            self.naming_errors(),
+            reading(self.server, partition.snapshot) as connection,
+            connection.cursor("rows") as cursor,
+        ):
+            names = self.names(cursor.execute(query, self.params + partition.values))
+            if changed := partition.snapshot.changed_tables(connection):
+                raise ReadError(
+                    f"{self} cannot be read: {changed[0]} was rewritten or replaced during the "
+                    "read, as by TRUNCATE, VACUUM FULL, CLUSTER or ALTER TABLE.\nRun the job again."
+                )
+            while rows := cursor.fetchmany(4 * BATCH):
+                yield SourceBatch([dict(zip(names, row, strict=True)) for row in rows])
 
     def tracks(self, readers: int) -> dict[Hashable, Track]:
         raise UsageError(f'A workflow keeps its place in {self} by a column. Name it: by="id".')
@@ -118,21 +125,21 @@ class PostgresSource(BatchSource[dict[str, Any]]):
             raise UsageError(f"This job has read {self} by a column, so it still needs by=.")
         return ColumnFollower(self, positions)
 
-    def _by_page(self, connection: Any, snapshot: str) -> list[Range]:
+    def _by_page(self, connection: Any, snapshot: Snapshot) -> list[Range]:
         """Only a plain table has pages, and only PostgreSQL 14 and later scans a range of them."""
         if self._table is None or connection.info.server_version < 140000:
             return []
         pages, plain = connection.execute(
             "SELECT pg_relation_size(oid) / current_setting('block_size')::int, relkind IN "
             "('r', 'm') FROM pg_class WHERE oid = %s::regclass",
-            [quoted(*self._table) % ()],
+            [self.table],
         ).fetchone()
         count = self._count or min(PARTITIONS, pages // _LEAST_PAGES)
         runs = cut_evenly(pages, max(1, min(count, pages))) if plain else []
         bounds = [None, *(f"({run.start},0)" for run in runs[1:]), None] if runs else []
         return _between("_row.ctid", bounds, snapshot, pages * _PAGE // max(1, len(runs)))
 
-    def _by_column(self, connection: Any, snapshot: str) -> list[Range]:
+    def _by_column(self, connection: Any, snapshot: Snapshot) -> list[Range]:
         (rows,) = connection.execute(
             f"SELECT count(*) FROM {self.relation}", self.params
         ).fetchone()
@@ -148,7 +155,7 @@ class PostgresSource(BatchSource[dict[str, Any]]):
         return [*ranges, Range(snapshot, f"{self.by} IS NULL")]
 
 
-def _between(column: str, bounds: list[Any], snapshot: str, size: int) -> list[Range]:
+def _between(column: str, bounds: list[Any], snapshot: Snapshot, size: int) -> list[Range]:
     ranges = []
     for pair in pairwise(bounds):
         tests = {
