@@ -17,10 +17,12 @@ from xxhash import xxh3_64_intdigest
 
 from anabranch.base.sizes import KB, MB
 from anabranch.base.system.birth import birth_time
+from anabranch.base.system.locations import Location
 from anabranch.connectors.files.compression import (
     MAGIC_LENGTH,
     DamagedArchiveError,
     compression_of,
+    suffix_compression,
     unpacked,
 )
 from anabranch.connectors.files.ranged import RangedFile
@@ -45,16 +47,21 @@ class Extent(NamedTuple):
 
 
 class Content:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, promised: str | None = None) -> None:
+        """`promised` is the compression that the file's name says it has."""
+        self._descriptor, self._promised = descriptor, promised
         weakref.finalize(self, os.close, descriptor)
         self.born = birth_time(descriptor)
         self.refresh()
 
     @classmethod
+    def at(cls, path: str) -> "Content":
+        return cls(os.open(path, os.O_RDONLY), suffix_compression(Location(path)))
+
+    @classmethod
     def of(cls, file: SeenFile) -> "Content":
         try:
-            content = cls(os.open(file.path, os.O_RDONLY))
+            content = cls.at(file.path)
         except FileNotFoundError:
             raise ChangedError from None
         if content.identity != file.identity:
@@ -67,7 +74,9 @@ class Content:
         self.identity, self.is_deleted = (status.st_dev, status.st_ino), not status.st_nlink
         self.stored_size, self.modified = status.st_size, status.st_mtime_ns
         first = os.pread(self._descriptor, min(HEAD, self.stored_size), 0)
-        self.compression = compression_of(first[:MAGIC_LENGTH])
+        self.compression = compression_of(first) or (
+            self._promised if len(first) < MAGIC_LENGTH else None
+        )
         self.hole = self._length_of_hole() if first.startswith(b"\0\0") else 0
         self._extents: dict[int, Extent] = {}
         self.head = self._unpacked_head() if self.compression else first
@@ -81,7 +90,7 @@ class Content:
 
     @property
     def is_text(self) -> bool:
-        """False for a file that `shred` is overwriting, or one in an unknown compression."""
+        """False for a file that `shred` is overwriting."""
         return len(_CONTROL_BYTES.findall(self.head)) < 2 or self._decodes()
 
     def read(self, start: int, size: int) -> bytes:

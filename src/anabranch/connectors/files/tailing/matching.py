@@ -89,8 +89,11 @@ class LogMatch:
         """Given the log's files at a later look: was none moved or cut in between?"""
         if {file[:3] for file in files} != {file[:3] for file in self.files}:
             return False
-        current = (p for p in (*self.placed.values(), *self.new) if not p.file.rotated)
-        return all(position.fits(Content.of(file)) for file, position in current)
+        for file, position in (*self.placed.values(), *self.new):
+            content = _open_if_readable(file) if uncompressed_name(file.path) == file.path else None
+            if content and not position.fits(content):
+                return False
+        return True
 
     # Tracks that have lost their file
 
@@ -139,7 +142,7 @@ class LogMatch:
             if file in self._free:
                 self._add(file, "copy")
             return True
-        if self._fits(file, track.position):
+        if not track.position.is_empty and self._fits(file, track.position):
             self._move(name, file, track.position)
             return True
         return False
@@ -210,7 +213,7 @@ class LogMatch:
         """If the file has content now, it counts as new."""
         position = track.position
         still_there = any(file.inode == position.inode for file in self.files)
-        if held and held.head and not still_there:
+        if held and not still_there:
             if not any(
                 self._take_copy(name, track, file) for file in self._free[:] if file.numbered
             ):
@@ -249,14 +252,11 @@ class LogMatch:
         content = self._open(file)
         if not file.listed and self._is_old(file, content):
             return "old" if file.size else None
-        if content is None or not content.is_text:
-            if uncompressed_name(file.path) == file.path or not file.size:
-                return None
-            self.gaps.append(
-                f"{file.path} cannot be opened or unpacked, so its lines are not read."
-            )
+        is_archive = uncompressed_name(file.path) != file.path
+        if is_archive and file.size and not (content and content.compression):
+            self.gaps.append(f"{file.path} cannot be unpacked, so its lines are not read.")
             return "old"
-        if not content.head:
+        if content is None or not content.head or not content.is_text:
             return None
         if self._is_snapshot(file, current):
             return "copy"
@@ -288,7 +288,7 @@ class LogMatch:
     def _is_snapshot(self, file: SeenFile, current: Placement | None) -> bool:
         """Is it a copy of the log's current file? That must then have been there before it."""
         kept = next((p for p in self.placed.values() if not p.file.rotated), None)
-        if (log := kept or current) is None or log.position.born >= file.modified:
+        if (log := kept or current) is None or log.position.born > file.modified:
             return False
         return self._contains(log.file, file)
 

@@ -194,6 +194,9 @@ class Tail(Follower):
             track = self._tracks[name]
             track.detached, track.exhausted, track.changed_at = True, False, time.monotonic()
             self._holding.pop(track, None)
+            if track.held and track.held.head != track.position.head:  # to find its copy by
+                track.position = track.position._replace(head=track.held.head)
+                self._announce(name)
         # A file that was empty keeps its track's name, but takes its place among the new files.
         emptied = {
             position.inode: name

@@ -104,7 +104,7 @@ def resume(positions: dict[Hashable, Any], listed: dict[str, str]) -> dict[Hasha
 def _without_hole(position: FilePosition) -> FilePosition:
     """Format 1 counted the zeros at a file's start."""
     try:
-        content = Content(os.open(position.path, os.O_RDONLY))
+        content = Content.at(position.path)
     except OSError:
         return position
     hole, content.hole = content.hole, 0
@@ -118,7 +118,7 @@ def _without_hole(position: FilePosition) -> FilePosition:
 def _after_scan(name: Hashable, stored: Any, listed: dict[str, str]) -> FilePosition:
     """Take over from a run without `follow`, which counted records and not bytes."""
     path, size = listed.get(str(name)), Position(*stored).ended_at
-    content = None if path is None else Content(os.open(path, os.O_RDONLY))
+    content = None if path is None else Content.at(path)
     if (
         path is None
         or content is None
