@@ -24,7 +24,7 @@ from anabranch.flows.runtime.turn import Turn
 from anabranch.flows.runtime.watermarks import ReaderTimes, TimeReport, Times, times_in
 from anabranch.flows.runtime.worker import WorkerVat
 from anabranch.vats import verbs
-from anabranch.vats.containers import Dict
+from anabranch.vats.containers import Dict, Set
 from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
@@ -293,8 +293,10 @@ class ReaderVat(WorkerVat):
                 busy = [*read_turn.new, *(read_turn.behind or ())]
                 self._progress.note(timings, times, busy, read_turn.gone, read_turn.at)
             if read_turn.behind is not None:
-                behind = set(read_turn.behind)
-                self._loading = behind if self._loading is None else self._loading & behind
+                if self._loading is None:
+                    self._loading = Set(read_turn.behind)
+                else:
+                    self._loading.difference_update(set(self._loading).difference(read_turn.behind))
         if self._loaded is not None and self._loading == set():
             self._loaded.resolve(self._total)
             self._loaded = None
