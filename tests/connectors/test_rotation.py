@@ -14,12 +14,16 @@ import time
 from collections import Counter
 
 import pytest
+from live_jobs import written
 from rotating import MODES, RotatedLog
 from servers import eventually
+from xxhash import xxh3_64_intdigest
 
 import anabranch as ab
+from anabranch import collectors as c
 from anabranch import engines, sinks
-from anabranch.connectors.files.tailing import tail
+from anabranch.connectors.files.tailing import known, tail
+from anabranch.connectors.files.tailing.tracks import FilePosition
 
 
 class Reader:
@@ -447,4 +451,49 @@ def test_many_files_take_few_looks_and_few_descriptors(folder, monkeypatch):
         reader.poll(10)
     assert reader.records == list(map(str, range(600)))
     assert len(looks) <= 2
-    assert len(os.listdir("/dev/fd")) <= before + tail.OPEN_FILES
+    assert len(os.listdir("/dev/fd")) <= before + known.OPEN_FILES
+
+
+def test_rotated_files_do_not_hold_the_watermark(folder, tmp_path, no_linger):
+    add(folder / "app.log.5", "0\n")
+    for second, closed in ((1, []), (11, [0]), (21, [0, 10])):
+        add(folder / "app.log", f"{second}\n")
+        times = ab.read_jsonl(folder / "app.log", follow=True)
+        windows = times.with_engine(engines.Live(tmp_path / "state", hosts=0)).window(
+            ab.tumbling(seconds=10), time=float
+        )
+        starts = windows.collect_to_stream(c.count()).map(lambda result: result[0].start)
+        with starts.start(sinks.jsonl(tmp_path / "out.jsonl")) as job:
+            eventually(lambda: job.status().nodes["source"].records_out > second // 10)  # noqa: B023
+            eventually(lambda: written(tmp_path / "out.jsonl") == closed)  # noqa: B023
+        (folder / "app.log").rename(folder / f"app.log-202612{second:02}")
+
+
+# Positions of store format 1
+
+
+def position_in_format_1(path):
+    data, status = path.read_bytes(), path.stat()
+    digest = xxh3_64_intdigest(data[:1024] + data[-1024:]) if data else 0
+    facts = status.st_ino, status.st_mtime_ns, len(data), data.count(b"\n"), digest
+    return {path.name: FilePosition(path.name, str(path), *facts)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rotations", [0, 2])
+@pytest.mark.parametrize("read", [0, 2])
+@pytest.mark.parametrize("mode", ["create", "delaycompress", "copytruncate, compress"])
+def test_an_upgrade_reads_on_through_rotations_and_repeats_nothing(folder, mode, read, rotations):
+    log, reader = RotatedLog(folder, mode, append=bool(rotations)), Reader(folder / "app.log")
+    for _ in range(2):
+        log.write(2)
+        log.rotate()
+    log.write(read)
+    reader.positions, done = position_in_format_1(log.path), len(log.written)
+    for _ in range(rotations):
+        time.sleep(0.005)
+        log.write(2)
+        log.rotate()
+    log.write(1)
+    assert reader.catch_up() == log.written[done:]
+    log.close()

@@ -32,8 +32,10 @@ def test_live_streams_under_faults_stops_and_edits(runner, part):
     runner.check("simulator", seeds(8)[part::2])
 
 
-@pytest.mark.parametrize("text", ["JoinMatrix", "JoinBiclique", "ContRand", '"outer", within='])
-def test_live_joins_that_a_few_seeds_would_seldom_reach(runner, text):
+@pytest.mark.parametrize(
+    "text", ["JoinMatrix", "JoinBiclique", "ContRand", '"outer", within=', "PickySink"]
+)
+def test_live_steps_that_a_few_seeds_would_seldom_reach(runner, text):
     for seed in seeds(1, share=0.02):
         runner.check_case(generate_with("simulator", seed, text))
 

@@ -12,9 +12,9 @@ from collections import Counter
 from pathlib import Path
 
 import anabranch as ab
-from anabranch import engines
+from anabranch import engines, sinks
 from anabranch.testing import Collected, Simulator
-from pipelines.functions import key, show
+from pipelines.functions import key, number, show
 
 
 class WrongOutputError(AssertionError):
@@ -68,6 +68,56 @@ class Polled(ab.PolledSource):
     def poll(self, partition, position):
         records = items(f"{self.folder}/{partition}")[position or 0 :][:5]
         return records, (position or 0) + len(records)
+
+
+def refuse(records, divisor):
+    for record in records:
+        if number(record) % divisor == 0:
+            raise ab.BadRecordError(show(record))
+
+
+class PickyWriter(ab.Writer):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def write(self, records):
+        refuse(records, 3)
+        self.inner.write(records)
+
+    def close(self):
+        return self.inner.close()
+
+    def abandon(self):
+        self.inner.abandon()
+
+
+class PickyAppender(ab.Appender):
+    """It refuses half of the bad records in their turn, and the others as a server would."""
+
+    def __init__(self, inner):
+        self.inner, self.single, self.destination = inner, inner.single, inner.destination
+
+    def start(self, first):
+        self.inner.start(first)
+
+    def encode(self, records, memo):
+        refuse(records, 6)
+        return self.inner.encode(records, memo)
+
+    def split(self, piece):
+        return [(line, json.loads(line)) for line in piece.splitlines(keepends=True)]
+
+    def append(self, writer, number, pieces, position):
+        refuse(map(json.loads, b"".join(pieces).splitlines()), 3)
+        return self.inner.append(writer, number, pieces, position)
+
+
+class PickySink(sinks.jsonl):
+    def writer(self, ticket):
+        return PickyWriter(super().writer(ticket))
+
+    def appender(self):
+        return PickyAppender(super().appender())
 
 
 def written(name):

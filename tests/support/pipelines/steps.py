@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from pipelines import collecting, oracle
+from pipelines import collecting, functions, oracle
 from pipelines.building import STEPS, Step
 from pipelines.functions import blank
 from pipelines.inputs import other_stream
@@ -162,9 +162,16 @@ def tee(draw):
     branch = draw.followed(start, draw.pick(0, 1, 1, 2), "t")
     code = branch.code + ".map(plain)" * (branch.shape.records == "any")
     output, sink = draw.output("tee", branch.shape.order)
+    diverted = None
+    if draw.chance(0.4):
+        diverted, other = draw.output("diverted")
+        limit = draw.pick("", ", limit=100_000")
+        sink = f'PickySink("{output}", on_error=ab.divert({other}{limit}))'
 
     def meaning(flow):
-        flow.write(output, branch.meaning(flow).records)
+        for record in branch.meaning(flow).records:
+            is_refused = diverted and functions.number(record) % 3 == 0
+            flow.write(diverted if is_refused else output, [record])
         return flow
 
     through = f", through=lambda branch: branch{code}" if code else ""

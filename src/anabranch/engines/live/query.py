@@ -8,7 +8,6 @@ from typing import Any
 from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import PoisonError, WorkerLostError
 from anabranch.base.sizes import MB
-from anabranch.connectors.sink import divert_of
 from anabranch.engines.live.compiler import Compiler
 from anabranch.flows.job import PAUSED, Job, wait_for
 from anabranch.flows.runtime.outbox import Sender
@@ -113,9 +112,7 @@ class LiveQuery(Query):
 
     def run(self, job: StageRunner) -> Generator[list[Any], None, None]:
         start = time.perf_counter()
-        # A sink's on_error may share an output with a step's, which must then be there first.
-        in_order = sorted(enumerate(self._sinks, 1), key=lambda pair: bool(divert_of(pair[1])))
-        outputs = {number: job.side_output(sink) for number, sink in in_order}
+        outputs = [job.side_output(sink, share=True) for sink in self._sinks]
         with contextlib.ExitStack() as stack:
             cluster = stack.enter_context(self._open_cluster())
             mailbox = cluster.spawn(Mailbox)
@@ -130,7 +127,7 @@ class LiveQuery(Query):
                 for output, data in parcels:
                     records = cluster.open_client().loads(data)
                     if output:
-                        outputs[output].write(records)
+                        outputs[output - 1].write(records)
                     else:
                         yield records
             # The mailbox closes on a failure too.

@@ -198,7 +198,7 @@ class StageRunner(ABC):
         """Raise the task's error, or count what it did."""
 
     @abstractmethod
-    def side_output(self, sink: Sink[Any]) -> SinkOutput:
+    def side_output(self, sink: Sink[Any], *, share: bool = False) -> SinkOutput:
         """Begin an output that is committed when the job succeeds."""
 
     @abstractmethod

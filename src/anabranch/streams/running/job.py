@@ -104,8 +104,8 @@ class BatchJob(StageRunner):
     def output(self, sink: Sink[Any]) -> SinkOutput:
         return self._diversions.begin(sink)
 
-    def side_output(self, sink: Sink[Any]) -> SinkOutput:
-        return self._diversions.beside(sink)
+    def side_output(self, sink: Sink[Any], *, share: bool = False) -> SinkOutput:
+        return self._diversions.beside(sink, share)
 
     def close_at_end(self, generator: Generator[T, None, None]) -> Generator[T, None, None]:
         self._stack.callback(generator.close)

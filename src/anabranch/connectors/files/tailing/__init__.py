@@ -8,6 +8,8 @@ survey      list the files that are there now, and the log of each
 content     read an open file, compressed or not
 tracks      a file's stored position, and resuming from those of other runs
 matching    decide which file belongs to which track, and which are new
+known       a follower's tracks, and the files that it keeps open
+looking     apply a survey and its matches to the tracks
 reading     read a track's next records
 tail        the follower, which repeats those steps
 """

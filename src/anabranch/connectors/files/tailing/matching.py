@@ -278,6 +278,9 @@ class LogMatch:
             return made <= self._old_before
         # Format 1 forgot a rotated file once it had read it.
         upgraded = [(name, track) for name, track in self._tracks.items() if track.from_format_1]
+        was_empty = any(track.position.inode == file.inode for _, track in upgraded)
+        if was_empty and content and not content.compression:
+            return False
         rotated_after = [
             track.position.modified
             for name, track in upgraded
