@@ -124,6 +124,7 @@ def test_what_fits_is_kept_exactly(postgres, tmp_path, engine):
     assert postgres.run(f"SELECT * FROM {table}") == [tuple(kept for _, _, kept in KEPT)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [0, 1])
 def test_a_cleaning_step_mends_a_live_job(postgres, tmp_path, hosts):
     def write(clean):
@@ -137,6 +138,7 @@ def test_a_cleaning_step_mends_a_live_job(postgres, tmp_path, hosts):
     assert ids(postgres, table) == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["inline", "local", "live"])
 def test_every_bad_row_is_diverted(postgres, strict_table, tmp_path, engine):
     table, good = strict_table(), [{"id": n, "j": [n]} for n in range(3 * len(BAD))]

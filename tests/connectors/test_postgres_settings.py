@@ -13,6 +13,7 @@ from servers import eventually
 
 import anabranch as ab
 from anabranch import engines, sinks
+from anabranch.vats.store.postgres_schema import Schema
 
 COLUMNS = "id int, f float8, at timestamptz, span interval, b bytea, tags text[], s text"
 ROWS = [
@@ -51,6 +52,13 @@ def database(postgres, *settings, encoding="UTF8"):
     return url
 
 
+def short_timeouts(postgres):
+    """All that this version of the server has."""
+    pattern = "^(statement|transaction|lock|idle_.*session)_timeout$"
+    found = postgres.run("SELECT name FROM pg_settings WHERE name ~ %s", [pattern])
+    return [f"{name} = 300" for (name,) in found]
+
+
 def copy_in_every_way(url, table, copy):
     ab.stream(ROWS).with_engine("inline").write(sinks.postgres(url, table))
     for by in ("f", "at", "span"):
@@ -76,8 +84,7 @@ def test_text_that_the_encoding_lacks_is_a_bad_record(postgres):
 
 @pytest.mark.slow
 def test_timeouts_do_not_end_a_slow_job(postgres):
-    names = ("statement", "idle_in_transaction_session", "idle_session")
-    url = database(postgres, *(f"{name}_timeout = 300" for name in names))
+    url = database(postgres, *short_timeouts(postgres))
     query = "SELECT generate_series(1, 6000) AS id FROM pg_sleep(0.4)"
 
     def slowly(row):
@@ -98,11 +105,9 @@ def test_timeouts_do_not_end_a_slow_job(postgres):
         ab.read_postgres(f"{url}?options=-cstatement_timeout%3D200", query=query).count()
 
 
+@pytest.mark.slow
 def test_a_store_keeps_its_sessions_whatever_the_timeouts(postgres):
-    from anabranch.vats.store.postgres_schema import Schema
-
-    names = ("statement", "idle_in_transaction_session", "idle_session", "lock")
-    url = database(postgres, *(f"{name}_timeout = 300" for name in names))
+    url = database(postgres, *short_timeouts(postgres))
     with Schema(url).connect("test") as link:
         time.sleep(0.4)
         with link.transaction():
@@ -110,7 +115,7 @@ def test_a_store_keeps_its_sessions_whatever_the_timeouts(postgres):
             link.execute("SELECT pg_sleep(0.4)")
 
 
-@pytest.fixture(params=[0, 1], ids=["last used", "round robin"])
+@pytest.fixture(params=[0, 1], ids=["last-used", "round-robin"])
 def pooler(postgres, request):
     with PgBouncer(postgres, server_round_robin=request.param) as server:
         with contextlib.ExitStack() as stack:  # so that the pool has sessions to choose from
