@@ -326,6 +326,15 @@ def test_a_new_file_with_the_lines_of_a_deleted_one_is_read(folder, stops):
         time.sleep(0.005)
 
 
+def test_a_dated_copy_in_a_drop_folder_is_left_out_with_a_warning(folder):
+    add(folder / "orders.txt", "tea\n")
+    (reader := Reader(folder)).catch_up()
+    add(folder / "orders-20261224.txt", "tea\n")
+    add(folder / "orders-20261225.txt", "jam\n")
+    assert reader.catch_up() == ["tea", "jam"]
+    assert ["orders-20261224.txt is not read" in text for text in reader.said] == [True]
+
+
 def test_a_file_that_is_renamed_within_the_pattern_is_not_read_again(folder):
     add(folder / "a.part", "1\n")
     (reader := Reader(folder)).catch_up()

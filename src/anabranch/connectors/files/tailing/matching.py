@@ -259,6 +259,9 @@ class LogMatch:
         if content is None or not content.head or not content.is_text:
             return None
         if self._is_snapshot(file, current):
+            extension = os.path.splitext(self._log.path)[1]
+            if file.listed and extension and file.path.endswith(extension):  # it may be a delivery
+                self.warnings.append(f"{file.path} is not read: it is a copy of {self._log.path}.")
             return "copy"
         if not file.listed and not self._has_rotated():
             self.warnings.append(f"{file.path} is not read: {self._log.path} was not rotated.")
