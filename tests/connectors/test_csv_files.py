@@ -117,6 +117,7 @@ def test_no_guess_spoils_a_regular_file(tmp_path, text):
         "name,age\nAnn,31\n\ntown,land,size\nOslo,NO,7\nRome,IT,28\nGraz,AT,3\n",
         "a,b,c\nx,y,z\n\nd,e,f,n\nx,y,z,1\nx,y,z,2\nx,y,z,3\n",
         "Made,2026-01-01,\n,,\nwho,2025,town\nAnn,x,Oslo\n,,\nBob,y,Rome\nCy,z,Graz\n",
+        "My report,,\nby Ann,,\n,,\ntown,price,name\n",
         "tags\nred\n\nred|big\nblue|small\nred|small\n",
         "email address\n\na@x.org;b@x.org\nc@x.org;d@x.org\ne@x.org;f@x.org\n",
     ],

@@ -75,6 +75,9 @@ def header_index(rows: list[SampledRow], file: str, may_be_one_column: bool) -> 
         like_a_title = row.after_blank or _is_title(first) or _has_number(first)
         if like_a_title and len(row.cells) == len(first.cells):
             raise _two_headers(first, row, file)
+    for row in rows[1:_MOST_TITLE_ROWS]:
+        if row.after_blank and used_width(first) < used_width(row) <= len(first.cells):
+            raise _two_headers(first, row, file)
     if all(map(_NUMBER.fullmatch, first.cells)) and len(set(first.cells)) < len(first.cells):
         raise ReadError(
             "This line holds only numbers, some of them twice, so it does not look like a header.\n"
