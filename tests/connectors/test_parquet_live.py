@@ -127,7 +127,7 @@ def test_a_committed_batch_that_cannot_be_written_is_diverted(tmp_path, monkeypa
     with monkeypatch.context() as patch:  # the first release let such a record through
         appender = "anabranch.connectors.files.parquet.appender.ParquetAppender"
         patch.setattr(f"{appender}.check", lambda self, records, memo: memo)
-        with pytest.raises(ab.Error, match="column 'm'"):
+        with pytest.raises(ab.Error, match="(?s)column 'm'.*on_error"):
             live(tmp_path, records).write(sinks.parquet(tmp_path / "out"))
     divert = ab.divert(sinks.jsonl(tmp_path / "bad.jsonl"))
     live(tmp_path, records).write(sinks.parquet(tmp_path / "out", on_error=divert))
@@ -144,6 +144,12 @@ def test_a_conflict_between_writers_changes_nothing(tmp_path, mine, theirs):
         one.append(piece)
     one.write([{"n": 2, "v": theirs}])
     check_all_tools(tmp_path / "out", [{"n": 1, "v": theirs}, {"n": 2, "v": theirs}])
+
+
+def test_a_record_that_cannot_be_stored_is_a_bad_record(tmp_path):
+    (writer := Writer(tmp_path / "out")).write_or_divert([{"n": 0, "v": memoryview(b"")}, {"n": 1}])
+    assert writer.refused == [0]
+    assert pq.read_table(tmp_path / "out").to_pylist() == [{"n": 1}]
 
 
 def test_a_writer_knows_in_its_turn_what_others_have_written(tmp_path):

@@ -78,6 +78,17 @@ def test_an_empty_folder_does_not_hide_the_columns_of_others(tmp_path, records):
         read(table / "day=3")
 
 
+def test_an_empty_folder_does_not_excuse_a_wrong_path(tmp_path):
+    write([], tmp_path / "t/day=1")
+    write([{"id": 7}], tmp_path / "t/day=2")
+    assert read([tmp_path / "t/day=1", tmp_path / "t/day=2"]) == [{"id": 7}]
+    with pytest.raises(ab.ReadError, match="matches no file"):
+        read(tmp_path / "t/month=*")
+    (tmp_path / "t/day=1/link").symlink_to("nowhere")
+    with pytest.raises(ab.ReadError, match="link to nothing"):
+        read(tmp_path / "t/day=1")
+
+
 def test_an_empty_file_without_columns_is_warned_of(tmp_path, caplog):
     write([], tmp_path / "out.parquet")
     assert "out.parquet has no records" in caplog.text

@@ -5,6 +5,7 @@ import os
 import signal
 
 import psutil
+import pyarrow.parquet
 import pytest
 import s3fs
 from servers import eventually, s3_server
@@ -158,3 +159,14 @@ def test_staged_data_does_not_outlive_its_job(bucket, scripts, how):
     if how == "kill everything":
         assert bucket.url in scripts.run("from anabranch.cli.app import main; main()", "clean")
     eventually(lambda: not bucket.keys(), 20)
+
+
+def test_a_live_parquet_folder_keeps_one_schema(bucket, tmp_path):
+    records, url = [{"v": 1}, {"v": 1.5, "late": "x"}], f"{bucket.url}/out/"
+    for count in (0, 1, 2):
+        live = engines.Live(tmp_path, hosts=0)
+        ab.stream(records[:count]).with_engine(live).write(sinks.parquet(url))
+        assert ab.read_parquet(url).with_engine("inline").count() == count
+    table = pyarrow.parquet.read_table(f"{bucket.root}/out", filesystem=bucket.system)
+    assert table.to_pylist() == [{"v": 1, "late": None}, records[1]]
+    assert all(key.startswith("out/") for key in bucket.keys())  # noqa: SIM118

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from operator import itemgetter
 
+import pandas
 import psutil
 import pytest
 from servers import need_java
@@ -16,6 +17,7 @@ from servers import need_java
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch import engines, sinks
+from anabranch.connectors.arrow import MapItems
 from anabranch.examples.kmeans import kmeans
 
 pytestmark = pytest.mark.servers
@@ -147,9 +149,13 @@ def test_tables_never_change_a_value_or_lose_a_column(on):
     assert spark.stream(spark.to_dataframe(pairs, columns=["k", "v"])).to_list() == expected
     assert ray.stream(ray.to_dataset(pairs, columns=["k", "v"])).to_list() == expected
     for convert in (spark.to_dataframe, ray.to_dataset):
-        for values in ([2**63], [1, "a"], [(1, 2)]):
+        for values in ([2**63], [1, "a"], [(1, 2)], [2**60, 0.5]):
             with pytest.raises(ab.WriteError):
                 convert(ab.stream(values))
+    maps = ab.stream([{"m": MapItems([(1, "a")])}])
+    assert spark.to_dataframe(maps).first().m == {1: "a"}
+    with pytest.raises(ab.WriteError, match="column 'item'"):
+        spark.to_dataframe(ab.stream([pandas.Timestamp(1)]))
     with pytest.raises(ab.UsageError, match="two columns named 'a'"):
         spark.stream(spark.session.sql("select 1 a, 2 a"))
 

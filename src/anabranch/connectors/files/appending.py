@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anabranch.base import stored
-from anabranch.base.errors import UsageError, WriteError
+from anabranch.base.errors import BadRecordError, UsageError, WriteError
 from anabranch.base.system import disks
 from anabranch.base.system.locations import Location
 from anabranch.connectors.files.compression import packed, suffix_compression
@@ -112,7 +112,13 @@ class FilePerBatch(_FileAppender):
 
     def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
         memo = self.check(records, memo)
-        return stored.dumps(list(records)), memo
+        try:
+            return stored.dumps(list(records)), memo
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise BadRecordError(
+                f"A record cannot be kept until it is written to {self._sink}: {error}.\n"
+                "Convert it to a dict of plain values in a map step."
+            ) from error
 
     def check(self, records: Sequence[Any], memo: Any) -> Any:
         """Raise for a bad record now, so that it fails in its own turn. Give the next memo."""

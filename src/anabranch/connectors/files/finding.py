@@ -103,14 +103,17 @@ class FileSource(BatchSource[T]):
         return self._block_size or min(max(share, _SMALLEST_BLOCK), _LARGEST_BLOCK)
 
 
-def _expand(location: Location) -> list[File]:
+def matching_files(location: Location) -> list[File]:
     try:
-        files = list(_local(location) if location.is_local else _remote(location))
+        return list(_local(location) if location.is_local else _remote(location))
     except FileNotFoundError:
         raise ReadError("There is no such file or folder.", file=str(location)) from None
     except OSError as error:
         raise ReadError(f"It cannot be listed: {error}", file=str(location)) from error
-    if not files:
+
+
+def _expand(location: Location) -> list[File]:
+    if not (files := matching_files(location)):
         raise ReadError(
             "This matches no file. Names that start with . or _ are left out, unless the path "
             "spells out that character.",

@@ -83,6 +83,15 @@ class ParquetAppender(FilePerBatch):
             raise BadRecordError(str(error)) from None
 
     def write_file(self, file: Location, writer: int, records: list[Any]) -> None:
+        try:
+            self._add(file, writer, records)
+        except BadRecordError as error:
+            raise BadRecordError(
+                f"{error}\nThis record has already passed the job's steps, so only the sink's "
+                "on_error=ab.divert(...) gets the job past it."
+            ) from None
+
+    def _add(self, file: Location, writer: int, records: list[Any]) -> None:
         table = self._table(records)
         try:
             self._folder.add(file, table, writer)

@@ -12,7 +12,7 @@ from anabranch.base.system.locations import Location
 from anabranch.connectors.arrow import UnreadableRow, read_rows
 from anabranch.connectors.arrow.library import pa, pq
 from anabranch.connectors.arrow.records import Rows
-from anabranch.connectors.files.finding import File, FileSource, Paths
+from anabranch.connectors.files.finding import File, FileSource, Paths, matching_files
 from anabranch.connectors.files.folder_fields import folder_fields
 from anabranch.connectors.files.parquet import int96
 from anabranch.connectors.files.parts import SCHEMA_FILE
@@ -51,23 +51,13 @@ class ParquetSource(FileSource[dict[str, Any]]):
         import_extra("pyarrow.parquet", "parquet")
 
     def files(self) -> list[File]:
-        return [file for location in self._locations for file in self._files_at(location)]
-
-    def _files_at(self, location: Location) -> list[File]:
-        """A sink's empty folder has no file that a reader would match, and yet is no mistake."""
         try:
-            return self._matches(location)
+            return super().files()
         except ReadError:
-            folder = location.parent if "*" in location.name else location
-            with contextlib.suppress(ReadError):
-                if self._matches(folder / "**" / SCHEMA_FILE):
-                    return []
-            raise
-
-    def _matches(self, location: Location) -> list[File]:
-        one = copy.copy(self)
-        one.narrow_to(location, 1)
-        return FileSource.files(one)
+            found = [(location, matching_files(location)) for location in self._locations]
+            if not all(files or _is_empty_output(location) for location, files in found):
+                raise
+            return [file for _, files in found for file in files]
 
     def partitions(self) -> list[RowGroups]:
         files = self.files()
@@ -78,19 +68,19 @@ class ParquetSource(FileSource[dict[str, Any]]):
                 names |= dict.fromkeys([*reader.schema_arrow.names, *folder_fields(file.folders)])
                 runs += _runs(file, reader.metadata, block)
         if self._seen_names is None:
-            self._check_columns(names, runs)
+            self._check_columns(names)
         return runs
 
     def tracks(self, readers: int) -> dict[Hashable, Track]:
         whole = copy.copy(self)
         names = whole._seen_names = {}  # noqa: SLF001
         tracks = FileSource.tracks(whole, readers)
-        self._check_columns(names, [run for track in tracks.values() for run in track.partitions])
+        self._check_columns(names)
         return tracks
 
-    def _check_columns(self, names: dict[str, None], runs: list[RowGroups]) -> None:
+    def _check_columns(self, names: dict[str, None]) -> None:
         unknown = [name for name in self._columns or () if name not in names]
-        if unknown and (names or any(run.size for run in runs)):
+        if unknown and names:
             raise ReadError(
                 f"There is no column {unknown[0]!r} in any file. The columns are {list(names)}.",
                 file=str(self._locations[0]),
@@ -119,6 +109,15 @@ class ParquetSource(FileSource[dict[str, Any]]):
                     start = index + 1
                 yield SourceBatch(records[start:], partial(_place, name, before + start))
                 before += len(records)
+
+
+def _is_empty_output(location: Location) -> bool:
+    """A sink's folder without records has no file that a reader matches, and is no mistake."""
+    folder = location.parent if "*" in location.name else location
+    try:
+        return not matching_files(folder) and bool(matching_files(folder / "**" / SCHEMA_FILE))
+    except ReadError:
+        return False
 
 
 def _runs(file: File, metadata: Any, block: int) -> Iterator[RowGroups]:
