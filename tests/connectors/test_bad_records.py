@@ -68,6 +68,11 @@ def test_the_sink_of_a_divert_may_divert_too(tmp_path, bad, engine):
     assert diverted(tmp_path, "error") == ["KeyError"]
 
 
+def test_a_diverted_record_keeps_its_fields_if_one_is_nan(tmp_path, bad):
+    ab.stream([{"n": 1, "x": float("nan")}]).write(sinks.jsonl(tmp_path / "out/", on_error=bad))
+    assert diverted(tmp_path) == [{"n": 1, "x": "NaN"}]
+
+
 def test_a_sink_cannot_divert_to_itself(tmp_path, bad):
     with pytest.raises(ab.UsageError, match="twice"):
         ab.stream([1]).write(sinks.jsonl(tmp_path / "bad.jsonl", on_error=bad))

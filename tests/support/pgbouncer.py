@@ -2,42 +2,9 @@
 
 import os
 import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 
 from data_servers import PASSWORD, Server
-from servers import ROOT, fetching, free_ports, listening, unavailable
-
-
-@fetching("pgbouncer")
-def _program():
-    """From the PATH, or else unpacked from the system's packages, since conda-forge has none.
-
-    That needs no root, and installs nothing.
-    """
-    folder = ROOT / ".cache" / "pgbouncer"
-    if found := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin"):
-        return found, {}
-    if not folder.exists():
-        if not shutil.which("apt-get"):
-            unavailable("this needs `pgbouncer` on the PATH, or apt-get to fetch it")
-        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
-            for part in ("lists", "archives"):
-                Path(work, part, "partial").mkdir(parents=True)
-            settings = [f"Dir::State::Lists={work}/lists", f"Dir::Cache={work}"]
-            settings += [f"Dir::Cache::Archives={work}/archives", "Debug::NoLocking=1"]
-            apt = ["apt-get", "--yes", *(f"--option={setting}" for setting in settings)]
-            download = ["install", "--download-only", "--no-install-recommends", "pgbouncer"]
-            for command in (["update"], download):
-                done = subprocess.run([*apt, *command], capture_output=True, text=True, check=False)
-                if done.returncode:
-                    unavailable(f"apt-get could not fetch PgBouncer: {done.stderr[-500:]}")
-            for package in Path(work, "archives").glob("*.deb"):
-                subprocess.run(["dpkg-deb", "--extract", package, f"{work}/root"], check=True)
-            Path(work, "root").rename(folder)
-    libraries = ":".join(map(str, folder.glob("usr/lib/*-linux-*")))
-    return folder / "usr/sbin/pgbouncer", {"LD_LIBRARY_PATH": libraries}
+from servers import debian_program, free_ports, listening
 
 
 class PgBouncer(Server):
@@ -70,6 +37,5 @@ class PgBouncer(Server):
         (self.folder / "users").write_text(f'"tester" "{PASSWORD}"\n')
 
     def start(self):
-        program, environment = _program()
-        self.launch([program, "settings.ini"], env=os.environ | environment)
+        self.launch([debian_program("pgbouncer"), "settings.ini"])
         self.wait_until(lambda: listening(self.port))

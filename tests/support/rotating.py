@@ -76,7 +76,7 @@ class RotatedLog:
         config = self.folder.parent / "logrotate.conf"
         config.write_text(f"{self.path} {{\nmissingok\nrotate {self._keep}\n{directives}\n}}\n")
         config.chmod(0o644)
-        logrotate = debian_program("logrotate", "logrotate", "libpopt0")
+        logrotate = debian_program("logrotate")
         subprocess.run([logrotate, "--force", "--state", "/dev/null", config], check=True)
         time.sleep(0.005)
         if reopen and self.renames:

@@ -54,28 +54,38 @@ def program(name, package):
     return Path(shutil.which(name) or prefix / "bin" / name)
 
 
-def debian_program(name, *packages):
-    """A program that conda-forge lacks: from the PATH, or else Debian's, unpacked into .cache."""
+def debian_program(name):
+    """A program that conda-forge lacks: from the PATH, or else Debian's, unpacked into .cache.
+
+    That needs no root, and installs nothing.
+    """
     if found := shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"):
         return Path(found)
     folder = ROOT / ".cache" / "debian" / name
     with fetching("programs"):
         if not (folder / name).exists():
-            if not shutil.which("apt-get"):
-                unavailable(f"this needs `{name}` on the PATH, or apt-get to fetch it")
-            (folder / "lists" / "partial").mkdir(parents=True, exist_ok=True)
-            apt = ["apt-get", "-qq", f"-oDir::State::Lists={folder / 'lists'}"]
-            apt += [f"-oDir::Cache={folder}", "-oAPT::Sandbox::User=root"]
-            subprocess.run([*apt, "update"], check=True)
-            subprocess.run([*apt, "download", *packages], cwd=folder, check=True)
-            for package in folder.glob("*.deb"):
-                subprocess.run(["dpkg-deb", "--extract", package, folder / "root"], check=True)
-            [binary] = folder.glob(f"root/usr/*bin/{name}")
-            libraries = ":".join(map(str, folder.glob("root/**/lib/*-linux-gnu")))
-            script = f'#!/bin/sh\nLD_LIBRARY_PATH="{libraries}" exec "{binary}" "$@"\n'
-            (folder / name).write_text(script)
+            _unpack_debian_package(name, folder)
+            libraries = ":".join(map(str, folder.glob("root/**/lib/*-linux-*")))
+            script = f'LD_LIBRARY_PATH="{libraries}" exec "{folder}/root/usr/sbin/{name}" "$@"'
+            (folder / name).write_text(f"#!/bin/sh\n{script}\n")
             (folder / name).chmod(0o755)
     return folder / name
+
+
+def _unpack_debian_package(name, folder):
+    if not shutil.which("apt-get"):
+        unavailable(f"this needs `{name}` on the PATH, or apt-get to fetch it")
+    for part in ("lists", "archives"):
+        (folder / part / "partial").mkdir(parents=True, exist_ok=True)
+    settings = [f"Dir::State::Lists={folder}/lists", f"Dir::Cache={folder}"]
+    settings += [f"Dir::Cache::Archives={folder}/archives", "Debug::NoLocking=1"]
+    apt = ["apt-get", "--yes", *(f"--option={setting}" for setting in settings)]
+    for command in (["update"], ["install", "--download-only", "--no-install-recommends", name]):
+        done = subprocess.run([*apt, *command], capture_output=True, text=True, check=False)
+        if done.returncode:
+            unavailable(f"apt-get could not fetch {name}: {done.stderr[-500:]}")
+    for package in (folder / "archives").glob("*.deb"):
+        subprocess.run(["dpkg-deb", "--extract", package, folder / "root"], check=True)
 
 
 def need_java():

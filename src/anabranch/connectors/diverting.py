@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, DivertLimitError, UnavailableError
-from anabranch.connectors.files.jsonl import to_json
+from anabranch.connectors.files.jsonl import to_json_with_nan
 from anabranch.connectors.sink import Divert
 from anabranch.connectors.source import Place
 
@@ -88,6 +88,6 @@ def is_temporary(error: BaseException) -> bool:
 def as_json(record: object) -> object:
     """Give a copy that any sink can write: the record as JSON holds it, or else its repr."""
     try:
-        return json.loads(to_json(record))
+        return json.loads(to_json_with_nan(record), parse_constant=str)
     except (TypeError, ValueError, RecursionError):
         return repr(record)

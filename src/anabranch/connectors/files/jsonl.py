@@ -128,6 +128,7 @@ def _plain(value: Any) -> object:
 
 to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain).encode
 """Raises TypeError or ValueError for what JSON cannot hold, which includes NaN and infinity."""
+to_json_with_nan = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
 
 
 class JsonlSink(FileSink[object]):

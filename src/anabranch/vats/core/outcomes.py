@@ -1,6 +1,7 @@
 """Turn results and errors into outcomes, and back."""
 
 import bdb
+import contextlib
 import logging
 import pickle
 import traceback
@@ -96,6 +97,7 @@ def summary(error: BaseException) -> str:
     """Give the error on one line, with the last of the user's lines that it passed."""
     text = traceback.format_exception_only(error)[0].strip().removeprefix(f"{Error.__module__}.")
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not is_ours(f.filename)]
+    frames = [f for f in frames if f.filename != contextlib.__file__]  # our `with` blocks
     return f"{text} (at {frames[-1].filename}:{frames[-1].lineno})" if frames else text
 
 
