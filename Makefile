@@ -3,7 +3,7 @@ INPUT ?= README.md docs/*.md
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo quick test lint bench pins
+.PHONY: demo quick test floors lint bench pins
 
 demo: .venv/.core
 	@$(BIN)/anabranch example demo $(INPUT) $(ARGS)
@@ -12,9 +12,13 @@ demo: .venv/.core
 test: lint
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadscope $(ARGS)
+	$(if $(ARGS),,$(BIN)/python tests/support/floors.py --light)
 
 quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not servers and not slow" $(ARGS)'
+
+floors: .venv/.dev
+	$(BIN)/python tests/support/floors.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -14,12 +14,11 @@ from anabranch.base.usercode import is_users, loaded_modules
 
 
 def users_module_files() -> dict[str, str]:
-    own_names = loaded_modules("__name__")
     return {
         name: path
         for name, path in loaded_modules("__file__").items()
         if isinstance(path, str) and path.endswith(".py") and is_users(path)
-        if own_names.get(name) == name != "__main__" and not name.startswith("anabranch.")
+        if name != "__main__"
     }
 
 
