@@ -17,7 +17,7 @@ from servers import eventually
 
 import anabranch as ab
 from anabranch import engines, sinks
-from anabranch.connectors.kafka import batch, producer, sink, source
+from anabranch.connectors.kafka import batch, consumer, producer, sink, source
 from anabranch.connectors.kafka.encoding import stored_size
 from anabranch.connectors.kafka.producer import TransactionalProducer
 from anabranch.connectors.kafka.topics import TopicAdmin
@@ -361,6 +361,13 @@ def test_a_job_under_a_quota_goes_on_and_repeats_nothing(kafka, tmp_path, monkey
     copy = live(ab.read_kafka(topic, config=config, follow=False), tmp_path)
     copy.write(sinks.jsonl(tmp_path / "out"))
     assert written(tmp_path / "out") == records
+
+    monkeypatch.setattr(consumer, "_THROTTLE_NOTICE", 1)
+    kafka.put(topic, ["x" * 500_000])  # more than the broker will ever send under this quota
+    with live(ab.read_kafka(topic, config=config), tmp_path).start(
+        sinks.jsonl(tmp_path / "out")
+    ) as job:
+        eventually(lambda: "consumer_byte_rate" in (job.status().error or ""), 30)
 
 
 # Brokers that lose data

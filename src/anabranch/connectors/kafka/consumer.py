@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from anabranch.base.errors import ReadError, UnavailableError
-from anabranch.connectors.kafka.client import KafkaClient, KafkaSettings, library
+from anabranch.connectors.kafka.client import REQUEST_TIMEOUT, KafkaClient, KafkaSettings, library
 from anabranch.connectors.kafka.topics import Offsets, TopicPartition
 
 _DEFAULTS = {
@@ -17,6 +17,8 @@ _DEFAULTS = {
     "fetch.wait.max.ms": 50,  # other requests wait behind a fetch
     "fetch.queue.backoff.ms": 10,
 }
+_THROTTLE_NOTICE = 30.0
+"""The seconds of being throttled without getting a message, after which that is reported."""
 
 
 class PartitionConsumer:
@@ -32,6 +34,8 @@ class PartitionConsumer:
         )
         self._handle = self._client.handle
         self._stops: dict[TopicPartition, float] = {}
+        self._served_at = time.monotonic()
+        """When it last got a message, or was not being throttled."""
         self.offsets: Offsets = {}
         self.behind: set[TopicPartition] = set()
         """The partitions that have more to give now, or have not reached their stop."""
@@ -49,6 +53,8 @@ class PartitionConsumer:
         kind, messages = self._kafka.Message, self._handle.consume(count, 0)
         if not messages and (first := self._handle.poll(seconds)) is not None:
             messages = [first, *self._handle.consume(count, 0)]
+        if messages or time.monotonic() > self._client.reports.throttled_until + REQUEST_TIMEOUT:
+            self._served_at = time.monotonic()
         faults = map(bool, map(kind.error, messages))
         kinds = zip(map(kind.topic, messages), map(kind.partition, messages), faults, strict=True)
         runs: dict[TopicPartition, list[Any]] = {}
@@ -66,6 +72,15 @@ class PartitionConsumer:
                 run = [m for m in run if m.offset() < stop] if following > stop else run
                 runs.setdefault(track, []).extend(() if at_end else run)
         return runs
+
+    def quota_trouble(self) -> str | None:
+        if time.monotonic() < self._served_at + _THROTTLE_NOTICE:
+            return None
+        return (
+            f"Kafka throttles {self._shown}, and gives it no messages. A broker never sends a "
+            "batch of messages that is larger than the quota allows in 10 s. If this lasts, raise "
+            "the client's consumer_byte_rate."
+        )
 
     def report(self, offsets: Mapping[TopicPartition, int]) -> None:
         """Tell the group, for lag monitors. We never read these offsets back."""

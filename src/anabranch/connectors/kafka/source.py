@@ -89,13 +89,16 @@ class KafkaSource(BatchSource[Any]):
     def batches(
         self, partition: tuple[TopicPartition, int, int]
     ) -> Iterator[SourceBatch | ReadError]:
-        track, start, stop = partition
+        (track, start, stop), warned = partition, False
         with contextlib.closing(self.consumer("anabranch")) as consumer:
             consumer.assign(track, start, stop)
             while consumer.behind:
                 if runs := consumer.take(BATCH, REQUEST_TIMEOUT):
                     yield from self.decode(track, runs[track])
                     continue
+                if not warned and (trouble := consumer.quota_trouble()):
+                    log.warning("%s", trouble)
+                    warned = True
                 with contextlib.closing(TopicAdmin(self.settings)) as admin:
                     end = admin.ends([track])[track]  # raises if the brokers are down
                 if end < stop:
@@ -240,7 +243,7 @@ class _KafkaFollower(Follower):
         for track, since in self._consumer.held_since.items():
             if time.monotonic() >= since + _TRANSACTION_NOTICE:
                 return _held_back(track, self._consumer.offsets[track])
-        return self._missing
+        return self._missing or self._consumer.quota_trouble()
 
     def _discover_tracks(self) -> list[TrackRecords]:
         admin, bounded = self._admin, self._source.endless is False
