@@ -478,6 +478,43 @@ def test_rotated_files_do_not_hold_the_watermark(folder, tmp_path, no_linger):
         (folder / "app.log").rename(folder / f"app.log-202612{second:02}")
 
 
+@pytest.mark.parametrize("mode", ["create", "compress", "copytruncate"])
+def test_a_log_may_be_rotated_while_its_first_lines_have_paused_the_job(folder, tmp_path, mode):
+    def start(**options):
+        records = ab.read_jsonl(log.path, follow=True, **options)
+        live = engines.Live(tmp_path / "state", hosts=0)
+        return records.with_engine(live).start(sinks.jsonl(tmp_path / "out.jsonl"))
+
+    log = RotatedLog(folder, mode)
+    add(log.path, "1\n{oops\n2\n")
+    with pytest.raises(ab.ReadError), start() as job:
+        job.wait(10)
+    log.rotate()
+    add(log.path, "3\n")
+    with start(on_error=ab.divert(sinks.discard())):
+        eventually(lambda: written(tmp_path / "out.jsonl") == [1, 2, 3])
+    log.close()
+
+
+@pytest.mark.parametrize("rotations", [1, 2])
+@pytest.mark.parametrize("mode", ["create", "compress", "copytruncate"])
+def test_a_log_may_be_rotated_before_a_job_begins_to_follow(folder, tmp_path, mode, rotations):
+    def lines(follow):
+        live = engines.Live(tmp_path / "state", hosts=0)
+        return ab.read_text(log.path, follow=follow).with_engine(live)
+
+    log, out = RotatedLog(folder, mode), tmp_path / "out.jsonl"
+    log.write(2)
+    lines(False).write(sinks.jsonl(out))
+    for _ in range(rotations):
+        log.write(1)
+        log.rotate()
+    log.write(5)
+    with lines(True).start(sinks.jsonl(out)):
+        eventually(lambda: written(out) == log.written)
+    log.close()
+
+
 # Positions of store format 1
 
 

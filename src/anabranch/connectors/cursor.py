@@ -1,6 +1,7 @@
 """Read a track from a stored position."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
@@ -28,6 +29,15 @@ class _UnreadableRecord:
 
     def _fingerprint(self) -> str | None:
         return self.error.text
+
+
+def first_fingerprint(batches: Iterable[SourceBatch | ReadError]) -> int | None:
+    for batch in batches:
+        if isinstance(batch, ReadError):
+            return fingerprint(_UnreadableRecord(batch))
+        if batch.records:
+            return fingerprint(batch.records[0])
+    return None
 
 
 class TrackCursor:
@@ -79,8 +89,9 @@ class TrackCursor:
             yield SourceBatch([_UnreadableRecord(batch)]) if isinstance(batch, ReadError) else batch
 
     def _first_fingerprint(self) -> int | None:
-        batches = (b for index in range(len(self._track.partitions)) for b in self._read(index))
-        return next((fingerprint(batch.records[0]) for batch in batches if batch.records), None)
+        return first_fingerprint(
+            chain.from_iterable(map(self._source.batches, self._track.partitions))
+        )
 
     def _changed(self, how: str) -> ReadError:
         part = f"{self._name} of " if isinstance(self._name, str) else ""

@@ -6,7 +6,8 @@ the rotated ones. Each file is a track, and keeps its position for as long as it
 names       which file names are rotated names of a log
 survey      list the files that are there now, and the log of each
 content     read an open file, compressed or not
-tracks      a file's stored position, and resuming from those of other runs
+tracks      a file's stored position
+resuming    go on from the positions of an earlier run
 matching    decide which file belongs to which track, and which are new
 known       a follower's tracks, and the files that it keeps open
 looking     apply a survey and its matches to the tracks

@@ -11,8 +11,9 @@ from anabranch.connectors.files.tailing.content import ChangedError
 from anabranch.connectors.files.tailing.known import KnownFiles
 from anabranch.connectors.files.tailing.matching import LogMatch, Placement, same_file
 from anabranch.connectors.files.tailing.reading import TailedSource
+from anabranch.connectors.files.tailing.resuming import resume
 from anabranch.connectors.files.tailing.survey import LastSeen, SeenFile, Surveyor
-from anabranch.connectors.files.tailing.tracks import FilePosition, FileTrack, resume
+from anabranch.connectors.files.tailing.tracks import FilePosition, FileTrack
 from anabranch.connectors.following import Positions, TrackRecords
 
 _BEGAN = ""
@@ -21,7 +22,7 @@ _BEGAN = ""
 
 class Looker:
     def __init__(self, source: TailedSource, known: KnownFiles, positions: Positions) -> None:
-        self._listing, self._known, self._stored = source.listing, known, dict(positions)
+        self._source, self._known, self._stored = source, known, dict(positions)
         self._surveyor = Surveyor(source.listing, source.olddir)
         self._began: FilePosition | None = None
         self._old_before = sys.maxsize
@@ -54,7 +55,7 @@ class Looker:
             self._old_before = began.modified
         began = began or FilePosition("", "", 0, time.time_ns())
         self._known.pieces.append(TrackRecords(_BEGAN, began, last=True))
-        self._known.tracks = resume(positions, self._listing() if positions else {})
+        self._known.tracks = resume(self._source, positions)
         self._last_order = max((t.position.order for t in self._known.tracks.values()), default=0)
         for name, track in self._known.tracks.items():
             if track.position.state != "reading":  # or it would hold the watermark

@@ -39,7 +39,9 @@ class Tail(Follower):
                 # With no time to wait, as in the simulator, the real clock decides nothing.
                 if time.monotonic() >= self._next_look if seconds else not self._due:
                     self._look()
-                self._read(count)
+                # A bad record undoes its whole poll, so what a look has found is committed first.
+                if not self._known.pieces:
+                    self._read(count)
             except OSError as error:
                 raise ReadError(f"It cannot be read: {error}", file=error.filename) from error
             now = time.monotonic()

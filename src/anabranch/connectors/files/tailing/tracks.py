@@ -1,13 +1,8 @@
-"""What a follower knows of one file, and how it resumes from the positions of other runs."""
+"""What a follower knows of one file."""
 
-import os
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from anabranch.base.errors import ReadError
-from anabranch.base.system.locations import Location
-from anabranch.connectors.cursor import Position
 from anabranch.connectors.files.tailing.content import Content
 from anabranch.connectors.files.tailing.survey import Log, SeenFile
 from anabranch.connectors.files.textfile import TextFile
@@ -82,59 +77,3 @@ class FileTrack:
     text: TextFile | None = None
     unpacked: Content | None = None
     from_format_1: bool = False
-
-
-def resume(positions: dict[Hashable, Any], listed: dict[str, str]) -> dict[Hashable, FileTrack]:
-    tracks = {}
-    for order, (name, stored) in enumerate(positions.items()):
-        position = stored if isinstance(stored, FilePosition) else _after_scan(name, stored, listed)
-        track = tracks[name] = FileTrack(position, from_format_1=not position.log_path)
-        if track.from_format_1:
-            beside = os.path.join(os.path.dirname(position.path), os.path.basename(position.name))
-            log = Log.at(listed.get(position.name, beside), position.name)
-            track.position = _without_hole(position).in_log(log)._replace(order=order)
-    known = {track.position.log_path for track in tracks.values()}
-    for track in tracks.values():
-        path = listed.get(track.position.name)
-        if path and path not in known and not os.path.exists(track.position.log_path):
-            track.position = track.position.in_log(Log.at(path, track.position.name))  # input moved
-    return dict(sorted(tracks.items(), key=lambda item: item[1].position.order))
-
-
-def _without_hole(position: FilePosition) -> FilePosition:
-    """Format 1 counted the zeros at a file's start."""
-    try:
-        content = Content.at(position.path)
-    except OSError:
-        return position
-    hole, content.hole = content.hole, 0
-    if not 0 < hole <= position.offset or not position.fits(content):
-        return position
-    content.hole = hole
-    offset, digest, _ = content.extent(position.offset - hole)
-    return position._replace(offset=offset, digest=digest)
-
-
-def _after_scan(name: Hashable, stored: Any, listed: dict[str, str]) -> FilePosition:
-    """Take over from a run without `follow`, which counted records and not bytes."""
-    path, size = listed.get(str(name)), Position(*stored).ended_at
-    content = None if path is None else Content.at(path)
-    if (
-        path is None
-        or content is None
-        or size is None
-        or content.stored_size < size
-        or (content.compression and content.stored_size != size)
-    ):
-        raise ReadError(
-            f"This job began {name} without follow=True, and has not read it to its end, or "
-            "it has been cut since.\nRun the job to its end as it was, and then follow."
-        )
-    inode = content.identity[1]
-    if content.compression:
-        offset, digest, _ = content.extent()
-        return FilePosition(str(name), path, inode, content.modified, offset, 0, digest)
-    lines = TextFile(Location(path), "utf-8", size).line_number(size) - 1 if size else 0
-    offset, digest, _ = content.extent(max(0, size - content.hole))
-    cut = offset > 0 and content.read(offset - 1, 1) not in b"\r\n"
-    return FilePosition(str(name), path, inode, content.modified, offset, lines, digest, cut=cut)
