@@ -433,6 +433,32 @@ def test_a_compressed_file_is_read_once_it_is_whole(folder, compress):
     assert (reader.catch_up(), reader.errors, reader.said) == (["a", "b"], [], [])
 
 
+@pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.parametrize("name", ["day.txt", "app.log.1"])
+def test_a_file_that_is_unpacked_is_not_read_again(folder, name, watched):
+    add(folder / "app.log", "now\n")
+    (folder / f"{name}.gz").write_bytes(gzip.compress(b"a\nb\n"))
+    reader = Reader(folder)
+    before = sorted(reader.catch_up())
+    for part in ("", "a\n", "b\n"):
+        add(folder / name, part)
+        if watched:
+            reader.catch_up()
+    (folder / f"{name}.gz").unlink()
+    assert sorted(reader.catch_up()) == before == ["a", "b", "now"]
+    add(folder / name, "c\n")
+    assert (reader.catch_up()[3:], reader.said) == (["c"], [])
+
+
+def test_a_new_file_may_begin_as_the_archive_beside_it_does(folder):
+    (folder / "day.txt.gz").write_bytes(gzip.compress(b"a\nb\n"))
+    (reader := Reader(folder)).catch_up()
+    for part in ("a\n", "c\n"):
+        add(folder / "day.txt", part)
+        reader.catch_up()
+    assert reader.records == ["a", "b", "a", "c"]
+
+
 def test_an_archive_that_stays_cut_off_is_an_error(folder, no_linger):
     (folder / "day.gz").write_bytes(gzip.compress(b"a\n")[:-6])
     assert (reader := Reader(folder)).catch_up() == ["a"]

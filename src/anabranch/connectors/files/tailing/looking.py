@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable
 from anabranch.connectors.files.tailing.content import ChangedError
 from anabranch.connectors.files.tailing.known import KnownFiles
 from anabranch.connectors.files.tailing.matching import LogMatch, Placement, same_file
+from anabranch.connectors.files.tailing.names import uncompressed_name
 from anabranch.connectors.files.tailing.reading import TailedSource
 from anabranch.connectors.files.tailing.resuming import resume
 from anabranch.connectors.files.tailing.survey import LastSeen, SeenFile, Surveyor
@@ -87,6 +88,8 @@ class Looker:
         logs = {file.log.path: file.log for file in files if file.log and file not in taken}
         for name, track in self._known.tracks.items():
             if name not in placed and not track.detached:
+                if unpacked := logs.get(uncompressed_name(track.position.log_path)):
+                    track.position = track.position.in_log(unpacked)
                 logs.setdefault(track.position.log_path, track.position.log)
         if not logs:
             return {}

@@ -38,6 +38,8 @@ def same_file(track: FileTrack, candidates: Iterable[SeenFile]) -> Placement | N
         unchanged = (file.size, file.modified) == (position.stored_size, position.modified)
         if unchanged and position.state != "reading":
             return Placement(file, position.moved_to(file, None))
+        if position.state == "copy" and not file.rotated:
+            continue  # it has changed, so it may be a copy no longer
         content = _open_if_readable(file)
         if content is None or _was_born_apart(position, content):
             continue
@@ -128,6 +130,11 @@ class LogMatch:
                 if position.is_skipped and not (position.offset or same_time):
                     continue
                 known = [] if position.is_skipped else self._known_copies()
+                if (
+                    self._current
+                    and self._current.path == uncompressed_name(position.path) != position.path
+                ):
+                    known = [self._current]  # it may have been unpacked
                 for file in (*known, *self._free):
                     if (not same_time or file.modified == position.modified) and self._take_copy(
                         name, track, file
@@ -238,7 +245,11 @@ class LogMatch:
     # Files that have no track
 
     def _add_new_files(self) -> None:
-        current = self._current and self._placement(self._current, "reading")
+        current = None
+        if file := self._current:
+            archive = self._known_archive_of(file)
+            is_copy = archive and file.size and self._contains(archive, file)
+            current = self._placement(file, "copy" if is_copy else "reading")
         for file in self._free[:]:
             if (state := self._state_of_new(file, current)) is not None:
                 self._add(file, state)
@@ -307,16 +318,18 @@ class LogMatch:
         )
 
     def _is_being_made(self, file: SeenFile) -> bool:
-        """Is it app.log.1.gz beside app.log.1, or app.log.1 beside app.log.tmp?"""
-        originals = {uncompressed_name(file.path), f"{self._log.target}.tmp"} - {file.path}
-        for other in self.files:
-            if other.path in originals and (
-                file.numbered or other.path != f"{self._log.target}.tmp"
-            ):
-                original, copy = self._open(other), self._open(file)
-                if original and copy and original.head.startswith(copy.head):
-                    return True
+        """Is it being compressed or unpacked from a file beside it, or copied from app.log.tmp?"""
+        paths = {uncompressed_name(file.path), f"{self._log.target}.tmp" * file.numbered}
+        originals = [other for other in self.files if other.path in paths and other != file]
+        for other in filter(None, [*originals, self._known_archive_of(file)]):
+            original, copy = self._open(other), self._open(file)
+            if original and copy and original.head.startswith(copy.head):
+                return True
         return False
+
+    def _known_archive_of(self, file: SeenFile) -> SeenFile | None:
+        known = (other for other, _ in self.placed.values() if other != file)
+        return next((other for other in known if uncompressed_name(other.path) == file.path), None)
 
     # Changes, and questions about files
 
@@ -336,6 +349,8 @@ class LogMatch:
     def _move(self, name: Hashable, file: SeenFile, position: FilePosition) -> None:
         if file in self._free:
             self._free.remove(file)
+        if file == self._current:
+            self._current = None
         for other in [other for other, placed in self.placed.items() if placed.file == file]:
             del self.placed[other]  # it was known as a copy
             self.forgotten.append(other)
