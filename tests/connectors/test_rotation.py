@@ -360,6 +360,82 @@ def test_csv_files_that_begin_with_the_same_long_header(folder, mode):
     log.close()
 
 
+@pytest.mark.parametrize("mode", ["create", "copytruncate", "copytruncate, compress"])
+@pytest.mark.parametrize("rows", ["100", "010", "101", "001", "110", "011"])
+def test_some_files_of_a_log_may_hold_only_the_header(folder, mode, rows):
+    log, reader = RotatedLog(folder, mode), Reader(folder / "app.log", ab.sources.csv)
+    add(log.path, "id,t\n")
+    reader.catch_up()
+    reader.stop()
+    for number, has_row in enumerate(rows):
+        if number:
+            log.rotate()
+            add(log.path, "id,t\n")
+        add(log.path, f"{number},x\n" * int(has_row))
+    expected = [{"id": str(n), "t": "x"} for n, has_row in enumerate(rows) if has_row == "1"]
+    assert (reader.catch_up(), reader.said) == (expected, [])
+    log.close()
+
+
+@pytest.mark.parametrize("stops", [False, True])
+@pytest.mark.parametrize("mode", ["create", "copytruncate"])
+@pytest.mark.parametrize(("first_line", "gaps"), [("2,b", 1), ("id,t", 0), ("t,id,more", 0)])
+def test_a_row_in_the_place_of_the_header_is_a_gap(folder, mode, stops, first_line, gaps):
+    log, reader = RotatedLog(folder, mode), Reader(folder / "app.log", ab.sources.csv)
+    add(log.path, "id,t\n1,a\n")
+    reader.catch_up()
+    if stops:
+        reader.stop()
+    log.rotate()
+    for _ in range(2):
+        add(log.path, f"{first_line}\n")
+        reader.catch_up()
+        assert ["pass columns=" in text for text in reader.said] == [True] * gaps
+    log.close()
+
+
+def test_a_title_that_was_taken_for_the_header_is_a_gap(folder):
+    reader = Reader(folder / "t.csv", ab.sources.csv)
+    for line in ("Sales", "", "id,amount", "1,5", "2,6"):
+        add(folder / "t.csv", f"{line}\n")
+        reader.catch_up()
+    assert reader.records[-1] == {"id": "2", "amount": "6"}
+    assert len(reader.records) == 2 or reader.gaps
+
+
+@pytest.mark.parametrize("later_name", ["day/b.log.gz", "day/b.log.1", "day/b-20261224.log.gz"])
+def test_a_file_that_came_and_went_during_a_stop_is_a_gap(folder, later_name):
+    (folder / "old").mkdir()
+    (folder / "old/history.log.gz").write_bytes(gzip.compress(b"0\n"))
+    add(folder / "old/a.log", "1\n")
+    time.sleep(0.02)
+    (reader := Reader(folder / "*/*.log")).catch_up()
+    reader.stop()
+    time.sleep(0.02)
+    subprocess.run(["gzip", folder / "old/a.log"], check=True)
+    (folder / "day").mkdir()
+    for name in (later_name, "day/notes.txt.gz", "day/b.log.lock"):
+        (folder / name).write_bytes(gzip.compress(b"2\n"))
+    for _ in range(2):
+        assert reader.catch_up() == ["1"]
+        assert [text.split()[0] for text in reader.said] == [str(folder / later_name)]
+        reader.stop()
+    add(folder / "day/c.log", "2\n")
+    assert reader.catch_up() == ["1", "2"]
+
+
+def test_an_unseen_archive_is_read_once_it_is_unpacked(folder):
+    (reader := Reader(folder / "*.log")).catch_up()
+    reader.stop()
+    time.sleep(0.02)
+    (folder / "a.log.gz").write_bytes(gzip.compress(b"1\n"))
+    assert (reader.catch_up(), len(reader.gaps)) == ([], 1)
+    subprocess.run(["gunzip", "--keep", folder / "a.log.gz"], check=True)
+    assert reader.catch_up() == ["1"]
+    (folder / "a.log.gz").unlink()
+    assert (reader.catch_up(), len(reader.said)) == (["1"], 1)
+
+
 def test_files_with_rotated_names_are_left_alone_if_nothing_was_rotated(folder):
     add(folder / "app.log", "a\n")
     (reader := Reader(folder / "app.log")).catch_up()
@@ -465,6 +541,15 @@ def test_an_archive_that_stays_cut_off_is_an_error(folder, no_linger):
     assert ["day.gz, line 2: The archive is cut off" in str(e) for e in reader.errors] == [True]
 
 
+def test_a_last_line_that_waits_for_its_end_is_named_once(folder, no_linger):
+    add(folder / "a.txt", "1\n2")
+    reader = Reader(folder)
+    assert reader.catch_up() == reader.catch_up() == ["1"]
+    assert ["a.txt, line 2, is not read yet" in text for text in reader.said] == [True]
+    add(folder / "a.txt", "\n")
+    assert (reader.catch_up(), len(reader.said)) == (["1", "2"], 1)
+
+
 def test_a_line_that_never_ends_is_refused_once(folder):
     reader = Reader(folder, ab.sources.jsonl, max_line=100)
     for part in ("1\n", "x" * 500, "x" * 70_000, "x\n2\n{oops\n"):
@@ -524,20 +609,29 @@ def test_a_log_may_be_rotated_while_its_first_lines_have_paused_the_job(folder, 
 
 @pytest.mark.parametrize("rotations", [1, 2])
 @pytest.mark.parametrize("mode", ["create", "compress", "copytruncate"])
-def test_a_log_may_be_rotated_before_a_job_begins_to_follow(folder, tmp_path, mode, rotations):
+@pytest.mark.parametrize("pattern", ["app.log", "app.log*"])
+def test_a_log_may_be_rotated_before_a_job_begins_to_follow(
+    folder, tmp_path, mode, rotations, pattern
+):
     def lines(follow):
         live = engines.Live(tmp_path / "state", hosts=0)
-        return ab.read_text(log.path, follow=follow).with_engine(live)
+        return ab.read_text(folder / pattern, follow=follow).with_engine(live)
 
     log, out = RotatedLog(folder, mode), tmp_path / "out.jsonl"
+    for _ in range(2 if "*" in pattern else 0):
+        log.write(3)
+        log.rotate()
     log.write(2)
     lines(False).write(sinks.jsonl(out))
     for _ in range(rotations):
         log.write(1)
         log.rotate()
     log.write(5)
-    with lines(True).start(sinks.jsonl(out)):
-        eventually(lambda: written(out) == log.written)
+    before = written(out)
+    with lines(True).start(sinks.jsonl(out)) as job:
+        eventually(lambda: written(out)[-1] == log.written[-1])
+        assert written(out) == before + log.written[len(before) :]
+        assert job.status().nodes["source"].gaps == 0
     log.close()
 
 

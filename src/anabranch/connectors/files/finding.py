@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+import glob
 import os
 import stat
 from collections import defaultdict
@@ -72,6 +73,16 @@ class FileSource(BatchSource[T]):
                 name = file.track
                 paths[str((name, index)) if name in paths else name] = file.location.path
         return paths
+
+    def patterns(self) -> Iterator[tuple[str, str]]:
+        """Give each local folder in which a path picks files by name, with the pattern for them."""
+        for location in self._locations:
+            if os.path.isdir(location.path):
+                continue
+            root = _root_of(location.parent)
+            below = os.path.relpath(location.parent.path, root.path)
+            for folder in glob.glob(below, root_dir=root.path, recursive=True):
+                yield os.path.normpath(os.path.join(root.path, folder)), location.name
 
     def tracks(self, readers: int) -> dict[Hashable, Track]:
         """A track is a file, named so that moving the whole input does not rename it."""
@@ -152,8 +163,6 @@ def _local(location: Location, may_vanish: bool = False) -> Iterator[File]:
     if root == location:
         yield from _walk(location.path, (), may_vanish)
         return
-    import glob
-
     pattern = os.path.relpath(location.path, root.path)
     parts = pattern.split("/")
     found: dict[Location, File] = {}  # ** meets a file at each level
@@ -209,8 +218,6 @@ def _remote(location: Location) -> Iterator[File]:
         return File(Location(url, location.options), size, tuple(below_root(name)[:-1]))
 
     if pattern:
-        import glob
-
         matches = system.glob(glob.escape(root) + pattern, detail=True)
     else:
         matches = {path: system.info(path)}

@@ -12,7 +12,7 @@ from anabranch.connectors.files.compression import suffix_compression
 from anabranch.connectors.files.finding import FileSource, Paths
 from anabranch.connectors.files.folder_fields import folder_fields, with_fields
 from anabranch.connectors.files.opening import check_encoding
-from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, TextFile
+from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, Header, TextFile
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.source import SourceBatch, Track
 
@@ -85,6 +85,9 @@ class LineSource(FileSource[T]):
     def whole_records(self, file: TextFile, start: int, stop: int) -> int:
         """Of the whole lines in this range, give the end of the last that completes a record."""
         return stop
+
+    def header(self, file: TextFile) -> Header:
+        return Header([], is_final=True)
 
     def follower(self, share: Share, positions: Positions) -> Follower:
         from anabranch.connectors.files.tailing.tail import Tail

@@ -42,6 +42,13 @@ class BadLine(NamedTuple):
     too_long: bool = False
 
 
+class Header(NamedTuple):
+    names: list[str]
+    """The columns that a file's own first lines name."""
+    is_final: bool
+    """Whether the file is long enough that more lines cannot change how it is read."""
+
+
 class TextFile:
     """One file as a worker sees it. It remembers line numbers that it has had to count."""
 

@@ -18,7 +18,7 @@ from anabranch.connectors.files.csv.quotes import Quotes
 from anabranch.connectors.files.finding import Paths
 from anabranch.connectors.files.folder_fields import folder_fields
 from anabranch.connectors.files.lines import LineSource
-from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, TextFile
+from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, Header, TextFile
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import SourceBatch
 
@@ -101,6 +101,10 @@ class CsvSource(LineSource[dict[str, Any]]):
     def whole_records(self, file: TextFile, start: int, stop: int) -> int:
         return self._table(file).whole_rows(start, stop)
 
+    def header(self, file: TextFile) -> Header:
+        table = self._table(file)
+        return Header([] if self._options.columns else table.layout.names, table.is_sample_full)
+
     def _table(self, file: TextFile) -> "_CsvFile":
         if file.format is None:
             file.format = _CsvFile(file, self._options, self._types)
@@ -114,7 +118,11 @@ class _CsvFile:
     def __init__(self, file: TextFile, options: Options, types: CellTypes) -> None:
         allow_fields_of(file.max_line * 2 + _SAMPLE_CHARACTERS)
         self.file = file
-        self.layout = layout = find_layout(self._sample(options.skip_rows or 0), options, file.name)
+        sample = self._sample(options.skip_rows or 0)
+        self.is_sample_full = (
+            len(sample) == _SAMPLE_LINES or sum(map(len, sample)) > _SAMPLE_CHARACTERS
+        )
+        self.layout = layout = find_layout(sample, options, file.name)
         self.quotes = Quotes(layout.delimiter, layout.skip_spaces, layout.quote)
         self.types = types.only(layout.names)
         self._first_row = self._offset_of_line(layout.lines_above)

@@ -15,10 +15,13 @@ from anabranch.connectors.files.tailing.reading import TailedSource
 from anabranch.connectors.files.tailing.resuming import resume
 from anabranch.connectors.files.tailing.survey import LastSeen, SeenFile, Surveyor
 from anabranch.connectors.files.tailing.tracks import FilePosition, FileTrack
+from anabranch.connectors.files.tailing.unseen import unseen_files
 from anabranch.connectors.following import Positions, TrackRecords
 
 _BEGAN = ""
-"""The name of a track without a file. Its position holds the time of the job's first look."""
+"""The name of a track without a file. Its position holds the time of the job's first look, and in
+`born` the time up to which unseen files have been reported."""
+UNSEEN_EVERY = 2.0
 
 
 class Looker:
@@ -29,6 +32,7 @@ class Looker:
         self._old_before = sys.maxsize
         """Files that were rotated before this time are none of the job's concern."""
         self._last_order = 0
+        self._next_search = 0.0
 
     def look(self) -> set[str]:
         """Give the logs that were being rotated meanwhile. They must wait for the next look."""
@@ -47,7 +51,28 @@ class Looker:
             if placement.position.log_path not in waiting:
                 self._place(name, placement)
         self._old_before = self._began.modified
+        if not waiting and time.monotonic() >= self._next_search:
+            self._began = self._report_unseen(self._began, files, last_seen)
+            self._next_search = time.monotonic() + UNSEEN_EVERY
         return waiting
+
+    def _report_unseen(
+        self, began: FilePosition, files: list[SeenFile], last_seen: list[LastSeen]
+    ) -> FilePosition:
+        known = {file.path for file in files}
+        unseen = dict(unseen_files(self._source.patterns(), known, began.modified, began.born))
+        for file in self._surveyor.survey(last_seen) if unseen else ():  # it may be new since
+            unseen.pop(file.path, None)
+        if unseen:
+            self._known.gaps += [
+                f"{path} is not read, as the pattern does not match it. If it was compressed or "
+                "renamed while the job was not looking, its lines are missing: unpack it, or "
+                "give it a name that matches."
+                for path in sorted(unseen)
+            ]
+            began = began._replace(born=max(unseen.values()))
+            self._known.pieces.append(TrackRecords(_BEGAN, began, last=True))
+        return began
 
     def _resume(self) -> FilePosition:
         positions, self._stored = self._stored, {}

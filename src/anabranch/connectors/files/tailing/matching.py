@@ -110,7 +110,8 @@ class LogMatch:
     def _notice_truncation(self) -> None:
         """A log that is cut and written anew may begin as before, as with a CSV header. Its copy
         then begins the same way too, but goes on differently."""
-        for name, (file, position) in list(self.placed.items()):
+        for name, (file, _) in list(self.placed.items()):
+            position = self._tracks[name].position  # as it was before this look
             for copy in () if file.rotated or position.is_empty else self._free:
                 if copy.numbered and self._fits(copy, position) and not self._contains(file, copy):
                     self._stayed.remove(name)
@@ -341,6 +342,8 @@ class LogMatch:
         content = self._open(file) if file.rotated else self._opened.get(file) or Content.of(file)
         self._opened[file] = content
         position = FilePosition("", "", 0, file.modified, state=state, stored_size=file.size)
+        columns = (track.position.column for track in reversed(self._tracks.values()))
+        position = position._replace(column=next(filter(None, columns), ""))
         if position.is_skipped and content and not content.compression:
             offset, digest, _ = content.extent()
             position = position._replace(offset=offset, digest=digest)
@@ -374,8 +377,12 @@ class LogMatch:
         return whole is not None and part is not None and whole.contains(part)
 
     def _overlap(self, one: SeenFile, other: SeenFile) -> bool:
-        is_empty = not (content := self._open(one)) or not content.head
-        return not is_empty and (self._contains(one, other) or self._contains(other, one))
+        """Does one repeat the other? A first line alone may be a header, which all files have."""
+        for whole, part in (one, other), (other, one):
+            content = self._open(part)
+            if content and len(content.head.splitlines()) > 1 and self._contains(whole, part):
+                return True
+        return False
 
     def _is_same_inode(self, file: SeenFile, position: FilePosition) -> bool:
         content = self._open(file) if file.inode == position.inode else None

@@ -10,7 +10,7 @@ from anabranch.base.system.locations import Location
 from anabranch.connectors.files.tailing.content import ChangedError, Content
 from anabranch.connectors.files.tailing.names import uncompressed_name
 from anabranch.connectors.files.tailing.tracks import FilePosition, FileTrack
-from anabranch.connectors.files.textfile import END, ByteRange, TextFile
+from anabranch.connectors.files.textfile import END, ByteRange, Header, TextFile
 from anabranch.connectors.source import SourceBatch
 
 LARGEST_READ = 2 * MB
@@ -23,10 +23,12 @@ class TailedSource(Protocol):
     endless: bool | None
     olddir: tuple[str, ...]
 
+    def patterns(self) -> Iterator[tuple[str, str]]: ...
     def listing(self) -> dict[str, str]: ...
     def open(self, location: Location) -> TextFile: ...
     def adopt(self, location: Location, file: TextFile | None) -> None: ...
     def whole_records(self, file: TextFile, start: int, stop: int) -> int: ...
+    def header(self, file: TextFile) -> Header: ...
     def batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]: ...
 
 
@@ -47,7 +49,7 @@ class _TrackLocation(Location):
 class Progress(NamedTuple):
     position: FilePosition
     batches: list[SourceBatch | ReadError]
-    gap: str | None = None
+    gaps: list[str]
 
 
 def read_next(
@@ -102,24 +104,39 @@ def _read(
         return None
     cut, stop = stop == start, content.size if stop == start else stop
     batches = list(source.batches(ByteRange(location, start, END if cut else stop, 0)))
-    for batch in batches:
-        if isinstance(batch, SourceBatch) and batch.records:
-            batch.locate(0)  # this counts its lines now, while the file is open
-            track.text = text  # no sooner, since a CSV file's header may be yet to come
+    filled = [batch for batch in batches if isinstance(batch, SourceBatch) and batch.records]
+    for batch in filled:
+        batch.locate(0)  # this counts its lines now, while the file is open
+    header = source.header(text)
+    if filled and header.is_final:
+        track.text = text
+    column, gaps = position.column, []
+    may_be_title = len(header.names) == 1 and not filled
+    if column and header.names and column not in header.names and not may_be_title:
+        gaps.append(_changed_header(position, header))
+        column = ""
     after = position._replace(
+        column=next(filter(None, header.names), "") if filled else column,
         offset=stop,
         lines=text.line_number(max(stop, text.opening.mark)) - 1,
         digest=content.extent(stop).digest,
         head=content.head,
         cut=cut and content.read(stop - 1, 1) not in b"\r\n",
     )
-    gap = None
     if position.cut and (rest := content.read(start, min(200, stop - start)).splitlines()[0]):
-        gap = (
+        gaps.append(
             f"{position.path}, line {position.lines + 1:,}, was delivered without its end, which "
             f"was written later and is lost: {rest.decode(errors='replace')!r}."
         )
-    return Progress(after, batches, gap)
+    return Progress(after, batches, gaps)
+
+
+def _changed_header(position: FilePosition, header: Header) -> str:
+    return (
+        f"{position.path} now has the header {header.names[:5]}, without {position.column!r}, "
+        "which earlier rows had. If that line is a row, it is lost: pass columns=[...] where a "
+        "writer does not repeat its header in each file. If there are titles, pass skip_rows=."
+    )
 
 
 def _end_of_records(

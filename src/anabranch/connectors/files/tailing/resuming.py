@@ -75,20 +75,23 @@ def _after_scan(
 
 
 def _paths_of(source: TailedSource, name: str, listed: dict[str, str]) -> Iterator[str]:
-    """Give the file with this name, and then its rotated files, newest first."""
+    """Give the file with this name, and then those that it may have been rotated to."""
     folder, base = os.path.split(name)
     if path := listed.get(name):
         yield path
-    for other in () if path else listed:
-        origins = dict(logs_named_by(os.path.basename(other)))
-        if os.path.dirname(other) == folder and base in origins:
-            path = os.path.join(os.path.dirname(listed[other]), base)
-            break
-    if path:
-        log = Log.at(path, name)
-        files = Surveyor(dict, source.olddir).survey([LastSeen(log, path, 0)])
-        for file in sorted(files, key=lambda file: -file.modified):
-            yield file.path
+    # It may have been a rotated file already.
+    logs = [base, *(log for log, numbered in logs_named_by(base) if numbered)]
+    for other, path in [(name, listed[name])] if name in listed else listed.items():
+        other_folder, other_base = os.path.split(other)
+        if other_folder == folder and {other_base, *dict(logs_named_by(other_base))} & {*logs}:
+            for log in logs:
+                yield from _files_of(source, os.path.join(os.path.dirname(path), log), name)
+            return
+
+
+def _files_of(source: TailedSource, log_path: str, name: str) -> list[str]:
+    files = Surveyor(dict, source.olddir).survey([LastSeen(Log.at(log_path, name), log_path, 0)])
+    return [file.path for file in sorted(files, key=lambda file: -file.modified)]
 
 
 def _first_record(source: TailedSource, path: str) -> int | None:

@@ -75,7 +75,18 @@ class Tail(Follower):
             for name, track in self._known.tracks.items()
             if track.position.log_path not in waiting and self._is_due(track)
         }
+        self._warn_of_unended()
         self._next_look = start + (1 + _REST) * (time.monotonic() - start)
+
+    def _warn_of_unended(self) -> None:
+        for name, track in self._known.tracks.items():
+            if track.unended and not track.warned_of_end and name not in self._due:
+                track.warned_of_end = time.monotonic() > track.changed_at + LINGER
+                if track.warned_of_end:
+                    self._known.warnings.append(
+                        f"{track.position.path}, line {track.position.lines + 1:,}, is not read "
+                        "yet: it waits for its line end, or for a closing quote."
+                    )
 
     def _is_due(self, track: FileTrack) -> bool:
         if track.position.is_skipped:
@@ -147,9 +158,10 @@ class Tail(Follower):
                     state="reading", modified=stored.modified, stored_size=-1
                 )
                 self._known.pieces.append(TrackRecords(name, track.position, progress.batches))
-                self._known.gaps += filter(None, [progress.gap])
+                self._known.gaps += progress.gaps
                 if track.position.offset < content.size:
                     return
+            track.unended = track.position.offset < content.size and not track.position.is_empty
         self._caught_up(name, track)
         if is_over and (self._source.endless or stored.compression):
             self._end(name, track, stored, damage)

@@ -35,6 +35,8 @@ class FilePosition(NamedTuple):
     stored_size: int = -1
     cut: bool = False
     """Whether a line without an end was delivered at `offset`."""
+    column: str = ""
+    """In CSV, the first name in the header that the log's latest rows were read with."""
 
     @property
     def log(self) -> Log:
@@ -73,6 +75,9 @@ class FileTrack:
     is_compressed: bool = False
     exhausted: bool = False
     """Whether it had no whole record to give, and has not changed since."""
+    unended: bool = False
+    """Whether it ended within a record when it was last read."""
+    warned_of_end: bool = False
     changed_at: float = 0.0
     text: TextFile | None = None
     unpacked: Content | None = None
