@@ -5,6 +5,7 @@ import lzma
 import os
 import pickle
 import random
+import resource
 import shutil
 import signal
 import subprocess
@@ -572,6 +573,22 @@ def test_many_files_take_few_looks_and_few_descriptors(folder, monkeypatch):
     assert reader.records == list(map(str, range(600)))
     assert len(looks) <= 2
     assert len(os.listdir("/dev/fd")) <= before + known.OPEN_FILES
+
+
+@pytest.mark.parametrize("name", ["{:04}.txt", "app.log.{}"])
+def test_more_new_files_than_descriptors(folder, name):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    room = len(os.listdir("/dev/fd")) + known.OPEN_FILES + 50
+    for number in range(2 * room):
+        add(folder / (name.format(number) if number else "app.log"), f"{number}\n")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (room, limits[1]))
+    try:
+        reader = Reader(folder)
+        while len(reader.records) < 2 * room:
+            reader.poll(100)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert sorted(map(int, reader.records)) == list(range(2 * room))
 
 
 def test_rotated_files_do_not_hold_the_watermark(folder, tmp_path, no_linger):

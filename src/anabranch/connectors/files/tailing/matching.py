@@ -11,7 +11,12 @@ import os
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from anabranch.base.errors import MissingExtraError
+from anabranch.connectors.files.tailing.comparing import (
+    Contents,
+    open_if_readable,
+    still_open,
+    was_born_apart,
+)
 from anabranch.connectors.files.tailing.content import Content
 from anabranch.connectors.files.tailing.names import age_order, uncompressed_name
 from anabranch.connectors.files.tailing.survey import Log, SeenFile
@@ -40,8 +45,8 @@ def same_file(track: FileTrack, candidates: Iterable[SeenFile]) -> Placement | N
             return Placement(file, position.moved_to(file, None))
         if position.state == "copy" and not file.rotated:
             continue  # it has changed, so it may be a copy no longer
-        content = _open_if_readable(file)
-        if content is None or _was_born_apart(position, content):
+        content = open_if_readable(file)
+        if content is None or was_born_apart(position, content):
             continue
         if not content.head if position.is_empty else position.fits(content):
             return Placement(file, position.moved_to(file, content))
@@ -68,7 +73,7 @@ class LogMatch:
         self.gaps: list[str] = []
         self.warnings: list[str] = []
         self._stayed = set(placed)
-        self._opened: dict[SeenFile, Content | None] = {}
+        self._contents = Contents()
         taken = {placement.file for placement in placed.values()}
         free = [file for file in files if file not in taken]
         self._current = next((file for file in free if not file.rotated), None)
@@ -81,6 +86,7 @@ class LogMatch:
         self._find_copies()
         self._settle_missing()
         self._add_new_files()
+        del self._contents  # closes the files: one look may have a match for each of 100,000 logs
 
     @property
     def is_empty(self) -> bool:
@@ -92,7 +98,7 @@ class LogMatch:
         if {file[:3] for file in files} != {file[:3] for file in self.files}:
             return False
         for file, position in (*self.placed.values(), *self.new):
-            content = _open_if_readable(file) if uncompressed_name(file.path) == file.path else None
+            content = open_if_readable(file) if uncompressed_name(file.path) == file.path else None
             if content and not position.fits(content):
                 return False
         return True
@@ -113,7 +119,11 @@ class LogMatch:
         for name, (file, _) in list(self.placed.items()):
             position = self._tracks[name].position  # as it was before this look
             for copy in () if file.rotated or position.is_empty else self._free:
-                if copy.numbered and self._fits(copy, position) and not self._contains(file, copy):
+                if (
+                    copy.numbered
+                    and self._contents.fits(copy, position)
+                    and not self._contents.contains(file, copy)
+                ):
                     self._stayed.remove(name)
                     self._current = file
                     self._move(name, copy, position)
@@ -131,11 +141,9 @@ class LogMatch:
                 if position.is_skipped and not (position.offset or same_time):
                     continue
                 known = [] if position.is_skipped else self._known_copies()
-                if (
-                    self._current
-                    and self._current.path == uncompressed_name(position.path) != position.path
-                ):
-                    known = [self._current]  # it may have been unpacked
+                unpacked = uncompressed_name(position.path)
+                if self._current and self._current.path == unpacked != position.path:
+                    known = [self._current]
                 for file in (*known, *self._free):
                     if (not same_time or file.modified == position.modified) and self._take_copy(
                         name, track, file
@@ -143,21 +151,21 @@ class LogMatch:
                         break
 
     def _take_copy(self, name: Hashable, track: FileTrack, file: SeenFile) -> bool:
-        held, copy = _still_open(track), self._open(file)
+        held, copy = still_open(track), self._contents.open(file)
         if held and copy and copy.head and held.contains(copy):
             # Read on in the open file, which a writer may still have too.
             self.detached.append(name)
             if file in self._free:
                 self._add(file, "copy")
             return True
-        if not track.position.is_empty and self._fits(file, track.position):
+        if not track.position.is_empty and self._contents.fits(file, track.position):
             self._move(name, file, track.position)
             return True
         return False
 
     def _settle_missing(self) -> None:
         for name, track in self._missing():
-            position, held = track.position, _still_open(track)
+            position, held = track.position, still_open(track)
             if position.is_empty:
                 self._settle_empty(name, track, held)
             elif position.is_skipped:
@@ -174,9 +182,13 @@ class LogMatch:
     def _take_replacement(self, name: Hashable, track: FileTrack, held: Content | None) -> bool:
         """The log was replaced by a longer copy of itself, as rsync and editors do."""
         file, position = self._current, track.position
-        if file is None or (track.found and track.found.rotated) or not self._fits(file, position):
+        if (
+            file is None
+            or (track.found and track.found.rotated)
+            or not self._contents.fits(file, position)
+        ):
             return False
-        content = self._opened[file]
+        content = self._contents.open(file)
         if content is None or (held and not content.contains(held)):
             return False
         if position.offset and content.size == position.offset:
@@ -190,7 +202,7 @@ class LogMatch:
     def _take_shorter_copy(self, name: Hashable, position: FilePosition) -> bool:
         """With copytruncate, we may have read lines that were written after the copy was made."""
         for file in (*self._known_copies(), *self._free):
-            copy = self._open(file)
+            copy = self._contents.open(file)
             if copy is None or not copy.head or not position.head.startswith(copy.head):
                 continue
             is_near = abs(file.modified - position.modified) < _COPYING_TIME
@@ -238,7 +250,7 @@ class LogMatch:
         """Rotated files are deleted oldest first. So none is missing if an older one is left."""
         others = [track for track in self._tracks.values() if track.position is not empty]
         newer = [file for file in self._free if file.modified >= empty.modified]
-        itself = [file for file in self.files if self._is_same_inode(file, empty)]
+        itself = [file for file in self.files if self._contents.is_same_inode(file, empty)]
         if any(file.rotated for file in itself) or (self.placed and newer):
             return False
         return (bool(others) or len(newer) > 1) if newer else not itself
@@ -249,7 +261,7 @@ class LogMatch:
         current = None
         if file := self._current:
             archive = self._known_archive_of(file)
-            is_copy = archive and file.size and self._contains(archive, file)
+            is_copy = archive and file.size and self._contents.contains(archive, file)
             current = self._placement(file, "copy" if is_copy else "reading")
         for file in self._free[:]:
             if (state := self._state_of_new(file, current)) is not None:
@@ -261,7 +273,7 @@ class LogMatch:
         """Say what a rotated file is, or give None to leave it for a later look."""
         if not (file.numbered or file.listed):
             return None
-        content = self._open(file)
+        content = self._contents.open(file)
         if not file.listed and self._is_old(file, content):
             return "old" if file.size else None
         is_archive = uncompressed_name(file.path) != file.path
@@ -279,7 +291,11 @@ class LogMatch:
             self.warnings.append(f"{file.path} is not read: {self._log.path} was not rotated.")
             return "old"
         for other, position in (*self.placed.values(), *self.new):
-            if position.state == "reading" and other.rotated and self._overlap(other, file):
+            if (
+                position.state == "reading"
+                and other.rotated
+                and self._contents.overlap(other, file)
+            ):
                 self.warnings.append(
                     f"{file.path} begins as {other.path} does. Both are read, so if one is a "
                     "copy of the other, lines are repeated."
@@ -308,7 +324,7 @@ class LogMatch:
         kept = next((p for p in self.placed.values() if not p.file.rotated), None)
         if (log := kept or current) is None or log.position.born > file.modified:
             return False
-        return self._contains(log.file, file)
+        return self._contents.contains(log.file, file)
 
     def _has_rotated(self) -> bool:
         """Or could it have? A file that only has a rotated name is otherwise none of ours."""
@@ -323,7 +339,7 @@ class LogMatch:
         paths = {uncompressed_name(file.path), f"{self._log.target}.tmp" * file.numbered}
         originals = [other for other in self.files if other.path in paths and other != file]
         for other in filter(None, [*originals, self._known_archive_of(file)]):
-            original, copy = self._open(other), self._open(file)
+            original, copy = self._contents.open(other), self._contents.open(file)
             if original and copy and original.head.startswith(copy.head):
                 return True
         return False
@@ -332,15 +348,14 @@ class LogMatch:
         known = (other for other, _ in self.placed.values() if other != file)
         return next((other for other in known if uncompressed_name(other.path) == file.path), None)
 
-    # Changes, and questions about files
+    # Changes
 
     def _add(self, file: SeenFile, state: FileState) -> None:
         self._free.remove(file)
         self.new.append(self._placement(file, state))
 
     def _placement(self, file: SeenFile, state: FileState) -> Placement:
-        content = self._open(file) if file.rotated else self._opened.get(file) or Content.of(file)
-        self._opened[file] = content
+        content = self._contents.open(file) if file.rotated else self._contents.require(file)
         position = FilePosition("", "", 0, file.modified, state=state, stored_size=file.size)
         columns = (track.position.column for track in reversed(self._tracks.values()))
         position = position._replace(column=next(filter(None, columns), ""))
@@ -357,55 +372,8 @@ class LogMatch:
         for other in [other for other, placed in self.placed.items() if placed.file == file]:
             del self.placed[other]  # it was known as a copy
             self.forgotten.append(other)
-        self.placed[name] = Placement(file, position.moved_to(file, self._open(file)))
+        self.placed[name] = Placement(file, position.moved_to(file, self._contents.open(file)))
 
     def _known_copies(self) -> list[SeenFile]:
         copies = [file for file, position in self.placed.values() if position.state == "copy"]
         return sorted(copies, key=lambda file: -file.modified)
-
-    def _open(self, file: SeenFile) -> Content | None:
-        if file not in self._opened:
-            self._opened[file] = _open_if_readable(file)
-        return self._opened[file]
-
-    def _fits(self, file: SeenFile, position: FilePosition) -> bool:
-        content = self._open(file)
-        return content is not None and position.fits(content)
-
-    def _contains(self, file: SeenFile, other: SeenFile) -> bool:
-        whole, part = self._open(file), self._open(other)
-        return whole is not None and part is not None and whole.contains(part)
-
-    def _overlap(self, one: SeenFile, other: SeenFile) -> bool:
-        """Does one repeat the other? A first line alone may be a header, which all files have."""
-        for whole, part in (one, other), (other, one):
-            content = self._open(part)
-            if content and len(content.head.splitlines()) > 1 and self._contains(whole, part):
-                return True
-        return False
-
-    def _is_same_inode(self, file: SeenFile, position: FilePosition) -> bool:
-        content = self._open(file) if file.inode == position.inode else None
-        return content is not None and not _was_born_apart(position, content)
-
-
-def _was_born_apart(position: FilePosition, content: Content) -> bool:
-    return bool(position.born and content.born and position.born != content.born)
-
-
-def _still_open(track: FileTrack) -> Content | None:
-    """Give the track's open file, unless it has been cut or overwritten."""
-    if track.held is None or track.held.compression:
-        return None
-    track.held.refresh()
-    return track.held if track.position.fits(track.held) else None
-
-
-def _open_if_readable(file: SeenFile) -> Content | None:
-    """A rotated file may be for root only, or need an extra. That must not stop the job."""
-    try:
-        return Content.of(file)
-    except (PermissionError, MissingExtraError):
-        if file.listed:
-            raise
-        return None
