@@ -287,3 +287,52 @@ def test_unnamed_steps_outlast_moved_lines(scripts):
     scripts.run(UNNAMED, 3)
     scripts.run("\n\n" + UNNAMED, 4)
     assert (scripts.folder / "out.txt").read_text() == "0: 0\n1: 1\n2: 3\n3: 6\n"
+
+
+def diverting(folder, first, second, limit=None):
+    """Two steps, of which the first fails on 3, 13, ... and the second on 5, 15, ..."""
+
+    def step(stream, digit, path):
+        to = path and ab.divert(sinks.jsonl(folder / f"{path}.jsonl"), limit=limit)
+        return stream.map(lambda n: n + 0 // (n % 10 - digit), on_error=to)
+
+    return lambda stream: step(keyed(step(stream, 3, first), 1), 5, second)
+
+
+def records_in(folder, *paths):
+    return [[entry["record"] for entry in written(folder / f"{path}.jsonl")] for path in paths]
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_divert_may_be_added_before_another(run, tmp_path, limit):
+    with pytest.raises(ZeroDivisionError):
+        run(diverting(tmp_path, None, "b", limit), 10)
+    run(diverting(tmp_path, "a", "b", limit), 10)
+    assert len(run(diverting(tmp_path, "a", "b", limit), 20)) == 16
+    assert records_in(tmp_path, "a", "b") == [[3, 13], [5, 15]]
+
+
+def test_each_divert_keeps_its_count_when_another_is_removed(run, tmp_path):
+    def second_alone(stream):
+        return diverting(tmp_path, None, "b", 2)(stream.filter(lambda n: n % 10 != 3))
+
+    run(diverting(tmp_path, "a", "b", 2), 15)
+    with pytest.raises(ab.UsageError, match=r"node 'divert\w+', with state, and .* none.\nTo del"):
+        run(second_alone, 20)
+    run(second_alone, 20, drop=["diverted", "divertlimit"])
+    assert records_in(tmp_path, "a", "b") == [[3, 13], [5, 15]]
+    with pytest.raises(ab.DivertLimitError):
+        run(second_alone, 30)
+
+
+def test_diverts_may_change_places(run, tmp_path):
+    run(diverting(tmp_path, "a", "b"), 10)
+    run(diverting(tmp_path, "b", "a"), 20)
+    assert records_in(tmp_path, "a", "b") == [[3, 15], [5, 13]]
+
+
+def test_a_dropped_divert_may_be_replaced(run, tmp_path):
+    run(diverting(tmp_path, "a", "b"), 10)
+    for total in (20, 30):
+        run(diverting(tmp_path, "c", "b"), total, drop=["diverted"])
+    assert records_in(tmp_path, "a", "b", "c") == [[3], [5, 15, 25], [13, 23]]

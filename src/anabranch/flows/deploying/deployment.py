@@ -19,6 +19,7 @@ from anabranch.flows.deploying.identity import strategy_name
 from anabranch.flows.deploying.laying_out import lay_out, read_mode_of
 from anabranch.flows.deploying.matching import check_nodes, must_be_replaced
 from anabranch.flows.deploying.placing import WorkerPlacer
+from anabranch.flows.deploying.side_outputs import with_stored_names
 from anabranch.flows.job import Job, job_vat_name, wait_for
 from anabranch.flows.layout import Layout, NewWorker
 from anabranch.flows.nodes import NodeSpec
@@ -54,6 +55,8 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
         cluster.dependents.pop(vat_of(found), None)  # they may sleep until their code is supplied
     stored: StoredJob = verbs.wait(found.stored()) if found else StoredJob({}, {}, 0, 0)
     old, hosts = stored.layouts, cluster.hosts()
+    dropped = {drop} if isinstance(drop, str) else set(drop)
+    plan = with_stored_names(plan, old, dropped)
     tracks = {
         name: _prepare_source(spec, old.get(name), cluster)
         for name, spec in plan.items()
@@ -65,7 +68,7 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
     for name, spec in plan.items():
         count = spec.strategy.workers or (old[name].count if name in old else len(hosts))
         new[name], new_workers[name] = lay_out(plan, spec, count, placer)
-    check_nodes(plan, new, old, {drop} if isinstance(drop, str) else set(drop))
+    check_nodes(plan, new, old, dropped)
     replaced = [n for n in plan if n in old and must_be_replaced(plan[n], new[n], old[n])]
     draining = [name for name in replaced if old[name].workers]
     as_before = {name: _with_old_strategy(plan[name], old[name]) for name in draining}

@@ -21,16 +21,22 @@ from anabranch.flows.strategy import Strategy
 from anabranch.shipping.bindings import is_empty
 from anabranch.shipping.hints import signature_of
 
+_LABEL = "the label"
+
 
 def identity_of(plan: NodePlan, spec: NodeSpec) -> NodeIdentity:
     code: Settings = {}
     if not spec.named:  # otherwise its name says which it is
         code = {name: _describe(value) for name, value in _given(spec.operation).items()}
-        code["the label"] = fingerprint(spec.label)
+        code[_LABEL] = fingerprint(spec.label)
         code["the nodes before"] = fingerprint(_lasting_before(plan, spec.name))
         code["the functions"] = _describe(spec.functions)
     parts = list(map(_describe, spec.state_parts))
     return NodeIdentity(code, parts, options_of(spec.strategy), has(spec.operation, "key"))
+
+
+def has_label_of(spec: NodeSpec, old: NodeIdentity) -> bool:
+    return old.code.get(_LABEL) == fingerprint(spec.label)
 
 
 def options_of(strategy: Strategy) -> Settings:

@@ -3,6 +3,7 @@
 from anabranch.base.errors import UsageError
 from anabranch.flows.deploying import format_1
 from anabranch.flows.deploying.identity import same_settings
+from anabranch.flows.deploying.side_outputs import is_side_output
 from anabranch.flows.layout import Layout
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.plan import NodePlan
@@ -19,14 +20,16 @@ def check_nodes(plan: NodePlan, new: Layouts, old: Layouts, drop: set[str]) -> N
             _check_state(plan[name], new[name], layout)
         elif name not in plan and name not in drop:
             _check_gone(name, layout, [plan[n] for n in plan if n not in old], new)
-    for kind in dict.fromkeys(layout.kind for layout in new.values()):
+    for kind in dict.fromkeys(x.kind for x in new.values() if not is_side_output(x)):
         _check_unnamed(plan, _unnamed(new, kind), _unnamed(old, kind))
 
 
 def _check_gone(name: str, old: Layout, added: list[NodeSpec], new: Layouts) -> None:
     """A `skip` or `limit` without a worker may go, unless it seems only to have a new name."""
-    if old.lasting:
-        others = [spec for spec in added if new[spec.name].lasting]
+    if is_side_output(old):
+        others = []
+    elif old.lasting:
+        others = [spec for spec in added if new[spec.name].lasting and not is_side_output(spec)]
     elif old.counted_by or (old.identity is None and old.kind == "skip"):
         others = [spec for spec in added if spec.counted_by and spec.kind == old.kind]
     else:
