@@ -50,6 +50,8 @@ Undo                              vats.core.outcomes:Undo                       
 # Vats
 Ref                               vats.references:Ref                                             vats.references:Ref
 make_ref                          vats.references:_ref                                            vats.references:_ref
+stored_enum_member                base.stored:find_member
+stored_enum_flags                 base.stored:join_flags
 Method                            vats.references:Method                                          vats.references:Method
 make_exception                    vats.scope:_exception                                           vats.scope:_exception
 heap_container                    vats.core.heap:_container                                       vats.core.heap:_container

@@ -1,9 +1,13 @@
 """Code comes from the running program: scripts, edits, migrations, renames and notebooks."""
 
+import enum
+import pickle
 import shutil
 import textwrap
 
 import pytest
+
+from anabranch.base import stored
 
 PRELUDE = "import sys, time\nimport anabranch as ab\n"
 
@@ -272,3 +276,31 @@ def test_the_store_holds_no_code(program, scripts):
     stored = b"".join(path.read_bytes() for path in (scripts.folder / "state").iterdir())
     assert b"Secretive" in stored
     assert b"a literal" not in stored
+
+
+@pytest.mark.slow
+def test_stored_members_of_an_enum_keep_their_names(program):
+    code = """
+        import enum
+        State = enum.Enum("State", "{}")
+        Right = enum.Flag("Right", "{}")
+        Unit = enum.Enum("Unit", dict({}="kg"))
+        class Order:
+            def __init__(self):
+                self.now, self.unit = State.PAID, Unit("kg")
+                self.rights = ab.Dict({{State.PAID: Right.READ | Right.WRITE}})
+            def show(self): return f"{{self.now}} {{self.unit}} {{self.rights[self.now]}}"
+    """
+    body = 'print(ab.wait(cluster.spawn(Order, name="order").show(), 20))'
+    first = program(code.format("NEW PAID", "READ WRITE", "KG"), body)
+    assert first == ["State.PAID Unit.KG Right.READ|WRITE"]
+    edited = program(code.format("NEW HELD PAID", "OWN READ WRITE", "KILO"), body)
+    assert edited == ["State.PAID Unit.KILO Right.READ|WRITE"]
+
+
+def test_a_member_that_is_gone_does_not_become_another(monkeypatch):
+    monkeypatch.setitem(globals(), "State", enum.Enum("State", "NEW HELD PAID"))
+    data = stored.dumps(globals()["State"].HELD)
+    monkeypatch.setitem(globals(), "State", enum.Enum("State", "NEW PAID"))
+    with pytest.raises(stored.MissingCode, match=r"State\.HELD, which this code lacks"):
+        pickle.loads(data)

@@ -7,8 +7,10 @@ these names, and installs it here. Users' classes keep pickle's own names.
 Pickles refer to `find` by its module and name, so that one function can never move.
 """
 
+import enum
 import functools
 import io
+import operator
 import pickle
 import pkgutil
 import re
@@ -46,6 +48,7 @@ def install(
     table: Iterable[StoredName], old_fields: Mapping[str, Mapping[str, str | None]]
 ) -> None:
     for row in table:
+        assert names.get(row.name, row) == row, f"two rows have the stored name {row.name}"
         names[row.name], _by_path[row.path] = row, row.name
         _modules.add(row.path.partition(":")[0])
     _old_fields.update(old_fields)
@@ -86,6 +89,38 @@ def reduce(thing: Any) -> Any:
 def spellings(name: str) -> tuple[str, str]:
     """Give the two texts by which a store's `class` column may name a class."""
     return name, names[name].format_1 or name
+
+
+# Pickle stores the member of an enum by its value. With `auto()`, a new member renumbers those
+# after it, and stored members would turn into others. So we store their names.
+
+
+def reduce_member(member: enum.Enum) -> Any:
+    cls, value = type(member), member.value
+    if cls.__reduce_ex__ is not enum.Enum.__reduce_ex__:  # the class has chosen its own way
+        return NotImplemented
+    if cls.__members__.get(member.name) is member:
+        return find_member, (cls, member.name, value if type(value) is str else None)
+    if isinstance(member, enum.Flag) and value and sum(flag.value for flag in member) == value:
+        return join_flags, tuple(member)
+    return NotImplemented
+
+
+def find_member(cls: type[enum.Enum], name: str, text: str | None) -> enum.Enum:
+    """A member whose value is text is also found under a new name."""
+    if name in cls.__members__:
+        return cls[name]
+    for member in cls:
+        if text is not None and member.value == text:
+            return member
+    raise MissingCode(
+        f"The store holds {cls.__qualname__}.{name}, which this code lacks. Put it back, or if it "
+        f"has a new name, add an alias: {name} = NEW_NAME."
+    )
+
+
+def join_flags(*flags: enum.Flag) -> enum.Flag:
+    return functools.reduce(operator.or_, flags)
 
 
 # Callbacks
@@ -130,7 +165,9 @@ class HasOldFields:
 
 class _NamingPickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
-        return reduce(thing) if isinstance(thing, PICKLED_BY_NAME) else NotImplemented
+        if isinstance(thing, PICKLED_BY_NAME):
+            return reduce(thing)
+        return reduce_member(thing) if isinstance(thing, enum.Enum) else NotImplemented
 
 
 def dumps(value: object) -> bytes:

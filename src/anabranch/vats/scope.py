@@ -4,6 +4,7 @@ Values are pickled by the standard pickler, which holds classes and functions by
 keeps code out of the store.
 """
 
+import enum
 import io
 import pickle
 import threading
@@ -39,7 +40,7 @@ class Pickler(pickle.Pickler):
             return (local_class_reductions and local_class_reductions.get(thing)) or stored.reduce(
                 thing
             )
-        return NotImplemented
+        return stored.reduce_member(thing) if isinstance(thing, enum.Enum) else NotImplemented
 
 
 def _exception(cls: Any, args: tuple[Any, ...]) -> Any:

@@ -4,6 +4,7 @@ Wherever a container, a promise or a numbered object occurs, it is pickled as it
 one object again after a restart.
 """
 
+import enum
 import io
 import pickle
 import types
@@ -21,7 +22,7 @@ from anabranch.vats.references import Promise, caller_of, promise_id
 from anabranch.vats.scope import Pickler, thread
 
 ROOT = 0
-_SPECIAL = (BaseException, *stored.PICKLED_BY_NAME)
+_SPECIAL = (BaseException, enum.Enum, *stored.PICKLED_BY_NAME)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 
 
