@@ -1,5 +1,6 @@
 """A real Kafka broker, as a source and as a sink, and with PostgreSQL behind it."""
 
+import enum
 import logging
 import random
 import sys
@@ -281,3 +282,9 @@ def test_the_page_on_connectors(kafka, postgres, scripts):
         {"BROKERS": kafka.brokers, "POSTGRES_URL": postgres.url},
     )
     assert scripts.run("\n".join(blocks(page, "python")), env=env) == "".join(blocks(page, "text"))
+
+
+def test_a_key_that_is_text_is_written_as_that_text():
+    currency = enum.Enum("Currency", {"EUR": "eur"}, type=str)
+    sink = sinks.kafka("t", brokers="127.0.0.1:1", key=lambda record: currency.EUR)
+    assert sink.encoder(None).encode([1]) == [(b"eur", b"1")]

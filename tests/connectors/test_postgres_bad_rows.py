@@ -3,7 +3,9 @@
 import datetime
 import decimal
 import random
+import time
 
+import pandas
 import pytest
 from live_jobs import kill_a_host, written
 from servers import eventually
@@ -31,6 +33,10 @@ UNFIT = [
     ("int[]", [[1.5]]),
     ("float8", 2**53 + 1),
     ("date", NOON),
+    ("date", "2026-01-02T00:30"),
+    ("timestamp", "2026-01-02T12:00:00+05:30"),
+    ("timestamp[]", ["2026-01-02 12:00:00.5 -00:30"]),
+    ("time", "2026-01-02 12:00"),
     ("time", NOON),
     ("time", datetime.timedelta(hours=25)),
     ("time", datetime.time(1, tzinfo=datetime.UTC)),
@@ -48,6 +54,12 @@ KEPT = [
     ("int[]", [[1], [None]], [[1], [None]]),
     ("text[]", [], []),
     ("text", 7, "7"),
+    ("date", "2026-01-02T00:00:00.000+05:00", NOON.date()),
+    ("timestamp", "2026-01-02T12:00:00+00:00", NOON),
+    ("timestamp", pandas.NaT, None),
+    ("timestamp[]", [NOON, pandas.NaT], [NOON, None]),
+    ("int", pandas.NA, None),
+    ("jsonb", {"a": pandas.NaT}, {"a": None}),
 ]
 TABLE = """id int PRIMARY KEY, n int CHECK (n >= 0), s varchar(3), day date, j jsonb, q tsquery,
     parent int REFERENCES parents DEFERRABLE INITIALLY DEFERRED,
@@ -224,3 +236,41 @@ def test_a_live_writer_follows_an_altered_table(postgres, monkeypatch):
             postgres.run(f"ALTER TABLE {table} ALTER id TYPE float8, ADD j jsonb")
     appender.close()
     assert postgres.run(f"SELECT * FROM {table}") == [(1, None), (2, "new"), (2.5, None)]
+
+
+@pytest.mark.slow
+def test_a_column_may_be_widened_under_a_running_job(postgres, tmp_path):
+    table, path = postgres.table("id int, s varchar(2)"), tmp_path / "in.jsonl"
+    path.write_text('{"id": 1, "s": "ab"}\n{"id": 2, "s": "abc"}\n')
+    sink = sinks.postgres(postgres.url, table, on_error=ab.divert(sinks.jsonl(tmp_path / "bad")))
+    with ab.read_jsonl(path, follow=True).with_engine(engine_for("live", tmp_path)).start(sink):
+        eventually(lambda: ids(postgres, table) == [1] and written(tmp_path / "bad"))
+        postgres.run(f"ALTER TABLE {table} ALTER s TYPE varchar(3)")
+        time.sleep(1.1)
+        with path.open("a") as file:
+            file.write('{"id": 3, "s": "abc"}\n')
+        eventually(lambda: ids(postgres, table) == [1, 3])
+    assert diverted(tmp_path / "bad") == [{"id": 2, "s": "abc"}]
+
+
+@pytest.mark.parametrize("diverts", [False, True])
+def test_the_sinks_of_a_batch_job_share_a_transaction(postgres, tmp_path, diverts):
+    def sink(table):
+        bad = ab.divert(sinks.jsonl(tmp_path / "bad", overwrite=True)) if diverts else None
+        url = f"{postgres.url}?options=-clock_timeout%3D5s"
+        return sinks.postgres(url, table, key="id", on_error=bad)
+
+    parents = postgres.table("id int PRIMARY KEY")
+    children = postgres.table(f"id int PRIMARY KEY REFERENCES {parents}")
+    rows = ab.stream([{"id": 1}, {"id": 2}]).with_engine("inline")
+    rows.tee(sink(parents), sink(parents)).write(sink(children))
+    assert ids(postgres, parents) == ids(postgres, children) == [1, 2]
+
+
+def test_a_failed_commit_names_the_outputs_that_were_committed(postgres, tmp_path):
+    table = postgres.table("id int UNIQUE DEFERRABLE INITIALLY DEFERRED")
+    rows = ab.stream([{"id": 1}] * 2).with_engine("inline").tee(sinks.jsonl(tmp_path / "o.jsonl"))
+    with pytest.raises(ab.WriteError) as caught:
+        rows.write(sinks.postgres(postgres.url, table))
+    assert f"already committed: {tmp_path / 'o.jsonl'}." in caught.value.__notes__[-1]
+    assert (written(tmp_path / "o.jsonl"), ids(postgres, table)) == ([{"id": 1}] * 2, [])

@@ -4,6 +4,7 @@ It is not converted, because only the user knows what its index and its missing 
 """
 
 import functools
+import sys
 
 from anabranch.base.errors import UsageError
 
@@ -35,3 +36,9 @@ def refuse_dataframe(records: object) -> type:
             f"Add {_ROWS[name]} to get a dict for each row."
         )
     return kind
+
+
+def is_missing(value: object) -> bool:
+    """Is it one of pandas' marks for a missing value? `NaT` passes for a datetime otherwise."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and (value is pandas.NaT or value is pandas.NA)

@@ -14,6 +14,8 @@ from anabranch.base.system.locations import Reach
 T_contra = TypeVar("T_contra", contravariant=True)
 task_number = ContextVar("task_number", default=0)
 """For a writer: the same in every attempt of a task, and in no other task of its job."""
+shared_by_sinks: ContextVar[dict[Hashable, Any] | None] = ContextVar("shared", default=None)
+"""For `begin`: a dict in which the sinks of one batch job can leave things for each other."""
 
 
 class Writer(PlainMethods, ABC, Generic[T_contra]):

@@ -101,6 +101,12 @@ class PostgresServer:
     def __repr__(self) -> str:
         return "<PostgreSQL>"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PostgresServer) and self._options == other._options
+
+    def __hash__(self) -> int:
+        return hash(self.address)
+
     @property
     def address(self) -> str:
         """Its URL, with no user or password."""

@@ -1,5 +1,6 @@
 """Give an array another type, if that changes none of its values."""
 
+import math
 from typing import Any
 
 from anabranch.base.errors import WriteError
@@ -93,6 +94,8 @@ def _filled(arrays: dict[str, Any], fields: Any, length: int) -> list[Any]:
 def _cast_values(array: Any, kind: Any) -> Any:
     """Arrow's own checks let through 2 as True, and a datetime as its date."""
     source, types = array.type, pa.types
+    if is_text(source) and types.is_floating(kind):
+        return _cast_values(_parsed_floats(array), kind)
     if is_text(source) or is_text(kind):
         return array.cast(kind)
     if types.is_temporal(source) and types.is_temporal(kind):
@@ -108,3 +111,13 @@ def _cast_values(array: Any, kind: Any) -> Any:
     elif not made.cast(source).equals(array):
         raise ValueError("it would change")
     return made
+
+
+def _parsed_floats(texts: Any) -> Any:
+    floats = texts.cast(pa.float64())
+    for text in texts.filter(pc.greater_equal(pc.abs(floats), 2.0**53)).to_pylist():
+        if math.isinf(float(text)) and "inf" not in text.lower():
+            raise ValueError("it is too large")
+        if text.lstrip("+-").isdigit() and int(text) != float(text):
+            raise ValueError("it would change")
+    return floats

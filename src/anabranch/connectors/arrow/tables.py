@@ -96,7 +96,7 @@ class TableBuilder:
                     return BadRecordError(f"{error}\nThe record: {_shown(record)}")
         return BadRecordError(
             f"{misfit}\nThe record: {_shown(record)}\n"
-            "Convert the value in a map step, or pass a schema= that holds it."
+            "Convert the value in a map step, or change its type with schema=."
         )
 
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
+from anabranch.base.dataframes import is_missing
 from anabranch.base.errors import ReadError
 from anabranch.connectors.files.finding import Paths
 from anabranch.connectors.files.lines import LineSource
@@ -112,6 +113,8 @@ def _reason(error: Exception, line: str) -> str:
 
 
 def _plain(value: Any) -> object:
+    if is_missing(value):
+        return None
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal | os.PathLike) or type(value).__name__ == "UUID":
@@ -135,7 +138,7 @@ class JsonlSink(FileSink[object]):
     """Writes each record as one line of JSON, in UTF-8.
 
     Dates, decimals, UUIDs and paths become strings, dataclasses objects, and NumPy values numbers
-    or arrays. NaN and infinity are refused, since JSON has neither.
+    or arrays. pandas' NaT and NA become null. NaN and infinity are refused, since JSON has neither.
     """
 
     suffix = ".jsonl"

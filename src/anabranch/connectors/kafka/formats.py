@@ -31,6 +31,8 @@ def _write_json(value: Any) -> bytes:
 
 
 def _write_text(value: Any) -> bytes:
+    if isinstance(value, str):  # str() of a (str, Enum) would give its class and name
+        return value.encode()
     return value if isinstance(value, bytes) else str(value).encode()
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from anabranch.base.errors import BadRecordError, UnavailableError, UsageError
 from anabranch.base.system.postgres import PostgresServer, TableName, quoted, table_parts
 from anabranch.connectors.numbered import NumberedAppender
-from anabranch.connectors.postgres.values import Column
 from anabranch.connectors.postgres.writing import (
     LEDGER,
     BatchTransaction,
+    KnownColumns,
     PostgresLedger,
     SqlRow,
     sendable_runs,
@@ -83,8 +83,8 @@ class _PostgresAppender(NumberedAppender):
     def __init__(self, sink: PostgresSink) -> None:
         super().__init__(sink)
         self._sink = sink
-        self._table: dict[str, Column] = {}
-        """The columns as last seen, since a turn cannot ask the server."""
+        self._table = KnownColumns()
+        """A turn cannot ask the server."""
 
     def start(self, first: bool) -> None:
         """Say now if the table is missing. If the server is down, the job will wait for it."""
@@ -92,8 +92,18 @@ class _PostgresAppender(NumberedAppender):
             self.connect("check").close()
 
     def rows(self, records: Sequence[Any]) -> list[SqlRow]:
-        """Check the values now, while a step can still mend them. JSON is encoded only once."""
-        table, plain = self._table.copy(), self._sink.rows(records)
+        """Check the values now, while a step can still mend them."""
+        plain = self._sink.rows(records)
+        try:
+            return self._checked(plain)
+        except BadRecordError:
+            if self._sink.on_error is None or self._table.are_recent:
+                raise
+        return plain  # the table may have been altered to take them, which `append` will see
+
+    def _checked(self, plain: list[SqlRow]) -> list[SqlRow]:
+        """JSON is encoded only once, so the rows keep it as text."""
+        table = self._table.copy()
         rows: list[SqlRow] = []
         for names, columns in sendable_runs(self._sink, plain, table):
             run = plain[len(rows) : len(rows) + len(columns[0])]

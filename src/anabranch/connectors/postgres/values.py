@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+from anabranch.base.dataframes import is_missing
 from anabranch.base.system.postgres import library
 from anabranch.connectors.files.jsonl import to_json
 
@@ -36,6 +37,13 @@ _NATURAL = {
 """For a type of column, the values that need no check."""
 _PLAIN = {*_NATURAL.values(), int, str, type(None)}
 _ESCAPED_NUL = re.compile(r"(?<!\\)(\\\\)*\\u0000")
+_OFFSET = "offset from UTC", re.compile(r":\d\d(\.\d+)? ?[+-][0:]*[1-9]")
+_DROPPED = {
+    "date": [("time of day", re.compile(r"\d[T ](?=\d\d?:)[0:.]*[1-9]"))],
+    "time": [("date", re.compile(r"\d{4}-\d\d-\d\d")), _OFFSET],
+    "timestamp": [_OFFSET],
+}
+"""For a type of column, the parts of a text that it would lose."""
 
 
 class Column(NamedTuple):
@@ -73,7 +81,8 @@ def _fit_as_they_are(values: Sequence[Any], kinds: set[type], column: Column) ->
     if kinds == {str}:
         texts = list(filter(None, values))
         is_short = not column.length or max(map(len, texts), default=0) <= column.length
-        return is_short and _is_storable("".join(texts))
+        lines = "\n".join(texts)
+        return is_short and _is_storable(lines) and not _dropped_from_text(lines, column.type)
     if kinds == {int}:
         limit = _INTEGERS.get(column.type) or 2 ** _FLOAT_BITS.get(column.type, 63)
         return bool(max(map(abs, filter(None, values)), default=0) < limit)
@@ -84,6 +93,8 @@ def _fit_as_they_are(values: Sequence[Any], kinds: set[type], column: Column) ->
 
 
 def _converted(value: Any, column: Column) -> Any:
+    if is_missing(value):
+        return None
     if isinstance(value, dict):
         return library().types.json.Jsonb(_json_text(value, "jsonb"), dumps=str)
     if isinstance(value, list):
@@ -111,6 +122,8 @@ def _change(value: Any, column: Column) -> str | None:
             return "PostgreSQL cannot hold text with a NUL or a lone surrogate"
         if column.length and len(value) > column.length:
             return f"the text is too long for varchar({column.length})"
+        if part := _dropped_from_text(value, kind):
+            return f"its {part} would be dropped, since the column is a {kind}"
     elif isinstance(value, numbers.Real | decimal.Decimal):
         number: Any = value
         if limit := _INTEGERS.get(kind):
@@ -132,6 +145,11 @@ def _change(value: Any, column: Column) -> str | None:
     elif isinstance(value, bytes | bytearray | memoryview) and kind in _TEXTS:
         return "bytes would be written as hexadecimal text"
     return None
+
+
+def _dropped_from_text(text: str, kind: str) -> str | None:
+    """The server parses a whole timestamp, and keeps only what the column has room for."""
+    return next((part for part, found in _DROPPED.get(kind, ()) if found.search(text)), None)
 
 
 def _json_text(value: Any, kind: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Protocol
@@ -19,7 +20,7 @@ from anabranch.base.system.postgres import (
 from anabranch.connectors.numbered import comes_next
 from anabranch.connectors.postgres.session import Session
 from anabranch.connectors.postgres.values import UNFIT, Column, sendable
-from anabranch.connectors.sink import Divert
+from anabranch.connectors.sink import Divert, shared_by_sinks
 
 LEDGER = "anabranch_batches"
 SqlRow = tuple[Any, ...]
@@ -100,12 +101,22 @@ def _is_rows_fault(error: Any) -> bool:
     )
 
 
-class _TableWriter:
-    _look_again_at = 0.0
+class KnownColumns(dict[str, Column]):
+    """A table's columns, as they were last seen."""
 
-    def __init__(self, sink: Target, columns: dict[str, Column] | None = None) -> None:
+    seen_at = 0.0
+
+    @property
+    def are_recent(self) -> bool:
+        return abs(time.time() - self.seen_at) < _LOOK_EVERY
+
+
+class _TableWriter:
+    _schema = ""
+
+    def __init__(self, sink: Target, columns: KnownColumns) -> None:
         """`columns` is kept up to date with the table's."""
-        self._sink, self._columns = sink, {} if columns is None else columns
+        self._sink, self._columns = sink, columns
         with self._naming_errors(), contextlib.ExitStack() as on_error:
             self._session = Session(sink.server, prepare=True)
             on_error.callback(self.close)
@@ -142,11 +153,10 @@ class _TableWriter:
     def _begin(self, *statements: str) -> None:
         settings = ("SET LOCAL array_nulls = on", durable_commits(local=True))
         self._session.begin("READ COMMITTED", *settings, *statements)
-        if time.monotonic() >= self._look_again_at:
+        if not (self._schema and self._columns.are_recent):
             self._look_at_table()
 
     def _look_at_table(self) -> None:
-        self._look_again_at = time.monotonic() + _LOOK_EVERY
         table = quoted(*self._sink.table) % ()
         if not (found := self._execute(_COLUMNS, table).fetchall()):
             raise WriteError(
@@ -155,6 +165,7 @@ class _TableWriter:
             )
         self._schema = found[0][0]
         self._columns.update({name: Column(*details) for _, name, *details in found})
+        self._columns.seen_at = time.time()
 
     def _insert(self, rows: list[SqlRow]) -> None:
         sink, cursor = self._sink, self._session.connection.cursor()
@@ -171,18 +182,37 @@ class _TableWriter:
             cursor.executemany(statement, zip(*columns, strict=True))
 
 
-class BatchTransaction(_TableWriter):
-    """Implements `Transaction`. It begins with the first rows."""
+@dataclass
+class _SharedTransaction:
+    session: Session
+    has_begun: bool = False
 
-    _has_begun = False
+
+class BatchTransaction(_TableWriter):
+    """Implements `Transaction`. It begins with the first rows.
+
+    A job's sinks with one connection string share it, or one could wait for the other's locks.
+    """
+
+    def __init__(self, sink: Target) -> None:
+        super().__init__(sink, KnownColumns())
+        self._has_written = False
+        self._shared = own = _SharedTransaction(self._session)
+        if (by_server := shared_by_sinks.get()) is not None:
+            self._shared = by_server.setdefault(sink.server, own)
+        if self._shared is not own:
+            self.close()
+            self._session = self._shared.session
 
     def write(self, records: Sequence[Any]) -> None:
         rows, diverts = self._sink.rows(records), self._sink.on_error is not None
         with self._naming_errors():
-            if not self._has_begun:
-                # At the commit, it would be too late to divert a row.
-                self._begin(*["SET CONSTRAINTS ALL IMMEDIATE"] * diverts)
-                self._has_begun = True
+            if not self._shared.has_begun:
+                self._begin()
+                self._shared.has_begun = True
+            if diverts and not self._has_written:  # at the commit, it is too late to divert a row
+                self._execute("SET CONSTRAINTS ALL IMMEDIATE")
+            self._has_written = True
             savepoint = self._session.connection.transaction if diverts else contextlib.nullcontext
             advice = "" if diverts else "\nMend it, or give the sink on_error=ab.divert(...)."
             with savepoint(), self._blaming_rows(advice):
@@ -196,7 +226,7 @@ class BatchTransaction(_TableWriter):
 class PostgresLedger(_TableWriter):
     """Implements `Ledger`. It can be used again after it has refused a row."""
 
-    def __init__(self, sink: Target, name: str, columns: dict[str, Column]) -> None:
+    def __init__(self, sink: Target, name: str, columns: KnownColumns) -> None:
         self._name = name
         super().__init__(sink, columns)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from anabranch.base.errors import UsageError
 from anabranch.connectors.diverting import diverted_entry, too_many_diverted
-from anabranch.connectors.sink import Sink, divert_of
+from anabranch.connectors.sink import Sink, divert_of, shared_by_sinks
 from anabranch.streams.plan import Divert
 from anabranch.streams.sink_output import SinkOutput
 
@@ -18,6 +18,7 @@ class Diversions:
         self._diverts: dict[str, Divert] = {}
         self._stack = stack
         self._outputs: dict[Hashable, SinkOutput] = {}
+        self._shared: dict[Hashable, Any] = {}
         self._counts: Counter[str] = Counter()
         for divert in diverts:
             self._open(divert)
@@ -38,7 +39,11 @@ class Diversions:
                 "Give each a path of its own."
             )
         reject = partial(self._reject, sink, on_error) if on_error else None
-        return SinkOutput(sink, self._stack, reject)
+        earlier = shared_by_sinks.set(self._shared)
+        try:
+            return SinkOutput(sink, self._stack, reject)
+        finally:
+            shared_by_sinks.reset(earlier)
 
     def _reject(self, sink: Sink[Any], to: Divert, record: Any, error: Exception) -> None:
         """Divert a record that the client could not write."""
@@ -61,6 +66,15 @@ class Diversions:
                     raise too_many_diverted(divert, entries[0])
                 self._outputs[divert.sink.destination].write(entries)
 
-    def commit(self) -> None:
-        while self._outputs:
-            self._outputs.popitem()[1].commit()
+    def commit(self, last: SinkOutput | None) -> None:
+        """The main output comes last, since it must not appear without the diverted records."""
+        committed: list[str] = []
+        for output in filter(None, [*reversed(self._outputs.values()), last]):
+            try:
+                output.commit()
+            except Exception as error:
+                if committed:
+                    error.add_note(f"These outputs are already committed: {', '.join(committed)}.")
+                raise
+            committed.append(str(output.sink))
+        self._outputs.clear()

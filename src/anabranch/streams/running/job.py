@@ -118,8 +118,8 @@ class BatchJob(StageRunner):
         figures.rows_in, figures.rows_out = rows_in, rows_out
         self._query_reports.append(figures)
 
-    def commit(self) -> None:
-        self._diversions.commit()
+    def commit(self, output: SinkOutput | None = None) -> None:
+        self._diversions.commit(output)
 
     def temporary_folder(self, within: Location | None) -> Location:
         from anabranch.base.system.scratch import Scratch

@@ -107,8 +107,7 @@ def write(plan: Plan, label: Label, sink: Sink[Any]) -> None:
     stages, perform = writing(flow_of(plan), label, check_sink(sink))
     with BatchJob(stages) as job:
         perform(job, output := job.output(sink))
-        job.commit()  # diverted records first: the output must not appear without them
-        output.commit()
+        job.commit(output)
 
 
 def export(plan: Plan, label: Label, engine: Engine, adopt: Callable[[list[Input]], R]) -> R:
