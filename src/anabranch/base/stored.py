@@ -101,8 +101,10 @@ def reduce_member(member: enum.Enum) -> Any:
         return NotImplemented
     if cls.__members__.get(member.name) is member:
         return find_member, (cls, member.name, value if type(value) is str else None)
-    if isinstance(member, enum.Flag) and value and sum(flag.value for flag in member) == value:
-        return join_flags, tuple(member)
+    if isinstance(member, enum.Flag) and value:
+        flags = [flag for flag in type(member) if flag in member]  # those of one bit
+        if sum(flag.value for flag in flags) == value:
+            return join_flags, tuple(flags)
     return NotImplemented
 
 

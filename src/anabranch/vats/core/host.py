@@ -29,6 +29,7 @@ from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.outcomes import Undo
 from anabranch.vats.core.records import (
     BLAME_LIMIT,
+    OWN_DEATH,
     Clock,
     Commit,
     Effect,
@@ -41,6 +42,7 @@ from anabranch.vats.core.records import (
 from anabranch.vats.scope import thread
 
 HostOutput = Packet | Effect | Notice
+_CAREFUL_WITH_EFFECTS = 5
 _FAILURES = (Undo, MissingCode, StateError, DamagedStoreError)
 _TIDY_SECONDS = 1.0
 _LONG_GROUP, _LONGEST_GROUP = 0.04, 0.1
@@ -80,6 +82,8 @@ class Host:
         self._crashes = _CrashBlame(incarnation)
         self._careful_until = ticks + (limits.careful_seconds if incarnation.blame else 0)
         self._effects_from = self._careful_until  # so that neither is blamed for the other
+        if incarnation.blame == OWN_DEATH:  # the turn at fault may be the one after some effects
+            self._careful_until += _CAREFUL_WITH_EFFECTS * limits.careful_seconds
         self._recorded: tuple[LaneReceiver | Backlog, bool] | None = None
         for peer in self._senders:
             self.reconnected(peer)
@@ -185,7 +189,8 @@ class Host:
             self.loaded.save(compact=True)
         except _FAILURES:
             self._roll_back()
-            self._careful_until = self._clock.ticks() + self._limits.careful_seconds
+            until = self._clock.ticks() + self._limits.careful_seconds
+            self._careful_until = max(self._careful_until, until)
             self._attend(ticks)
             self._record_step()
         group = context.group
