@@ -61,8 +61,8 @@ from anabranch.streams.reading import (
 )
 from anabranch.streams.running.report import last_report
 from anabranch.streams.stream import Stream
-from anabranch.streams.time.windows import Window, session, sliding, tumbling
 from anabranch.streams.windowed import WindowedStream
+from anabranch.streams.windows import Window, session, sliding, tumbling
 
 if TYPE_CHECKING:
     from anabranch import collectors, engines, operations, sinks, sources, strategies
@@ -78,6 +78,8 @@ if TYPE_CHECKING:
     from anabranch.monitoring.metrics import monitor
     from anabranch.programs.fields import assign_replicas, partial, partitioned, replicas
     from anabranch.programs.graph import Graph, compile
+    from anabranch.shipping.per_worker import per_worker
+    from anabranch.streams.time.process_context import ProcessContext
     from anabranch.vats.authority.farfile import FarFile
     from anabranch.vats.authority.proxies import revocable
     from anabranch.vats.cluster import Cluster
@@ -136,6 +138,7 @@ __all__ = [
     "OutputExistsError",
     "PoisonError",
     "PolledSource",
+    "ProcessContext",
     "Promise",
     "ReadError",
     "Ref",
@@ -187,6 +190,7 @@ __all__ = [
     "operations",
     "partial",
     "partitioned",
+    "per_worker",
     "promise",
     "read",
     "read_coherence",
@@ -230,6 +234,8 @@ _LAZY = {
     "connectors.following": "PolledSource",
     "connectors.kafka.formats": "KafkaMessage",
     "flows.job": "Job",
+    "shipping.per_worker": "per_worker",
+    "streams.time.process_context": "ProcessContext",
     "flows.operation": "DROP Operation",
     "flows.routing": "deal scatter",
     "flows.strategy": "Strategy",

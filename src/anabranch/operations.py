@@ -91,13 +91,14 @@ class Call(Stateless):
         self.method, self.star, self.results = bulk.check_method(method), star, results
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
-        def call(records: list[Any]) -> None:
-            kept = thread.scope.pack(records, "A batch of calls", "records")
-            if len(records) > 1 and len(kept) >= MAX_MESSAGE // 4:
-                raise MessageTooLargeError("The calls and their results need room too.")
-            ctx.then(bulk.call_all(self.method, records, self.star, self.results), kept)
+        send_in_pieces(list(batch), lambda records: ctx.then(*self._call(records)))
 
-        send_in_pieces(list(batch), call)
+    def _call(self, records: list[Any]) -> tuple[Any, bytes]:
+        """Give the promise of the outcomes, and the records as `resume` takes them."""
+        kept = thread.scope.pack(records, "A batch of calls", "records")
+        if len(records) > 1 and len(kept) >= MAX_MESSAGE // 4:
+            raise MessageTooLargeError("The calls and their results need room too.")
+        return bulk.call_all(self.method, records, self.star, self.results), kept
 
     def resume(self, kept: bytes, outcomes: list[bulk.CallOutcome], ctx: Context) -> None:
         records = [] if all(outcome[1] for outcome in outcomes) else thread.scope.loads(kept)

@@ -116,9 +116,11 @@ Batch                             flows.context:Batch                           
 Strategy                          flows.strategy:Strategy                                         flows.strategy:Strategy
 Local                             flows.strategy:Local                                            flows.strategy:Local
 Single                            flows.strategy:Single                                           flows.strategy:Single
-DROP                              flows.operation:DROP                                            flows.operation:DROP
+DROP                              base.drop:DROP                                                  flows.operation:DROP
 Timing                            flows.timing:Timing                                             flows.watermarks:Timing
 TimeReport                        flows.runtime.watermarks:TimeReport                             flows.watermarks:Report
+TimeLinks                         flows.timing:TimeLinks
+StampingNode                      flows.runtime.watermarks:StampingNode
 ReaderTimes                       flows.runtime.watermarks:ReaderTimes                            flows.watermarks:Progress
 Watermarks                        flows.runtime.watermarks:Watermarks                             flows.watermarks:Watermarks
 Layout                            flows.layout:Layout                                             flows.layout:Layout
@@ -146,6 +148,7 @@ WorkerVat                         flows.runtime.worker:WorkerVat                
 WorkerVat.resume                  flows.runtime.worker:WorkerVat.resume                           _resume
 WorkerVat.wake                    flows.runtime.worker:WorkerVat._wake                            _wake
 WorkerVat.fire_timers             flows.runtime.worker:WorkerVat._fire_timers                     _ring
+WorkerVat.report_times            flows.runtime.worker:WorkerVat._report_times
 ReaderVat                         flows.runtime.reader:ReaderVat                                  flows.reader:ReaderVat
 ReaderVat.fetched                 flows.runtime.reader:ReaderVat._fetched                         _fetched
 ReaderVat.rested                  flows.runtime.reader:ReaderVat._rested                          _rested
@@ -181,10 +184,17 @@ ContRand                          strategies.joins:ContRand                     
 RepartitionedOutput               strategies.stateless:RepartitionedOutput                        strategies.stateless:RepartitionedOutput
 
 # Streams and connectors
-Window                            streams.time.windows:Window                                     streams.windows:Window
+Window                            streams.windows:Window                                          streams.windows:Window
 Nothing                           streams.collecting.reductions:Nothing                           streams.reductions:Nothing
+ManyTimers                        streams.time.timers:ManyTimers
 Whole                             flows.gathering:Whole                                           engines.live.whole:Whole
 Counting                          engines.live.counting:Counting
+Queued                            engines.live.calling:Queued
+CallQueue                         engines.live.calling:CallQueue
+CallQueue.answered                engines.live.calling:CallQueue._answered
+CallQueue.failed                  engines.live.calling:CallQueue._failed
+PieceOutcome                      engines.live.calling:PieceOutcome
+await_calls                       engines.live.calling:await_calls
 Mailbox                           engines.live.query:Mailbox                                      engines.live.query:Mailbox
 Place                             connectors.source:Place                                         connectors.source:Place
 SourceBatch                       connectors.source:SourceBatch                                   connectors.source:Batch
@@ -354,7 +364,6 @@ _OLD_MODULES = {
     "streams.program": "streams.tasks.program",
     "streams.reductions": "streams.collecting.reductions",
     "streams.report": "streams.running.report",
-    "streams.windows": "streams.time.windows",
     "web.app": "web.server.app",
     "web.dashboard": "monitoring.dashboard",
     "web.far": "web.client.references",

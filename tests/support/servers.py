@@ -190,3 +190,8 @@ def s3_server(folder):
         system.pipe("data/ready", b".")
         system.rm("data/ready")
         yield environment
+
+
+def patiently(condition):
+    """For work that takes seconds on a busy machine."""
+    return eventually(condition, 60)

@@ -34,7 +34,7 @@ NOT_GENERATED = {
 def generated_calls():
     """Give the calls in the code of some hundreds of pipelines."""
     calls = []
-    for target, count in (("inline", 400), ("simulator", 500), ("workflow", 20)):
+    for target, count in (("inline", 700), ("simulator", 500), ("workflow", 20)):
         for case in itertools.islice(drafts(target, 0), count):
             for step in build(case).steps:
                 code = "stream" * step.code.startswith((".", " ")) + step.code

@@ -33,11 +33,22 @@ def test_live_streams_under_faults_stops_and_edits(runner, part):
 
 
 @pytest.mark.parametrize(
-    "text", ["JoinMatrix", "JoinBiclique", "ContRand", '"outer", within=', "PickySink"]
+    "text",
+    ["JoinMatrix", "JoinBiclique", "ContRand", '"outer", within=', "PickySink", ".map(latest)"],
 )
 def test_live_steps_that_a_few_seeds_would_seldom_reach(runner, text):
     for seed in seeds(1, share=0.02):
         runner.check_case(generate_with("simulator", seed, text))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["inline", "simulator"])
+@pytest.mark.parametrize(
+    "text", ["ring_again", "on_timer=sum_up", "early=", ".running(", ".union(", ".map_async("]
+)
+def test_steps_of_event_time(runner, target, text):
+    for seed in seeds(1, share=0.02):
+        runner.check_case(generate_with(target, seed, text))
 
 
 @pytest.mark.slow

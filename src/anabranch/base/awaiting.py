@@ -12,8 +12,8 @@ UNAWAITED = (types.CoroutineType, types.AsyncGeneratorType)
 """What calling an `async def` gives."""
 
 _WAY_OUT = (
-    "Give a plain function that runs it, such as lambda x: asyncio.run(fetch(x)). To overlap the "
-    "calls, gather a list of them inside map_batches. sinks.function awaits an async function."
+    "Use map_async, which awaits many calls at a time, or sinks.function. Elsewhere, give a plain "
+    "function that runs it, such as lambda x: asyncio.run(fetch(x))."
 )
 
 

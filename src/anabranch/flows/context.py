@@ -72,8 +72,8 @@ class Context(ABC):
         earlier time that was asked for. With `flush`, the end of input brings it that far."""
 
     @abstractmethod
-    def late(self, records: list[Any]) -> None:
-        """Count records as late, and pass them to the port "late", or else to the log."""
+    def late(self, records: list[Any], port: str = "late") -> None:
+        """Count records as late, and pass them to the port if it is linked, or else to the log."""
 
     @abstractmethod
     def stamp(self, times: list[float]) -> list[int]:

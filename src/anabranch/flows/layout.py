@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from anabranch.base.stored import HasOldFields
 from anabranch.flows.context import Worker
-from anabranch.flows.timing import Timing
+from anabranch.flows.timing import TimeLinks, Timing
 
 READER = "reader"
 
@@ -63,6 +63,9 @@ class Layout(HasOldFields):
     tracks: dict[Hashable, int] = field(default_factory=dict)
     """Which reader has each track."""
     counted_by: str | None = None
+    """See `NodeSpec`."""
+    time_links: TimeLinks = TimeLinks()  # noqa: RUF009
+    takes_timed: bool = False
     """See `NodeSpec`."""
     first_format: int = 1
     """The store's format when the node was first deployed."""

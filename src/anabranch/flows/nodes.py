@@ -1,15 +1,15 @@
 """The nodes and links of a workflow, as plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from anabranch.connectors.sink import Appender
 from anabranch.connectors.source import Source
 from anabranch.flows.strategy import Strategy
-from anabranch.flows.timing import Timing
+from anabranch.flows.timing import TimeLinks, Timing
 
-SIDE_PORTS = ("late", "unreadable")
+SIDE_PORTS = ("late", "late right", "unreadable")
 """Outputs that are linked only by name."""
 
 
@@ -33,12 +33,17 @@ class NodeSpec:
     batch_size: int = 0
     unit: int = 1
     """A source's batches are multiples of this, where there are enough records."""
+    least_in_flight: int = 0
+    """For a source: how many records a later step needs at once, however slow it is."""
     after: tuple[str, ...] = ()
     appender: Appender[Any] | None = None
     links: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
     """For each output, the (node, input) that it leads to."""
     timings: dict[str, Timing] = field(default_factory=dict)
-    """For a source or a holding node: the stamping nodes whose watermarks wait for it."""
+    """For a source or a holding node: the stamping nodes that its records reach."""
+    time_from: list[str] = field(default_factory=list)
+    """For a node with watermarks: the nodes that they come from. With none, it is the clock."""
+    time_links: TimeLinks = field(default_factory=TimeLinks)
     in_order: bool = False
     """Whether each of its senders sees a track's records in their order."""
 
@@ -52,6 +57,8 @@ class NodeSpec:
     """The user's functions, where they are not its operation's own arguments."""
     state_parts: Sequence[Any] = ()
     """What each part of its state is for. The parts may be edited, but not change places."""
+    takes_timed: bool = False
+    """Whether the records on their way to it are wrapped with their times."""
     counted_by: str | None = None
     """For `skip` and `limit`: who keeps the count. That cannot change, but the shape may."""
 
@@ -64,3 +71,20 @@ class Link(NamedTuple):
     output: str
     target: str
     input: str
+
+
+NodePlan = dict[str, NodeSpec]
+"""Each node comes after those that lead to it."""
+
+
+def upstream(plan: NodePlan, name: str, without: Container[str] = ()) -> list[str]:
+    """Give the nodes that lead to a node, but not through the inputs in `without`."""
+    return [
+        spec.name
+        for spec in plan.values()
+        if any(
+            target == name and port not in without
+            for links in spec.links.values()
+            for target, port in links
+        )
+    ]

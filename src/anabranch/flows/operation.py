@@ -2,22 +2,10 @@
 
 from typing import Any, ClassVar
 
-from anabranch.base import stored
+from anabranch.base.drop import DROP as DROP
 from anabranch.flows.context import Context
 from anabranch.flows.strategy import Strategy
 from anabranch.flows.timing import Timing
-
-
-class _Drop:
-    def __repr__(self) -> str:
-        return "ab.DROP"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return stored.find, ("anabranch:DROP",)
-
-
-DROP: Any = _Drop()
-"""Return it instead of a key's next state to forget the key."""
 
 
 class Operation:
@@ -43,6 +31,9 @@ class Operation:
     """Its default. Without one it must be stateless, and runs where its records are."""
     timing: Timing | None = None
     """Set in an operation that stamps records with their times, for the nodes right after it."""
+    inherits_time = False
+    """Whether its watermark comes from further up: from the nearest nodes that stamp records, or
+    have a watermark themselves. Its records must then have kept their times on the way."""
     shape: str | None = None
     """What its state means. A job that has state of another shape is refused."""
     holds: bool | None = None

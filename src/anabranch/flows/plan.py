@@ -2,17 +2,18 @@
 
 import graphlib
 import inspect
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from anabranch.base.awaiting import refuse_async_methods
 from anabranch.base.errors import UsageError
 from anabranch.flows.callbacks import has
 from anabranch.flows.nodes import Link, NodeSpec
+from anabranch.flows.nodes import NodePlan as NodePlan
+from anabranch.flows.nodes import upstream as upstream
 from anabranch.flows.strategy import Strategy
+from anabranch.flows.time_links import link_time
 
-NodePlan = dict[str, NodeSpec]
-"""Each node comes after those that lead to it."""
 MAX_DEPTH = 100
 """Nodes without workers call each other within one turn."""
 
@@ -43,25 +44,8 @@ def plan_of(given: dict[str, NodeSpec], links: list[Link]) -> NodePlan:
         if depth[name] > MAX_DEPTH:
             raise UsageError(f"More than {MAX_DEPTH} nodes lead in a row to {specs[name]}.")
     plan = {name: specs[name] for name in depth}
-    _trace_time(plan)
+    link_time(plan)
     return plan
-
-
-def _trace_time(plan: NodePlan) -> None:
-    """Tell each source and holding node which stamping nodes its records reach."""
-    origins: dict[str, set[str]] = {}
-    hops: dict[str, int] = {}
-    for name, spec in plan.items():
-        before, operation = upstream(plan, name, without=spec.tables), spec.operation
-        reaching = {origin for other in before for origin in origins[other]}
-        own_hops = 0 if spec.keeps_order else len(spec.strategy.roles)
-        hops[name] = max(map(hops.__getitem__, before), default=0) + own_hops
-        spec.in_order = hops[name] <= 1
-        for origin in reaching if operation.timing else ():
-            plan[origin].timings[name] = operation.timing
-        holds = has(operation, "on_watermark") or has(operation, "finish")
-        holds = holds if operation.holds is None else operation.holds
-        origins[name] = {name} if spec.source or holds else reaching
 
 
 def awaited_nodes(plan: NodePlan, names: Iterable[str]) -> list[tuple[str, bool]]:
@@ -73,19 +57,6 @@ def awaited_nodes(plan: NodePlan, names: Iterable[str]) -> list[tuple[str, bool]
         endless = source is not None and source.endless is not False
         awaited += before if any(flag for _, flag in before) else [(name, endless)]
     return awaited
-
-
-def upstream(plan: NodePlan, name: str, without: Container[str] = ()) -> list[str]:
-    """Give the nodes that lead to a node, but not through the inputs in `without`."""
-    return [
-        spec.name
-        for spec in plan.values()
-        if any(
-            target == name and port not in without
-            for links in spec.links.values()
-            for target, port in links
-        )
-    ]
 
 
 _OTHER_CALLBACKS = ("initial", "key", "merge", "react_all", "resume", "view")

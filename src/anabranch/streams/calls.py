@@ -48,21 +48,23 @@ class CallSink(Sink[Any]):
 
 def in_client(step: plan.CallStep) -> list[plan.RecordStep]:
     calling = plan.MapBatchesStep(step.label, partial(_call, step), size=4096)
-    return [calling, plan.MapStep(step.label, _result, step.on_error)]
+    return [calling, plan.MapStep(step.label, result_of_call, step.on_error, timed=step.timed)]
 
 
-def _call(step: plan.CallStep, records: list[Any]) -> list[Any]:
+def _call(step: plan.CallStep, batch: list[Any]) -> list[Any]:
     from anabranch.vats import bulk, verbs
 
+    records = [timed[2] for timed in batch] if step.timed else batch
     outcomes = verbs.wait(bulk.call_all(step.method, records, step.star, step.wanted))
-    return [
-        result if succeeded else FailedCall(records[n], bulk.error_of(step.method, result))
+    results = [
+        (n, result if succeeded else FailedCall(records[n], bulk.error_of(step.method, result)))
         for n, succeeded, result in sorted(outcomes, key=lambda outcome: outcome[0])
         if step.wanted or not succeeded
     ]
+    return [(*batch[n][:2], result) if step.timed else result for n, result in results]
 
 
-def _result(result: Any) -> Any:
+def result_of_call(result: Any) -> Any:
     if type(result) is FailedCall:
         raise result.error
     return result

@@ -6,7 +6,7 @@ from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import Sink
 from anabranch.shipping.bindings import freeze
 from anabranch.streams.plan import Function, How, JoinStep, Label, Plan, TimedJoinStep, TimeSpec
-from anabranch.streams.time.windows import Duration, bounds_of
+from anabranch.streams.windows import Duration, bounds_of
 
 
 class JoinOptions(TypedDict, total=False):

@@ -1,14 +1,13 @@
 """`Stream`, the public face of a plan. Steps only describe; terminals run a job and block."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeGuard, TypeVar, Unpack, overload
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from types import NoneType
+from typing import Any, Literal, TypedDict, TypeGuard, TypeVar, Unpack, overload
 
-from anabranch.base.awaiting import is_true
 from anabranch.base.checks import require_count, require_seconds
-from anabranch.base.errors import EmptyError, UsageError
-from anabranch.connectors.dataframes import data_frame
-from anabranch.connectors.discard import DiscardSink
+from anabranch.base.errors import UsageError
+from anabranch.base.usercode import name_of
 from anabranch.connectors.sink import Sink, check_divert, check_sink
 from anabranch.connectors.source import BATCH
 from anabranch.shipping.bindings import freeze
@@ -21,31 +20,33 @@ from anabranch.streams.collecting.collector import (
     check_collector,
     optional,
 )
-from anabranch.streams.collecting.reductions import Nothing, Reduce
-from anabranch.streams.collection_names import check_name
 from anabranch.streams.engine import Chooser, Engine
 from anabranch.streams.joins import JoinOptions, join_step
 from anabranch.streams.plan import Divert, How, Label, Plan, TimeSpec
-from anabranch.streams.planning.planner import flow_of
 from anabranch.streams.planning.tee import Branch
-from anabranch.streams.planning.whole_plans import plan_engine
 from anabranch.streams.registry import check_engine
-from anabranch.streams.running import terminals
-from anabranch.streams.time.windows import Duration, Windows
+from anabranch.streams.runnable import Runnable, with_calls_as_step
+from anabranch.streams.time.process_context import ProcessContext
 from anabranch.streams.windowed import WindowedStream
-
-if TYPE_CHECKING:
-    # For the return type of `persist` only. The engine's catalog makes the collection.
-    from anabranch.streams.collection import Collection
+from anabranch.streams.windows import Duration, Windows
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 K = TypeVar("K")
 R = TypeVar("R")
 S = TypeVar("S")
+MAX_CONCURRENCY = 10_000
 
 
-class Stream(Generic[T]):
+class AsyncOptions(TypedDict, total=False):
+    concurrency: int
+    timeout: Duration | None
+    retries: int
+    on_error: Divert | None
+    name: str | None
+
+
+class Stream(Runnable[T]):
     """An immutable, lazy description of a sequence of records. It can be run any number of times.
 
     Results are those of the plain loop, order included, up to the first shuffle. After one, the
@@ -55,11 +56,8 @@ class Stream(Generic[T]):
     record, if a worker dies.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-
     def __repr__(self) -> str:
-        steps = "".join(f".{step.label.text}" for step in self._plan.steps)
+        steps = "".join(f".{step.label.text}" for step in self._plan.steps if step.label.is_shown)
         return f"<Stream {self._plan.source}{steps}>"
 
     def to_plan(self) -> Plan:
@@ -121,6 +119,120 @@ class Stream(Generic[T]):
         """Call `action(record)` as each record passes."""
         return self._each(plan.PeekStep, "peek", action, on_error)
 
+    @overload
+    def map_async(
+        self, function: Callable[[T], Awaitable[U]], **options: Unpack[AsyncOptions]
+    ) -> "Stream[U]": ...
+    @overload
+    def map_async(
+        self, function: Callable[[T], U], **options: Unpack[AsyncOptions]
+    ) -> "Stream[U]": ...
+    def map_async(
+        self,
+        function: Callable[[T], Any],
+        *,
+        concurrency: int = 16,
+        timeout: Duration | None = None,
+        retries: int = 0,
+        on_error: Divert | None = None,
+        name: str | None = None,
+    ) -> "Stream[Any]":
+        """Like `map`, for an `async def` or a function that blocks, with many calls at a time.
+
+        Results keep the order of their records. A call is made at least once, and its result
+        counts once.
+        """
+        require_count("concurrency", concurrency, 1)
+        require_count("retries", retries, 0)
+        if concurrency > MAX_CONCURRENCY:
+            raise UsageError(
+                f"concurrency can be at most {MAX_CONCURRENCY:,}, not {concurrency:,}."
+            )
+        step = plan.MapAsyncStep(
+            Label.here("map_async", function),
+            freeze(function, "The function given to map_async", awaited=True),
+            int(concurrency),
+            None if timeout is None else require_seconds("timeout", timeout),
+            int(retries),
+            check_divert(on_error),
+            name=name,
+        )
+        return self._then(step)
+
+    # Steps that go by time, or have state
+
+    def with_time(
+        self,
+        time: Callable[[T], Any] | None,
+        *,
+        lateness: Duration = 0,
+        idle: Duration | None = None,
+        late: Sink[T] | None = None,
+        max_ahead: Duration | None = None,
+        on_error: Divert | None = None,
+    ) -> "Stream[T]":
+        """Read each record's time, seconds or a datetime, for all the steps that follow.
+
+        In a live job, a record more than `lateness` behind the newest of its partition goes to
+        `late`, and a partition that has been quiet for `idle` does not hold the watermark back.
+        On every engine, a record more than `max_ahead` after the clock goes to `late`.
+        With None for `time`, the later steps go by the clock again.
+        """
+        clock = TimeSpec.of(time, lateness, idle, late)
+        if time is None:
+            return self._then(plan.ForgetTimeStep(Label.here("with_time")))
+        ahead = None if max_ahead is None else require_seconds("max_ahead", max_ahead)
+        label = Label.here("with_time", time)
+        read, watch = plan.with_time_steps(label, clock, check_divert(on_error), ahead)
+        return self._then(read).with_step(watch)
+
+    def process(
+        self,
+        key: Callable[[T], object],
+        on_record: Callable[[Any, T, ProcessContext], Any],
+        *,
+        on_timer: Callable[[Any, Any, ProcessContext], Any] | None = None,
+        initial: Callable[[], Any] = NoneType,
+        on_error: Divert | None = None,
+        strategy: Any = None,
+        name: str | None = None,
+    ) -> "Stream[Any]":
+        """Run `on_record(state, record, ctx)` and `on_timer(state, tag, ctx)` for each key.
+
+        Each returns the key's next state, or `ab.DROP` to forget the key and its timers. They give
+        output with `ctx.emit`, and set timers with `ctx.at`.
+        """
+        for function in filter(inspect.isgeneratorfunction, (on_record, on_timer)):
+            raise UsageError(f"{name_of(function)} cannot yield. Call ctx.emit(record).")
+        step = plan.ProcessStep(
+            Label.here("process", on_record),
+            freeze(key, "The key"),
+            freeze(on_record, "on_record"),
+            optional(on_timer, "on_timer"),
+            freeze(initial, "initial, a factory such as int,"),
+            check_divert(on_error),
+            strategy=strategy,
+            name=name,
+        )
+        return self._then(step)
+
+    def running(
+        self,
+        key: Callable[[T], K],
+        collector: Collector[T, R],
+        *,
+        every: Duration = 1,
+        strategy: Any = None,
+        name: str | None = None,
+    ) -> "Stream[tuple[K, R]]":
+        """Give (key, result) as it changes: at most once in `every` seconds for each key, and
+        always the last. A batch engine gives only the last."""
+        groups, label = standard.group_by(key, collector), Label.here("running", key)
+        seconds = require_seconds("every", every)
+        return self._then(
+            plan.RunningStep(label, groups, every=seconds, strategy=strategy, name=name)
+        )
+
     def stateful_map(
         self,
         key: Callable[[T], object],
@@ -138,8 +250,8 @@ class Stream(Generic[T]):
     ) -> "Stream[U]":
         """Run `state, output = step(state, record)` over each key's records, from `initial()`.
 
-        With `time`, a key sees its records in the order of their times; the options after it are
-        those of `window`. A key that has had no record for `ttl` starts afresh.
+        If the stream has a time, a key sees its records in that order. `time` and the options
+        after it are as in `window`. A key that has had no record for `ttl` starts afresh.
         """
         return self._each(
             plan.StatefulMapStep,
@@ -163,18 +275,20 @@ class Stream(Generic[T]):
         idle: Duration | None = None,
         late: Sink[T] | None = None,
         on_error: Divert | None = None,
+        early: Duration | None = None,
     ) -> WindowedStream[T]:
-        """Cut the stream by `time(record)`, seconds or a datetime, or else by arrival.
+        """Cut the stream by its time, or if it has none, by arrival.
 
-        In a live job, a record more than `lateness` behind the newest of its partition is late,
-        and goes to `late`. A partition that has been quiet for `idle` holds no window open.
+        `time` reads the time anew, and it and the next three are as in `with_time`. With `early`,
+        a live job also gives a window's result so far, that often.
         """
         if not isinstance(windows, Windows):
             raise UsageError(
                 f"window takes ab.tumbling(60), or a sliding or session, not {windows!r:.60}."
             )
         clock = TimeSpec.of(time, lateness, idle, late)
-        return WindowedStream(self, windows, clock, check_divert(on_error))
+        every = None if early is None else require_seconds("early", early)
+        return WindowedStream(self, windows, clock, check_divert(on_error), every)
 
     def tee(
         self,
@@ -191,7 +305,7 @@ class Stream(Generic[T]):
             raise UsageError("tee takes one or more sinks, and with name=, exactly one.")
         stream = self
         for sink in map(check_sink, sinks):
-            own, into = _with_calls_as_step(branch, sink)
+            own, into = with_calls_as_step(branch, sink)
             stream = stream.with_step(plan.TeeStep(Label.here("tee", sink), into, own, name=name))
         return stream
 
@@ -212,11 +326,26 @@ class Stream(Generic[T]):
         self,
         key: Callable[[T], object] | None = None,
         *,
+        ttl: Duration | None = None,
         strategy: Any = None,
         name: str | None = None,
     ) -> "Stream[T]":
-        """Keep the first of equal records, or of those with equal `key(record)`."""
+        """Keep the first of equal records, or of those with equal `key(record)`.
+
+        A key that has had no record for `ttl` is forgotten, so its next record is kept.
+        """
         label = Label.here("distinct", key)
+        if ttl is not None:
+            marked = plan.StatefulMapStep(
+                label,
+                _unless_seen,
+                key=optional(key, "key") or _itself,
+                initial=bool,
+                ttl=require_seconds("ttl", ttl),
+                strategy=strategy,
+                name=name,
+            )
+            return self._then(marked).with_step(plan.FlatMapStep(label.silent(), _itself))
         return self._then(
             plan.DistinctStep(label, optional(key, "key"), strategy=strategy, name=name)
         )
@@ -240,6 +369,10 @@ class Stream(Generic[T]):
     def concat(self, other: "Stream[U]") -> "Stream[T | U]":
         """Follow these records with those of `other`."""
         return self._then(plan.ConcatStep(Label.here("concat"), plan_of(other)))
+
+    def union(self, other: "Stream[U]") -> "Stream[T | U]":
+        """Give the records of both streams, in no order between them. Both may be endless."""
+        return self._then(plan.ConcatStep(Label.here("union"), plan_of(other), in_turn=False))
 
     def repartition(self, partitions: int) -> "Stream[T]":
         """Cut the stream into this many even partitions, each a task of its own. Order is kept."""
@@ -367,107 +500,13 @@ class Stream(Generic[T]):
             plan.WithEngineStep(Label.here("with_engine", engine), check_engine(engine))
         )
 
-    # Terminals
 
-    def explain(self, collector: Collector[T, Any] | None = None) -> str:
-        """Describe the stages of `to_list()` or `collect(collector)`. It lists the input files."""
-        checked = None if collector is None else check_collector(collector)
-        return terminals.describe(self._plan, Label.here("explain"), checked)
-
-    def collect(self, collector: Collector[T, R]) -> R:
-        label = Label.here("collect", check_collector(collector).name)
-        result: R = terminals.collect(self._plan, label, collector)
-        return result
-
-    def reduce(self, function: Callable[[T, T], T], initial: Any = Nothing) -> T:
-        """Like `functools.reduce`, for an associative function of two records."""
-        reduction = Reduce("reduce", None, freeze(function), initial)
-        result: T = terminals.collect(self._plan, Label.here("reduce", function), reduction)
-        return result
-
-    def count(self) -> int:
-        return self.collect(standard.count())
-
-    def to_list(self) -> list[T]:
-        return terminals.to_list(self._plan, Label.here("to_list"))
-
-    def to_pandas(self, columns: list[str] | None = None) -> Any:
-        """Give a `pandas.DataFrame` with a row for each record."""
-        return data_frame(self.to_list, columns)
-
-    def __iter__(self) -> Iterator[T]:
-        """Give the records as their tasks finish. Leaving the loop stops the job."""
-        return terminals.iterate(self._plan, Label.here("iter"))
-
-    @overload
-    def first(self) -> T: ...
-    @overload
-    def first(self, default: U) -> T | U: ...
-    def first(self, default: Any = Nothing) -> Any:
-        """Give the first record. With none it is `default`, or an `ab.EmptyError`."""
-        found = self.limit(1).to_list()
-        if not found and default is Nothing:
-            raise EmptyError("first needs at least one record.\nPass default= for an empty stream.")
-        return found[0] if found else default
-
-    def any(self, predicate: Callable[[T], object] = bool) -> bool:
-        """Is the predicate true of some record? It stops at the first."""
-        return self._finds("any", predicate, True)
-
-    def all(self, predicate: Callable[[T], object] = bool) -> bool:
-        """Is the predicate true of every record? It stops at the first exception to that."""
-        return not self._finds("all", predicate, False)
-
-    def _finds(self, name: str, predicate: Callable[[T], object], truth: bool) -> bool:
-        label = Label.here(name, predicate)
-        answers = self._then(plan.MapStep(label, partial(_is, truth, freeze(predicate))))
-        return bool(answers.with_step(plan.FilterStep(label, bool)).first(False))
-
-    def for_each(self, action: Callable[[T], object]) -> None:
-        """Call `action(record)` on the workers."""
-        peeked = self._each(plan.PeekStep, "for_each", action, None)
-        if plan_engine(self._plan):
-            peeked.with_step(plan.FilterStep(Label.here("for_each"), _never)).write(DiscardSink())
-        else:
-            peeked.count()
-
-    def write(self, sink: Sink[T]) -> None:
-        """Write the records. A batch job's output appears whole, or not at all."""
-        whole, into = _with_calls_as_step(self._plan, sink)
-        terminals.write(whole, Label.here("write", sink), into)
-
-    def start(
-        self, sink: Sink[T] | None = None, *, name: str | None = None, drop: Iterable[str] = ()
-    ) -> Any:
-        """On the live engine: give the running job. `name` is that of the sink's node, and `drop`
-        names the stored nodes that are gone for good."""
-        if (engine := plan_engine(self._plan)) is None:
-            raise UsageError("start needs .with_engine(engines.Live(...)). A batch job uses write.")
-        return engine.start(*_with_calls_as_step(self._plan, sink), name, drop)
-
-    def persist(self, name: str | None = None, *, overwrite: bool = False) -> "Collection[T]":
-        """Compute the records once and keep them. With a name, they outlive this process."""
-        name = None if name is None else check_name(name)
-        label = Label.here("persist", name)
-        flow = flow_of(self._plan).require_end(label)
-        catalog = flow.engine.catalog(named=name is not None)
-        return catalog.persist(flow, label, name, overwrite)
+def _unless_seen(seen: bool, record: Any) -> tuple[bool, list[Any]]:
+    return True, [] if seen else [record]
 
 
-def _with_calls_as_step(whole: Plan, sink: Any) -> tuple[Plan, Any]:
-    """Give the plan and the sink to run. Calls become a step, to take part in the job's turns."""
-    if isinstance(sink, CallSink):
-        return whole.then(sink.step()), DiscardSink()
-    return whole, sink
-
-
-def _never(record: object) -> bool:
-    return False
-
-
-def _is(truth: bool, predicate: Callable[[Any], object], record: object) -> bool:
-    result = predicate(record)
-    return (result if type(result) is bool else is_true(result)) is truth
+def _itself(record: Any) -> Any:
+    return record
 
 
 def plan_of(other: Stream[Any]) -> Plan:

@@ -7,7 +7,7 @@ from anabranch.streams import plan
 from anabranch.streams.collecting import standard
 from anabranch.streams.collecting.collector import ByKeyCollector, Collector, check_collector
 from anabranch.streams.plan import Divert, Label, TimeSpec
-from anabranch.streams.time.windows import Window, Windows
+from anabranch.streams.windows import Window, Windows
 
 if TYPE_CHECKING:
     # For types only. `Stream.window` gives a WindowedStream, whose methods give a Stream again.
@@ -19,13 +19,18 @@ R = TypeVar("R")
 
 
 class WindowedStream(Generic[T]):
-    """Each result comes once, when its window closes."""
+    """Each result comes when its window closes, and with `early`, before that too."""
 
     def __init__(
-        self, stream: "Stream[T]", windows: Windows, clock: TimeSpec, on_error: Divert | None
+        self,
+        stream: "Stream[T]",
+        windows: Windows,
+        clock: TimeSpec,
+        on_error: Divert | None,
+        early: float | None = None,
     ) -> None:
         self._stream, self._windows, self._clock = stream, windows, clock
-        self._on_error = on_error
+        self._on_error, self._early = on_error, early
 
     def __repr__(self) -> str:
         return f"<WindowedStream {self._windows} of {self._stream!r}>"
@@ -79,6 +84,7 @@ class WindowedStream(Generic[T]):
                 key,
                 collector,
                 self._on_error,
+                self._early,
                 strategy=strategy,
                 name=name,
             )

@@ -25,8 +25,14 @@ class Shape:
     time: str | None
     """"exact" if each partition arrives in its order, so that it is known which records are late;
     "bounded" if a record is only known to be at most `DISORDER` behind its partition."""
-    timed: bool = False
-    """Whether a step before this one went by time."""
+    timed: frozenset = frozenset()
+    """The units of the steps before this one that went by event time."""
+    carries: str | None = None
+    """The unit of the time that `with_time` has given its records, if they have one."""
+    had_time: bool = False
+    """Whether there is a `with_time` before this point."""
+    ends_by_chance: bool = False
+    """Whether it is chance how far its time has come when its input ends."""
     in_branch: bool = False
 
     def but(self, **changes):
@@ -46,7 +52,18 @@ class Shape:
 
     def results(self, **changes):
         """The shape of new records, such as a collector's, of which nothing is known."""
-        return self.but(**{"order": None, "records": "any", "time": None, **changes})
+        return self.but(
+            **{"order": None, "records": "any", "time": None, "carries": None, **changes}
+        )
+
+    def beside(self, other, **changes):
+        """Add what is known of the time of a second stream."""
+        return self.but(
+            timed=self.timed | other.timed,
+            had_time=self.had_time or other.had_time,
+            ends_by_chance=self.ends_by_chance or other.ends_by_chance,
+            **changes,
+        )
 
 
 class Step(NamedTuple):
@@ -154,15 +171,17 @@ class Draw:
         """Add up to `count` steps to a step or an input."""
         for index in range(count):
             if step := self.nested(STEPS, first.shape, f"{label}{index}"):
-                first = _joined(first, step)
+                first = joined(first, step)
         return first
 
     def attempt(self, entry):
         before = self.parts.copy()
         if (step := entry(self)) is None:
             vars(self.parts).update(vars(before))
+        elif step.shape.records == "any" and ("sliding(" in step.code or "join(" in step.code):
+            self.note("records share parts")
         return step
 
 
-def _joined(first, then):
+def joined(first, then):
     return Step(first.code + then.code, lambda x: then.meaning(first.meaning(x)), then.shape)

@@ -212,9 +212,10 @@ class LiveRun:
 class Simulated(LiveRun):
     patience, patience_with_faults, pause = 60, 600, 0.25
 
-    def __init__(self, expected, hosts, readers, seed, faults):
+    def __init__(self, expected, hosts, readers, seed, faults, shares=False):
+        """With `shares`, results have parts in common, which a later step's state then shares."""
         super().__init__(expected, hosts, readers)
-        slow_checks = seed % 10 == 9
+        slow_checks = seed % 10 == 9 and not shares
         self.cluster = Simulator(seed, hosts=hosts, faults=faults, check_aliases=slow_checks)
         self.faults = faults
 

@@ -4,6 +4,7 @@ They take a record of any form, so that any step can follow any other. An input 
 *event*: (key, time, number).
 """
 
+import asyncio
 import json
 import zlib
 from datetime import UTC, datetime, timedelta
@@ -115,10 +116,11 @@ def copies(record):
 
 
 def picky(function):
-    """Give a function that fails on some records. Its last argument is one, or a list of them."""
+    """Give a function that fails on some records. It is given one, or a list of them."""
 
     def checked(*arguments):
-        for record in arguments[-1] if function is renumber_all else arguments[-1:]:
+        last = arguments[1] if function in (remind, note) else arguments[-1]
+        for record in last if function is renumber_all else [last]:
             if number(record) % 7 == 0:
                 raise ValueError(show(record))
         return function(*arguments)
@@ -141,6 +143,73 @@ def gap(state, record):
     """Its outputs are the same in any order of the records that have one time."""
     count, last = state or (0, 0)
     return (count + 1, seconds(record)), (key(record), seconds(record), 100 * count + last)
+
+
+def first_only(seen, record):
+    return True, [] if seen else [record]
+
+
+def forget(ctx):
+    """The oracle has a mark of its own, since it does not import the library."""
+    return getattr(ctx, "drop", None) or __import__("anabranch").DROP
+
+
+def remind(count, record, ctx):
+    """What it does depends only on the times of a key's records. Its timers often tie with them."""
+    count, tick = (count or 0) + 1, int(ctx.time)
+    ctx.emit((ctx.key, tick % 100, count))
+    if count % 7 == 0:
+        return forget(ctx)
+    if count % 4 == 0:
+        ctx.cancel(tick % 3)
+    else:
+        ctx.at(round(ctx.time + (-1, 0, 2, 5)[tick % 4], 6), tick % 3)
+    return count
+
+
+def ring(count, tag, ctx):
+    ctx.emit((ctx.key, int(ctx.time) % 100, -10 * count - tag))
+    return forget(ctx) if tag == 2 else count + 1
+
+
+def ring_again(count, tag, ctx):
+    """One of its timers repeats for ever."""
+    if tag == 1:
+        ctx.at(round(ctx.time + 7, 6), tag)
+    return ring(count, tag, ctx)
+
+
+def note(count, record, ctx):
+    """By the clock, so only the end of input fires its timer."""
+    ctx.emit(("a", 0, (count or 0) + 1))
+    ctx.at(ctx.time + 10**6)
+    return (count or 0) + 1
+
+
+def sum_up(count, tag, ctx):
+    ctx.emit((ctx.key, 0, -count))
+    return count
+
+
+def counts_up_to(result):
+    """However many updates of a count there were, the distinct outputs are the same."""
+    return [(key(result[0]), number(result[0]) % 50, n) for n in range(1, result[1] + 1)]
+
+
+def latest(pair):
+    return key(pair), max(map(seconds, pair)), number(pair)
+
+
+async def renumber_soon(record):
+    await asyncio.sleep(digit(record) / 5000)
+    return renumber(record)
+
+
+def made_once(get_function):
+    def call(record):
+        return get_function()(record)
+
+    return call
 
 
 def add(left, right):

@@ -1,9 +1,6 @@
 """The sources. Here `draw.shape` says only whether one is to be endless, and live."""
 
-import math
-
-from pipelines import functions
-from pipelines.building import INPUTS, Shape, Step
+from pipelines.building import INPUTS, STEPS, Shape, Step, joined
 from pipelines.cases import KEYS
 from pipelines.oracle import Flow, Item
 
@@ -13,13 +10,17 @@ def wanted(*, endless, live):
 
 
 def other_stream(draw, *, endless, unchanging=False):
-    """Draw the second stream of a join, a lookup or a concat."""
+    """Draw the second stream of a join, a lookup or a concat. If the first has a time, it mostly
+    gets one in the same unit."""
     shape = wanted(endless=endless, live=draw.shape.live)
     entry = "unchanging_files" if unchanging else None
     while not (other := draw.nested(INPUTS, shape, "r", entry)):
         pass
     if other.shape.live and draw.case.is_live and draw.chance(0.5):
         other = other._replace(code=other.code + ".with_engine(live)")
+    if draw.shape.carries and draw.chance(0.8):
+        in_unit = other.shape.but(carries=draw.shape.carries)
+        other = joined(other, draw.nested(STEPS, in_unit, "ru", "with_time"))
     return draw.followed(other, 0 if draw.is_nested or unchanging else draw.pick(0, 0, 1), "r")
 
 
@@ -77,6 +78,8 @@ def batch_stage(draw):
         return None
     start = draw.nested(INPUTS, wanted(endless=False, live=False), "b", "items")
     head = draw.followed(start._replace(code=start.code + '.with_engine("inline")'), 2, "b")
+    if head.code.endswith('"inline")'):  # with no step there, the live job reads the items itself
+        return None
     return head._replace(shape=head.shape.but(live=True, time=None))
 
 
@@ -104,12 +107,11 @@ def _input(draw, code, form, count, *, in_turn=True, unchanging=False):
     def meaning(world):
         ended = world.stage is None or not endless
         stages = [fed(n) for n in range(len(draw.case.stages) if ended else world.stage + 1)]
-        found, newest = [], {}
+        found = []
         for index in range(count):
             events = [event for stage in stages for event in stage[index]]
             found += [Item((name, index), form(event)) for event in events]
-            newest[name, index] = max(map(functions.seconds, events), default=-math.inf)
-        return Flow(world, found, ended, {} if ended else newest)
+        return Flow(world, found, ended, frozenset((name, n) for n in range(0 if ended else count)))
 
     draw.parts.inputs[name] = fed
     order = "all" if count == 1 or in_turn else "key" if by_key else None

@@ -21,31 +21,6 @@ def meets_one(pipeline):
 
 
 @rule
-def emptied_partition(case, notes):
-    """A partition whose records are all dropped before a timed step holds its watermark back."""
-    return "emptied partition" in notes
-
-
-@rule
-def timed_step_after_a_timed_step(case, notes):
-    """The watermark does not pass through the first. When it does, have the first leave a
-    `Shape.time`, so that results of the second become due."""
-    return "timed step after a timed step" in notes
-
-
-@rule
-def edges_between_seconds(case, notes):
-    """A time such as 0.3 falls on the wrong side of an edge, since the sums are of floats."""
-    return "time in tenths" in notes
-
-
-@rule
-def ttl_and_divert(case, notes):
-    """On the live engine, a diverted record keeps its key's state alive."""
-    return "ttl and divert" in notes
-
-
-@rule
 def readers_gain_follow(case, notes):
     """Files that several readers have read cannot be followed."""
     return case.gains_follow and (case.readers or 1) > 1 and "followed files" in notes

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from fractions import Fraction
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -34,6 +35,8 @@ class World:
 class Item(NamedTuple):
     partition: Any
     record: Any
+    time: Any = None
+    """In ticks, once a step has read it."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,21 @@ class Flow:
     world: World
     items: list[Item]
     ended: bool
-    open_partitions: dict[Any, float]
-    """The newest time that has been read from each partition that may still grow."""
+    open_partitions: frozenset
+    """The partitions that may still grow."""
+    reached: float = -math.inf
+    """The watermark of the time that was last read."""
+    newest: float = -math.inf
+    """The newest time that was then read."""
+    earlier: float | None = None
+    """The watermark of the last step that went by time, if there is one."""
+
+    @property
+    def watermark(self):
+        return math.inf if self.ended else self.reached
+
+    def after_timed_step(self, items):
+        return replace(self, items=list(items), earlier=self.watermark)
 
     @property
     def records(self):
@@ -57,8 +73,18 @@ class Flow:
         return self.of(Item(None, record) for record in records)
 
     def beside(self, other, items):
-        partitions = self.open_partitions | other.open_partitions
-        return Flow(self.world, list(items), self.ended and other.ended, partitions)
+        earlier = [
+            side.earlier for side in (self, other) if side.earlier is not None and not side.ended
+        ]
+        return Flow(
+            self.world,
+            list(items),
+            self.ended and other.ended,
+            self.open_partitions | other.open_partitions,
+            min(self.watermark, other.watermark),
+            max(self.newest, other.newest),
+            min(earlier, default=None),
+        )
 
     def write(self, output, records):
         if output is not None:
@@ -74,11 +100,11 @@ def grouped(records, key):
 
 def each(flow, outputs_of, diverted=None):
     items = []
-    for partition, record in flow.items:
+    for item in flow.items:
         try:
-            items += [Item(partition, output) for output in outputs_of(copy.copy(record))]
+            items += [item._replace(record=x) for x in outputs_of(copy.copy(item.record))]
         except ValueError:
-            flow.write(diverted, [record])
+            flow.write(diverted, [item.record])
     return flow.of(items)
 
 
@@ -96,6 +122,12 @@ def at_end(flow, results_of):
     return flow.of_records(results_of(flow.records) if flow.ended else [])
 
 
+def rearranged_at_end(flow, key=lambda record: 0, reverse=False):
+    items = sorted(flow.items, key=lambda item: key(item.record), reverse=reverse)
+    held = [item._replace(partition=None) for item in items if flow.ended]
+    return replace(flow, items=held, reached=-math.inf)
+
+
 def distinct(flow, key):
     firsts = {}
     for item in flow.items:
@@ -106,108 +138,172 @@ def distinct(flow, key):
 def limit(flow, count, ends):
     limited = flow.of(flow.items[:count])
     if ends and len(flow.items) >= count:
-        return replace(limited, ended=True, open_partitions={})
+        return replace(limited, ended=True, open_partitions=frozenset())
     return limited
 
 
 def stateful_map(flow, key, step, diverted, ttl=math.inf):
-    states, last_times = {}, {}
-
-    def outputs_of(record):
-        own, time = key(record), functions.seconds(record)
+    states, last_times, items = {}, {}, []
+    for item in flow.items:
+        own, time = key(item.record), item.time or 0
         alive = own in states and time - last_times[own] < ttl
-        states[own], output = step(states[own] if alive else 0, record)
-        last_times[own] = time
-        return [output]
-
-    return each(flow, outputs_of, diverted)
+        try:
+            states[own], output = step(states[own] if alive else 0, copy.copy(item.record))
+        except ValueError:
+            flow.write(diverted, [item.record])
+        else:
+            last_times[own] = time
+            items.append(item._replace(record=output))
+    return flow.of(items)
 
 
 def lookup(flow, table, key, how):
     rows = {key(row): row for row in table.records}
     items = [
-        Item(partition, (record, rows.get(key(record))))
-        for partition, record in flow.items
+        Item(partition, (record, rows.get(key(record))), time)
+        for partition, record, time in flow.items
         if how == "left" or key(record) in rows
     ]
-    return replace(flow, items=items, ended=flow.ended and table.ended)
+    return replace(flow, items=items, ended=flow.ended and table.ended, reached=flow.watermark)
 
 
-def join(left, right, how, matches, left_is_done, right_is_done):
-    """A record is done when nothing that may still come could match it."""
+def join(left, right, how, matches, left_is_done, right_is_done, reach=(0, 0)):
+    """An item is done when nothing that may still come could match it."""
+
+    def later(*items):
+        return max((item.time for item in items if item.time is not None), default=None)
+
+    def alone(item, pair, reach):
+        return item._replace(
+            record=pair, time=None if item.time is None else item.time + max(0, reach)
+        )
+
     items = []
-    for partition, record in left.items:
-        partners = [other for other in right.records if matches(record, other)]
-        if not partners and how in ("left", "outer") and left_is_done(record):
-            partners = [None]
-        items += [Item(partition, (record, partner)) for partner in partners]
-    for other in right.records if how in ("right", "outer") else ():
-        if right_is_done(other) and not any(matches(record, other) for record in left.records):
-            items.append(Item(None, (None, other)))
+    for item in left.items:
+        partners = [other for other in right.items if matches(item, other)]
+        items += [Item(item.partition, (item.record, x.record), later(item, x)) for x in partners]
+        if not partners and how in ("left", "outer") and left_is_done(item):
+            items.append(alone(item, (item.record, None), reach[1]))
+    for other in right.items if how in ("right", "outer") else ():
+        if right_is_done(other) and not any(matches(item, other) for item in left.items):
+            items.append(alone(other._replace(partition=None), (None, other.record), -reach[0]))
     return left.beside(right, items)
 
 
-# Time. It is counted in whole ticks, `functions.seconds`, whatever unit the pipeline sees.
+def without_time(flow):
+    items = [item._replace(time=None) for item in flow.items]
+    return replace(flow, items=items, reached=math.inf, newest=-math.inf)
 
 
-def without_late(flow, lateness, late):
+# Time. It is counted in ticks, `functions.seconds`, whatever unit the pipeline sees.
+
+
+def read_time(flow, lateness, *, judges, idle, late):
+    """The watermark is the newest time of the slowest partition, less `lateness`. With `idle`, it
+    goes on with the clock, and so passes everything in the end. After a step that went by time,
+    partitions no longer count, and it is never ahead of that step's."""
     newest, items = {}, []
     for item in flow.items:
         time = functions.seconds(item.record)
-        if time < newest.get(item.partition, time) - lateness:
+        if judges and time < newest.get(item.partition, time) - lateness:
             flow.write(late, [item.record])
         else:
-            items.append(item)
+            items.append(item._replace(time=time))
         newest[item.partition] = max(time, newest.get(item.partition, time))
-    return flow.of(items)
+    top = max(newest.values(), default=-math.inf)
+    slowest = min((newest.get(x, -math.inf) for x in flow.open_partitions), default=top)
+    reached = math.inf if idle else (slowest if flow.earlier is None else top) - lateness
+    if flow.earlier is not None:
+        reached = min(reached, flow.earlier)
+    return replace(flow, items=items, reached=reached, newest=top)
 
 
-def watermark(flow, lateness, idle):
-    """The newest time of the slowest partition, less `lateness`. With `idle`, it goes on with the
-    clock, and so passes everything in the end."""
-    if flow.ended or idle:
-        return math.inf
-    newest = []
-    for partition, newest_read in flow.open_partitions.items():
-        times = [functions.seconds(i.record) for i in flow.items if i.partition == partition]
-        if not times and newest_read > -math.inf:
-            flow.world.notes.add("emptied partition")
-        newest.append(max(times, default=newest_read))
-    return min(newest, default=-math.inf) - lateness
+def in_time_order(flow):
+    """Give the items that the watermark has reached."""
+    reached = [item for item in flow.items if item.time <= flow.watermark]
+    return flow.after_timed_step(sorted(reached, key=lambda item: item.time))
 
 
-def grid(records, size, every, offset):
+def grid(items, size, every, offset):
     """Give {(start, end): records}."""
     windows = defaultdict(list)
-    for record in records:
-        time = functions.seconds(record)
-        for start in range(time - size + 1, time + 1):
+    for _, record, time in items:
+        for start in range(math.floor(time) - size + 1, math.floor(time) + 1):
             if (start - offset) % every == 0:
                 windows[start, start + size].append(record)
     return windows
 
 
-def sessions(records, gap):
+def sessions(items, gap):
     spans = []
-    for time in sorted(map(functions.seconds, records)):
+    for time in sorted(item.time for item in items):
         if spans and time < spans[-1][1]:
             spans[-1][1] = time + gap
         else:
             spans.append([time, time + gap])
     return {
-        (start, end): [record for record in records if start <= functions.seconds(record) < end]
+        (start, end): [item.record for item in items if start <= item.time < end]
         for start, end in spans
     }
+
+
+class Calls:
+    """The `ctx` of one key of `process`."""
+
+    drop = object()
+
+    def __init__(self, key, flow, diverted, items):
+        self.key, self.state, self.timers = key, None, {}
+        self._flow, self._diverted, self._items = flow, diverted, items
+
+    def emit(self, record):
+        self._items.append(Item(None, record, Fraction(round(self.time * 10**6), 10**6)))
+
+    def at(self, time, tag=None):
+        self.cancel(tag)
+        if self._may_set:
+            self.timers[tag] = max(time, self.time)
+
+    def cancel(self, tag=None):
+        self.timers.pop(tag, None)
+
+    def call(self, function, time, argument, may_set=True):
+        self.time, self._may_set = time, may_set
+        try:
+            self.state = function(self.state, argument, self)
+        except ValueError:
+            self._flow.write(self._diverted, [argument])
+        if self.state is self.drop:
+            self.state, self.timers = None, {}
+
+    def fire(self, on_timer, before, may_set=True):
+        while self.timers and min(self.timers.values()) < before:
+            tag = min(self.timers, key=self.timers.get)
+            self.call(on_timer, self.timers.pop(tag), tag, may_set)
+
+
+def process(flow, key, on_record, on_timer, diverted):
+    """Without times, it is as if all records came at time 0."""
+    items = []
+    for own, group in grouped(flow.items, lambda item: key(item.record)).items():
+        calls = Calls(own, flow, diverted, items)
+        for item in group:
+            calls.fire(on_timer, float(item.time or 0))
+            calls.call(on_record, float(item.time or 0), item.record)
+        calls.fire(on_timer, flow.newest if flow.ended else flow.watermark)
+        if flow.ended:
+            calls.fire(on_timer, math.inf, may_set=False)
+    return flow.of(items)
 
 
 HOUR_ZERO = datetime(2026, 10, 24, tzinfo=UTC)
 
 
-def calendar_days(records, days, zone):
+def calendar_days(items, days, zone):
     """Windows of so many days, of which one starts each day."""
     windows = defaultdict(list)
-    for record in records:
-        local = functions.hours(record).astimezone(ZoneInfo(zone))
+    for _, record, time in items:
+        local = (HOUR_ZERO + timedelta(hours=math.floor(time))).astimezone(ZoneInfo(zone))
         for back in range(days):
             start = local.replace(hour=0, fold=0) - timedelta(days=back)
             ends = start, start + timedelta(days=days)

@@ -11,7 +11,7 @@ from pipelines.edits import MAY_BE_REFUSED, edited
 from pipelines.pipeline import build
 
 IMPORTS = """\
-import json, os, signal, tempfile, time, zlib
+import asyncio, json, os, signal, tempfile, time, zlib
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -85,7 +85,9 @@ def _live(pipeline):
     if case.target == "processes":
         yield f"with OnProcesses({options}) as run:"
     else:
-        yield f"with Simulated({options}, seed={case.seed}, faults={case.faults}) as run:"
+        options += f", seed={case.seed}, faults={case.faults}"
+        options += ", shares=True" * ("records share parts" in pipeline.parts.notes)
+        yield f"with Simulated({options}) as run:"
     yield textwrap.indent("\n".join(lines), "    ")
 
 
@@ -130,7 +132,7 @@ def _definitions(text):
     for module in (functions, driver):
         source = inspect.getsource(module)
         for node in ast.parse(source).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 sources[node.name] = ast.get_source_segment(source, node) + "\n"
     used, texts = set(), [text]
     for each in texts:

@@ -1,6 +1,7 @@
 """The steps of a stream that know nothing of time. To add one, add an entry such as `filter_`."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 from pipelines import collecting, functions, oracle
@@ -80,6 +81,29 @@ def call(draw):
     )
 
 
+@STEPS.entry(weight=2)
+def map_async(draw):
+    plain = draw.pick("renumber", "renumber_soon")
+    change, on_error, diverted = draw.divert(plain)
+    options = f", concurrency={draw.pick(1, 3, 50)}{on_error}{draw.name()}"
+    options += draw.pick("", "", ", timeout=60", ", retries=1" * (not diverted))
+    meaning = function(change.replace(plain, "renumber"))
+    return Step(
+        f".map_async({change}{options})",
+        lambda flow: oracle.each(flow, lambda r: [meaning(r)], diverted),
+        draw.shape.moved(records="tuples"),
+    )
+
+
+@STEPS.entry(weight=0.5)
+def per_worker(draw):
+    return Step(
+        ".map(made_once(ab.per_worker(lambda: renumber)))",
+        lambda flow: oracle.each(flow, lambda r: [functions.renumber(r)]),
+        draw.shape.but(records="tuples"),
+    )
+
+
 # Steps that count or move records
 
 
@@ -87,6 +111,8 @@ def _by_position(draw, code, meaning, shape):
     """Where the order is chance, so is which records pass, and only their number is compared."""
     if draw.shape.order == "all":
         return Step(code, meaning, shape)
+    if shape.carries:  # so would their times be
+        return None
     return Step(
         f"{code}.map(blank)",
         lambda flow: oracle.each(meaning(flow), lambda record: [blank(record)]),
@@ -118,7 +144,7 @@ def limit(draw):
         draw,
         f".limit({count}{draw.name()})",
         lambda flow: oracle.limit(flow, count, ends),
-        shape.but(endless=shape.endless and not ends, time=None),
+        shape.but(endless=shape.endless and not ends, time=None, ends_by_chance=True),
     )
 
 
@@ -127,7 +153,7 @@ def repartition(draw):
     code = f".repartition({draw.pick(1, 2, 5)})"
     if draw.shape.endless:
         return Step(code, lambda flow: flow, draw.shape.moved(order=None))
-    return Step(code, lambda flow: oracle.at_end(flow, list), draw.shape.but(time=None))
+    return Step(code, oracle.rearranged_at_end, draw.shape.but(time=None))
 
 
 @STEPS.entry(weight=2)
@@ -135,10 +161,15 @@ def sorted_(draw):
     if draw.shape.endless:
         return None
     by = draw.pick("digit", "show") if draw.shape.order == "all" else "show"
+    if draw.shape.carries and draw.shape.order != "all":  # equal records may differ in time
+        return None
+    if "sorts" in draw.parts.notes and draw.case.is_live:  # two have no names to be known by
+        return None
+    draw.note("sorts")
     reverse = draw.chance(0.5)
     return Step(
         f".sorted({by}, reverse={reverse})",
-        lambda flow: oracle.at_end(flow, lambda rs: sorted(rs, key=function(by), reverse=reverse)),
+        lambda flow: oracle.rearranged_at_end(flow, function(by), reverse),
         draw.shape.but(order="all", time=None),
     )
 
@@ -189,8 +220,11 @@ def distinct(draw):
     argument = "None" if key == "same" and shape.records == "tuples" else key
     if key == "same" and shape.records != "tuples":
         argument = key = "show"
+    if shape.carries and not shape.has_order_for(key):
+        return None
+    ttl = ", ttl=10**6" * (draw.chance(0.2) and not shape.had_time)  # by the clock
     return Step(
-        f".distinct({argument}{collecting.keyed_strategy(draw)}{draw.name()})",
+        f".distinct({argument}{ttl}{collecting.keyed_strategy(draw)}{draw.name()})",
         lambda flow: oracle.distinct(flow, function(key)),
         shape.shuffled_by(key),
     )
@@ -198,10 +232,14 @@ def distinct(draw):
 
 @STEPS.entry(weight=4)
 def stateful_map(draw):
+    if draw.shape.carries:
+        return None
     key = draw.key()
     in_order = draw.shape.has_order_for(key)
     step, on_error, diverted = draw.divert("chain" if in_order else "tally")
-    ttl = ", ttl=10**6" * draw.chance(0.1)  # by the clock, so it must never be reached
+    ttl = ", ttl=10**6" * (
+        draw.chance(0.1) and not draw.shape.had_time
+    )  # by the clock, so it must never be reached
     options = f"{on_error}{ttl}{collecting.keyed_strategy(draw)}{draw.name()}"
     shape = draw.shape.shuffled_by(key, records="tuples")
     return Step(
@@ -209,6 +247,51 @@ def stateful_map(draw):
         lambda flow: oracle.stateful_map(flow, function(key), function(step), diverted),
         shape if in_order else shape.but(order=None, time=None),
     )
+
+
+@STEPS.entry(weight=2)
+def process_by_the_clock(draw):
+    on_record, on_error, diverted = draw.divert("note")
+    options = f"{on_error}{collecting.keyed_strategy(draw)}{draw.name()}"
+    draw.note("acts at the end")
+
+    def meaning(flow):
+        timeless = replace(oracle.without_time(flow), reached=0)
+        return oracle.process(
+            timeless, functions.key, function(on_record), functions.sum_up, diverted
+        )
+
+    return Step(
+        ".with_time(None)" * draw.shape.had_time
+        + f".process(key, {on_record}, on_timer=sum_up, initial=int{options})",
+        meaning,
+        draw.shape.results(records="tuples"),
+    )
+
+
+@STEPS.entry(weight=2)
+def running(draw):
+    def meaning(flow):
+        counts = Counter(map(functions.key, flow.records))
+        return updates(flow, counts.items())
+
+    options = f", every={draw.pick(0, 0.1, 1)}{collecting.keyed_strategy(draw)}{draw.name()}"
+    return Step(
+        f".running(key, c.count(){options}){without_repeats(draw)}",
+        meaning,
+        draw.shape.results(records="tuples"),
+    )
+
+
+def without_repeats(draw):
+    """How many updates of a count there are is chance. What these steps make of them is not."""
+    name = f', name="updates{draw.label}"' * draw.case.is_live
+    return f".flat_map(counts_up_to).distinct(show{name})"
+
+
+def updates(flow, counts):
+    records = [record for result in counts for record in functions.counts_up_to(result)]
+    return oracle.distinct(flow.of_records(records), functions.show)
 
 
 @STEPS.entry(weight=3)
@@ -254,6 +337,10 @@ def may_be_endless(draw):
     return draw.case.is_live and draw.shape.live
 
 
+def have_one_unit(*shapes):
+    return len({shape.carries for shape in shapes} - {None}) <= 1
+
+
 def pairs_of(left, right):
     return "tuples" if left.records == right.records == "tuples" else "any"
 
@@ -265,9 +352,12 @@ def concat(draw):
         return None
     other = other_stream(draw, endless=may_be_endless(draw) and draw.chance(0.8))
 
+    if not have_one_unit(shape, other.shape):
+        return None
+
     def meaning(flow):
         if not flow.ended:
-            return replace(flow, open_partitions={"the other stream": -math.inf})
+            return replace(flow, open_partitions=frozenset(["the other"]), reached=-math.inf)
         then = other.meaning(flow.world)
         return flow.beside(then, flow.items + then.items)
 
@@ -277,12 +367,43 @@ def concat(draw):
     return Step(
         f".concat({other.code})",
         meaning,
-        shape.but(
+        shape.beside(
+            other.shape,
+            carries=other.shape.carries and shape.carries,
             order=weaker("order", None, "key", "all"),
             records=weaker("records", "any", "lists", "tuples"),
             time=weaker("time", None, "bounded", "exact"),
             endless=other.shape.endless,
-            timed=shape.timed or other.shape.timed,
+        ),
+    )
+
+
+@STEPS.entry(weight=3)
+def union(draw):
+    if not has_room_for_other(draw):
+        return None
+    shape, other = draw.shape, other_stream(draw, endless=may_be_endless(draw) and draw.chance(0.8))
+    carries = other.shape.carries and shape.carries
+    if not have_one_unit(shape, other.shape) or shape.ends_by_chance or other.shape.ends_by_chance:
+        return None
+
+    def meaning(flow):
+        more = other.meaning(flow.world)
+        return flow.beside(more, flow.items + more.items)
+
+    is_known = shape.time and other.shape.time and not (shape.timed or other.shape.timed)
+    return Step(
+        f".union({other.code})",
+        meaning,
+        shape.beside(
+            other.shape,
+            carries=carries,
+            order=None,
+            records=shape.records if shape.records == other.shape.records else "any",
+            time=(shape.time if shape.time == other.shape.time else "bounded")
+            if is_known
+            else None,
+            endless=shape.endless or other.shape.endless,
         ),
     )
 
@@ -307,25 +428,31 @@ def join(draw):
         draw.note("acts at the end")  # with a bounded right side, it keeps no left records
     key_of = function(key)
 
+    has_table = not other.shape.carries and how in ("inner", "left")
+    carries = shape.carries if has_table else other.shape.carries and shape.carries
+    if not have_one_unit(shape, other.shape) or (carries and has_table and other.shape.endless):
+        return None
+
     def meaning(left):
-        return oracle.join(
+        right = other.meaning(left.world)
+        joined = oracle.join(
             left,
-            other.meaning(left.world),
+            right if other.shape.carries else oracle.without_time(right),
             how,
-            lambda record, partner: key_of(record) == key_of(partner),
-            left_is_done=lambda record: True,
-            right_is_done=lambda record: left.ended,
+            lambda item, partner: key_of(item.record) == key_of(partner.record),
+            left_is_done=lambda item: True,
+            right_is_done=lambda item: left.ended,
         )
+        return replace(joined, reached=-math.inf) if how in ("right", "outer") else joined
 
     keeps_time = right_is_first and how in ("inner", "left")
     return Step(
         f'.join({other.code}, {key}, {key}, "{how}"{strategy}{draw.name()})',
         meaning,
-        shape.moved(
+        shape.beside(other.shape, carries=carries).moved(
             order=None,
             records=pairs_of(shape, other.shape),
             endless=shape.endless or other.shape.endless,
-            timed=shape.timed or other.shape.timed,
             **({} if keeps_time else {"time": None}),
         ),
     )
@@ -338,16 +465,17 @@ def lookup(draw):
         return None
     shape, key, how = draw.shape, draw.key(), draw.pick("left", "inner")
     endless = may_be_endless(draw) and draw.chance(0.3)
+    if endless and not shape.endless and (shape.carries or shape.timed):
+        return None  # the oracle has no word for records that have ended, in a step that has not
     table = other_stream(draw, endless=endless, unchanging=endless)
     if not table.shape.has_order_for(key):
         return None
     return Step(
         f'.lookup({table.code}, {key}, {key}, "{how}"{draw.name()})',
         lambda flow: oracle.lookup(flow, table.meaning(flow.world), function(key), how),
-        shape.shuffled_by(
+        shape.beside(table.shape).shuffled_by(
             key,
             records=pairs_of(shape, table.shape),
             endless=shape.endless or endless,
-            timed=shape.timed or table.shape.timed,
         ),
     )

@@ -95,6 +95,13 @@ def reduce(draw):
     )
 
 
+@TERMINALS.entry(weight=6)
+def first(draw):
+    if draw.parts.outputs or draw.shape.order != "all":
+        return None
+    return _returning(draw, "[stream.first(default=-1)]", lambda records: records[:1] or [-1])
+
+
 @TERMINALS.entry()
 def stops_early(draw):
     if draw.parts.outputs:  # how much earlier steps have written by then is chance
@@ -103,7 +110,5 @@ def stops_early(draw):
         ("any(most)", lambda records: any(map(most, records))),
         ("all(most)", lambda records: all(map(most, records))),
     ]
-    if draw.shape.order == "all":
-        options.append(("first(default=-1)", lambda records: records[0] if records else -1))
     code, result = draw.pick(*options)
     return _returning(draw, f"[stream.{code}]", lambda records: [result(records)])

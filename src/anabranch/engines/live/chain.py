@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from anabranch import operations
+from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import ReadError
 from anabranch.connectors.diverting import diverted_entry
 from anabranch.connectors.source import Place, SourceBatch
@@ -145,6 +146,22 @@ class DivertingCall(operations.Call):
         if self._on_error is None:
             return super().failed(record, error, ctx)
         return divert(ctx, self._on_error, self._label, error, record, None)
+
+
+class TimedCall(DivertingCall):
+    """Records come as (seconds, form, record), and each result gets its record's time."""
+
+    def apply(self, batch: list[Any], ctx: Context) -> None:
+        def call(timed: list[Any]) -> None:
+            outcomes, kept = self._call([record for _, _, record in timed])
+            ctx.then(outcomes, (kept, [entry[:2] for entry in timed]))
+
+        send_in_pieces(list(batch), call)
+
+    def resume(self, kept: Any, outcomes: list[Any], ctx: Context) -> None:
+        records, times = kept
+        timed = [(n, ok, (*times[n], result) if ok else result) for n, ok, result in outcomes]
+        super().resume(records, timed, ctx)
 
 
 class Unreadable(Operation):

@@ -1,24 +1,24 @@
 """Turn a plan into a workflow. Per-record steps are fused, and each stateful step is a node."""
 
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from anabranch import operations
 from anabranch.base.errors import UsageError
 from anabranch.connectors.items import Items
-from anabranch.connectors.sink import Sink, divert_of
 from anabranch.connectors.source import Source
-from anabranch.engines.live import counting, joining, keyed, timed, whole
-from anabranch.engines.live.chain import Chain, DivertingCall, EarlyLimit, Unreadable
+from anabranch.engines.live import counting, joining, keyed, timed_steps, whole
+from anabranch.engines.live.building import CompiledPart, NodeBuilder
+from anabranch.engines.live.calling import MapAsync
+from anabranch.engines.live.chain import DivertingCall, EarlyLimit, TimedCall, Unreadable
 from anabranch.engines.live.history import History
-from anabranch.engines.live.identity import KINDS, functions_and_parts
-from anabranch.flows.gathering import DivertLimit
+from anabranch.engines.live.identity import KINDS
+from anabranch.engines.live.running import Running
 from anabranch.flows.operation import Identity, Operation
 from anabranch.flows.runtime.pushing import Pushed
-from anabranch.flows.strategy import Single, Strategy
-from anabranch.flows.workflow import Node, Workflow
+from anabranch.flows.strategy import Single
 from anabranch.strategies import Keyed, RepartitionedOutput
 from anabranch.streams import plan
 from anabranch.streams.collecting.collector import ByKeyCollector
@@ -28,90 +28,43 @@ from anabranch.streams.planning.pieces import EngineSource
 from anabranch.streams.planning.screening import by_time_and_key
 from anabranch.streams.planning.whole_plans import segments
 from anabranch.streams.running import terminals
-from anabranch.streams.time.windows import Grid
+from anabranch.streams.time.carrying import with_carried_time
 
 _ADD_A_WINDOW = "Add a window first: .window(ab.tumbling(seconds=60), time=...)"
 _CALLS_IN_A_BATCH = 4000
 """Each batch of calls takes several promises, so these are larger than others."""
 
 
-class CompiledPart(NamedTuple):
-    """Where compiling stands: records leave `ends`, and have yet to pass `steps`."""
-
-    ends: tuple[Node, ...]
-    sources: tuple[str, ...]
-    endless: bool
-    single: bool
-    """Whether all its records pass through one worker."""
-    in_reader: bool = False
-    """Whether that is the reader of its one source."""
-    steps: tuple[RecordStep, ...] = ()
-    in_branch: bool = False
-
-
-class _PendingSink(NamedTuple):
-    """A sink that `finish` will add, and the nodes that lead to it."""
-
-    sink: Any
-    label: Label
-    kind: str
-    name: str | None
-    ends: list[Node]
-
-
-class Compiler:
+class Compiler(NodeBuilder):
     def __init__(self, engine: Engine, name: str, readers: int | None, history: History) -> None:
-        self._history = history
-        self.flow, self._engine, self._readers = Workflow(name), engine, readers
-        self.functions: list[tuple[Label, Any]] = []
+        super().__init__(name)
+        self._history, self._engine, self._readers = history, engine, readers
         self.reached_limits: list[str] = []
         """Those that had ended their sources under store format 1."""
         self._limits = 0
-        self._outputs: list[_PendingSink] = []
-        self._limited: dict[plan.Divert, tuple[Label, list[Node]]] = {}
 
     def compile(self, whole_plan: Plan, inherited: Engine | None = None) -> CompiledPart:
+        whole_plan = with_carried_time(whole_plan)
         cut, readers = self._batch_steps(whole_plan, inherited), self._readers
         for segment in segments(whole_plan, inherited):
             if segment.engine == self._engine:  # perhaps another object, with its own readers=
                 readers = getattr(segment.engine, "readers", readers)
         part = self._source(whole_plan._replace(steps=whole_plan.steps[:cut]), inherited, readers)
-        return self._follow(part, whole_plan.steps[cut:])
-
-    def write(
-        self, part: CompiledPart, sink: Any, label: Label, name: str | None, kind: str = "sink"
-    ) -> None:
-        self._output(sink, label, kind, name).extend(self._fused(part).ends)
-
-    def finish(self, stand_in: Callable[[Any], Any] = keyed.same) -> Workflow:
-        """Add the sinks, or what stands in for them."""
-        added: list[Node] = []
-        while True:  # a sink's own on_error adds to both lists
-            while self._limited:
-                to = next(iter(self._limited))
-                label, ends = self._limited.pop(to)
-                counter = self._node(DivertLimit(to), label, ends)
-                self._output(to.sink, label, "diverted", None).append(counter)
-            if len(added) == len(self._outputs):
-                break
-            for sink, label, kind, name, _ in self._outputs[len(added) :]:
-                added.append(node := self.flow.add_sink(sink := stand_in(sink), name, kind))
-                self.flow.specs[node.name].line = label.line
-                if on_error := divert_of(sink):
-                    self._divert(on_error, label).append(node["diverted"])
-        for output, node in zip(self._outputs, added, strict=True):
-            _ = output.ends >> node
-        return self.flow
+        rest = whole_plan.steps[cut:]
+        if cut and rest and rest[0].timed:  # the times were read in the batch stage
+            assert isinstance(rest[0], plan.WithEngineStep)
+            rest = (rest[0].watching_time(), *rest)
+        return self._follow(part, rest)
 
     # Sources
 
     def _batch_steps(self, whole_plan: Plan, inherited: Engine | None) -> int:
         """Count the steps that run on other engines first. Those that name no engine do so only
-        as far as their input is bounded."""
+        as far as their input is bounded, and has no time."""
         cut = 0
         for engine, named, start, stop in segments(whole_plan, inherited):
             if engine is not self._engine and not self._is_merged(engine, whole_plan):
-                while not named and stop > start and _reads_endless(whole_plan, stop):
+                while not named and stop > start and _must_be_live(whole_plan, stop):
                     stop -= 1
                 cut = stop if stop > start else cut
         return cut
@@ -134,8 +87,8 @@ class Compiler:
         node = self.flow.source(source, name=head.name, readers=readers)
         self.flow.specs[node.name].line = head.label.line
         if on_error is not None:
-            entries = self._node(Unreadable(head.label), head.label, [node["unreadable"]])
-            self._divert(on_error, head.label).append(entries)
+            entries = self.node(Unreadable(head.label), head.label, [node["unreadable"]])
+            self.divert(on_error, head.label).append(entries)
         single = readers == 1 or (readers is None and not source.spreads)
         stored = self._history.layouts.get(node.name)
         if stored is not None and stored.readers:  # their number cannot change
@@ -152,8 +105,7 @@ class Compiler:
     def _follow(self, part: CompiledPart, steps: Sequence[plan.Step]) -> CompiledPart:
         for step in steps:
             self.functions += [(step.label, f) for f in vars(step).values() if callable(f)]
-            if isinstance(step, plan.WindowedStep | plan.StatefulMapStep):
-                part = part._replace(steps=(*part.steps, *by_time_and_key(step)))
+            part = part._replace(steps=(*part.steps, *by_time_and_key(step)))
             part = self._step(part, step)
         return part
 
@@ -164,11 +116,15 @@ class Compiler:
                 if part.in_branch:
                     raise UsageError(f"{label}: a branch of a live job stays on the live engine.")
                 return part
-            case plan.StatefulMapStep(clock=plan.TimeSpec(time=when) as clock) if when:
-                return self._timed(timed.OrderedMap(step), step, [(part, clock, step.key)])
+            case plan.WatchTimeStep():
+                return timed_steps.watch_time(self, step, part)
+            case plan.WindowedStep() | plan.ProcessStep():
+                return timed_steps.keyed_step(self, step, part)
+            case plan.StatefulMapStep() if step.timed or step.clock.time:
+                return timed_steps.keyed_step(self, step, part)
             case plan.StatefulMapStep():
                 kind = keyed.StatefulMap if step.ttl is None else keyed.ExpiringMap
-                return self._stateful(kind(step), step, part)
+                return self.stateful(kind(step), step, part)
             case RecordStep():
                 if isinstance(step, plan.MapBatchesStep) and not part.steps:
                     for node in part.ends:
@@ -177,19 +133,25 @@ class Compiler:
             case plan.CallStep():
                 for name in () if part.in_branch else part.sources:
                     self.flow.specs[name].batch_size = _CALLS_IN_A_BATCH
-                return self._stateful(DivertingCall(step), step, part)
-            case plan.WindowedStep():
-                window = (
-                    timed.GridWindows if isinstance(step.windows, Grid) else timed.SessionWindows
-                )
-                return self._timed(window(step), step, [(part, step.clock, step.key)])
+                return self.stateful((TimedCall if step.timed else DivertingCall)(step), step, part)
+            case plan.MapAsyncStep():
+                return self._map_async(part, step)
+            case plan.RunningStep():
+                return self.stateful(Running(step), step, part)
             case plan.CollectStep():
-                return self._collect(_bounded(part, label, f"{_ADD_A_WINDOW}.group_by(...)."), step)
+                return self._collect(
+                    _bounded(
+                        part,
+                        label,
+                        f"{_ADD_A_WINDOW}.group_by(...). Or use running(key, collector).",
+                    ),
+                    step,
+                )
             case plan.DistinctStep():
-                return self._stateful(keyed.Distinct(step.key), step, part)
+                return self.stateful(keyed.Distinct(step.key), step, part)
             case plan.SortedStep():
                 advice = f"{_ADD_A_WINDOW}.collect_to_stream(c.to_list()), and sort each list."
-                return self._stateful(whole.Sort(step), step, _bounded(part, label, advice))
+                return self.stateful(whole.Sort(step), step, _bounded(part, label, advice))
             case plan.RepartitionStep():
                 return self._repartition(part, step)
             case plan.SkipStep():
@@ -197,31 +159,45 @@ class Compiler:
             case plan.LimitStep():
                 return self._limit(part, step)
             case plan.ConcatStep():
-                first = self._fused(_bounded(part, label, "Put the stream that ends first."))
-                then = self._fused(self.compile(step.other, self._engine))
-                self._after(first, then)
-                return CompiledPart(
-                    first.ends + then.ends,
-                    first.sources + then.sources,
-                    then.endless,
-                    single=False,
-                    in_branch=part.in_branch,
-                )
+                return self._concat(part, step)
             case plan.JoinStep():
-                return self._join(part, step, self._fused(self.compile(step.other, self._engine)))
+                return self._join(part, step, self.fused(self.compile(step.other, self._engine)))
             case plan.TeeStep():
-                part = self._fused(part)
+                part = self.fused(part)
                 branch = self._follow(part._replace(in_branch=True), step.branch.steps)
                 self.write(branch, step.sink, label, step.name, "tee")
                 return part
         raise AssertionError(step)
 
+    def _concat(self, part: CompiledPart, step: plan.ConcatStep) -> CompiledPart:
+        if step.in_turn:
+            _bounded(part, step.label, "Put the stream that ends first, or use union.")
+        first = self.fused(part)
+        then = self.fused(self.compile(step.other, self._engine))
+        if step.in_turn:
+            self._after(first, then)
+        return CompiledPart(
+            first.ends + then.ends,
+            first.sources + then.sources,
+            first.endless or then.endless,
+            single=False,
+            in_branch=part.in_branch,
+            late=then.late or first.late,
+        )
+
+    def _map_async(self, part: CompiledPart, step: plan.MapAsyncStep) -> CompiledPart:
+        for source in map(self.flow.specs.__getitem__, part.sources):
+            source.least_in_flight = max(source.least_in_flight, 4 * step.concurrency)
+        called = self.stateful(MapAsync(step), step, part)
+        self.flow.specs[called.ends[0].name].keeps_order = part.single
+        return called
+
     def _collect(self, part: CompiledPart, step: plan.CollectStep) -> CompiledPart:
         collector = step.collector
         if isinstance(collector, ByKeyCollector) and not step.whole:
-            return self._stateful(keyed.GroupBy(collector.key, collector.downstream), step, part)
-        states = self._fused(part, step.label, collector=collector)
-        return self._stateful(whole.Collect(collector), replace(step, strategy=None), states)
+            return self.stateful(keyed.GroupBy(collector.key, collector.downstream), step, part)
+        states = self.fused(part, step.label, collector=collector)
+        return self.stateful(whole.Collect(collector), replace(step, strategy=None), states)
 
     def _repartition(self, part: CompiledPart, step: plan.RepartitionStep) -> CompiledPart:
         """On endless input it deals records out as they come. On bounded input it waits for all."""
@@ -230,8 +206,8 @@ class Compiler:
         was_dealing = dealing is not None and dealing.strategy == "RepartitionedOutput"
         if waiting is None and (part.endless or was_dealing):
             step = replace(step, strategy=RepartitionedOutput(step.count))
-            return self._stateful(Identity(), step, part)
-        return self._stateful(whole.Repartition(step.count, part.endless), step, part)
+            return self.stateful(Identity(), step, part)
+        return self.stateful(whole.Repartition(step.count, part.endless), step, part)
 
     def _skip(self, part: CompiledPart, step: plan.SkipStep) -> CompiledPart:
         skip, name = counting.Skip(step.count), step.name or self.flow.next_name("skip")
@@ -248,7 +224,7 @@ class Compiler:
         part = self._as_in_format_1(part, step.label)
         if part.steps:
             early = EarlyLimit(name, step.count, limit.ends_sources)
-            part = self._fused(part, step.label, limit=early)
+            part = self.fused(part, step.label, limit=early)
         part = self._counted(limit, step, part)
         self.flow.specs[name].ends_sources = limit.ends_sources
         return part._replace(endless=part.endless and part.in_branch)
@@ -258,7 +234,7 @@ class Compiler:
         stored = self._history.layouts.get(name)
         own_worker = not part.in_reader or bool(stored and stored.counted_by and stored.workers)
         strategy = counting.Counting(own_worker)
-        counted = self._stateful(operation, replace(step, strategy=strategy), part)
+        counted = self.stateful(operation, replace(step, strategy=strategy), part)
         spec = self.flow.specs[name]
         spec.counted_by = "a worker of its own" if own_worker else "its source's reader"
         spec.keeps_order = part.single
@@ -273,7 +249,7 @@ class Compiler:
         senders = self._senders([node.name for node in part.ends])
         if part.single and senders != self._history.senders(stored.before):
             return part  # the node belongs to a later step
-        node = self._node(Identity(), label, self._fused(part).ends, strategy=Single())
+        node = self.node(Identity(), label, self.fused(part).ends, strategy=Single())
         return part._replace(ends=(node,), steps=(), single=True)
 
     def _senders(self, names: list[str]) -> set[str]:
@@ -287,119 +263,32 @@ class Compiler:
 
     def _join(self, left: CompiledPart, step: plan.JoinStep, right: CompiledPart) -> CompiledPart:
         if isinstance(step, plan.TimedJoinStep):
-            keys = step.left_key, step.right_key
-            sides = list(zip((left, right), step.clocks, keys, strict=True))
-            return self._timed(joining.TimedJoin(step), step, sides)
+            return timed_steps.join(self, step, left, right)
         operation: Operation
         keyed_by_default = step.strategy is None or type(step.strategy) is Keyed
         name = step.name or self.flow.next_name("join")
         stored = self._history.node(name, left.sources + right.sources)
         kept_both_sides = stored is not None and stored.shape != joining.TableJoin.shape
+        has_table = isinstance(step, plan.LookupStep) or (step.timed and not step.right_is_timed)
+        if has_table and not isinstance(step, plan.LookupStep):
+            advice = "Its pairs need a time, so call .with_time(...) on it too, or use lookup."
+            _bounded(right, step.label, advice)
         if isinstance(step, plan.LookupStep):
             operation = joining.Lookup(step)
         elif step.how == "inner" and (right.endless or kept_both_sides or not keyed_by_default):
-            return self._stateful(operations.Join(step.left_key, step.right_key), step, left, right)
+            operation = operations.Join(step.left_key, step.right_key)
+            if not has_table:
+                return self.stateful(operation, step, left, right)
         else:
-            advice = "Bound it in time, with within=60 and time=..., or use lookup."
+            advice = "Bound it in time, with within=60, or use lookup."
             operation = joining.TableJoin(step)
             for side in (right, left) if step.how in ("right", "outer") else (right,):
                 _bounded(side, step.label, advice)
         self._after(right, left)
-        joined = self._stateful(operation, step, left, right)
-        if isinstance(step, plan.LookupStep):
+        joined = self.stateful(operation, step, left, right)
+        if has_table:
             self.flow.specs[joined.ends[0].name].tables = ("right",)
         return joined
-
-    def _timed(self, operation: Operation, step: plan.Step, sides: list[Any]) -> CompiledPart:
-        windows = step.windows if isinstance(step, plan.WindowedStep) else None
-        stamped, stampers = [], []
-        for part, clock, key in sides:
-            self.functions += [(step.label, clock.time)]
-            stampers.append(
-                self._node(timed.Stamp(clock, key, windows), step.label, self._fused(part).ends)
-            )
-            stamped.append(part._replace(ends=(stampers[-1],), steps=()))
-        result = self._stateful(operation, step, *stamped)
-        if (late := sides[0][1].late) is not None:
-            ends = [(node.whole or node)["late"] for node in (*stampers, *result.ends)]
-            self._output(late, step.label, "late", None).extend(ends)
-        return result
-
-    def _stateful(
-        self, operation: Operation, step: plan.Step, *parts: CompiledPart
-    ) -> CompiledPart:
-        inputs = [self._fused(part).ends for part in parts]
-        node = self._node(operation, step.label, *inputs, strategy=step.strategy, name=step.name)
-        if on_error := getattr(step, "on_error", None):
-            self._divert(on_error, step.label).append(node[on_error.id])
-        spec = self.flow.specs[node.name]
-        spec.functions, spec.state_parts = functions_and_parts(step, self._sides(parts, inputs))
-        first, roles = parts[0], spec.strategy.roles
-        return CompiledPart(
-            ends=(node["out"],),
-            sources=tuple(name for part in parts for name in part.sources),
-            endless=any(part.endless for part in parts),
-            single=(spec.strategy.workers == 1 and len(roles) == 1) if roles else first.single,
-            in_reader=first.in_reader and not roles,
-            in_branch=first.in_branch,
-        )
-
-    def _sides(self, parts: Sequence[CompiledPart], inputs: list[tuple[Node, ...]]) -> list[Any]:
-        """Say what tells the sides of a join apart: their sources, and their last steps."""
-        if len(parts) < 2:
-            return []
-        sides: list[Any] = [frozenset(part.sources) for part in parts]
-        for index, ends in enumerate(inputs):
-            last = self.flow.specs[ends[0].name].operation
-            is_chain = isinstance(last, Chain)
-            sides.append(tuple(step.function for step in last.steps) if is_chain else index)
-        return sides
-
-    def _fused(self, part: CompiledPart, label: Label | None = None, **ending: Any) -> CompiledPart:
-        if not part.steps and not ending:
-            return part
-        chain = Chain(part.steps, label or part.steps[-1].label, **ending)
-        node = self._node(chain, part.steps[0].label if part.steps else chain.label, part.ends)
-        self.flow.specs[node.name].label = " -> ".join(
-            dict.fromkeys(x.text for x in [*(step.label for step in part.steps), chain.label])
-        )
-        for port, to in chain.diverts.items():
-            self._divert(to, chain.label).append(node[port])
-        return part._replace(ends=(node["out"],), steps=())
-
-    def _node(
-        self,
-        operation: Operation,
-        label: Label,
-        *inputs: Sequence[Node],
-        strategy: Strategy | None = None,
-        name: str | None = None,
-    ) -> Node:
-        node = self.flow.add_operation(operation, KINDS[type(operation)], strategy, name)
-        step = self.flow.specs[node.name]
-        step.line, step.label = label.line, label.text
-        for port, ends in zip(operation.inputs, inputs, strict=True):
-            _ = list(ends) >> node[port]
-        return node
-
-    # Side outputs
-
-    def _divert(self, to: plan.Divert, label: Label) -> list[Node]:
-        """Give the list to which the nodes that divert there are added."""
-        if to.limit is None:
-            return self._output(to.sink, label, "diverted", None)
-        return self._limited.setdefault(to, (label, []))[1]
-
-    def _output(self, sink: Any, label: Label, kind: str, name: str | None) -> list[Node]:
-        for other in self._outputs:
-            if kind == other.kind != "tee" and _place(other.sink) == _place(sink):
-                return other.ends
-        self._outputs.append(output := _PendingSink(sink, label, kind, name, []))
-        return output.ends
-
-
-def _place(sink: Any) -> Hashable:
-    return (type(sink), sink.destination) if isinstance(sink, Sink) else id(sink)
 
 
 def _bounded(part: CompiledPart, label: Label, advice: str) -> CompiledPart:
@@ -408,9 +297,12 @@ def _bounded(part: CompiledPart, label: Label, advice: str) -> CompiledPart:
     return part
 
 
-def _reads_endless(whole_plan: Plan, count: int | None = None) -> bool:
-    others = (getattr(step, "other", None) for step in whole_plan.steps[:count])
-    return whole_plan.source.endless is not False or any(map(_reads_endless, filter(None, others)))
+def _must_be_live(whole_plan: Plan, steps: int) -> bool:
+    def reads_time(own: Sequence[plan.Step]) -> bool:
+        others = (step.other.steps for step in own if hasattr(step, "other"))
+        return any(isinstance(s, plan.ReadTimeStep) for s in own) or any(map(reads_time, others))
+
+    return whole_plan.reads_endless(steps) or reads_time(whole_plan.steps[:steps])
 
 
 def _is_for_hosts(source: Source[Any]) -> bool:

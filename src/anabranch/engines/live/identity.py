@@ -3,8 +3,18 @@
 from typing import Any
 
 from anabranch import operations
-from anabranch.engines.live import counting, joining, keyed, timed, whole
-from anabranch.engines.live.chain import Chain, DivertingCall, Unreadable
+from anabranch.engines.live import (
+    calling,
+    counting,
+    joining,
+    keyed,
+    ordered,
+    running,
+    stamping,
+    whole,
+    windowing,
+)
+from anabranch.engines.live.chain import Chain, DivertingCall, TimedCall, Unreadable
 from anabranch.flows.gathering import DivertLimit
 from anabranch.flows.operation import Identity, Operation
 from anabranch.streams import plan
@@ -13,22 +23,29 @@ from anabranch.streams.collecting.collector import ByKeyCollector
 KINDS: dict[type[Operation], str] = {
     Chain: "chain",
     DivertingCall: "call",
+    TimedCall: "timedcall",
     Identity: "identity",
     Unreadable: "unreadable",
     counting.Limit: "limit",
     counting.Skip: "skip",
     joining.Lookup: "lookup",
     joining.TableJoin: "join",
-    joining.TimedJoin: "timedjoin",
+    ordered.TimedJoin: "timedjoin",
     keyed.Distinct: "distinct",
     keyed.ExpiringMap: "expiringmap",
     keyed.GroupBy: "groupby",
     keyed.StatefulMap: "statefulmap",
     operations.Join: "join",
-    timed.GridWindows: "window",
-    timed.OrderedMap: "orderedmap",
-    timed.SessionWindows: "session",
-    timed.Stamp: "stamp",
+    windowing.GridWindows: "window",
+    ordered.OrderedMap: "orderedmap",
+    windowing.SessionWindows: "session",
+    stamping.Stamp: "stamp",
+    stamping.AddKey: "key",
+    stamping.WatchTime: "time",
+    ordered.ClockProcess: "process",
+    ordered.TimedProcess: "process",
+    running.Running: "running",
+    calling.MapAsync: "mapasync",
     whole.Collect: "collect",
     DivertLimit: "divertlimit",
     whole.Repartition: "repartition",

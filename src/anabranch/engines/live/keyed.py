@@ -11,7 +11,8 @@ from anabranch.strategies import Keyed
 from anabranch.streams import plan
 from anabranch.streams.collecting.collector import Collector
 from anabranch.streams.collecting.folding import Folding
-from anabranch.streams.tasks.fusion import check_pair
+from anabranch.streams.plan import check_pair
+from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.scope import thread
 from anabranch.vats.verbs import now
 
@@ -23,7 +24,7 @@ def same(record: Any) -> Any:
 
 
 class StatefulMapBase(Operation):
-    """What the three kinds of `stateful_map` share."""
+    """What `stateful_map` with and without `ttl` share."""
 
     strategy = Keyed()
     why_no: ClassVar = {"merge": f"stateful_map {IN_ORDER}"}
@@ -32,21 +33,20 @@ class StatefulMapBase(Operation):
     def __init__(self, step: plan.StatefulMapStep) -> None:
         self.key, self.function, self.fresh = step.key, step.function, step.initial
         self._label, self._on_error, self.ttl = step.label, step.on_error, step.ttl
-        timed = step.clock is not None and step.clock.time is not None
-        extra = " with time=" if timed else " with ttl=" * (step.ttl is not None)
-        self.shape = f"stateful_map{extra}"
+        self.shape = "stateful_map" + " with ttl=" * (step.ttl is not None)
         self.outputs = ("out", *([step.on_error.id] if step.on_error else []))  # type: ignore[misc]
 
-    def step(self, state: Any, record: Any, ctx: Context) -> Any:
+    def step(self, state: Any, record: Any, ctx: Context) -> tuple[Any, bool]:
+        """Give the next state, and whether the record was taken rather than diverted."""
         try:
             state, output = check_pair(self.function(state, record))
         except Exception as error:
             if self._on_error is None:
                 raise
             divert(ctx, self._on_error, self._label, error, record, None)
-        else:
-            ctx.emit(output, "out")
-        return state
+            return state, False
+        ctx.emit(output, "out")
+        return state, True
 
 
 class StatefulMap(StatefulMapBase):
@@ -54,14 +54,14 @@ class StatefulMap(StatefulMapBase):
         return self.fresh()
 
     def react(self, state: Any, record: Any, ctx: Context) -> Any:
-        return self.step(state, record, ctx)
+        return self.step(state, record, ctx)[0]
 
     def react_all(self, keyed: Any, get: Callable[..., Any], put: Any, ctx: Context) -> None:
         function, fresh, outputs = self.function, self.fresh, list[Any]()
         for key, record in keyed:
             state = get(key, DROP)
             if self._on_error:
-                put(key, self.step(fresh() if state is DROP else state, record, ctx))
+                put(key, self.step(fresh() if state is DROP else state, record, ctx)[0])
                 continue
             pair = function(fresh() if state is DROP else state, record)
             state, output = pair if type(pair) is tuple and len(pair) == 2 else check_pair(pair)
@@ -77,9 +77,12 @@ class ExpiringMap(StatefulMapBase):
         assert self.ttl is not None
         time = now()
         state = self.fresh() if held is None or time >= held[0] else held[1]
+        state, was_taken = self.step(state, record, ctx)
+        if not was_taken:
+            return held or DROP
         if held is None:
             ctx.wake_at(time + self.ttl, flush=False)
-        return time + self.ttl, self.step(state, record, ctx)
+        return time + self.ttl, state
 
     def on_watermark(self, held: Any, ctx: Context) -> Any:
         if held[0] <= ctx.watermark:
@@ -123,6 +126,14 @@ class Collecting(Operation):
     def merge(self, left: Any, right: Any) -> Any:
         return self.collector.combine(left, right)
 
+    def needs_whole_keys(self, step: str) -> None:
+        self.merge = None  # type: ignore[method-assign,assignment]
+        self.why_no = {"merge": f"{step} has a timer for each key, so it needs strategies.Keyed()."}
+
+    def result_so_far(self, state: Any) -> Any:
+        """The state goes on changing, and a finisher may change it too."""
+        return self.collector.finish(thread.scope.copy(state) if is_mutable(state) else state)
+
     def seed(self, ctx: Context) -> None:
         ctx.local["drawn"] = number = ctx.local.get("drawn", 0) + 1
         for seed in self.folding.seeders:
@@ -145,7 +156,7 @@ class GroupBy(Collecting):
         """Results wait for the end."""
 
     def finish(self, state: Any, ctx: Context) -> None:
-        ctx.emit((ctx.key, self.view(thread.scope.copy(state))))
+        ctx.emit((ctx.key, self.result_so_far(state)))
 
     def view(self, state: Any) -> Any:
         return self.collector.finish(state)

@@ -7,7 +7,9 @@ import threading
 
 from anabranch.base.system.processes import Child, cores
 from anabranch.base.usercode import loaded_modules
+from anabranch.engines.local.worker import LAST_REQUEST
 
+_CLOSING_SECONDS = 10
 _lock = threading.Lock()
 _idle: list[Child] = []
 _specs: dict[str, object] = {}
@@ -35,7 +37,7 @@ def give_back(workers: list[Child]) -> None:
     with _lock:
         _idle.extend(reversed(workers))
         while len(_idle) > max(cores(), len(workers)):
-            _idle.pop(0).close()
+            _close(_idle.pop(0))
 
 
 def retire_if_stale() -> None:
@@ -52,7 +54,14 @@ def retire_if_stale() -> None:
 def retire() -> None:
     with _lock:
         while _idle:
-            _idle.pop().close()
+            _close(_idle.pop())
+
+
+def _close(worker: Child) -> None:
+    with contextlib.suppress(EOFError):
+        worker.tell(LAST_REQUEST)
+        worker.has_spoken(_CLOSING_SECONDS)
+    worker.close()
 
 
 def _leave_to_parent() -> None:

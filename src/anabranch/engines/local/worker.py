@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 
 from anabranch.base.system.processes import MessagePipe, ProcessEnvironment
 from anabranch.engines.local.blocks import BlockWriter, FileBlock
+from anabranch.shipping import per_worker
 from anabranch.streams.tasks.program import Program
+
+LAST_REQUEST = "last"
+"""Its answer says that the worker has finished closing what its last job made."""
 
 
 class JobSetup(NamedTuple):
@@ -30,9 +34,13 @@ def serve(incoming: str, outgoing: str) -> None:
     program = None
     with contextlib.suppress(EOFError):
         while True:
-            request: Request | None = channel.receive()
+            request: Any = channel.receive()
             if request is None:  # the job is over: let go of what it captured
                 program = None
+                per_worker.close_all()
+                continue
+            if request == LAST_REQUEST:
+                channel.send(None)
                 continue
             if request.setup:
                 request.setup.environment.adopt()

@@ -37,7 +37,6 @@ def lay_out(
     with contextlib.suppress(Exception):
         pickled = stored.dumps(strategy)
     before = upstream(plan, spec.name)
-    stampers = [name for name in before if plan[name].operation.timing]
     layout = Layout(
         strategy=strategy_name(strategy),
         pickled_strategy=pickled,
@@ -58,8 +57,10 @@ def lay_out(
         waits_for=awaited_nodes(plan, spec.after),
         shape=spec.source.shape if spec.source else spec.operation.shape,
         read_mode=read_mode_of(spec.source) if spec.source else None,
-        stampers=stampers if has(spec.operation, "on_watermark") else None,
+        stampers=spec.time_from if has(spec.operation, "on_watermark") else None,
         timings=spec.timings,
+        time_links=spec.time_links,
+        takes_timed=spec.takes_timed,
     )
     return layout, readers + ctx.new_workers
 

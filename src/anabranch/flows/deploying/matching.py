@@ -48,7 +48,9 @@ def _check_state(spec: NodeSpec, new: Layout, old: Layout) -> None:
     if old.end != new.end:
         what = old.end or "operation"
         raise UsageError(f"The {spec} has the name of a stored {what}. Give it another.")
-    if old.counted_by and new.counted_by:
+    if old.workers and old.takes_timed != new.takes_timed:
+        problem = "has gained or lost the time that with_time gives its records"
+    elif old.counted_by and new.counted_by:
         if old.counted_by == new.counted_by:
             return
         problem = f"has its count in {old.counted_by}, and would now count in {new.counted_by}"

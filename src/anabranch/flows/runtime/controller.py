@@ -17,7 +17,14 @@ from anabranch.flows.context import Worker
 from anabranch.flows.layout import READER, Layout, NewWorker
 from anabranch.flows.runtime.reader import ReaderVat
 from anabranch.flows.runtime.views import StateView
-from anabranch.flows.runtime.watermarks import TimeOrigin, TimeReport, Watermarks, times_in
+from anabranch.flows.runtime.watermarks import (
+    StampingNode,
+    TimeOrigin,
+    TimeReport,
+    Times,
+    Watermarks,
+    times_in,
+)
 from anabranch.flows.runtime.worker import WorkerVat
 from anabranch.flows.status.counters import NodeCounts
 from anabranch.flows.timing import NEVER, Timing
@@ -127,9 +134,13 @@ class JobController(HasOldFields):
 
     def report(self, reader: int, reports: dict[str, TimeReport]) -> Promise[Any] | None:
         """Answer when the watermark that is going round is done."""
-        self._marks.hear(reader, reports)
+        self._marks.hear(reader, reports, verbs.now())
         self._advance()
         return self._round
+
+    def timers_emitted(self, node: str, times: Times) -> None:
+        self._note_emitted(node, times)
+        self._advance()
 
     def enough(self, node: str) -> None:
         """It holds in later runs too, while the node keeps its shape."""
@@ -214,6 +225,7 @@ class JobController(HasOldFields):
         """Give the count of records that led here, or None if the run was halted."""
         total = _total(totals)
         self._timed.pop(node, None)
+        self._marks.closing(node)
         chain = verbs.when(verbs.gather([self._round]), functools.partial(_freeze, roles))
         # A job that is deployed again with no new input must not emit its results again.
         if total is not None and total != self._finished_at.get(node):
@@ -226,6 +238,7 @@ class JobController(HasOldFields):
 
     def _closed(self, node: str, total: int | None, result: object) -> int | None:
         if total is not None:
+            self._note_emitted(node, times_in(result))
             self._marks.ended(node)
             self._advance()
         return total
@@ -233,29 +246,34 @@ class JobController(HasOldFields):
     # Watermarks
 
     def _begin_time(self, run_number: int, layouts: dict[str, Layout]) -> None:
-        origins: dict[str, list[TimeOrigin]] = {}
+        stamping: dict[str, StampingNode] = {}
         for node, layout in layouts.items():
-            for stamper in layout.timings:
-                origins.setdefault(stamper, []).extend([w.number for w in layout.readers] or [node])
+            origins: list[TimeOrigin] = [worker.number for worker in layout.readers] or [node]
+            for name, timing in layout.timings.items():
+                links = layouts[name].time_links
+                own = stamping.setdefault(name, StampingNode([], [], links.earlier, timing.idle))
+                own.origins.extend(origins)
+                own.awaited.extend(origins if node in links.waits_for else ())
         self._timed = {
             node: TimedNode(x.stampers[:], self._roles(x), dict(x.timings))
             for node, x in layouts.items()
             if x.stampers is not None
         }
-        self._marks.begin(origins, self._timed)
+        time_from = {node: timed.stampers[:] for node, timed in self._timed.items()}
+        self._marks.begin(stamping, time_from, verbs.now())
         self._tick(run_number)
 
     def _tick(self, run_number: int) -> None:
-        if run_number == self._run_number and not all(
-            timed.stampers for timed in self._timed.values()
-        ):
+        by_clock = not all(timed.stampers for timed in self._timed.values())
+        by_idleness = self._timed and self._marks.needs_ticks
+        if run_number == self._run_number and (by_clock or by_idleness):
             self._advance()
             verbs.after(_TICK_SECONDS, self._tick, run_number)
 
     def _advance(self) -> None:
-        chain = None
+        chain, now = None, verbs.now()
         for node, timed in self._timed.items() if self._round is None else ():
-            mark = self._marks.target(timed.stampers)[0] if timed.stampers else verbs.now()
+            mark = self._marks.target(timed.stampers, now).low if timed.stampers else now
             reached, following = self._marks.reached[node]
             if mark > reached and mark >= following:
                 chain = self._mark(chain, node, timed, mark)
@@ -267,8 +285,11 @@ class JobController(HasOldFields):
         self._advance()
 
     def _flush(self, node: str, roles: list[Refs], frozen: list[list[float]]) -> Promise[Any]:
-        mark = max([self._marks.reached[node][0], *(answer[0] for answer in frozen)])
-        return self._mark(None, node, TimedNode([], roles, {}), mark)
+        layout = self._layouts.get(node)
+        clocks, timings = (layout.time_links.clocks, dict(layout.timings)) if layout else ((), {})
+        reached, newest = self._marks.reached[node][0], self._marks.newest(clocks)
+        mark = max([reached, newest, *(answer[0] for answer in frozen)])
+        return self._mark(None, node, TimedNode([], roles, timings), mark)
 
     def _mark(self, chain: Any, node: str, timed: TimedNode, mark: float) -> Promise[Any]:
         for refs in timed.roles:
@@ -284,7 +305,11 @@ class JobController(HasOldFields):
     ) -> None:
         if answers:
             self._marks.reached[node] = mark, min(answer[0] for answer in answers)
-            self._marks.emitted(node, timings, times_in(answers))
+            self._marks.emitted(node, timings, times_in(answers), verbs.now())
+
+    def _note_emitted(self, node: str, times: Times) -> None:
+        if node in self._layouts:
+            self._marks.emitted(node, self._layouts[node].timings, times, verbs.now())
 
     def _roles(self, layout: Layout) -> list[Refs]:
         return [self._find([w for w in layout.workers if w.role == r]) for r in layout.roles]
@@ -297,10 +322,10 @@ class JobController(HasOldFields):
         return [self._refs[worker.number] for worker in workers]
 
     def _summarise(self) -> Any:
-        marks = {node: (mark, "") for node, (mark, _) in self._marks.reached.items()}
+        marks = {node: (mark, "", 0.0) for node, (mark, _) in self._marks.reached.items()}
         for node, timed in self._timed.items():
-            mark, holder = self._marks.target(timed.stampers) if timed.stampers else (NEVER, "")
-            marks[node] = max(mark, marks[node][0]), holder
+            target = self._marks.target(timed.stampers, 0)  # at time 0, no node's output is quiet
+            marks[node] = max(target.low, marks[node][0]), target.holder, target.since
         vats = {number: vat_of(ref) for number, ref in dict.items(self._refs)}
         outline = {
             node: (x.shown, x.before, [(w.role, vats[w.number]) for w in x.workers])

@@ -7,7 +7,7 @@ effects, or the client *pushes* them.
 import functools
 import itertools
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.base import retrying
@@ -47,6 +47,8 @@ class ReadTurn(NamedTuple):
     behind: list[Hashable] | None
     """None if that is not known."""
     gone: list[Hashable]
+    read: Sequence[Hashable] = ()
+    """The tracks that gave records."""
 
 
 class ReaderVat(WorkerVat):
@@ -78,7 +80,7 @@ class ReaderVat(WorkerVat):
         self._halted = self._ended = self._following = False
         self._scan, self._loading, self._reported = None, None, {}
         self._scanned_tracks = (0, 0)
-        self._throttle.begin()
+        self._throttle.begin(self._node().spec.least_in_flight)
         if self._node().spec.timings:
             tracks = [*self._positions, *(name for name, _ in self._reading().tracks)]
             self._progress.begin(tracks, verbs.now())
@@ -210,6 +212,7 @@ class ReaderVat(WorkerVat):
     def _pass_on(self, all_polled: Any) -> None:
         """Pass records on, and note when all that they caused is done."""
         before, at, new, gone = self._total, verbs.now(), list[Hashable](), list[Hashable]()
+        read: dict[Hashable, None] = {}
         behind: Any = None
 
         def work(turn: Turn, node: DeployedNode) -> None:
@@ -221,6 +224,8 @@ class ReaderVat(WorkerVat):
                     turn.origin = self.identity.number, track
                     new.extend([track] * (track not in self._positions))
                     self._deliver(turn, node, batches)
+                    if batches and node.spec.timings:
+                        read[track] = None
                     self._positions[track] = position
                     gone.extend([track] * last)
                     if last and position is None:
@@ -232,7 +237,7 @@ class ReaderVat(WorkerVat):
         done = self._take_turn(work)
         self._turns_started += 1
         self._throttle.in_flight += (count := self._total - before)
-        read_turn = ReadTurn(self._turns_started, at, count, new, behind, gone)
+        read_turn = ReadTurn(self._turns_started, at, count, new, behind, gone, list(read))
         if done is None:
             self._turn_done(read_turn, None, False)
         else:
@@ -290,7 +295,9 @@ class ReaderVat(WorkerVat):
             if timings:
                 if read_turn.behind is None:
                     self._progress.begin(read_turn.new, read_turn.at)
-                busy = [*read_turn.new, *(read_turn.behind or ())]
+                read = set(read_turn.read)
+                # A track that was read is busy only for the nodes that its records reached.
+                busy = [*read_turn.new, *(t for t in read_turn.behind or () if t not in read)]
                 self._progress.note(timings, times, busy, read_turn.gone, read_turn.at)
             if read_turn.behind is not None:
                 if self._loading is None:

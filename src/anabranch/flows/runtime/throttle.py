@@ -14,14 +14,17 @@ _LEAST, _MOST_BATCHES = 4, 128
 
 
 class Throttle(HasOldFields):
+    _least = _LEAST
+
     def __init__(self) -> None:
         self.in_flight = 0
         self._window, self._quickest = float(_LEAST), math.inf
         self._unavoidable = 0.0
         """How long a flight took that was slow in the least window, as with a distant sink."""
 
-    def begin(self) -> None:
-        self._quickest = math.inf
+    def begin(self, least: int) -> None:
+        self._quickest, self._least = math.inf, max(_LEAST, least)
+        self._window = max(self._window, self._least)
 
     @property
     def is_open(self) -> bool:
@@ -29,7 +32,7 @@ class Throttle(HasOldFields):
 
     def share(self, batch_size: int, parts: int) -> int:
         """Give the records in one of so many parts of the window."""
-        self._window = min(self._window, max(_LEAST, _MOST_BATCHES * batch_size))
+        self._window = min(self._window, max(self._least, _MOST_BATCHES * batch_size))
         return max(1, int(self._window) // parts)
 
     def finished(self, count: int, took: float) -> None:
@@ -39,8 +42,8 @@ class Throttle(HasOldFields):
         speedup = _QUEUEING / 2 / (took or 1e-9)
         self._unavoidable *= 0.9 if took < _QUEUEING else 1
         if took >= max(_QUEUEING, 3 * self._quickest, 2 * self._unavoidable):
-            self._unavoidable = took if self._window <= _LEAST else self._unavoidable
-            self._window = max(_LEAST, self._window - count / 2)
+            self._unavoidable = took if self._window <= self._least else self._unavoidable
+            self._window = max(self._least, self._window - count / 2)
         elif self._window < 16 * self.in_flight * max(speedup, 1):
             self._window += min(max(speedup, 1), 30) * count
         self.in_flight -= count

@@ -12,6 +12,7 @@ from typing import Any
 from anabranch.base.checks import require_seconds
 from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import UsageError
+from anabranch.base.seconds import plus
 from anabranch.base.usercode import is_ours
 from anabranch.connectors.diverting import write_good_records
 from anabranch.connectors.sink import Appender
@@ -173,12 +174,12 @@ class _TurnContext(Context):
         if flush and time > worker.last_deadline:
             worker.last_deadline = time
 
-    def late(self, records: list[Any]) -> None:
+    def late(self, records: list[Any], port: str = "late") -> None:
         spec, counters = self._node.spec, self._turn.worker.counters
         before = counters.counts.get((spec.name, "late"), 0)
         counters.add(spec.name, "late", len(records))
-        if "late" in spec.links:
-            self._turn.forward(self._node, "late", records)
+        if port in spec.links:
+            self._turn.forward(self._node, port, records)
         elif not before or len(str(before)) < len(str(before + len(records))):
             text = f"A worker has dropped {before + len(records):,} late records at the {spec}"
             advice = "Raise lateness=, or keep them with late=."
@@ -196,7 +197,7 @@ class _TurnContext(Context):
             late = [
                 n
                 for n, (t, top) in enumerate(zip(times, newests, strict=False))
-                if t < top - lateness
+                if t < top - lateness and t < plus(top, -lateness)
             ]
         turn.worker.newest[mark] = max(newest, most)
         turn.times[mark] = max(turn.times.get(mark, NEVER), most)

@@ -4,12 +4,20 @@ A node that *stamps* records notes the newest time of each track in the answer t
 the reader. So a reader hears of a time only when all that came before it is done, through to the
 sinks, and a watermark never overtakes a record. The controller takes the least over all readers.
 A node that *holds* records, and emits them at watermarks, stands in for the readers behind it.
+Both are *origins*.
+
+A watermark goes on from node to node. A node that has taken one, and whose output is done, will
+emit nothing earlier. So a later node that *inherits* time takes the same watermark, and one that
+stamps anew goes by the newest time that it has stamped, but never beyond that watermark.
 """
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from operator import attrgetter
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from anabranch.base.seconds import plus, whole_microseconds
 from anabranch.flows.timing import NEVER, Timing
 from anabranch.vats.containers import Dict
 
@@ -17,6 +25,7 @@ Times = dict[tuple[str, Any], float]
 """By (stamping node, where the records came from)."""
 TimeOrigin = int | str
 """A reader's number, or a holding node's name."""
+_NOT_STARTED = "a source that has not started"
 
 
 class TimeReport(NamedTuple):
@@ -28,6 +37,14 @@ class TimeReport(NamedTuple):
     overdue: float = math.inf
     """If all are quiet: for how many seconds beyond `idle`."""
     holder: str = ""
+    newest: float = NEVER
+    """`high`, with its lateness."""
+    since: float = 0.0
+    """By the clock: when it last moved on. The controller sets this."""
+
+
+def _less(time: float, timing: Timing) -> float:
+    return time if math.isinf(time) else plus(time, -timing.lateness)
 
 
 def times_in(answer: Any) -> Times:
@@ -86,45 +103,138 @@ class ReaderTimes:
                 low, holder = newest, f"{track!r:.100} of {source}"
         overdue = quiet - idle if idle < quiet else math.inf
         high = self._highs.get(node, NEVER)
-        return TimeReport(low - timing.lateness, high - timing.lateness, overdue, holder)
+        return TimeReport(_less(low, timing), _less(high, timing), overdue, holder, high)
+
+
+class StampingNode(NamedTuple):
+    origins: list[TimeOrigin]
+    awaited: list[TimeOrigin]
+    """Those whose slowest partition counts. Of the others, only the newest time does."""
+    earlier: tuple[str, ...]
+    idle: float | None
 
 
 class Watermarks:
     """The controller's side."""
+
+    # A run that store format 1 began has none of these.
+    _stamping: Mapping[str, StampingNode] = MappingProxyType({})
+    _time_from: Mapping[str, list[str]] = MappingProxyType({})
+    _closing: frozenset[str] = frozenset()
+    _ended: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
         self.reached: dict[str, tuple[float, float]] = {}
         """For each timed node: its watermark, and the next that would matter to it."""
         self._reports: dict[str, dict[TimeOrigin, TimeReport]] = {}
 
-    def begin(self, origins: dict[str, list[TimeOrigin]], timed: Collection[str]) -> None:
-        self.reached = {node: (self.reached.get(node, (NEVER,))[0], NEVER) for node in timed}
+    def begin(
+        self, stamping: dict[str, StampingNode], time_from: dict[str, list[str]], now: float
+    ) -> None:
+        def first_report(node: str, origin: TimeOrigin) -> TimeReport:
+            """A reader will say again how far it had come, but a node will not."""
+            last = self._reports.get(node, {}).get(origin) if isinstance(origin, str) else None
+            high, newest = (last.high, last.newest) if last else (NEVER, NEVER)
+            holder = f"the node {origin!r}" if isinstance(origin, str) else _NOT_STARTED
+            return TimeReport(NEVER, high, math.inf, holder, newest, now)
+
+        self.reached = {node: (self.reached.get(node, (NEVER,))[0], NEVER) for node in time_from}
         self._reports = {
-            node: {origin: TimeReport(holder="a source that has not started") for origin in own}
-            for node, own in origins.items()
+            node: {origin: first_report(node, origin) for origin in own.origins}
+            for node, own in stamping.items()
         }
+        self._stamping, self._time_from = stamping, time_from
+        self._closing = self._ended = frozenset()
 
-    def hear(self, origin: TimeOrigin, reports: Mapping[str, TimeReport]) -> None:
+    @property
+    def needs_ticks(self) -> bool:
+        """Can a node's output become quiet? No reader would say so."""
+        nodes = (own for own in self._stamping.values() if own.idle is not None)
+        return any(isinstance(origin, str) for own in nodes for origin in own.origins)
+
+    def hear(self, origin: TimeOrigin, reports: Mapping[str, TimeReport], now: float) -> None:
         for node, report in reports.items():
-            if origin in (known := self._reports.get(node, {})):
-                known[origin] = report
+            if (last := self._reports.get(node, {}).get(origin)) is not None:
+                is_awaited = node not in self._stamping or origin in self._stamping[node].awaited
+                has_moved = report.low != last.low if is_awaited else report.high != last.high
+                self._reports[node][origin] = report._replace(
+                    since=now if has_moved else last.since
+                )
 
-    def emitted(self, origin: str, timings: Mapping[str, Timing], times: Times) -> None:
+    def emitted(self, origin: str, timings: Mapping[str, Timing], times: Times, now: float) -> None:
         for (node, _), time in times.items():
-            if node in timings and origin in (known := self._reports.get(node, {})):
-                mark = max(time - timings[node].lateness, known[origin].high)
-                known[origin] = TimeReport(mark, mark, holder=f"the node {origin!r}")
+            if node in timings and (last := self._reports.get(node, {}).get(origin)) is not None:
+                mark = max(_less(time, timings[node]), last.high)
+                holder, newest = f"the node {origin!r}", max(time, last.newest)
+                self._reports[node][origin] = TimeReport(mark, mark, math.inf, holder, newest, now)
 
-    def ended(self, origin: str) -> None:
+    def closing(self, node: str) -> None:
+        """Its input has ended, and it is about to emit all that it holds."""
+        self._closing |= {node}
+
+    def ended(self, node: str) -> None:
+        self._ended |= {node}
         for known in self._reports.values():
-            if origin in known:
-                known[origin] = TimeReport(math.inf, known[origin].high)
+            if node in known:
+                known[node] = known[node]._replace(low=math.inf)
 
-    def target(self, stampers: Iterable[str]) -> tuple[float, str]:
-        """Give the watermark, and what holds it. When all is quiet, it goes on with the clock."""
-        reports = [r for node in stampers for r in self._reports.get(node, {}).values()]
+    def newest(self, stampers: Iterable[str]) -> float:
+        reports = (report for node in stampers for report in self._reports.get(node, {}).values())
+        return max((report.newest for report in reports), default=NEVER)
+
+    def target(self, time_from: Iterable[str], now: float) -> TimeReport:
+        """Give the watermark as `low`, and what holds it. If all is quiet, it follows the clock."""
+        reports: list[TimeReport] = []
+        limits: list[TimeReport] = []
+        for node in time_from:
+            if node in self._stamping:
+                reports += self._of_stamping_node(node, now)
+                limits += (self._passed_on(other, now) for other in self._stamping[node].earlier)
+            else:
+                reports += self._reports.get(node, {}).values() or [self._passed_on(node, now)]
         slowest = min(reports, default=TimeReport())
-        if slowest.low < math.inf:
-            return slowest.low, slowest.holder
-        overdue = min(report.overdue for report in reports)
-        return max(report.high for report in reports) + (overdue if overdue < math.inf else 0), ""
+        if slowest.low == math.inf:
+            overdue = min(report.overdue for report in reports)
+            newest = max(report.high for report in reports)
+            slowest = TimeReport(newest + (overdue if overdue < math.inf else 0))
+        return min([slowest, *limits], key=attrgetter("low"))
+
+    def _of_stamping_node(self, node: str, now: float) -> list[TimeReport]:
+        own, known = self._stamping[node], self._reports[node]
+        idle = math.inf if own.idle is None else own.idle
+
+        def unless_quiet(report: TimeReport) -> TimeReport:
+            overdue = now - report.since - idle
+            is_quiet = overdue > 0 and report.low < math.inf
+            return report._replace(low=math.inf, overdue=overdue) if is_quiet else report
+
+        reports = [
+            unless_quiet(report) if isinstance(origin, str) and report.high > NEVER else report
+            for origin, report in known.items()
+            if origin in own.awaited
+        ]
+        others = {origin: report for origin, report in known.items() if origin not in own.awaited}
+        if not others:
+            return reports
+        # A node that emits at its timers counts only once the input before it has ended.
+        has_input = any(min(report.low, report.overdue) < math.inf for report in reports)
+        with_timers = [] if has_input or own.earlier else [x for x in others if isinstance(x, str)]
+        running = [other for other in (*own.earlier, *with_timers) if other not in self._ended]
+        high = max(report.high for report in (*others.values(), *(reports if with_timers else ())))
+        since = max(report.since for report in others.values())
+        low, holder = (high, f"the output of {running[0]!r}") if running else (math.inf, "")
+        merged = TimeReport(low, high, holder=holder, since=since)
+        return [*reports, merged if with_timers else unless_quiet(merged)]
+
+    def _passed_on(self, node: str, now: float) -> TimeReport:
+        """Give a time before which the node will emit nothing more."""
+        time_from = self._time_from.get(node)
+        if node in self._ended:
+            return TimeReport(math.inf, self.target(time_from, now).low if time_from else NEVER)
+        if not time_from or node in self._closing:
+            return TimeReport(holder=f"the node {node!r}, until its input ends")
+        target, (reached, following) = self.target(time_from, now), self.reached[node]
+        mark = whole_microseconds(
+            target.low if target.low < following else min(target.low, reached)
+        )
+        return target._replace(low=mark, high=mark)

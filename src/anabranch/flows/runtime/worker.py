@@ -160,8 +160,14 @@ class WorkerVat(WorkerState):
                 else []
             )
             if keys and (done := self._hook("on_timer", None, keys)) is not None:
+                done = verbs.when(done, self._report_times)
                 self._timer_work = verbs.when(verbs.gather([self._timer_work, done]), len)
             self._schedule_timer()
+
+    def _report_times(self, answer: Any) -> None:
+        """No reader hears of the times that were stamped on what a timer emitted."""
+        if times := times_in(answer):
+            self._supply().controller.timers_emitted(self.node, times)
 
     def _summarise(self) -> Any:
         return (

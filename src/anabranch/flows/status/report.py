@@ -54,6 +54,8 @@ class NodeStatus:
     """The nodes that lead to it."""
     gaps: int = 0
     """For a source: how often input was gone before it could be read, or may have been."""
+    held_since: float | None = None
+    """When the time of `held_by` last moved on, or the job started, in seconds since 1970."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class JobStatus:
                 lines.append(f"    gaps in the input: {node.gaps:,}; the log says where")
             if node.watermark is not None or node.held_by:
                 held = f", held by {node.held_by}" if node.held_by else ""
+                if node.held_since is not None:
+                    held += time.strftime(" since %F %T UTC", time.gmtime(node.held_since))
                 lines.append(f"    watermark: {node.watermark}{held}")
             if len(node.workers) > 1:
                 loads = " ".join(f"{worker.load:,}" for worker in node.workers)
@@ -136,7 +140,7 @@ def read_job_status(
             total[node, "out"],
             total[node, "sent"] - total[node, "processed"],
         )
-        mark, holder = marks.get(node, (NEVER, ""))
+        mark, holder, *since = marks.get(node, (NEVER, ""))  # format 1 had no time
         timing = total[node, "late"], None if mark == NEVER else mark, holder or None
         nodes[node] = NodeStatus(
             node,
@@ -149,6 +153,7 @@ def read_job_status(
             *timing,
             before,
             total[node, "gaps"],
+            since[0] if holder and since and since[0] else None,
         )
     holds = map(store.hold, (controller, *vats))
     if hold := next(filter(None, holds), None):

@@ -100,6 +100,10 @@ class Collector(PlainMethods, Generic[T, R]):
             )
         code.add(code.call(self._accumulator, state, record))
 
+    def compared_values(self, state: Any) -> list[Any]:
+        """Given the state of one record, give the values that it will compare with later ones."""
+        return []
+
     def combine(self, left: Any, right: Any) -> Any:
         combined = self._combiner(left, right)
         return left if combined is None else combined

@@ -107,6 +107,9 @@ class Quantile(ToList):
         if not all(isinstance(share, int | float) and 0 <= share <= 1 for share in self._shares):
             raise UsageError(f"q must be a number from 0 to 1, or a list of them, not {q!r:.60}.")
 
+    def compared_values(self, state: list[Any]) -> list[Any]:
+        return state
+
     def finish(self, state: list[Any]) -> Any:
         if not state:
             return _or_default(self.name, self._default)
@@ -143,6 +146,9 @@ elif {{value}} {"<" if name == "min" else ">"} {{state}}[0] or {{state}}[0] != {
     def start(self) -> None:
         return None
 
+    def compared_values(self, state: Any) -> list[Any]:
+        return [state[0]]
+
     def combine(self, left: Any, right: Any) -> Any:
         if left and right and (self._beats(right[0], left[0]) or left[0] != left[0]):
             return (*right[:2], *left[2:])
@@ -171,6 +177,9 @@ class Top(ToList):
     def _emit_add(self, code: Code, state: str, key: str, record: str) -> None:
         code.add(f"{state}.append(({key}, {record}))")
         code.add(f"if len({state}) > {2 * self._k + 64}: {code.bind(self._cut)}({state})")
+
+    def compared_values(self, state: list[Any]) -> list[Any]:
+        return [key for key, _ in state]
 
     def _cut(self, state: list[Any]) -> list[Any]:
         state.sort(key=operator.itemgetter(0), reverse=True)
@@ -330,6 +339,10 @@ class AllOf(Collector[Any, Any]):
             part.emit(code, inner, record)
             if part.rebinds:
                 code.add(f"{state}[{index}] = {inner}")
+
+    def compared_values(self, state: list[Any]) -> list[Any]:
+        pairs = zip(self._parts, state, strict=True)
+        return [value for part, own in pairs for value in part.compared_values(own)]
 
     def combine(self, left: list[Any], right: list[Any]) -> list[Any]:
         return [part.combine(a, b) for part, a, b in zip(self._parts, left, right, strict=True)]

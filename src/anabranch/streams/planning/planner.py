@@ -36,6 +36,7 @@ from anabranch.streams.planning.whole_plans import PlanEngine, QueryFeed, Segmen
 from anabranch.streams.registry import resolve, resolve_choice
 from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks import inlets, outlets
+from anabranch.streams.time.carrying import key_of_timed, with_carried_time
 
 
 class OpenStage(NamedTuple):
@@ -128,7 +129,7 @@ class Flow(NamedTuple):
 
 def flow_of(whole: Plan, default: Engine | None = None) -> Flow:
     try:
-        return _flow(whole, default)
+        return _flow(with_carried_time(whole), default)
     except RecursionError:
         raise UsageError(
             "This stream nests too many joins or concats inside each other (the limit is about "
@@ -147,6 +148,8 @@ def _flow(whole: Plan, inherited: Engine | None) -> Flow:
             where = resolve_choice(step.engine)
             chooser = where if isinstance(where, Chooser) else None
             flow = flow.chosen_by(where) if isinstance(where, Chooser) else flow.on(where)
+            if taken and step.timed and step is whole.steps[done]:
+                flow = flow.then(step.watching_time())
             continue
         if chooser and not any(pipe.steps or pipe.reason for pipe in flow.pipes):
             flow = flow.chosen_by(chooser)
@@ -221,6 +224,17 @@ def _after(flow: Flow, step: plan.Step) -> Flow:
             return reduce(Flow.then, in_client(step), flow.on(resolve("inline"))).on(engine)
         case plan.TeeStep():
             return _teed(flow, step)
+        case plan.StatefulMapStep(timed=True) | plan.ProcessStep() | plan.TimedJoinStep():
+            return _in_time(flow, step)
+        case plan.WatchTimeStep():
+            from anabranch.streams.planning.in_time import diverting_ahead
+
+            return flow.then(diverting_ahead(step))
+        case plan.MapAsyncStep():
+            from anabranch.streams.planning.async_feed import AsyncFeed, result_step
+
+            feed = AsyncFeed(step, delivered(flow, label))
+            return Flow.of(resolve("inline"), feed, result_step(step)).on(engine)
         case plan.StatefulMapStep():
             shuffle = ShuffleExchange(
                 label, "records by key", inlets.keyed, [_by_key(flow, label, step.key)]
@@ -261,6 +275,21 @@ def _after(flow: Flow, step: plan.Step) -> Flow:
             stages = flow.end(StageEnd(label, "count", outlets.Keep))
             return Flow.of(engine, SkipExchange(label, stages, step.count))
     raise AssertionError(step)
+
+
+def _in_time(
+    flow: Flow, step: plan.StatefulMapStep | plan.ProcessStep | plan.TimedJoinStep
+) -> Flow:
+    from anabranch.streams.planning import in_time  # so that other jobs need not import it
+
+    if isinstance(step, plan.TimedJoinStep):
+        right = _flow(step.other, flow.engine).on(flow.engine).then(in_time.marking_side(step, 1))
+        flow = Flow(flow.engine, flow.then(in_time.marking_side(step, 0)).pipes + right.pipes)
+        key: plan.Function = partial(in_time.key_of_sides, (step.left_key, step.right_key))
+    else:
+        key = step.key
+    senders = _by_key(flow, step.label, key_of_timed(key) if step.timed else key)
+    return Flow.of(flow.engine, in_time.KeyLogicExchange(step, senders))
 
 
 def outlet_with(outlet: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:

@@ -1,24 +1,29 @@
 """Find the records that a step after a shuffle would fail on, while they can still be diverted."""
 
+import operator
 from functools import partial
 from typing import Any
 
 from anabranch.base.keys import canonical
 from anabranch.streams import plan
 from anabranch.streams.collecting.folding import Folding
-from anabranch.streams.time.windows import Windows, read_time
+from anabranch.streams.windows import Windows, read_time
 
 
-def by_time_and_key(step: plan.WindowedStep | plan.StatefulMapStep) -> list[plan.PeekStep]:
-    if step.on_error is None:
+def by_time_and_key(step: plan.Step) -> list[plan.PeekStep]:
+    keyed = plan.WindowedStep | plan.StatefulMapStep | plan.ProcessStep
+    if not isinstance(step, keyed) or step.on_error is None:
         return []
     windows = step.windows if isinstance(step, plan.WindowedStep) else None
-    check = partial(_check, step.clock and step.clock.time, step.key, windows)
-    return [plan.PeekStep(step.label, check, step.on_error)]
+    when = None if isinstance(step, plan.ProcessStep) else step.clock.time
+    check = partial(_check, when, step.key, windows)
+    return [plan.PeekStep(step.label, check, step.on_error, timed=step.timed)]
 
 
 def try_collecting(folding: Folding, record: Any) -> None:
-    folding.add(folding.collector.start(), record)
+    state = folding.add(folding.collector.start(), record)
+    for value in folding.collector.compared_values(state):
+        operator.lt(value, value)  # raises for None
 
 
 def _check(when: Any, key: Any, windows: Windows | None, record: Any) -> None:

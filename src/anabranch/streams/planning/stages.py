@@ -118,7 +118,7 @@ class Stage:
         return [(f"The step {label}", part) for label, part in parts]
 
     def __str__(self) -> str:
-        steps = [step.label.text for step in self.steps if step.label.text]
+        steps = [step.label.text for step in self.steps if step.label.text and step.label.is_shown]
         return " -> ".join([self.feed.description, *steps, self.end.description])
 
 
@@ -196,6 +196,10 @@ class StageRunner(ABC):
     @abstractmethod
     def accept(self, result: TaskResult) -> TaskResult:
         """Raise the task's error, or count what it did."""
+
+    @abstractmethod
+    def newest_time(self, clocks: Sequence[str]) -> float:
+        """Give the newest time that finished tasks have noted under any of these names."""
 
     @abstractmethod
     def side_output(self, sink: Sink[Any], *, share: bool = False) -> SinkOutput:

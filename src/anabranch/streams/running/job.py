@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import logging
+import math
 import os
 import time
 import weakref
@@ -16,6 +18,7 @@ from anabranch.base.system.locations import Location
 from anabranch.connectors.sink import Sink
 from anabranch.shipping.bindings import bind_late_names
 from anabranch.streams.engine import Done, Engine, Session, Task
+from anabranch.streams.plan import Label
 from anabranch.streams.planning.pieces import shipping_to
 from anabranch.streams.planning.stages import (
     Batches,
@@ -31,6 +34,7 @@ from anabranch.streams.running.report import JobReport, StageReport, publish
 from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks.frames import NoCodec
 from anabranch.streams.tasks.program import Program, Work
+from anabranch.streams.windows import MILLISECONDS_FROM, milliseconds_warning
 
 T = TypeVar("T")
 _PACED_TASKS_PER_WORKER = 4
@@ -63,6 +67,7 @@ class BatchJob(StageRunner):
         self._runs: weakref.WeakSet[Generator[Done, None, None]] = weakref.WeakSet()
         self._scratch: Any = None
         self._numbers = itertools.count(1)
+        self._newest: dict[str, float] = {}
         self._query_reports: list[StageReport] = []
         self._stack = contextlib.ExitStack()
         """Unwinds when the job ends, after its tasks have been stopped."""
@@ -185,9 +190,20 @@ class BatchJob(StageRunner):
         figures.bytes_out += report.bytes_out
         figures.bytes_spilled += report.bytes_spilled
         figures.diverted += report.diverted.total()
+        for label, clocks, (newest,) in report.newest:
+            self._note_time(label, clocks, newest)
         if report.diverted:
             self._diversions.add(report.diverted, result.payloads(len(report.outputs) - 1))
         return result
+
+    def _note_time(self, label: Label, clocks: Sequence[str], newest: float) -> None:
+        before = self.newest_time(clocks)
+        if before < MILLISECONDS_FROM <= newest:
+            logging.getLogger("anabranch").warning(milliseconds_warning(label))
+        self._newest.update(dict.fromkeys(clocks, max(before, newest)))
+
+    def newest_time(self, clocks: Sequence[str]) -> float:
+        return max((self._newest.get(name, -math.inf) for name in clocks), default=-math.inf)
 
     def waves_of_results(
         self,

@@ -13,7 +13,7 @@ from anabranch.base.failures import Serializer
 from anabranch.base.sizes import MB, weigh
 from anabranch.connectors.diverting import diverted_entry, too_many_diverted
 from anabranch.connectors.source import BATCH, Place
-from anabranch.streams.plan import Divert, Label
+from anabranch.streams.plan import Divert, Label, WatchTimeStep
 from anabranch.streams.tasks.frames import Frame, checked
 from anabranch.streams.tasks.spool import Spool
 
@@ -40,6 +40,8 @@ class TaskReport:
     bytes_out: int = 0
     bytes_spilled: int = 0
     diverted: Counter[str] = field(default_factory=Counter)
+    newest: list[tuple[Label, tuple[str, ...], list[float]]] = field(default_factory=list)
+    """For each `WatchTimeStep`: its label, its clocks, and in a list, the newest time."""
     summary: Any = None
     failure: Any = None
 
@@ -71,7 +73,7 @@ class TaskContext:
         self.engine_error: Exception | None = None
         self._blamed: BaseException | None = None
         self._room_in_report = in_report
-        self._diverted: list[tuple[str, dict[str, Any]]] = []
+        self._diverted: list[tuple[str, Any]] = []
 
     def share(self, fraction: float, most: int | None = None) -> float:
         """Give this fraction of the memory budget, but no more than `most`."""
@@ -147,6 +149,15 @@ class TaskContext:
         entry = diverted_entry(
             label, error, record.record if type(record) is FailedCall else record, place
         )
+        self._add_diverted(to, entry)
+
+    def set_aside(self, step: WatchTimeStep, record: object) -> None:
+        """Pass a record that is too far ahead, as it is, to the sink of late records."""
+        assert step.on_error is not None
+        self.report.diverted[step.on_error.id] += 1
+        self._add_diverted(step.on_error, record)
+
+    def _add_diverted(self, to: Divert, entry: Any) -> None:
         self._diverted.append((to.id, entry))
         if len(self._diverted) >= BATCH or weigh([entry]) > MB:
             self.send_diverted()

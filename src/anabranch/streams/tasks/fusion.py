@@ -5,15 +5,17 @@ plain loop. Nothing is recorded for errors on the way: the failing line of the l
 its variables hold the record, and the position of the input's iterator gives the origin.
 """
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, compress, islice, repeat
 from operator import length_hint
 from typing import Any
 
-from anabranch.base.awaiting import UNAWAITED, unawaited_error
 from anabranch.base.dataframes import dataframe_name, refuse_dataframe
-from anabranch.base.errors import ShippingError, UsageError
+from anabranch.base.errors import ShippingError
 from anabranch.connectors.source import BATCH, Place, SourceBatch
 from anabranch.streams.collecting.code import Code
 from anabranch.streams.plan import (
@@ -23,10 +25,15 @@ from anabranch.streams.plan import (
     MapBatchesStep,
     MapStep,
     PeekStep,
+    ReadTimeStep,
     RecordStep,
     StatefulMapStep,
+    WatchTimeStep,
+    check_pair,
 )
+from anabranch.streams.tasks.batch_calls import map_batch
 from anabranch.streams.tasks.context import TaskContext
+from anabranch.streams.windows import NUMBER, read_time
 
 _MOST_NESTED_LOOPS = 10  # Python compiles at most 20 nested blocks
 _UNPACED_RECORDS = 16 * BATCH
@@ -84,7 +91,12 @@ class Loop:
         for index, step in enumerate(steps[:cut]):
             code.blame = (step.label, record)
             passed_on = isinstance(step, MapStep) and index < len(steps) - 1
-            record = self._emit(step, record, is_last=index == cut - 1, passed_on=passed_on)
+            if isinstance(step, WatchTimeStep):
+                self._emit_watching(step, record)
+            elif step.timed:
+                record = self._emit_timed(step, record, passed_on)
+            else:
+                record = self._emit(step, record, is_last=index == cut - 1, passed_on=passed_on)
         code.blame = (outlet.label, record)
         outlet.emit(code, record)
         self._run, self._blames = code.compile("records")
@@ -131,6 +143,28 @@ class Loop:
             with self._context.blaming(self._outlet.label):
                 self._outlet.relieve()
 
+    def _emit_timed(self, step: RecordStep, timed: str, passed_on: bool) -> str:
+        """The step gets the bare record, and its outputs get that record's time."""
+        code = self._code
+        code.blame = (step.label, f"{timed}[2]")
+        result = self._emit(step, code.let(f"{timed}[2]"), is_last=False, passed_on=passed_on)
+        if isinstance(step, FilterStep | PeekStep):
+            return timed
+        return code.let(f"({timed}[0], {timed}[1], {result})")
+
+    def _emit_watching(self, step: WatchTimeStep, timed: str) -> None:
+        code, newest = self._code, [-math.inf]
+        self._context.report.newest.append((step.label, step.clocks, newest))
+        variable = code.carry(newest)
+        with code.block(f"if {timed}[0] > {variable}:"):
+            if step.max_ahead is not None:
+                with code.block(
+                    f"if {timed}[0] > {code.bind(time.time)}() + {code.bind(step.max_ahead)}:"
+                ):
+                    code.add(f"{code.bind(self._context.set_aside)}({code.bind(step)}, {timed}[2])")
+                    code.add("continue")
+            code.add(f"{variable} = {timed}[0]")
+
     def _emit(self, step: RecordStep, record: str, is_last: bool, passed_on: bool) -> str:
         """Write one step, and give the variable that holds its output."""
         code, result = self._code, self._code.variable()
@@ -138,6 +172,8 @@ class Loop:
             statements = _stateful(code, step, record, result)
             record = f"{record}[1]"
             code.blame = (step.label, record)
+        elif isinstance(step, ReadTimeStep):
+            statements = _reading_time(code, step, record, result)
         elif isinstance(step, FlatMapStep) and step.on_error:  # all of a record's outputs, or none
             statements = f"""\
 {result} = {code.call(step.function, record)}
@@ -211,12 +247,15 @@ if type({both}) is not tuple or len({both}) != 2: {code.bind(check_pair)}({both}
 {table}[{key}], {result} = {both}"""
 
 
-def check_pair(returned: Any) -> Any:
-    if not isinstance(returned, tuple | list) or len(returned) != 2:
-        raise UsageError(
-            f"The step of stateful_map must return (state, output), not {returned!r:.100}."
-        )
-    return returned
+def _reading_time(code: Code, step: ReadTimeStep, record: str, result: str) -> str:
+    """Only a finite float gives zero when it is taken from itself."""
+    value, read = code.variable(), code.bind(partial(read_time, zone=step.zone))
+    return f"""\
+{value} = {code.call(step.function, record)}
+if type({value}) is int or (type({value}) is float and {value} - {value} == 0):
+    {result} = {value}, {NUMBER}, {record}
+else:
+    {result} = *{read}({value}), {record}"""
 
 
 class _Rebatch(Outlet):
@@ -255,28 +294,6 @@ if len({records}) >= {size}: {code.bind(self._flush)}()""")
             one, other = first.locate(start), last.locate(stop)
             return one and other and one._replace(last=other.last or other.position)
 
-        self.loop.feed(
-            SourceBatch(self._mapped(records, locate) if self._step else records, locate)
-        )
-
-    def _mapped(self, records: list[Any], locate: Any) -> list[Any]:
-        step = self._step
-        assert step is not None
-        try:
-            results = step.function(records[:] if step.on_error else records)
-            kind: type = type(results)
-            if kind not in UNAWAITED and not dataframe_name(kind):
-                return list(results)
-        except Exception as error:
-            if step.on_error is None:
-                self.context.blame_record(error, step.label, records, locate(0))
-                raise
-            if len(records) == 1:
-                self.context.divert(step.on_error, step.label, error, records[0], locate(0))
-                return []
-        else:  # no record is at fault, so none is diverted
-            with self.context.blaming(step.label):
-                refuse_dataframe(results)
-                raise unawaited_error(results)
-        half = len(records) // 2  # narrow it down to the records that fail
-        return self._mapped(records[:half], locate) + self._mapped(records[half:], locate)
+        if self._step:
+            records = map_batch(self._step, records, self.context, partial(locate, 0))
+        self.loop.feed(SourceBatch(records, locate))

@@ -6,7 +6,7 @@ split again by further bits of the hash; one key that is too large is read from 
 
 import contextlib
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
@@ -95,6 +95,13 @@ def keyed(context: TaskContext, inputs: Inputs) -> Partitions:
         yield identity, _batched(side.pairs())
 
 
+def keyed_by_time(context: TaskContext, inputs: Inputs) -> Iterator[tuple[Any, Iterator[Any]]]:
+    """For each bucket, (key, timed record) in the order of time, and at a tie in source order."""
+    with context.spool(1 / 4, chain(*inputs)) as spool:
+        for bucket in sorted(spool.weights):
+            yield bucket, _sort(spool.frames(bucket), False, context, lambda pair: pair[1][0])
+
+
 def joined(how: How, context: TaskContext, inputs: Inputs, left_inputs: int) -> Partitions:
     """(left, right) for each match, with None for the other side of a record kept without one."""
     for identity, (left, right) in _buckets(context, [inputs[:left_inputs], inputs[left_inputs:]]):
@@ -105,7 +112,7 @@ def in_order(reverse: bool, context: TaskContext, inputs: Inputs) -> Partitions:
     """The records of each range of sort keys, sorted stably."""
     with context.spool(1 / 4, chain(*inputs)) as spool:
         for bucket in sorted(spool.weights):
-            pairs = _sort(spool.frames(bucket), reverse, context)
+            pairs = _sort(spool.frames(bucket), reverse, context, itemgetter(0))
             yield bucket, _batched(map(itemgetter(1), pairs))
 
 
@@ -206,10 +213,10 @@ def _join(left: _Side, right: _Side, how: How, context: TaskContext) -> Iterator
 
 
 def _sort(
-    frames: Iterable[Frame], reverse: bool, context: TaskContext
+    frames: Iterable[Frame], reverse: bool, context: TaskContext, by: Callable[[Any], Any]
 ) -> Iterator[tuple[Any, Any]]:
     """Sort runs that fit the budget, and merge them from disk if there is more than one."""
-    first, capacity = itemgetter(0), context.share(1 / 3)
+    capacity = context.share(1 / 3)
     with context.spool(1 / 16) as spool:
         runs: list[int] = []
 
@@ -224,19 +231,19 @@ def _sort(
                 chain.from_iterable(context.codec.loads(f.payload) for f in spool.frames(tag))
                 for tag in tags
             )
-            return heapq.merge(*loaded, key=first, reverse=reverse)
+            return heapq.merge(*loaded, key=by, reverse=reverse)
 
         run: list[tuple[Any, Any]] = []
         weight = each = 0
         for frame in frames:
             if weight > capacity:
-                run.sort(key=first, reverse=reverse)
+                run.sort(key=by, reverse=reverse)
                 each = weight // len(run)
                 runs.append(save(iter(run), each))
                 run, weight = [], 0
             run += zip(*context.codec.loads(frame.payload), strict=True)
             weight += frame.weight
-        run.sort(key=first, reverse=reverse)
+        run.sort(key=by, reverse=reverse)
         if not runs:
             yield from run
             return

@@ -1,1 +1,7 @@
-"""Event time: how a record's time is read, and the windows that it falls in."""
+"""Event time, as batch and live engines both run it.
+
+carrying.py     rewrites a plan so that records carry their times
+placing.py      finds a record's windows
+keyed_logic.py  what one key does as time passes: stepping.py for `stateful_map`, processing.py for
+                `process`, and pairing.py for `join(within=)`
+"""

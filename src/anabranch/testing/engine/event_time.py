@@ -142,3 +142,28 @@ class EventTimeTests:
         stream = spread(engine, EVENTS).stateful_map(key_of, step, initial=int, ttl=3600)
         expected = [(key, n) for key, times in TIMES.items() for n in range(len(times))]
         assert sorted(stream.to_list()) == expected
+
+    def test_time_is_carried_from_step_to_step(self, engine: Engine) -> None:
+        timed = spread(engine, EVENTS).with_time(time_of, lateness=LATENESS)
+        tens = timed.map(key_of).window(ab.tumbling(10)).group_by(str, c.count())
+        thirties = tens.window(ab.tumbling(30)).collect_to_stream(c.sum(itemgetter(1)))
+        windows = fixed_windows([time for _, time in EVENTS], 30, 30, 0)
+        assert dict(thirties) == {span: len(times) for span, times in windows.items()}
+
+    def test_timers_fire_in_the_order_of_time(self, engine: Engine) -> None:
+        def put_off(state: None, event: Event, ctx: ab.ProcessContext) -> None:
+            ctx.at(ctx.time + GAP - 0.5)
+
+        def report(state: None, tag: None, ctx: ab.ProcessContext) -> None:
+            ctx.emit((ctx.key, ctx.time + 0.5))
+
+        timed = spread(engine, EVENTS).with_time(time_of, lateness=LATENESS)
+        ends = [(key, end) for key, times in TIMES.items() for _, end in sessions(times)]
+        assert sorted(timed.process(key_of, put_off, on_timer=report)) == ends
+
+    def test_async_results_and_running_totals(self, engine: Engine) -> None:
+        async def key_later(event: Event) -> str:
+            return event[0]
+
+        totals = spread(engine, EVENTS).map_async(key_later).running(str, c.count())
+        assert dict(totals) == {key: len(times) for key, times in TIMES.items()}

@@ -186,3 +186,8 @@ class List(Container, MutableSequence[T]):
 
     def _as_change(self, columns: tuple[Sequence[Any], ...]) -> Any:
         return [(_END, _END, *columns)]
+
+
+def unmarked(items: "list[T] | List[T]") -> list[T]:
+    """Give the items as a built-in list, for quick reading. Change neither it nor an item."""
+    return items if isinstance(items, list) else items._items  # noqa: SLF001

@@ -10,6 +10,7 @@ from typing import Any
 from anabranch.base.errors import StoreError, UsageError
 from anabranch.base.system.processes import MessagePipe
 from anabranch.shipping.on_demand import PickledCode, RequestedName
+from anabranch.shipping.per_worker import close_all
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import Incarnation, Notice
 from anabranch.vats.hosts.loop import Heartbeat, HostLoop, prepare_process
@@ -41,6 +42,7 @@ def serve(incoming: str, outgoing: str, control: str) -> None:
             signal.signal(number, lambda *_: loop.stop())
         loop.run()
         transport.finish()
+        close_all()
         sys.stdout.flush()
         pipe.send(None)
     except StoreError as error:

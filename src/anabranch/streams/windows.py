@@ -3,6 +3,7 @@
 Inside, a time is seconds since 1970, with a *form* that says how to show a window's ends.
 """
 
+import functools
 import math
 import numbers
 from collections.abc import Iterable
@@ -12,11 +13,14 @@ from typing import Any, NamedTuple
 
 from anabranch.base.checks import require_seconds
 from anabranch.base.errors import UsageError
+from anabranch.base.seconds import microseconds
 
 Duration = float | timedelta
 NUMBER, AWARE, NAIVE = range(3)
 MAX_OVERLAP = 1000
 _DAY = 86_400
+MILLISECONDS_FROM = 1e11
+"""As seconds this is the year 5138, and as milliseconds 1973."""
 
 
 class Window(NamedTuple):
@@ -40,6 +44,13 @@ def read_time(value: Any, zone: tzinfo | None = None) -> tuple[float, int]:
     hint = "\nParse it first, as with datetime.fromisoformat." * isinstance(value, str)
     raise UsageError(
         f"A time is a finite number of seconds or a datetime, not {value!r:.60}.{hint}"
+    )
+
+
+def milliseconds_warning(step: object) -> str:
+    return (
+        f"The times in the step {step} are beyond the year 5000, so they look like milliseconds. "
+        "Times are seconds since 1970: divide them by 1000."
     )
 
 
@@ -113,9 +124,26 @@ class Grid(Windows):
             n += 1
         return n
 
+    @functools.cached_property
+    def has_fractions(self) -> bool:
+        return any(length % 1 for length in (self.every, self.offset, self.size))
+
+    @functools.cached_property
+    def _exact(self) -> tuple[Any, ...] | None:
+        """Its lengths in microseconds, where sums of floats would miss the edges."""
+        given = self.every, self.offset, self.size
+        # Rounding, since as floats 1.1 hours are 3960.0000000000005 seconds.
+        lengths = tuple(microseconds(float(f"{length:.15g}")) for length in given)
+        return lengths if self.has_fractions and None not in lengths else None
+
     def _span(self, n: int) -> tuple[float, float]:
-        start = n * self.every + self.offset
-        end = (n + 1) * self.every + self.offset if self.size == self.every else start + self.size
+        if self._exact is not None:
+            every, offset, size = self._exact
+            start, end = (n * every + offset) / 1e6, (n * every + offset + size) / 1e6
+        else:
+            start = n * self.every + self.offset
+            is_tumbling = self.size == self.every
+            end = (n + 1) * self.every + self.offset if is_tumbling else start + self.size
         if self.zone is None:
             if start == end:
                 raise UsageError(f"The time {start!r} is too large for windows of {self.size} s.")
