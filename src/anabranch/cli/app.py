@@ -29,6 +29,7 @@ from anabranch.examples import (
     key_value,
     kmeans,
     logistic,
+    nexmark,
     pagerank,
     recommender,
     ring,
@@ -95,6 +96,7 @@ for _example in (wordcount, sample, pagerank, kmeans):
     examples.command(_example.__name__.rpartition(".")[2])(_with_engine_option(_example.main))
 for _example in (
     demo,
+    nexmark,
     bank,
     spawn_gather,
     ring,
