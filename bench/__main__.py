@@ -4,11 +4,22 @@ import os
 import platform
 import sys
 
-from bench import federated, live, machines, mapreduce, one_machine, programs, vats, web, workflows
+from bench import (
+    event_time,
+    federated,
+    live,
+    machines,
+    mapreduce,
+    one_machine,
+    programs,
+    vats,
+    web,
+    workflows,
+)
 
 BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | workflows.BENCHMARKS
 BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.BENCHMARKS
-BENCHMARKS |= mapreduce.BENCHMARKS
+BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS
 
 
 def main(names):
