@@ -27,8 +27,10 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Mark the tests that get a server through a fixture."""
+    """Mark the tests that get a server through a fixture, and a slow one of `StrategySuite`."""
     for item in items:
+        if item.name.startswith("test_it_goes_on_after_stops_and_restarts"):
+            item.add_marker(pytest.mark.slow)
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         if {"postgres", "kafka"} & set(item.fixturenames) or parameters.get(
             "new_store"

@@ -627,6 +627,7 @@ def test_a_log_may_be_rotated_while_its_first_lines_have_paused_the_job(folder, 
 @pytest.mark.parametrize("rotations", [1, 2])
 @pytest.mark.parametrize("mode", ["create", "compress", "copytruncate"])
 @pytest.mark.parametrize("pattern", ["app.log", "app.log*"])
+@pytest.mark.slow
 def test_a_log_may_be_rotated_before_a_job_begins_to_follow(
     folder, tmp_path, mode, rotations, pattern
 ):

@@ -52,6 +52,7 @@ def versions(python, folder, sources):
 
 
 @pytest.mark.parametrize("minor", [m for m in (11, 12, 13) if m != sys.version_info.minor])
+@pytest.mark.slow
 def test_every_python_gives_the_same_version(minor, tmp_path):
     sources = [FORMATTING, *(Writer(random.Random(seed)).program() for seed in range(5))]
     theirs = versions(other_python([minor]), tmp_path, sources)

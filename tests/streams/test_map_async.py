@@ -58,6 +58,7 @@ def test_so_many_calls_overlap_and_results_keep_their_order(stream, method):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.slow
 def test_timeouts_and_failures_are_retried_and_then_diverted(stream, tmp_path, is_async):
     attempts = Counter()
 

@@ -62,6 +62,7 @@ def public_features():
     yield from (("ab", name, []) for name in ("tumbling", "sliding", "session"))
 
 
+@pytest.mark.slow
 def test_every_step_collector_and_strategy_is_generated_with_every_argument():
     unused = set()
     for owner, name, parameters in public_features():

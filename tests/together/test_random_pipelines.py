@@ -36,6 +36,7 @@ def test_live_streams_under_faults_stops_and_edits(runner, part):
     "text",
     ["JoinMatrix", "JoinBiclique", "ContRand", '"outer", within=', "PickySink", ".map(latest)"],
 )
+@pytest.mark.slow
 def test_live_steps_that_a_few_seeds_would_seldom_reach(runner, text):
     for seed in seeds(1, share=0.02):
         runner.check_case(generate_with("simulator", seed, text))
