@@ -23,7 +23,7 @@ def generate(count: int, per_second: int = 200, seed: int = 1) -> Iterator[Event
 
     for number in range(count):
         delay = luck.random() * DISORDER * 0.99 if luck.random() < 0.1 else 0
-        time = round(_START + number / per_second - delay, 3)
+        time = round(_START + number / per_second - delay, 6)
         if number % 50 == 0:
             state = luck.choice(_STATES)
             yield {"kind": "person", "id": people, "name": f"p{people}", "state": state, "t": time}
