@@ -68,6 +68,7 @@ if TYPE_CHECKING:
     from anabranch import collectors, engines, operations, sinks, sources, strategies
     from anabranch.connectors.following import PolledSource
     from anabranch.connectors.kafka.formats import KafkaMessage
+    from anabranch.flows.callbacks import paces
     from anabranch.flows.job import Job
     from anabranch.flows.operation import DROP, Operation
     from anabranch.flows.routing import deal, scatter
@@ -188,6 +189,7 @@ __all__ = [
     "now",
     "once",
     "operations",
+    "paces",
     "partial",
     "partitioned",
     "per_worker",
@@ -237,6 +239,7 @@ _LAZY = {
     "shipping.per_worker": "per_worker",
     "streams.time.process_context": "ProcessContext",
     "flows.operation": "DROP Operation",
+    "flows.callbacks": "paces",
     "flows.routing": "deal scatter",
     "flows.strategy": "Strategy",
     "flows.timing": "Timing",

@@ -9,9 +9,9 @@ from anabranch.base.awaiting import UNAWAITED, is_true, unawaited_error
 from anabranch.base.chunks import send_in_pieces
 from anabranch.base.dataframes import refuse_dataframe
 from anabranch.base.errors import MessageTooLargeError, UsageError
+from anabranch.flows.callbacks import paces
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
-from anabranch.flows.routing import keys_of
 from anabranch.shipping.bindings import freeze
 from anabranch.strategies import JoinMatrix, Keyed
 from anabranch.strategies.joins import appended
@@ -37,8 +37,11 @@ class _OfFunction(Stateless):
 class Map(_OfFunction):
     """Emits `function(record)`."""
 
+    @paces
     def apply(self, batch: list[Any], ctx: Context) -> None:
-        results = keys_of(batch, self.function)
+        function, results = self.function, []
+        for record in ctx.pace(batch):
+            results.append(function(record))
         if results and isinstance(results[0], UNAWAITED):
             raise unawaited_error(results[0])
         ctx.emit_all(results)
@@ -47,10 +50,11 @@ class Map(_OfFunction):
 class FlatMap(_OfFunction):
     """Emits each item of `function(record)`."""
 
+    @paces
     def apply(self, batch: list[Any], ctx: Context) -> None:
         function, items = self.function, list[Any]()
         checked: type = list
-        for record in batch:
+        for record in ctx.pace(batch):
             if type(results := function(record)) is not checked:
                 checked = refuse_dataframe(results)
             items += results
@@ -60,10 +64,11 @@ class FlatMap(_OfFunction):
 class Filter(_OfFunction):
     """Emits the records for which `function(record)` is true."""
 
+    @paces
     def apply(self, batch: list[Any], ctx: Context) -> None:
         function, emit = self.function, ctx.emit
         checked: type = bool
-        for record in batch:
+        for record in ctx.pace(batch):
             if result := function(record):
                 if type(result) is not checked and is_true(result):
                     checked = type(result)
@@ -206,8 +211,11 @@ class Join(Operation):
         """As bytes, so that reading it is no change, and later nodes cannot change it."""
         return bytes(thread.scope.dumps(record))
 
+    def _unpack(self, kept: Iterable[bytes]) -> list[Any]:
+        return list(map(pickle.loads, kept))
+
     def meet(self, records: list[Any], kept: Iterable[bytes], ctx: Context) -> None:
-        others, predicate = list(map(pickle.loads, kept)), self.predicate
+        others, predicate = self._unpack(kept), self.predicate
         for record in records if others else ():
             pairs = [(record, x) for x in others] if self.is_left else [(x, record) for x in others]
             if predicate is not None:

@@ -147,6 +147,12 @@ total_read                        flows.runtime.controller:_total               
 WorkerVat                         flows.runtime.worker:WorkerVat                                  flows.worker:WorkerVat
 WorkerVat.resume                  flows.runtime.worker:WorkerVat.resume                           _resume
 WorkerVat.wake                    flows.runtime.worker:WorkerVat._wake                            _wake
+WorkerVat.finish_keys             flows.runtime.worker:WorkerVat._finish
+WorkerVat.rescale                 flows.runtime.worker:WorkerVat._rescale
+Backlog                           flows.runtime.backlog:Backlog
+PutOff                            flows.runtime.backlog:PutOff
+WaitingBatches                    flows.runtime.waiting:WaitingBatches
+times_in                          flows.runtime.watermarks:times_in
 WorkerVat.fire_timers             flows.runtime.worker:WorkerVat._fire_timers                     _ring
 WorkerVat.report_times            flows.runtime.worker:WorkerVat._report_times
 ReaderVat                         flows.runtime.reader:ReaderVat                                  flows.reader:ReaderVat
@@ -162,8 +168,16 @@ Outbox.diverted                   flows.runtime.outbox:Outbox._diverted
 Outbox.failed                     flows.runtime.outbox:Outbox._failed                             _failed
 write_to_sink                     flows.runtime.outbox:write_to_sink                              flows.outbox:write_to_sink
 fetch                             flows.runtime.fetching:fetch                                    flows.fetching:fetch
+Quiet                             flows.runtime.fetching:Quiet
+Helper                            flows.runtime.helping:Helper
+Request                           flows.runtime.helping:Request
+Prepared                          flows.runtime.helping:Prepared
+ReadAhead                         flows.runtime.read_ahead:ReadAhead
+ReaderVat.helpers_found           flows.runtime.reader:ReaderVat._helpers_found
+ReaderVat.helper_answered         flows.runtime.reader:ReaderVat._helper_answered
+Ticks                             flows.runtime.ticks:Ticks
 close_follower                    flows.runtime.fetching:close_follower                           flows.fetching:hang_up
-Places                            flows.runtime.fetching:Places                                   flows.fetching:Places
+Places                            flows.runtime.places:Places                                     flows.fetching:Places
 KeyTimers                         flows.runtime.timers:KeyTimers                                  flows.alarms:Alarms
 Throttle                          flows.runtime.throttle:Throttle                                 flows.throttle:Throttle
 StateView                         flows.runtime.views:StateView                                   flows.views:StateView
@@ -198,6 +212,7 @@ await_calls                       engines.live.calling:await_calls
 Mailbox                           engines.live.query:Mailbox                                      engines.live.query:Mailbox
 Place                             connectors.source:Place                                         connectors.source:Place
 SourceBatch                       connectors.source:SourceBatch                                   connectors.source:Batch
+make_text_batch                   connectors.source:_text_batch
 no_place                          connectors.source:_nowhere                                      connectors.source:_nowhere
 PollResult                        connectors.following:PollResult                                 connectors.following:News
 TrackRecords                      connectors.following:TrackRecords                               connectors.following:Piece
@@ -327,7 +342,7 @@ _OLD_FIELDS: dict[str, dict[str, str | None]] = {
         "_ticking": "_timers_enabled",
     },
     "ReaderVat": {"_flights": "_turns_started", "_landings": "_turns_done"},
-    "Outbox": {"_tally": "_counters", "_worker": None},
+    "Outbox": {"_memo": "memo", "_tally": "_counters", "_worker": None},
     "Throttle": {"flying": "in_flight"},
     "ServiceController": {"_door": "_entry", "_keepers": "_workers"},
     "ServiceEntry": {"_steward": "_controller"},

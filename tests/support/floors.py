@@ -25,7 +25,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 LIGHT = ["pandas", "parquet", "web", "zstd"]
 ISOLATED = ["hdfs-native", "ray"]
 """Their tests run with no route out: Hadoop listens everywhere, and an old Ray may call out."""
-TOOLS = ["attrs", "duckdb", "fastapi", "msgspec", "psutil", "pydantic", "pytest-timeout"]
+TOOLS = ["attrs", "duckdb", "fastapi", "psutil", "pydantic", "pytest-timeout"]
 """What the chosen tests import, beyond the extra `testing`."""
 
 _SHORT, _SUITE = "project/test_dependencies.py", "engines/test_conformance.py"
@@ -52,6 +52,7 @@ def _of_engine(name: str) -> list[str]:
 TESTS = {
     "cloudpickle": ["shipping/test_classes.py"],
     "fsspec": _in(_TEXT, "a_file_system_in_the_clients_memory_works_from_workers"),
+    "msgspec": ["connectors/test_json_values.py"],
     "rich": _in("engines/test_local_engine.py", "a_long_job_shows_progress_on_a_terminal[2-True]"),
     "typer": _in(_SHORT, "every_command_has_help", "a_command_takes_arguments_and_options"),
     "urllib3": ["web/test_transport.py"],

@@ -22,3 +22,6 @@ fleets = Plugins()
 """By the name that `ab.Cluster(on=)` takes."""
 file_systems = Plugins()
 """By the scheme of a URL, where fsspec has none or another."""
+
+host_modules: set[str] = set()
+"""What each new host imports at once. Otherwise each would wait its turn to, as a job starts."""

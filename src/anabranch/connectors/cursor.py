@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from anabranch.base.errors import ReadError
 from anabranch.base.keys import fingerprint
 from anabranch.connectors.following import PollResult, Positions, TrackRecords
-from anabranch.connectors.source import Source, SourceBatch, Track, sliced
+from anabranch.connectors.source import Source, SourceBatch, Track, parsed, sliced
 
 
 class Position(NamedTuple):
@@ -59,8 +59,9 @@ class TrackCursor:
             self._taken += len(records)
             self._before += len(records)
             first = self.position.first
-            first = fingerprint(records[0]) if first is None else first
-            self.position = Position(self._partition, self._before, first, fingerprint(records[-1]))
+            first = self._fingerprint(taken, 0) if first is None else first
+            last = self._fingerprint(taken, len(records) - 1)
+            self.position = Position(self._partition, self._before, first, last)
         if records and type(records[0]) is _UnreadableRecord:
             return records[0].error
         return self._track.complete(taken) if self._track.complete else taken
@@ -77,7 +78,7 @@ class TrackCursor:
                 passed = min(skip, len(batch.records))
                 skip -= passed
                 self._before += passed
-                if passed and not skip and fingerprint(batch.records[passed - 1]) != last:
+                if passed and not skip and self._fingerprint(batch, passed - 1) != last:
                     raise self._changed("has a changed, longer or other record at the end of")
                 yield sliced(batch, passed, len(batch.records)) if passed else batch
         if skip and not unchanged:
@@ -85,8 +86,12 @@ class TrackCursor:
         self._ended = True
 
     def _read(self, index: int) -> Iterator[SourceBatch]:
-        for batch in self._source.batches(self._track.partitions[index]):
+        read = self._source.batches if self._track.complete else self._source.text_batches
+        for batch in read(self._track.partitions[index]):
             yield SourceBatch([_UnreadableRecord(batch)]) if isinstance(batch, ReadError) else batch
+
+    def _fingerprint(self, batch: SourceBatch, index: int) -> int | None:
+        return first_fingerprint(parsed(self._source, [sliced(batch, index, 1)]))
 
     def _first_fingerprint(self) -> int | None:
         return first_fingerprint(

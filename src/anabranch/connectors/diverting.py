@@ -4,12 +4,16 @@ import contextlib
 import errno
 import json
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, DivertLimitError, UnavailableError
 from anabranch.connectors.files.jsonl import to_json_with_nan
 from anabranch.connectors.sink import Divert
 from anabranch.connectors.source import Place
+
+_DEEPEST = 100
+"""A record that is nested more deeply is kept as text, so that it can still be sent."""
 
 
 def diverted_entry(
@@ -86,8 +90,14 @@ def is_temporary(error: BaseException) -> bool:
 
 
 def as_json(record: object) -> object:
-    """Give a copy that any sink can write: the record as JSON holds it, or else its repr."""
+    """Give a copy that any sink can write: the record as JSON holds it, or else as text."""
     try:
-        return json.loads(to_json_with_nan(record), parse_constant=str)
+        copy = json.loads(text := to_json_with_nan(record), parse_constant=str)
     except (TypeError, ValueError, RecursionError):
         return repr(record)
+    level = [copy]
+    for _ in range(_DEEPEST):
+        parts = (x.values() if type(x) is dict else x for x in level if type(x) in (dict, list))
+        if not (level := list(chain.from_iterable(parts))):
+            return copy
+    return text

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from anabranch.base.awaiting import PlainMethods
@@ -43,6 +43,22 @@ class SourceBatch(NamedTuple):
 
     records: list[Any]
     locate: Callable[[int], Place | None] = _nowhere
+
+
+class TextBatch(SourceBatch):
+    """Lines that the source's `parse_text` has yet to turn into records, one for each.
+
+    Text is cheaper to store and to send than the records that it holds.
+    """
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _text_batch, ("\n".join([*self.records, ""]), self.locate)
+
+
+def _text_batch(text: str, locate: Callable[[int], Place | None]) -> TextBatch:
+    return TextBatch(text.split("\n")[:-1], locate)
 
 
 class Track(NamedTuple):
@@ -95,6 +111,14 @@ class Source(PlainMethods, ABC, Generic[T_co]):
         """Give the records in batches, and in place of each unreadable one a `ReadError`."""
         return map(SourceBatch, chunked(self.read(partition), BATCH))
 
+    def text_batches(self, partition: Any) -> Iterator[SourceBatch | ReadError]:
+        """For a workflow: `batches`, of which any may be left as a `TextBatch`."""
+        return self.batches(partition)
+
+    def parse_text(self, batch: SourceBatch) -> Iterable[SourceBatch | ReadError]:
+        """Give the records of a `TextBatch`. It may run on another host than the reading did."""
+        return [SourceBatch(*batch)]
+
     def tracks(self, readers: int) -> dict[Hashable, Track]:
         """For a workflow: name the tracks, in order. A name means the same at every deployment.
 
@@ -125,7 +149,7 @@ class BatchSource(Source[T_co]):
 def sliced(batch: SourceBatch, start: int, count: int) -> SourceBatch:
     if not start and count >= len(batch.records):
         return batch
-    return SourceBatch(
+    return type(batch)(
         batch.records[start : start + count], lambda index: batch.locate(start + index)
     )
 
@@ -139,4 +163,11 @@ def joined(batches: list[SourceBatch]) -> SourceBatch:
         part = bisect(starts, index) - 1
         return batches[part].locate(index - starts[part])
 
-    return SourceBatch([record for batch in batches for record in batch.records], locate)
+    return type(batches[0])(list(chain.from_iterable(batch.records for batch in batches)), locate)
+
+
+def parsed(
+    source: Source[Any], batches: Iterable[SourceBatch | ReadError]
+) -> Iterator[SourceBatch | ReadError]:
+    for batch in batches:
+        yield from source.parse_text(batch) if isinstance(batch, TextBatch) else [batch]

@@ -1,16 +1,17 @@
 """What an operation's callbacks and a strategy's hooks are given, and can do.
 
-These are interfaces. `runtime/turn.py` and `deploying/placing.py` implement them.
+These are interfaces. `runtime/turn_context.py` and `deploying/placing.py` implement them.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from anabranch.connectors.source import Place
 from anabranch.vats.references import Promise
 from anabranch.vats.status import HostInfo
 
+T = TypeVar("T")
 NO_KEY: Any = object()
 
 
@@ -87,6 +88,14 @@ class Context(ABC):
     def then(self, promise: Promise[Any], payload: Any) -> None:
         """Have `resume(payload, value, ctx)` called when the promise resolves, in the order of
         these calls. Until then the batch counts as in flight."""
+
+    @abstractmethod
+    def pace(self, items: Iterable[T], unit: int = 1) -> Iterable[T]:
+        """Give the items, one for each record of the batch, but stop when they take too long.
+
+        The hook is then called again with the rest. It stops only after a multiple of `unit`, and
+        only in a hook that is marked with `ab.paces`.
+        """
 
     @abstractmethod
     def explain_error(self) -> None:

@@ -11,7 +11,7 @@ from anabranch.flows.runtime.supply import supply_name
 from anabranch.flows.status.report import JobStatus, read_job_status
 from anabranch.flows.strategy import Strategy
 from anabranch.vats import verbs
-from anabranch.vats.core.pending import is_settled, set_awaited_vat
+from anabranch.vats.core.pending import is_settled, mark_observed, set_awaited_vat
 from anabranch.vats.owner import Owner
 from anabranch.vats.references import Promise, Ref, home_of, promise_id, vat_of
 from anabranch.vats.supplies import by_home
@@ -30,7 +30,9 @@ class Job:
         self._plan, self._stored = plan, stored
         self._outcome: Any = None
         self._pushers = [
-            Pusher(spec.source, cluster, stored.refs[reader.number], stored.deployments)
+            Pusher(
+                spec.source, cluster, stored.refs[reader.number], stored.deployments, spec.has_idle
+            )
             for name, spec in plan.items()
             if isinstance(spec.source, Pushed)
             for reader in stored.layouts[name].readers
@@ -101,6 +103,7 @@ class Job:
     def watch(self, promise: Any) -> None:
         """Have a wait for it raise if the job is paused, and closing not wait for it."""
         set_awaited_vat(promise, vat_of(self.controller))
+        mark_observed(promise)  # after a wait has given up, deleting the job breaks it
         self._cluster.open_client().endless.add(promise_id(promise))
 
 

@@ -67,6 +67,8 @@ class Layout(HasOldFields):
     time_links: TimeLinks = TimeLinks()  # noqa: RUF009
     takes_timed: bool = False
     """See `NodeSpec`."""
+    combined_by: tuple[str, ...] = ()
+    """For a node in event time: the nodes whose workers combine records for it."""
     first_format: int = 1
     """The store's format when the node was first deployed."""
     identity: NodeIdentity | None = None

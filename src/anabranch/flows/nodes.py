@@ -1,11 +1,12 @@
 """The nodes and links of a workflow, as plain data."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from anabranch.connectors.sink import Appender
 from anabranch.connectors.source import Source
+from anabranch.flows.context import Context
 from anabranch.flows.strategy import Strategy
 from anabranch.flows.timing import TimeLinks, Timing
 
@@ -61,6 +62,19 @@ class NodeSpec:
     """Whether the records on their way to it are wrapped with their times."""
     counted_by: str | None = None
     """For `skip` and `limit`: who keeps the count. That cannot change, but the shape may."""
+    on_unsendable: Callable[[Any, Exception, Context], None] | None = None
+    """Takes a record that cannot be sent to its workers. Without it, the job pauses."""
+
+    is_shared: bool = False
+    """For a source: whether other hosts may prepare its records. See `runtime/helping.py`."""
+
+    @property
+    def has_idle(self) -> bool:
+        return any(timing.idle is not None for timing in self.timings.values())
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.source is None and self.appender is None
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.line})"

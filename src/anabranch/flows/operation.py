@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from anabranch.base.drop import DROP as DROP
+from anabranch.flows.callbacks import paces
 from anabranch.flows.context import Context
 from anabranch.flows.strategy import Strategy
 from anabranch.flows.timing import Timing
@@ -47,10 +48,11 @@ class Operation:
         """Give what `ctx.operation` is for the records of an input, such as a join's one side."""
         return self
 
+    @paces
     def apply(self, batch: list[Any], ctx: Context) -> None:
         """Take a batch without state. Override it where a whole batch is faster."""
         react = self.react  # type: ignore[attr-defined]
-        for record in batch:
+        for record in ctx.pace(batch):
             react(None, record, ctx)
 
     def report(self, state: Any, ctx: Context) -> None:

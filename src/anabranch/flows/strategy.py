@@ -5,7 +5,7 @@ from typing import Any
 from anabranch.base.awaiting import PlainMethods
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
-from anabranch.flows.callbacks import is_stateful
+from anabranch.flows.callbacks import is_stateful, paces
 from anabranch.flows.context import Batch, Context, Deploying, Worker
 from anabranch.shipping.hints import signature_of
 
@@ -104,6 +104,7 @@ class Local(Strategy):
     def keeps_state(self, operation: Any) -> bool:
         return False
 
+    @paces
     def deliver(self, ctx: Context, batch: Batch) -> None:
         ctx.operation.apply(batch, ctx)
 
@@ -122,5 +123,6 @@ class Single(Local):
     def deliver(self, ctx: Context, batch: Batch) -> None:
         ctx.send(ctx.deployment, batch)
 
+    @paces
     def process(self, ctx: Context, batch: Batch, state: None, role: str) -> None:
         ctx.operation.apply(batch, ctx)

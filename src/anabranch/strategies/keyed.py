@@ -4,7 +4,7 @@ from operator import itemgetter
 from typing import Any
 
 from anabranch.base.keys import stable_hash
-from anabranch.flows.callbacks import has
+from anabranch.flows.callbacks import has, paces
 from anabranch.flows.context import Batch, Context, Deploying, Worker
 from anabranch.flows.operation import DROP
 from anabranch.flows.routing import keys_of, scatter
@@ -21,6 +21,7 @@ class Keyed(Strategy):
 
     requires: tuple[str, ...] = ("key", "react")
     roles: tuple[str, ...] = ("keeper",)
+    allows_shortcuts = True
 
     def deploy(self, ctx: Deploying) -> Any:
         return [ctx.spawn(Dict(), role="keeper") for _ in range(ctx.workers)]
@@ -32,15 +33,17 @@ class Keyed(Strategy):
         for worker, part in scatter(batch, ctx.operation.key, ctx.deployment):
             ctx.send(worker, part)
 
+    @paces
     def process(self, ctx: Context, batch: Batch, states: States, role: str) -> None:
         if batch.port == MOVED:
             return self._take_over(ctx, batch, states)
         react, initial, dropped = ctx.operation.react, _initial(ctx), []
         keys, get, put = states.edit(keys_of(batch, ctx.operation.key))
+        keyed = ctx.pace(zip(keys, batch, strict=True))
         if has(ctx.operation, "react_all"):
-            ctx.operation.react_all(zip(keys, batch, strict=True), get, put, ctx)
+            ctx.operation.react_all(keyed, get, put, ctx)
             return None
-        for key, record in zip(keys, batch, strict=True):
+        for key, record in keyed:
             ctx.key, state = key, get(key, DROP)
             put(key, state := react(initial() if state is DROP else state, record, ctx))
             if state is DROP:
@@ -51,18 +54,21 @@ class Keyed(Strategy):
                 del states[key]
         return None
 
+    @paces
     def on_timer(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
-        for ctx.key in keys:
+        paced = ctx.pace(keys)
+        for ctx.key in paced:
             state = states[ctx.key] if ctx.key in states else _initial(ctx)()
             states[ctx.key] = state = ctx.operation.on_timer(state, ctx)
             if state is DROP:
                 del states[ctx.key]
                 ctx.cancel_timer()
 
+    @paces
     def on_watermark(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
         wake, (keys, get, put) = ctx.operation.on_watermark, states.edit(keys)
-        timers = ctx.timers
-        for ctx.key in keys:
+        timers, paced = ctx.timers, ctx.pace(keys)
+        for ctx.key in paced:
             if (state := get(ctx.key, DROP)) is not DROP:
                 put(ctx.key, state := wake(state, ctx))
                 if state is DROP:

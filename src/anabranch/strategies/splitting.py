@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from anabranch.base.checks import require_seconds
 from anabranch.base.errors import UsageError
-from anabranch.flows.callbacks import has, is_stateful
+from anabranch.flows.callbacks import has, is_stateful, paces
 from anabranch.flows.context import Batch, Context, Deploying, Worker
 from anabranch.flows.routing import deal, scatter
 from anabranch.flows.strategy import Strategy
@@ -67,6 +67,7 @@ class Splitting(Keyed):
         for worker, part in self.route(ctx, batch, ctx.deployment.splitters):
             ctx.send(worker, part)
 
+    @paces
     def process(self, ctx: Context, batch: Batch, states: States, role: str) -> None:
         if batch.port == PARTIAL:
             for ctx.key, state in batch:
@@ -81,6 +82,7 @@ class Splitting(Keyed):
             if FLUSH not in ctx.timers:
                 ctx.set_timer(self.merge_every, FLUSH)
 
+    @paces
     def on_timer(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
         if not self.merge:
             return super().on_timer(ctx, keys, states, role)
@@ -88,6 +90,7 @@ class Splitting(Keyed):
             ctx.send(worker, part, PARTIAL)
         return states.clear()
 
+    @paces
     def on_watermark(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
         if self.merge and role == "splitter":
             return self.on_timer(ctx, keys, states, role)
@@ -130,6 +133,7 @@ class Shuffle(Splitting):
             return super().deploy(ctx)
         return Roles([ctx.spawn() for _ in range(ctx.workers)], [])
 
+    @paces
     def process(self, ctx: Context, batch: Batch, states: Any, role: str) -> None:
         if states is None:
             return ctx.operation.apply(batch, ctx)  # type: ignore[no-any-return]

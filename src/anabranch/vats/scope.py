@@ -6,10 +6,12 @@ keeps code out of the store.
 
 import enum
 import io
+import itertools
 import pickle
 import threading
 import types
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from anabranch.base import stored
@@ -76,6 +78,17 @@ class Scope:
             return pickler.file.getvalue()
         finally:
             thread.scope = outer
+
+    def dumps_each(self, values: Iterable[object], /) -> list[bytes]:
+        """`dumps` of each. Making a pickler takes longer than pickling a small value."""
+        pickler, ends = Pickler(), [0]
+        with self:
+            for value in values:
+                pickler.dump(value)
+                pickler.clear_memo()
+                ends.append(pickler.file.tell())
+        data = pickler.file.getvalue()
+        return [data[start:end] for start, end in itertools.pairwise(ends)]
 
     def loads(self, data: bytes, /) -> Any:
         outer, thread.scope = thread.scope, self

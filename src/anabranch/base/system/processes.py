@@ -32,8 +32,9 @@ def cores() -> int:
 def python_command(module: str, function: str, *arguments: str) -> list[str]:
     """Give the command that calls one of our functions, without running the user's script."""
     script = (
-        "import sys; sys.path.insert(0, sys.argv[1]); import anabranch; del sys.path[0]; "
-        f"from {module} import {function}; {function}(*sys.argv[2:])"
+        "import gc, sys; gc.disable(); "  # imports make no garbage, and are faster without it
+        "sys.path.insert(0, sys.argv[1]); import anabranch; del sys.path[0]; "
+        f"from {module} import {function}; gc.freeze(); gc.enable(); {function}(*sys.argv[2:])"
     )
     return [sys.executable, "-P", "-c", script, _PACKAGE_PARENT, *arguments]
 

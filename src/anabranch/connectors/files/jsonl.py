@@ -4,10 +4,11 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from anabranch.base.dataframes import is_missing
@@ -18,21 +19,28 @@ from anabranch.connectors.files.output import FileSink
 from anabranch.connectors.files.parts import PartWriter, encoded
 from anabranch.connectors.files.textfile import MAX_LINE, ByteRange
 from anabranch.connectors.sink import Divert
-from anabranch.connectors.source import Place, SourceBatch
+from anabranch.connectors.source import Place, SourceBatch, TextBatch
 
-_decoder: Any = json.JSONDecoder()
-_scan = _decoder.scan_once
+_decoder = json.JSONDecoder()
+_REFUSED = (ValueError, RecursionError)
 
 
 def from_json(text: str) -> Any:
-    """`json.loads`, without its look for white space where there is none."""
+    """`json.loads`, by way of msgspec where that agrees.
+
+    msgspec refuses NaN, infinity and lone surrogates. `json` then gives the value, or the error.
+    """
     try:
-        value, end = _scan(text, 0)
-        if end == len(text):
-            return value
-    except StopIteration:
-        pass
-    return _decoder.decode(text)
+        return _fast_decoder()(text)
+    except _REFUSED:
+        return _decoder.decode(text)
+
+
+@functools.cache
+def _fast_decoder() -> Callable[[str], Any]:
+    import msgspec.json  # only a program that reads JSON should wait for this
+
+    return msgspec.json.Decoder().decode
 
 
 class JsonlSource(LineSource[Any]):
@@ -65,21 +73,33 @@ class JsonlSource(LineSource[Any]):
 
     def records_in(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
         for batch in super().records_in(partition):
+            yield from [batch] if isinstance(batch, ReadError) else self.parse_text(batch)
+
+    def text_batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
+        if self._fields_of(partition):
+            yield from self.batches(partition)
+            return
+        for batch in super().records_in(partition):
             if isinstance(batch, ReadError):
                 yield batch
-                continue
-            try:
-                values = list(map(from_json, batch.records))
-            except (ValueError, RecursionError):
-                yield from _line_by_line(batch)
-            else:
-                yield SourceBatch(values, batch.locate)
+            elif all(map(str.strip, batch.records)):
+                yield TextBatch(*batch)
+            else:  # a blank line is no record
+                indexes = [n for n, line in enumerate(batch.records) if line.strip()]
+                yield TextBatch([batch.records[n] for n in indexes], _located(batch, indexes))
+
+    def parse_text(self, batch: SourceBatch) -> Iterable[SourceBatch | ReadError]:
+        try:
+            return [SourceBatch(list(map(_fast_decoder(), batch.records)), batch.locate)]
+        except _REFUSED:
+            return _line_by_line(batch)
+
+
+def _located(batch: SourceBatch, indexes: list[int]) -> Callable[[int], Place | None]:
+    return lambda index: batch.locate(indexes[index])
 
 
 def _line_by_line(batch: SourceBatch) -> Iterator[SourceBatch | ReadError]:
-    def located(indexes: list[int]) -> Callable[[int], Place | None]:
-        return lambda index: batch.locate(indexes[index])
-
     values: list[Any] = []
     indexes: list[int] = []
     for index, line in enumerate(batch.records):
@@ -87,13 +107,13 @@ def _line_by_line(batch: SourceBatch) -> Iterator[SourceBatch | ReadError]:
             if line.strip():
                 values.append(from_json(line.removeprefix("\ufeff")))  # files joined end to end
                 indexes.append(index)
-        except (ValueError, RecursionError) as error:
-            yield SourceBatch(values, located(indexes))
+        except _REFUSED as error:
+            yield SourceBatch(values, _located(batch, indexes))
             values, indexes = [], []
             place = batch.locate(index)
             assert place is not None
             yield ReadError(_reason(error, line), file=place.source, line=place.position, text=line)
-    yield SourceBatch(values, located(indexes))
+    yield SourceBatch(values, _located(batch, indexes))
 
 
 def _reason(error: Exception, line: str) -> str:

@@ -1,19 +1,26 @@
 """Plain text: one record for each line, without its line end."""
 
 from codecs import BOM_UTF8
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
+from anabranch.base.errors import ReadError
 from anabranch.connectors.files.lines import LineSource
 from anabranch.connectors.files.output import FileSink
 from anabranch.connectors.files.parts import Part, PartWriter, encoded
+from anabranch.connectors.files.textfile import ByteRange
 from anabranch.connectors.sink import Divert
+from anabranch.connectors.source import SourceBatch, TextBatch
 
 
 class TextSource(LineSource[str]):
     """The lines of text files. Blank lines are records too."""
 
     reader = "read_text"
+
+    def text_batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
+        for batch in self.batches(partition):
+            yield batch if isinstance(batch, ReadError) else TextBatch(*batch)
 
 
 class TextSink(FileSink[object]):

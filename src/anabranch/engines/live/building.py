@@ -1,18 +1,26 @@
 """Add a live job's nodes to its workflow: fused steps, stateful ones, and sinks."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch.connectors.sink import Sink, divert_of
-from anabranch.engines.live import keyed
-from anabranch.engines.live.chain import Chain
+from anabranch.engines.live import keyed, stamping
+from anabranch.engines.live.calling import Queued
+from anabranch.engines.live.chain import Chain, Unreadable, divert_unsendable
+from anabranch.engines.live.counting import Counting
 from anabranch.engines.live.identity import KINDS, functions_and_parts
-from anabranch.flows.gathering import DivertLimit
-from anabranch.flows.operation import Operation
-from anabranch.flows.strategy import Strategy
+from anabranch.flows.gathering import DivertLimit, Whole
+from anabranch.flows.operation import Identity, Operation
+from anabranch.flows.strategy import Single, Strategy
 from anabranch.flows.workflow import Node, Workflow
+from anabranch.strategies import Keyed
 from anabranch.streams import plan
 from anabranch.streams.plan import Label, RecordStep
+from anabranch.streams.planning.screening import is_screening
+
+_PURE = (Identity, Unreadable, stamping.AddKey, stamping.Stamp, stamping.WatchTime)
+_PURE_ROUTING = (Keyed, Single, Whole, Counting, Queued)
 
 
 class CompiledPart(NamedTuple):
@@ -45,6 +53,8 @@ class NodeBuilder:
     def __init__(self, name: str) -> None:
         self.flow = Workflow(name)
         self.functions: list[tuple[Label, Any]] = []
+        self.text_sources: list[str] = []
+        """The sources whose text other hosts could parse."""
         self._outputs: list[_PendingSink] = []
         self._limited: dict[plan.Divert, tuple[Label, list[Node]]] = {}
 
@@ -71,14 +81,33 @@ class NodeBuilder:
                     self.divert(on_error, label).append(node["diverted"])
         for output, node in zip(self._outputs, added, strict=True):
             _ = output.ends >> node
+        for name in self.text_sources:
+            self.flow.specs[name].is_shared = self._is_pure_after(name)
         return self.flow
+
+    def _is_pure_after(self, name: str) -> bool:
+        """Does a reader do nothing with the node's records but compute, route and encode?"""
+        for link in self.flow.links:
+            if link.source != name:
+                continue
+            spec = self.flow.specs[link.target]
+            if spec.strategy.roles:
+                is_pure = type(spec.strategy) in _PURE_ROUTING
+            else:
+                is_pure = _is_pure(spec.operation) and self._is_pure_after(link.target)
+            if not is_pure:
+                return False
+        return True
 
     def stateful(self, operation: Operation, step: plan.Step, *parts: CompiledPart) -> CompiledPart:
         inputs = [self.fused(part).ends for part in parts]
         node = self.node(operation, step.label, *inputs, strategy=step.strategy, name=step.name)
+        spec = self.flow.specs[node.name]
         if on_error := getattr(step, "on_error", None):
             self.divert(on_error, step.label).append(node[on_error.id])
-        spec = self.flow.specs[node.name]
+            before = self.flow.specs[inputs[0][0].name].operation
+            is_keyed = isinstance(before, stamping.AddKey | stamping.Stamp)
+            spec.on_unsendable = partial(divert_unsendable, step, is_keyed)
         spec.functions, spec.state_parts = functions_and_parts(step, self._sides(parts, inputs))
         spec.takes_timed = step.timed and not operation.inherits_time
         first, roles = parts[0], spec.strategy.roles
@@ -144,6 +173,14 @@ class NodeBuilder:
                 return other.ends
         self._outputs.append(output := _PendingSink(sink, label, kind, name, []))
         return output.ends
+
+
+def _is_pure(operation: Operation) -> bool:
+    """The user's functions are taken to be, apart from that of `peek`."""
+    if isinstance(operation, Chain):
+        peeks = (s for s in operation.steps if isinstance(s, plan.PeekStep) and not is_screening(s))
+        return operation.limit is None and not any(peeks)
+    return type(operation) in _PURE
 
 
 def _place(sink: Any) -> Hashable:

@@ -15,11 +15,10 @@ from anabranch.base.errors import MessageTooLargeError
 from anabranch.connectors.diverting import diverted_entry
 from anabranch.flows.context import Batch, Context
 from anabranch.flows.operation import Operation
+from anabranch.flows.runtime.blame import show
 from anabranch.flows.runtime.supply import JobCode, supply_name
-from anabranch.flows.runtime.turn import show
 from anabranch.flows.strategy import Single
 from anabranch.streams import plan
-from anabranch.streams.tasks.async_calls import AsyncCalls
 from anabranch.streams.tasks.context import FailedCall
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict, List
@@ -75,6 +74,8 @@ class MapAsync(Operation):
         self._start()
 
     def _start(self) -> None:
+        from anabranch.streams.tasks.async_calls import AsyncCalls  # asyncio is slow to import
+
         self._calls = AsyncCalls(self._step, waits_out_outages=True)
         self._groups: dict[int, tuple[list[list[Any]], Future[list[Any]]]] = {}
         """In a host: the records of each group that is under way, and their results."""

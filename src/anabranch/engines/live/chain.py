@@ -10,6 +10,7 @@ from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import ReadError
 from anabranch.connectors.diverting import diverted_entry
 from anabranch.connectors.source import Place, SourceBatch
+from anabranch.flows.callbacks import paces
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
 from anabranch.operations import Stateless
@@ -26,6 +27,14 @@ def divert(
     ctx: Context, to: Divert, label: Label, error: Exception, record: Any, place: Place | None
 ) -> None:
     ctx.emit(diverted_entry(label, error, record, place), to.id)
+
+
+def divert_unsendable(
+    step: plan.Step, is_keyed: bool, record: Any, error: Exception, ctx: Context
+) -> None:
+    """With `is_keyed`, the record is (key, seconds, form, record)."""
+    bare = record[-1] if is_keyed or step.timed else record
+    divert(ctx, step.on_error, step.label, error, bare, None)  # type: ignore[attr-defined]
 
 
 class _TurnTaskContext(task.TaskContext):
@@ -87,6 +96,7 @@ class Chain(Stateless):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_idle": []}
 
+    @paces
     def apply(self, batch: list[Any], ctx: Context) -> None:
         if (limit := self.limit) is None:
             self._run(batch, ctx, 0)
@@ -121,14 +131,19 @@ class Chain(Stateless):
         return Loop(self.steps, end, context), end, context
 
     def _feed(self, loop: Loop, end: _ChainOutlet, batch: list[Any], ctx: Context) -> None:
+        if not end.seeders:
+            first = self.steps[0] if self.steps else None
+            unit = first.size if isinstance(first, plan.MapBatchesStep) else 1
+            whole = SourceBatch(batch, functools.partial(_place, ctx, batch, 0))
+            loop.feed_part(whole, functools.partial(ctx.pace, unit=unit))
+            loop.end_partition()
+            return
         # How records fall into batches is chance, so a seeded sample draws anew for each.
-        size = 1 if end.seeders else len(batch)
-        for start in range(0, len(batch), size):
+        for start in ctx.pace(range(len(batch))):
             for seed in end.seeders:
                 seed(number := ctx.local.get("drawn", 0))
                 ctx.local["drawn"] = number + 1
-            part = batch[start : start + size] if size == 1 else batch
-            loop.feed(SourceBatch(part, functools.partial(_place, ctx, batch, start)))
+            loop.feed(SourceBatch([batch[start]], functools.partial(_place, ctx, batch, start)))
             loop.end_partition()
 
 

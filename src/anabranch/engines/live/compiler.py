@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from anabranch import operations
 from anabranch.base.errors import UsageError
 from anabranch.connectors.items import Items
 from anabranch.connectors.source import Source
@@ -82,10 +81,13 @@ class Compiler(NodeBuilder):
         source, on_error = head.source, head.on_error
         if head.steps or not _is_for_hosts(source):
             source, on_error = _pushed(head, inherited), None
+        is_for_one_host = readers == 1
         scanned = source is head.source and not source.polled
         readers = readers if scanned or source.spreads else None
         node = self.flow.source(source, name=head.name, readers=readers)
         self.flow.specs[node.name].line = head.label.line
+        if not is_for_one_host and type(source).text_batches is not Source.text_batches:
+            self.text_sources.append(node.name)
         if on_error is not None:
             entries = self.node(Unreadable(head.label), head.label, [node["unreadable"]])
             self.divert(on_error, head.label).append(entries)
@@ -276,7 +278,7 @@ class Compiler(NodeBuilder):
         if isinstance(step, plan.LookupStep):
             operation = joining.Lookup(step)
         elif step.how == "inner" and (right.endless or kept_both_sides or not keyed_by_default):
-            operation = operations.Join(step.left_key, step.right_key)
+            operation = joining.FullJoin(step.left_key, step.right_key)
             if not has_table:
                 return self.stateful(operation, step, left, right)
         else:

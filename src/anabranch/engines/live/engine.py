@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from anabranch.base import plugins
 from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
 from anabranch.base.usercode import calling_line
@@ -26,6 +27,8 @@ from anabranch.streams.planning.whole_plans import PlanEngine
 from anabranch.streams.registry import resolve
 from anabranch.vats.owner import Owner
 from anabranch.vats.store.place import place_of
+
+plugins.host_modules.add(Compiler.__module__)
 
 
 class Live(PlanEngine):

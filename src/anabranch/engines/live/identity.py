@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from anabranch import operations
 from anabranch.engines.live import (
     calling,
     counting,
@@ -35,7 +34,7 @@ KINDS: dict[type[Operation], str] = {
     keyed.ExpiringMap: "expiringmap",
     keyed.GroupBy: "groupby",
     keyed.StatefulMap: "statefulmap",
-    operations.Join: "join",
+    joining.FullJoin: "join",
     windowing.GridWindows: "window",
     ordered.OrderedMap: "orderedmap",
     windowing.SessionWindows: "session",

@@ -3,8 +3,11 @@ is no change, and later steps cannot change them."""
 
 import copy
 import pickle
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
+from anabranch import operations
 from anabranch.engines.live.keyed import IN_ORDER
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP, Operation
@@ -32,6 +35,31 @@ class TwoSided(Operation):
         side.is_left = port == "left"
         side.key = self.left_key if side.is_left else self.right_key
         return side
+
+
+class FullJoin(operations.Join):
+    """It keeps both sides, as `Join` does, but pickles a batch's records of one key together.
+
+    Such an entry is a tuple of the pickled list. Any other is one pickled record.
+    """
+
+    def react_all(self, keyed: Any, get: Any, put: Any, ctx: Context) -> None:
+        groups, own = defaultdict(list), not self.is_left
+        for key, record in keyed:
+            groups[key].append(record)
+        pickled = thread.scope.dumps_each(groups.values())
+        for (key, records), data in zip(groups.items(), pickled, strict=True):
+            if (sides := get(key)) is None:
+                put(key, sides := [[], []])
+            sides[own] = appended(sides[own], [(data,)])
+            if len(sides[not own]):
+                self.meet(records, sides[not own], ctx)
+
+    def _unpack(self, kept: Iterable[Any]) -> list[Any]:
+        records: list[Any] = []
+        for entry in kept:
+            records += pickle.loads(entry[0]) if type(entry) is tuple else [pickle.loads(entry)]
+        return records
 
 
 class Lookup(TwoSided):

@@ -1,12 +1,15 @@
 """The stateful steps that know nothing of event time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from anabranch.engines.live.chain import divert
+from anabranch.engines.live.combining import KeyCombiner, Merging
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP, Operation
+from anabranch.flows.shortcuts import COMBINED, Combinable, Combiner
 from anabranch.strategies import Keyed
 from anabranch.streams import plan
 from anabranch.streams.collecting.collector import Collector
@@ -111,7 +114,7 @@ class Distinct(Operation):
         return True
 
 
-class Collecting(Operation):
+class Collecting(Combinable):
     """What grouping with and without windows shares. The combiner is the `merge`."""
 
     strategy = Keyed()
@@ -122,6 +125,28 @@ class Collecting(Operation):
         if self.collector.ordered:
             self.merge = None  # type: ignore[assignment]
             self.why_no = {"merge": f"The collector {self.collector.name} {IN_ORDER}"}
+        self.can_combine = not self.collector.ordered
+
+    def on(self, port: str) -> Any:
+        return Merging(self) if port == COMBINED else self
+
+    def combiner(self, ceiling: float) -> Combiner:
+        return KeyCombiner(self.key, self.fold)
+
+    def fold(self, records: list[Any], ctx: Context) -> list[Any]:
+        if not self.folding.seeders:
+            return [self.folding.add_all(self.collector.start(), records)]
+        self.seed(ctx)
+        return [functools.reduce(self.folding.add, records, self.collector.start())]
+
+    def take_partial(
+        self, key: Any, pane: Any, state: Any, get: Any, put: Any, ctx: Context
+    ) -> None:
+        earlier = get(key, DROP)
+        put(key, state if earlier is DROP else self.collector.combine(earlier, state))
+
+    def diverts_partial(self, key: Any, state: Any, error: Exception, ctx: Context) -> bool:
+        return False
 
     def merge(self, left: Any, right: Any) -> Any:
         return self.collector.combine(left, right)

@@ -15,6 +15,7 @@ from anabranch.engines.live.joining import TwoSided
 from anabranch.engines.live.keyed import IN_ORDER
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP, Operation
+from anabranch.flows.shortcuts import IN_TIME_ORDER, TimeOrdered
 from anabranch.strategies import Keyed
 from anabranch.streams import plan
 from anabranch.streams.time.keyed_logic import Held, KeyLogic, Output
@@ -76,15 +77,22 @@ class _InEventTime(_RunsLogic):
         return advanced
 
 
-class _Ordering(_InEventTime):
+class _Ordering(_InEventTime, TimeOrdered):
     """It holds each record until the watermark has reached it."""
 
     logic: Stepping | Processing
     holds = True
-    flushes = True
+    time_of = itemgetter(1)
 
     def react_all(self, keyed: Any, get: Callable[..., Any], put: Any, ctx: Context) -> None:
         watermark, hold, out = ctx.watermark, self.logic.hold, self.output(ctx)
+        if ctx.port == IN_TIME_ORDER:
+            for key, held in self.logic.take_all(keyed, get, put, out).items():
+                due = self.logic.next_due(held) if self.logic.is_alive(held) else watermark
+                if due < math.inf:
+                    ctx.wake_at(due, key, flush=self.must_flush(held))
+            self.emit(out, ctx)
+            return
         due_of = functools.partial(dict.get, ctx.deadlines)
         newest, its_key = watermark, None
         for key, (_, time, form, given) in keyed:

@@ -25,6 +25,7 @@ class Running(Collecting):
         super().__init__(groups.key or same, Folding(groups.downstream))
         self.shape, self._every = f"running({self.collector.shape})", step.every
         self.needs_whole_keys("running")
+        self.can_combine &= bool(step.every)
 
     def initial(self) -> list[Any]:
         return [self.collector.start(), -math.inf]
@@ -35,9 +36,20 @@ class Running(Collecting):
         state[0] = self.folding.add(state[0], record)
         if not self._every:
             ctx.emit((ctx.key, self.result_so_far(state[0])))
-        elif ctx.key not in ctx.timers:
-            ctx.set_timer(min(max(0, state[1] + self._every - now()), self._every))
+        else:
+            self._note_change(ctx.key, state, ctx)
         return state
+
+    def take_partial(
+        self, key: Any, pane: Any, state: Any, get: Any, put: Any, ctx: Context
+    ) -> None:
+        put(key, held := get(key) or self.initial())
+        held[0] = self.collector.combine(held[0], state)
+        self._note_change(key, held, ctx)
+
+    def _note_change(self, key: Any, state: list[Any], ctx: Context) -> None:
+        if key not in ctx.timers:
+            ctx.set_timer(min(max(0, state[1] + self._every - now()), self._every), key)
 
     def on_timer(self, state: list[Any], ctx: Context) -> list[Any]:
         ctx.emit((ctx.key, self.result_so_far(state[0])))

@@ -1,22 +1,28 @@
 """Windows. They take (key, seconds, form, record). If the seconds are None, it is by arrival."""
 
+from operator import itemgetter
 from typing import Any
 
 from anabranch.base.seconds import plus
 from anabranch.engines.live.chain import divert
+from anabranch.engines.live.combining import KeyCombiner, PaneCombiner
 from anabranch.engines.live.keyed import Collecting
 from anabranch.engines.live.ordered import KEY, arrival
+from anabranch.engines.live.panes import PaneLogic
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP
+from anabranch.flows.shortcuts import Combiner
 from anabranch.flows.timing import NEVER
 from anabranch.streams import plan
 from anabranch.streams.collecting.folding import Folding, SessionFolding
 from anabranch.streams.planning.screening import try_collecting
 from anabranch.streams.time.placing import Placing, Span
-from anabranch.streams.windows import Grid
+from anabranch.streams.windows import NUMBER, Grid
+from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.scope import thread
 
 _ROUNDING = 5e-7
+_RECORD = itemgetter(3)
 
 
 class _Windowing(Collecting):
@@ -64,26 +70,32 @@ class _Windowing(Collecting):
 
 
 class GridWindows(_Windowing):
-    """A key's state is {(end, start, form): the collector's state}."""
+    """A key's state is {(end, start, form): the collector's state}, or else its `Panes`."""
 
     windows: Grid
 
     def __init__(self, step: plan.WindowedStep) -> None:
         super().__init__(step, Folding(step.collector))
+        self._panes = PaneLogic(self.collector, self.placing)
+        self._overlap = self.windows.every < self.windows.size
+        self._by_arrival = not (step.timed or step.clock.time)
+        # A sender would lose the order of records that are in different panes.
+        self.can_combine &= self.collector.commutative or self._by_arrival or not self._overlap
 
     def initial(self) -> dict[Any, Any]:
         return {}
 
-    def react(self, windows: dict[Any, Any], record: Any, ctx: Context) -> Any:
+    def react(self, windows: Any, record: Any, ctx: Context) -> Any:
         held = {ctx.key: windows}
         self.react_all([(ctx.key, record)], held.get, held.__setitem__, ctx)
-        return windows or DROP
+        return held[ctx.key] or DROP
 
     def react_all(self, keyed: Any, get: Any, put: Any, ctx: Context) -> None:
         add, start, seeded = self.folding.add, self.collector.start, self.folding.seeders
         watermark, arrived, screened = ctx.watermark, arrival(ctx), self._on_error
         is_early, has_fractions = self.early is not None, self.windows.has_fractions
         since, until, usual, spans = 0.0, 0.0, 0, list[Span]()
+        overlap = self._overlap
         for key, (_, time, form, record) in keyed:
             if screened and self.diverts(record, ctx):
                 continue
@@ -94,17 +106,77 @@ class GridWindows(_Windowing):
                 if spans:
                     ctx.late([record])
                 continue
-            if (windows := get(key)) is None:
-                put(key, windows := {})
-            for span in spans:
-                if (state := windows.get(span, DROP)) is DROP:
-                    state = self._take_inexact(windows, span) if has_fractions else start()
-                    ctx.wake_at(span[0], key)
-                if seeded:
-                    self.seed(ctx)
-                windows[span] = add(state, record)
+            if seeded:
+                self.seed(ctx)
+            if type(windows := get(key)) is list and windows[0][-1] == since and windows[2] == form:
+                windows[1][-1] = add(windows[1][-1], record)
+            elif overlap and (not windows or type(windows) is list):
+                self._add_state(key, since, form, add(start(), record), get, put, ctx)
+            else:
+                if not windows:
+                    put(key, windows := {})
+                for span in spans:
+                    if (state := windows.get(span, DROP)) is DROP:
+                        state = self._take_inexact(windows, span) if has_fractions else start()
+                        ctx.wake_at(span[0], key)
+                    windows[span] = add(state, record)
             if is_early:
                 self.note_change(key, ctx)
+
+    def combiner(self, ceiling: float) -> Combiner:
+        if self._by_arrival:
+            return KeyCombiner(KEY, self.fold)
+        return PaneCombiner(self.fold, self.placing, ceiling)
+
+    def fold(self, records: list[Any], ctx: Context) -> list[Any]:
+        bare = list(map(_RECORD, records))
+        if self._on_error is not None:
+            bare = [record for record in bare if not self.diverts(record, ctx)]
+        return super().fold(bare, ctx) if bare else []
+
+    def take_partial(
+        self, key: Any, pane: Any, state: Any, get: Any, put: Any, ctx: Context
+    ) -> None:
+        since, _, form, spans = self.placing.around(*(pane or (arrival(ctx), NUMBER)))
+        if spans and spans[0][0] <= ctx.watermark:  # only from a sender that an edit has removed
+            ctx.late([{"key": key, "partial result": state}])
+        elif spans:
+            self._add_state(key, since, form, state, get, put, ctx)
+            self.note_change(key, ctx)
+
+    def diverts_partial(self, key: Any, state: Any, error: Exception, ctx: Context) -> bool:
+        if self._on_error is not None:
+            partial = {"key": key, "partial result": state}
+            divert(ctx, self._on_error, self._label, error, partial, None)
+        return self._on_error is not None
+
+    def _add_state(
+        self, key: Any, since: float, form: int, state: Any, get: Any, put: Any, ctx: Context
+    ) -> None:
+        """Add the state of some records of one pane."""
+        spans, windows = self.placing.around(since, form)[3], get(key)
+        if not windows:
+            put(key, windows := self._panes.new(form) if self._overlap else {})
+        if type(windows) is list:
+            count = len(windows[0])
+            if windows[2] == form and self._panes.add(windows, since, state):
+                if len(windows[0]) > count:
+                    ctx.wake_at(spans[0][0], key)
+                    ctx.wake_at(spans[-1][0], key)  # the end of input must come this far
+                return
+            put(key, windows := self._by_window(windows))
+        for span in spans:
+            own = thread.scope.copy(state) if self._overlap and is_mutable(state) else state
+            if span not in windows:
+                ctx.wake_at(span[0], key)
+                if not self.windows.has_fractions:
+                    windows[span] = own
+                    continue
+                windows[span] = self._take_inexact(windows, span)
+            windows[span] = self.collector.combine(windows[span], own)
+
+    def _by_window(self, windows: Any) -> dict[Span, Any]:
+        return dict(self._panes.windows(windows)) if type(windows) is list else windows
 
     def _take_inexact(self, windows: dict[Span, Any], span: Span) -> Any:
         """Store format 1 may have this window with rounding errors in its ends."""
@@ -113,27 +185,40 @@ class GridWindows(_Windowing):
                 return windows.pop(old)
         return self.collector.start()
 
-    def merge(self, left: dict[Any, Any], right: dict[Any, Any]) -> dict[Any, Any]:
-        for span, state in right.items():
+    def merge(self, left: Any, right: Any) -> Any:
+        left = self._by_window(left)
+        for span, state in self._by_window(right).items():
             left[span] = self.collector.combine(left[span], state) if span in left else state
         return left
 
-    def report(self, windows: dict[Any, Any], ctx: Context) -> None:
+    def report(self, windows: Any, ctx: Context) -> None:
+        if type(windows) is list:
+            ctx.wake_at(self._panes.next_window(windows)[0])
+            windows = self.placing.around(windows[0][-1], windows[2])[3]
         for end, _, _ in windows:
             ctx.wake_at(end)
 
-    def on_watermark(self, windows: dict[Any, Any], ctx: Context) -> Any:
+    def on_watermark(self, windows: Any, ctx: Context) -> Any:
+        watermark, finish = ctx.watermark, self.collector.finish
+        if type(windows) is list:
+            while windows[0]:
+                if (span := self._panes.next_window(windows))[0] > watermark:
+                    ctx.wake_at(span[0])
+                    return windows
+                self.emit(ctx, span, finish(self._panes.close(windows, span)))
+            return DROP
         for span in sorted(windows):
-            if span[0] > ctx.watermark:
+            if span[0] > watermark:
                 ctx.wake_at(span[0])
                 return windows
-            self.emit(ctx, span, self.collector.finish(windows.pop(span)))
+            self.emit(ctx, span, finish(windows.pop(span)))
         return DROP
 
     def next_watermark(self, watermark: float) -> float:
         return watermark if watermark == NEVER else self.placing.next_end(watermark)
 
-    def open_results(self, windows: dict[Span, Any]) -> list[tuple[Span, Any]]:
+    def open_results(self, windows: Any) -> list[tuple[Span, Any]]:
+        windows = self._by_window(windows)
         return [(span, self.collector.finish(windows[span])) for span in sorted(windows)]
 
 
@@ -144,6 +229,7 @@ class SessionWindows(_Windowing):
 
     def __init__(self, step: plan.WindowedStep) -> None:
         super().__init__(step, SessionFolding(step.collector))
+        self.can_combine = False
 
     def react(self, state: list[Any] | None, stamped: Any, ctx: Context) -> Any:
         _, time, form, record = stamped

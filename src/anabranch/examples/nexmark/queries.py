@@ -24,6 +24,22 @@ def only(kind: str, events: Events) -> Events:
     return timed(events).filter(lambda event: event["kind"] == kind)
 
 
+def all_greatest(key: Callable[[Any], Any]) -> ab.Collector[Any, list[Any]]:
+    """Like `c.max`, but it gives a list of all the records that tie."""
+
+    def add(greatest: list[Any], record: Any) -> None:
+        if not greatest or key(record) > key(greatest[0]):
+            greatest[:] = [record]
+        elif key(record) == key(greatest[0]):
+            greatest.append(record)
+
+    def combine(greatest: list[Any], later: list[Any]) -> None:
+        for record in later:
+            add(greatest, record)
+
+    return ab.Collector(list, add, combine)
+
+
 def q0(events: Events) -> Results:
     """Pass each bid on."""
     return only("bid", events)
@@ -58,8 +74,9 @@ def q5(events: Events) -> Results:
     recent = only("bid", events).window(ab.sliding(seconds=10, every=2))
     counts = recent.group_by(itemgetter("auction"), c.count(), name="counts")
     # The results of one window have one time, so they meet in one of these.
-    together = counts.window(ab.tumbling(seconds=2)).collect_to_stream(c.to_list(), name="hottest")
-    return together.flat_map(lambda found: _all_greatest(found[1], itemgetter(1)))
+    together = counts.window(ab.tumbling(seconds=2))
+    hottest = together.collect_to_stream(all_greatest(itemgetter(1)), name="hottest")
+    return hottest.flat_map(itemgetter(1))
 
 
 def q6(events: Events) -> Results:
@@ -74,11 +91,8 @@ def q6(events: Events) -> Results:
 
 def q7(events: Events) -> Results:
     """The highest bids of each 10 seconds."""
-    bids = only("bid", events)
-    highest = bids.window(TEN_SECONDS).collect_to_stream(c.max(price))
-    pairs = bids.join(highest, price, lambda found: found[1]["price"], within=(0, 10))
-    in_window = pairs.filter(lambda pair: pair[0]["t"] >= pair[1][0].start)
-    return in_window.map(itemgetter(0))
+    highest = only("bid", events).window(TEN_SECONDS).collect_to_stream(all_greatest(price))
+    return highest.flat_map(itemgetter(1))
 
 
 def q8(events: Events) -> Results:
@@ -145,11 +159,6 @@ def q20(events: Events) -> Results:
 
 def _auction_of(event: Event) -> Any:
     return event["id"] if event["kind"] == "auction" else event["auction"]
-
-
-def _all_greatest(items: list[Any], key: Callable[[Any], Any]) -> list[Any]:
-    greatest = max(map(key, items))
-    return [item for item in items if key(item) == greatest]
 
 
 QUERIES = {

@@ -184,6 +184,12 @@ def _start_sinks(plan: NodePlan, old: dict[str, Layout]) -> None:
         appender.start(first=spec.name not in old or old[spec.name].end != "sink")
 
 
+def _busy_readers(plan: NodePlan, layouts: dict[str, Layout]) -> int:
+    """Count those that have something to read when the job starts."""
+    first = (layouts[name] for name, spec in plan.items() if spec.source and not spec.after)
+    return sum(len(set(x.tracks.values())) or len(x.readers) for x in first)
+
+
 def _supply(
     cluster: Owner,
     job: str,
@@ -193,6 +199,7 @@ def _supply(
     tracks: Tracks,
 ) -> None:
     nodes, codes = {}, dict[CodeName, Any]()
+    has_free_host = _busy_readers(plan, stored.layouts) < len(cluster.hosts())
     for name, spec in plan.items():
         layout = stored.layouts[name]
         workers = {worker.number: stored.refs[worker.number] for worker in layout.workers}
@@ -202,8 +209,9 @@ def _supply(
             assert spec.source is not None
             own = [item for item in tracks[name].items() if layout.tracks[item[0]] == index]
             share = Share(job, index, len(layout.readers))
+            read_mode, is_shared = str(layout.read_mode), spec.is_shared and has_free_host
             reading = ReaderInput(
-                spec.source, own, str(layout.read_mode), share, cluster.poll_seconds
+                spec.source, own, read_mode, share, cluster.poll_seconds, is_shared
             )
             codes[reading_name(job, reader.number)] = reading
     samples = [_sample(t) for own in tracks.values() for t in islice(own.values(), 100)]

@@ -8,6 +8,7 @@ by node and role by role, each when all that the one before caused is done.
 
 import functools
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,9 @@ from typing import Any, NamedTuple
 from anabranch.base.stored import HasOldFields
 from anabranch.flows.context import Worker
 from anabranch.flows.layout import READER, Layout, NewWorker
+from anabranch.flows.runtime.helping import Helper
 from anabranch.flows.runtime.reader import ReaderVat
+from anabranch.flows.runtime.ticks import Ticks
 from anabranch.flows.runtime.views import StateView
 from anabranch.flows.runtime.watermarks import (
     StampingNode,
@@ -34,7 +37,7 @@ from anabranch.vats.references import Promise, Ref, vat_of
 from anabranch.vats.scope import thread
 
 Refs = list[Ref[Any]]
-_TICK_SECONDS = 0.1
+_MOST_HELPERS = 4
 
 
 class StoredJob(NamedTuple):
@@ -55,6 +58,8 @@ class TimedNode(NamedTuple):
 
 class JobController(HasOldFields):
     _pauses_on_failure = True
+    _ticks: Ticks | None = None
+    _helpers: Sequence[Ref[Any]] = ()
 
     def __init__(self, job: str) -> None:
         self._job, self._state = job, "stopped"
@@ -125,7 +130,21 @@ class JobController(HasOldFields):
 
     def destroy_workers(self) -> Promise[Any]:
         self._timed = {}
-        return verbs.gather(map(verbs.destroy, [*self._refs.values(), *self._views.values()]))
+        vats = [*self._refs.values(), *self._views.values(), *self._helpers]
+        return verbs.gather(map(verbs.destroy, vats))
+
+    def helpers(self) -> Sequence[Ref[Any]]:
+        """Give a helper on each of a few hosts. They are made when a reader first wants them."""
+        count = min(thread.scope.placement.hosts, _MOST_HELPERS)
+        slots = range(len(self._helpers), count)
+        self._helpers = [*self._helpers, *(verbs.spawn(Helper, self._job, host=n) for n in slots)]
+        return self._helpers[:count]
+
+    def expect(self, node: str, worker: int, watermark: float) -> None:
+        """Hear at which watermark a worker next has work."""
+        if self._ticks is not None:
+            self._ticks.expect(node, worker, watermark)
+            self._plan_tick()
 
     def view(self, node: str) -> Ref[Any]:
         if node not in self._views:
@@ -185,13 +204,15 @@ class JobController(HasOldFields):
             return None
         layouts, self._satisfied = dict(self._layouts), set()
         self._readers = [ref for x in layouts.values() for ref in self._find(x.readers)]
-        self._begin_time(run_number, layouts)
+        self._begin_time(layouts)
         for node, shape in list(self._had_enough.items()):
             if node in layouts and layouts[node].shape == shape:
                 self.enough(node)
         for node, layout in layouts.items():
             for ref in self._find(layout.workers):
-                ref.start(self._marks.reached.get(node, (NEVER,))[0])
+                ref.start(self._marks.reached.get(node, (NEVER,))[0], self._goes_by_clock(node))
+            for ref in self._combining_senders(node):
+                ref.raise_ceiling(node, self._deployments, self._marks.reached[node][0])
         done: dict[str, Promise[Any]] = {}
         loaded: dict[str, Promise[Any]] = {}
         awaited = {name for x in layouts.values() for name, endless in x.waits_for if endless}
@@ -245,7 +266,7 @@ class JobController(HasOldFields):
 
     # Watermarks
 
-    def _begin_time(self, run_number: int, layouts: dict[str, Layout]) -> None:
+    def _begin_time(self, layouts: dict[str, Layout]) -> None:
         stamping: dict[str, StampingNode] = {}
         for node, layout in layouts.items():
             origins: list[TimeOrigin] = [worker.number for worker in layout.readers] or [node]
@@ -261,14 +282,26 @@ class JobController(HasOldFields):
         }
         time_from = {node: timed.stampers[:] for node, timed in self._timed.items()}
         self._marks.begin(stamping, time_from, verbs.now())
-        self._tick(run_number)
+        self._ticks = Ticks()
 
-    def _tick(self, run_number: int) -> None:
-        by_clock = not all(timed.stampers for timed in self._timed.values())
-        by_idleness = self._timed and self._marks.needs_ticks
-        if run_number == self._run_number and (by_clock or by_idleness):
+    def _goes_by_clock(self, node: str) -> bool:
+        """Can time alone move the node's watermark?"""
+        return node in self._timed and (not self._timed[node].stampers or self._marks.has_idle)
+
+    def _plan_tick(self) -> None:
+        time_from = {
+            n: timed.stampers for n, timed in self._timed.items() if self._goes_by_clock(n)
+        }
+        ticks, now = self._ticks, verbs.now()
+        if ticks and self._round is None and ticks.plan(time_from, self._marks, now):
+            verbs.after(ticks.planned - now, self._tick, self._run_number, ticks.planned)
+
+    def _tick(self, run_number: int, planned: float | None = None) -> None:
+        if run_number == self._run_number and self._ticks and planned == self._ticks.planned:
+            self._ticks.planned = math.inf
+            for reader in self._readers if self._marks.has_idle else ():
+                reader.interrupt()  # only a reader can say that its source is still quiet
             self._advance()
-            verbs.after(_TICK_SECONDS, self._tick, run_number)
 
     def _advance(self) -> None:
         chain, now = None, verbs.now()
@@ -279,6 +312,7 @@ class JobController(HasOldFields):
                 chain = self._mark(chain, node, timed, mark)
         if chain is not None:
             self._round = verbs.when(chain, self._round_done)
+        self._plan_tick()
 
     def _round_done(self, result: object) -> None:
         self._round = None
@@ -292,9 +326,10 @@ class JobController(HasOldFields):
         return self._mark(None, node, TimedNode([], roles, timings), mark)
 
     def _mark(self, chain: Any, node: str, timed: TimedNode, mark: float) -> Promise[Any]:
+        if senders := self._combining_senders(node):
+            chain = _call_after(chain, senders, "raise_ceiling", (node, self._deployments, mark))
         for refs in timed.roles:
-            tell = functools.partial(_call_all, refs, "advance", (mark,))
-            chain = tell(None) if chain is None else verbs.when(chain, tell)
+            chain = _call_after(chain, refs, "advance", (mark,))
             chain = verbs.when(
                 chain, functools.partial(self._watermark_taken, node, timed.timings, mark)
             )
@@ -310,6 +345,11 @@ class JobController(HasOldFields):
     def _note_emitted(self, node: str, times: Times) -> None:
         if node in self._layouts:
             self._marks.emitted(node, self._layouts[node].timings, times, verbs.now())
+
+    def _combining_senders(self, node: str) -> Refs:
+        names = self._layouts[node].combined_by if node in self._layouts else ()
+        layouts = [self._layouts[name] for name in names if name in self._layouts]
+        return self._find([worker for x in layouts for worker in (*x.workers, *x.readers)])
 
     def _roles(self, layout: Layout) -> list[Refs]:
         return [self._find([w for w in layout.workers if w.role == r]) for r in layout.roles]
@@ -336,6 +376,11 @@ class JobController(HasOldFields):
 
 def _call_all(refs: Refs, method: str, arguments: tuple[Any, ...], result: object) -> Promise[Any]:
     return verbs.gather(getattr(ref, method)(*arguments) for ref in refs)
+
+
+def _call_after(chain: Any, refs: Refs, method: str, arguments: tuple[Any, ...]) -> Promise[Any]:
+    call = functools.partial(_call_all, refs, method, arguments)
+    return call(None) if chain is None else verbs.when(chain, call)
 
 
 def _freeze(roles: list[Refs], result: object) -> Promise[Any]:

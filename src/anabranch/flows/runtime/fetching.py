@@ -5,30 +5,34 @@ kept between effects is only a cache: a reader whose host has lost it sends its 
 """
 
 import contextlib
-import itertools
-from dataclasses import dataclass
-from typing import Any
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from anabranch.base.errors import ReadError, UnavailableError
+from anabranch.base.errors import UnavailableError
 from anabranch.connectors.following import PollResult, Positions, open_follower
-from anabranch.connectors.source import Place, SourceBatch
+from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.supply import ReaderInput, reading_name
-from anabranch.vats.supplies import supplied
+from anabranch.vats.core.effects import may_linger
+from anabranch.vats.scope import thread
+from anabranch.vats.supplies import by_home, supplied
 
 
-@dataclass
-class Places:
-    """A batch's `locate`, as data."""
+class Quiet(NamedTuple):
+    """How long a fetch may go on polling while there is no news, since each answer is a commit."""
 
-    first: Place
-    positions: range | list[int]
-
-    def __call__(self, index: int) -> Place:
-        return self.first._replace(position=self.positions[index])
+    seconds: float = 0
+    trouble: str | None = None
+    """The trouble that the reader knows of, which is no news."""
 
 
 def fetch(
-    job: str, reader: int, turn: int, positions: Positions | None, count: int
+    job: str,
+    reader: int,
+    turn: int,
+    positions: Positions | None,
+    count: int,
+    quiet: Quiet | None = None,
 ) -> PollResult | None:
     """Give None if the positions are needed. `turn` counts the reader's fetches."""
     reading: ReaderInput = supplied(reading_name(job, reader))
@@ -43,13 +47,36 @@ def fetch(
                 follower = open_follower(reading.source, reading.share, positions)
             on_error.callback(follower.close)
             follower.committed()
-            polled = follower.poll(count, reading.patience)
+            for _ in _polls(job, reader, turn, quiet.seconds if quiet else 0):
+                polled = follower.poll(count, reading.patience)
+                if not quiet or not is_quiet(polled) or polled.trouble != quiet.trouble:
+                    break
         except UnavailableError as error:
             return PollResult([], None, trouble=str(error))
-        pieces = [p._replace(batches=list(map(_plain, p.batches))) for p in polled.pieces]
+        pieces = [p._replace(batches=list(map(as_data, p.batches))) for p in polled.pieces]
         reading.open.append((turn + 1, follower))
         on_error.pop_all()
     return polled._replace(pieces=pieces)
+
+
+def is_quiet(polled: PollResult) -> bool:
+    """Has the source caught up, with nothing to report?"""
+    has_news = polled.pieces or polled.ended or polled.gaps or polled.warnings
+    return not has_news and polled.behind is not None and not polled.behind
+
+
+def _polls(job: str, reader: int, turn: int, seconds: float) -> Iterator[None]:
+    """Yield once, and again until time is up, the reader wants an answer, or it is replaced."""
+    name, until = reading_name(job, reader), time.monotonic() + seconds
+    reading, supplies = supplied(name), by_home[thread.scope.home]
+    while True:
+        next_poll = time.monotonic() + reading.patience
+        yield
+        if time.monotonic() >= until or not may_linger():
+            return
+        time.sleep(max(0.0, next_poll - time.monotonic()))  # the poll should have waited
+        if reading.interrupted >= turn or supplies.get(name) is not reading:
+            return
 
 
 def close_follower(job: str, reader: int, turn: int) -> None:
@@ -59,16 +86,3 @@ def close_follower(job: str, reader: int, turn: int) -> None:
         with contextlib.closing(follower):
             if turn == expected:
                 follower.committed()
-
-
-def _plain(batch: SourceBatch | ReadError) -> SourceBatch | ReadError:
-    if isinstance(batch, ReadError):
-        return batch
-    count, locate = len(batch.records), batch.locate
-    if not count or (first := locate(0)) is None:
-        return SourceBatch(batch.records)
-    positions: Any = range(first.position, first.position + count)
-    if locate(count - 1) != first._replace(position=positions[-1]):
-        places = map(locate, range(count))
-        positions = [place.position for place in itertools.takewhile(bool, places) if place]
-    return SourceBatch(batch.records, Places(first, positions))

@@ -48,17 +48,21 @@ class Outbox(HasOldFields):
         self._queue: List[tuple[bytes, int, Ref[Any] | None]] = List()
         """Encoded records, their count, and the resolver to call once they are written."""
         self._writing = self._number = 0
-        self._memo = self._position = None
+        self.memo: Any = None
+        self._position = None
 
-    def add(self, appender: Appender[Any], records: Sequence[Any]) -> list[Promise[None]]:
-        """Give the promise that they are written, if anything is to be."""
-        data, self._memo = appender.encode(records, self._memo)
+    def encode(self, appender: Appender[Any], records: Sequence[Any]) -> bytes:
+        data, self.memo = appender.encode(records, self.memo)
+        return data
+
+    def add(self, data: bytes, count: int) -> list[Promise[None]]:
+        """Give the promise that the encoded records are written, if anything is to be."""
         if not data:
-            self._counters.add(self._node, "out", len(records))
+            self._counters.add(self._node, "out", count)
             return []
         written, resolver = verbs.promise()
-        self._queue.append((data, len(records), resolver))
-        self._counters.add(self._node, "sent", len(records))
+        self._queue.append((data, count, resolver))
+        self._counters.add(self._node, "sent", count)
         if not self._writing:
             self._write_next()
         return [written]

@@ -56,7 +56,11 @@ class Pusher:
     A simulator may be driven by one thread only, so there its own callbacks do the sending.
     """
 
-    def __init__(self, source: Pushed, cluster: Owner, reader: Ref[Any], deployment: int) -> None:
+    def __init__(
+        self, source: Pushed, cluster: Owner, reader: Ref[Any], deployment: int, has_idle: bool
+    ) -> None:
+        """With `has_idle`, a step goes by how long the source has been quiet, and must be told."""
+        self._has_idle = has_idle
         self._source, self._reader, self._deployment = source, reader, deployment
         self._client, self._simulated = cluster.open_client(), cluster.simulated
         self._made: queue.SimpleQueue[list[Any] | Exception | None] = queue.SimpleQueue()
@@ -139,6 +143,8 @@ class Pusher:
                         records += made
                     else:
                         ended, failure = made is None, made
+            if failure is None and not (records or ended) and self._may_stay_silent():
+                continue
             if failure is not None and not records:
                 wanted = yield failure  # it answers only if it was not running
                 continue
@@ -160,6 +166,11 @@ class Pusher:
             with self._room:
                 self._waiting -= len(batch)
                 self._room.notify()
+
+    def _may_stay_silent(self) -> bool:
+        """Each offer is a commit, so the reader is told only once that there are no records."""
+        is_open = self._client is clients.get(self._client.home) and not self.stopping.is_set()
+        return self._is_quiet and is_open and not (self._has_idle or self._simulated)
 
     def _patience(self, is_first: bool) -> float:
         """Give how long to wait for a batch's next records. A simulator waits for a full batch, so

@@ -4,20 +4,22 @@ Records reach it in one of three ways: it *scans* them in its own turns, it *pol
 effects, or the client *pushes* them.
 """
 
+import contextlib
 import functools
-import itertools
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.base import retrying
-from anabranch.base.errors import MessageTooLargeError, ReadError
+from anabranch.base.errors import MessageTooLargeError
 from anabranch.connectors.cursor import Scan
 from anabranch.connectors.following import PollResult, Positions
-from anabranch.connectors.items import Items
-from anabranch.connectors.source import SourceBatch, joined, sliced
 from anabranch.flows.context import Worker
-from anabranch.flows.runtime import fetching
+from anabranch.flows.runtime import fetching, helping
+from anabranch.flows.runtime.entering import enter
+from anabranch.flows.runtime.helping import Prepared
+from anabranch.flows.runtime.places import as_data
+from anabranch.flows.runtime.read_ahead import ReadAhead
 from anabranch.flows.runtime.supply import DeployedNode, ReaderInput, reading_name
 from anabranch.flows.runtime.throttle import Throttle
 from anabranch.flows.runtime.turn import Turn
@@ -25,13 +27,15 @@ from anabranch.flows.runtime.watermarks import ReaderTimes, TimeReport, Times, t
 from anabranch.flows.runtime.worker import WorkerVat
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict, Set
-from anabranch.vats.containers.tracking import is_mutable
+from anabranch.vats.core.names import NotSupplied
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
 _READING_SECONDS = 0.02
 _REST_SECONDS = 0.25
+_QUIET_SECONDS = 300
+"""A source without news is heard from this seldom."""
 _WARNINGS_AT_ONCE = 20
 _MARKING_SECONDS = 0.5
 """Reading waits for a watermark that takes longer, or what it closes could pile up."""
@@ -55,6 +59,11 @@ class ReaderVat(WorkerVat):
     _scanned_tracks = (0, 0)
     """A deployment's number, and how many of its tracks this run has read to their ends. The scan
     itself is not saved, and would otherwise begin anew each time that the vat is loaded."""
+    _ahead: ReadAhead | None = None
+    """None unless other hosts may help it."""
+    _ahead_deployment, _stale_fetch = 0, -1
+    _is_quiet = False
+    """Whether its last poll had no news."""
 
     def __init__(self, job: str, node: str, identity: Worker, positions: Positions | None) -> None:
         super().__init__(job, node, identity, None)
@@ -79,7 +88,8 @@ class ReaderVat(WorkerVat):
         """Answer when nothing is in flight: with the count of records, or None if it was halted."""
         self._halted = self._ended = self._following = False
         self._scan, self._loading, self._reported = None, None, {}
-        self._scanned_tracks = (0, 0)
+        self._scanned_tracks, self._is_quiet = (0, 0), False
+        self._ahead = ReadAhead() if self._reading().is_shared else None
         self._throttle.begin(self._node().spec.least_in_flight)
         if self._node().spec.timings:
             tracks = [*self._positions, *(name for name, _ in self._reading().tracks)]
@@ -95,19 +105,32 @@ class ReaderVat(WorkerVat):
 
     def halt(self) -> None:
         self._halted = True
+        self.interrupt()
         self._go_on()
 
     def end(self) -> None:
         """No more records are wanted."""
         self._ended = True
+        self.interrupt()
         self._go_on()
+
+    def interrupt(self) -> None:
+        """Have the fetch that is under way answer soon, even if it has no news."""
+        if self._asked and self.node in self._supply().nodes:
+            with contextlib.suppress(NotSupplied):
+                self._reading().interrupted = self._fetches
 
     # The three ways
 
     def pull(self) -> None:
         self._asked = False
+        self._drop_stale_pieces()
         if not (self._halted or self._ended):
-            self._pass_on(self._scanned())
+            ahead = self._ahead
+            if ahead is not None and (ahead.pieces or not ahead.is_paused):
+                self._run_turn(lambda turn: self._read_ahead(self._scan_piece(ahead)))
+            else:
+                self._pass_on(self._scanned())
         self._go_on()
 
     def offer(self, deployment: int, polled: PollResult | Exception | None) -> Promise[Any] | None:
@@ -126,22 +149,36 @@ class ReaderVat(WorkerVat):
 
     def _fetch(self, count: int) -> None:
         self._fetches += 1
-        self.counters.asked_at[self.node] = verbs.now()
+        quiet = fetching.Quiet(self._quiet_seconds(), self.counters.troubles.get(self.node))
+        self.counters.asked_at[self.node] = verbs.now() + quiet.seconds
         positions = None if self._following else dict(self._positions)
-        polled = verbs.effect(fetching.fetch, *self._address(), positions, count, retries=0)
+        polled = verbs.effect(fetching.fetch, *self._address(), positions, count, quiet, retries=0)
         then = functools.partial(self._fetched, self._supply().number, verbs.now(), count)
         verbs.when(polled, then, then)
 
+    def _quiet_seconds(self) -> float:
+        """Say for how long it need not hear that the source has no news."""
+        if not self._is_quiet or self._turns_started != self._turns_done or self._has_pieces():
+            return 0
+        until_quiet = self._progress.until_next_quiet(self._node().spec.timings, verbs.now())
+        return max(0, min(_QUIET_SECONDS, until_quiet))
+
     def _fetched(self, deployment: int, since: float, count: int, polled: Any) -> None:
         self.counters.asked_at.pop(self.node, None)
+        self._drop_stale_pieces()
         current = deployment == self._supply().number and not self._ended
+        current &= self._stale_fetch != self._fetches
         self._following = current and isinstance(polled, PollResult) and polled.behind is not None
-        rest = 0.0
+        self._is_quiet, rest = self._following and fetching.is_quiet(polled), 0.0
         if isinstance(polled, MessageTooLargeError) and count > 1:
+            self._drop_pieces()
             self._fetch(count // 2)
             return
         if current and polled is not None:
-            self._pass_on([polled])
+            self._read_ahead(polled)
+            if isinstance(polled, Exception):  # it comes again, after what was read before it
+                self._rested()
+                return
             self.counters.note_trouble(self.job, self.node, polled.trouble)
             if not (polled.pieces or polled.ended):  # it should have waited
                 pause = _REST_SECONDS if self._following else retrying.CONNECTOR.first
@@ -155,32 +192,122 @@ class ReaderVat(WorkerVat):
         self._asked = False
         self._go_on()
 
-    def _scanned(self) -> Any:
+    def _scanned(self) -> Iterator[PollResult]:
         """With a wide window, several batches share the cost of a turn and of its promise."""
-        reading, spec = self._reading(), self._node().spec
-        deployment = self._supply().number
-        if self._scan is None or self._scan[0] is not reading:
-            done = self._scanned_tracks[1] if self._scanned_tracks[0] == deployment else 0
-            self._scan = reading, Scan(reading.source, reading.tracks[done:], self._positions)
-        scan = self._scan[1]
-        until, size = verbs.now() + _READING_SECONDS, spec.batch_size
+        scan, size = self._open_scan(), self._node().spec.batch_size
+        until = verbs.now() + _READING_SECONDS
         for _ in range(max(1, self._throttle.share(size, 16) // size)):
             yield scan.read(self._wanted(size), lambda: verbs.now() > until)
-            self._scanned_tracks = deployment, len(reading.tracks) - scan.tracks_left
-            if self._ended or verbs.now() > until:
+            self._note_scanned_tracks()
+            if self._ended or verbs.now() > until or self._has_backlog():
                 return
+
+    def _scan_piece(self, ahead: ReadAhead) -> PollResult:
+        size, until = (
+            ahead.piece_size(8 * self._node().spec.batch_size),
+            verbs.now() + _READING_SECONDS,
+        )
+        return self._open_scan().read(self._wanted(size), lambda: verbs.now() > until)
+
+    def _open_scan(self) -> Scan:
+        reading, (deployment, done) = self._reading(), self._scanned_tracks
+        if self._scan is None or self._scan[0] is not reading:
+            tracks = reading.tracks[done if deployment == self._supply().number else 0 :]
+            self._scan = reading, Scan(reading.source, tracks, self._positions)
+        return self._scan[1]
+
+    def _note_scanned_tracks(self) -> None:
+        if self._scan is not None:
+            reading, scan = self._scan
+            self._scanned_tracks = self._supply().number, len(reading.tracks) - scan.tracks_left
+
+    # Reading ahead
+
+    def _helpers_found(self, helpers: Sequence[Ref[Any]]) -> None:
+        if self._ahead is not None:
+            self._ahead.helpers = helpers
+
+    def _read_ahead(self, polled: PollResult | Exception) -> None:
+        """Give it to a helper if that is worth it. In any case it follows what was read before."""
+        ahead, least = self._ahead, thread.scope.host.limits.shared_seconds
+        if isinstance(polled, Exception) and self._has_pieces():
+            return
+        if ahead is None or isinstance(polled, Exception):
+            self._pass_on([polled])
+            return
+        self._ahead_deployment = self._supply().number
+        is_worth_it = ahead.is_worth_sharing(polled, least)
+        if is_worth_it and ahead.helpers is None:
+            ahead.helpers = ()
+            verbs.when(self._supply().controller.helpers(), self._helpers_found)
+        piece = ahead.add(polled, share=is_worth_it)
+        if piece.helper is not None:
+            pieces = [p._replace(batches=list(map(as_data, p.batches))) for p in polled.pieces]
+            request = helping.request_of(self, self._ahead_deployment, pieces)
+            then = functools.partial(self._helper_answered, self._ahead_deployment, piece.number)
+            try:
+                verbs.when(piece.helper.prepare(request, pieces), then, then)
+            except MessageTooLargeError:
+                ahead.answered(piece.number, None)
+        self._pass_on_pieces()
+
+    def _helper_answered(self, deployment: int, number: int, answer: Any) -> None:
+        if self._ahead is not None and deployment == self._ahead_deployment:
+            self._ahead.answered(number, answer if isinstance(answer, Prepared) else None)
+        self._go_on()
+
+    def _pass_on_pieces(self) -> None:
+        """Pass on those at the front that no helper is working on."""
+        ahead = self._ahead
+        while ahead and ahead.pieces and ahead.pieces[0].helper is None and not self._has_backlog():
+            piece = ahead.pieces.popleft()
+            prepared = piece.prepared
+            if prepared is not None and not helping.still_holds(prepared, self, self._supply()):
+                prepared = None
+                ahead.failed()
+            self._pass_on([piece.polled], prepared)
+            if not ahead.pieces:
+                self._note_scanned_tracks()
+
+    def _drop_stale_pieces(self) -> None:
+        """They are stale if the job was deployed again, or if the vat was, and has lost them."""
+        if (ahead := self._ahead) is None:
+            return
+        if ahead.was_lost:
+            ahead.failed()
+        is_replaced = self._ahead_deployment != self._supply().number
+        if ahead.was_lost or (ahead.pieces and (is_replaced or self._ended)):
+            self._stale_fetch = self._fetches
+            self._drop_pieces()
+
+    def _drop_pieces(self) -> None:
+        if self._ahead is not None:
+            self._ahead.pieces.clear()
+            self._ahead.was_lost = self._following = False
+            self._scan = None
+
+    def _has_pieces(self) -> bool:
+        return self._ahead is not None and bool(self._ahead.pieces)
+
+    def _has_backlog(self) -> bool:
+        return any(map(self.is_blocked, self.backlogs))
 
     # Passing records on
 
     def _go_on(self) -> None:
         if self._resolver is None:
             return
+        self._drop_stale_pieces()
+        self._pass_on_pieces()
         if self._halted or self._ended:
-            if not self._asked and self._turns_started == self._turns_done:
+            is_busy = self._asked or self._turns_started != self._turns_done or self._has_pieces()
+            if not is_busy:
                 self._close()
             return
         marking = verbs.now() - (self._reporting_since or verbs.now())
         if self._asked or not self._throttle.is_open or marking > _MARKING_SECONDS:
+            return
+        if self._has_backlog() or not self._may_read_ahead():
             return
         read_mode, most = self._reading().read_mode, 8 * self._node().spec.batch_size
         if read_mode == "pushed":
@@ -190,9 +317,19 @@ class ReaderVat(WorkerVat):
             return
         self._asked = True
         if read_mode == "polled":
-            self._fetch(self._wanted(most))
+            self._fetch(self._wanted(self._ahead.piece_size(most) if self._has_pieces() else most))  # type: ignore[union-attr]
         else:
             verbs.export(self).pull()
+
+    def _may_read_ahead(self) -> bool:
+        """A follower that was closed would start again from the positions, behind the pieces."""
+        if self._ahead is None or not self._ahead.pieces:
+            return True
+        can_go_on = self._following or self._reading().read_mode == "scanned"
+        return can_go_on and not (self._ahead.is_full or self._ahead.pieces[-1].polled.ended)
+
+    def _unblocked(self) -> None:
+        self._go_on()
 
     def _wanted(self, most: int) -> int:
         spec = self._node().spec
@@ -209,7 +346,7 @@ class ReaderVat(WorkerVat):
             resolver.resolve(total)
         self._loaded = self._resolver = self._scan = None
 
-    def _pass_on(self, all_polled: Any) -> None:
+    def _pass_on(self, all_polled: Any, prepared: Prepared | None = None) -> None:
         """Pass records on, and note when all that they caused is done."""
         before, at, new, gone = self._total, verbs.now(), list[Hashable](), list[Hashable]()
         read: dict[Hashable, None] = {}
@@ -217,13 +354,17 @@ class ReaderVat(WorkerVat):
 
         def work(turn: Turn, node: DeployedNode) -> None:
             nonlocal behind
+            if prepared is not None:
+                helping.pass_on(prepared, turn)
+                self._total += prepared.records
             for polled in all_polled:
                 if isinstance(polled, Exception):
                     raise polled
                 for track, position, batches, last in polled.pieces:
                     turn.origin = self.identity.number, track
                     new.extend([track] * (track not in self._positions))
-                    self._deliver(turn, node, batches)
+                    if prepared is None:
+                        self._total += enter(turn, node, self._reading().source, batches)
                     if batches and node.spec.timings:
                         read[track] = None
                     self._positions[track] = position
@@ -237,6 +378,9 @@ class ReaderVat(WorkerVat):
         done = self._take_turn(work)
         self._turns_started += 1
         self._throttle.in_flight += (count := self._total - before)
+        if self._ahead is not None:
+            seconds = prepared.seconds if prepared else verbs.now() - at
+            self._ahead.note_speed(count, seconds, was_shared=prepared is not None)
         read_turn = ReadTurn(self._turns_started, at, count, new, behind, gone, list(read))
         if done is None:
             self._turn_done(read_turn, None, False)
@@ -251,38 +395,6 @@ class ReaderVat(WorkerVat):
                 if number == _WARNINGS_AT_ONCE < len(texts):
                     text += f" There are {len(texts) - number:,} more of these."
                 thread.scope.notify(logging.WARNING, f"In the job {self.job!r}: {text}")
-
-    def _deliver(self, turn: Turn, node: DeployedNode, batches: Any) -> None:
-        size = -(-node.spec.batch_size // node.spec.unit) * node.spec.unit
-        for unreadable, run in itertools.groupby(batches, lambda b: isinstance(b, ReadError)):
-            if turn.satisfied:
-                return
-            if unreadable:
-                errors: list[Any] = list(run)
-                if "unreadable" not in node.spec.links:
-                    raise errors[0]
-                self._total += len(errors)
-                turn.forward(node, "unreadable", errors)
-                continue
-            whole = joined(list(run))
-            for start in range(0, len(whole.records), size):
-                self._deliver_batch(turn, node, sliced(whole, start, size))
-
-    def _deliver_batch(self, turn: Turn, node: DeployedNode, batch: SourceBatch) -> None:
-        records = batch.records
-        # Items are read again after an undone turn, so an operation must not change the originals.
-        if isinstance(self._reading().source, Items) and any(map(is_mutable, records)):
-            records = list(thread.scope.copy(records))
-        self._total += len(records)
-        turn.read = SourceBatch(records, batch.locate)
-        try:
-            turn.deliver(node, "in", records)
-        except Exception as error:
-            culprits = list(map(id, turn.culprit or ()))
-            index = next((n for n, record in enumerate(records) if id(record) in culprits), None)
-            if index is not None and (place := batch.locate(index)):
-                error.add_note(f"  from: {place}")
-            raise
 
     def _turn_done(self, read_turn: ReadTurn, answer: Any, go_on: bool = True) -> None:
         self._throttle.finished(read_turn.records, verbs.now() - read_turn.at)

@@ -5,15 +5,20 @@ from typing import Any
 
 from anabranch.base.stored import HasOldFields
 from anabranch.flows.context import Worker
+from anabranch.flows.runtime.backlog import Backlog
 from anabranch.flows.runtime.outbox import Outbox
 from anabranch.flows.runtime.timers import KeyTimers
 from anabranch.flows.status.counters import Counters
 from anabranch.flows.timing import NEVER
 from anabranch.vats.containers import Dict
 from anabranch.vats.references import Promise
+from anabranch.vats.scope import thread
 
 
 class WorkerState(HasOldFields):
+    state: Any
+    """Its strategy's."""
+
     def __init__(self, job: str, node: str, identity: Worker) -> None:
         self.job, self.node, self.identity = job, node, identity
         self.local: dict[str, tuple[int, dict[Any, Any]]] = {}
@@ -29,6 +34,24 @@ class WorkerState(HasOldFields):
         self.awaiting: dict[str, Promise[Any]] = {}
         """For each node: the last promise given to `ctx.then`."""
         self._outboxes: dict[str, Outbox] = {}
+        self._add_fields_of_format_2()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "backlogs" not in state:
+            self._add_fields_of_format_2()
+        super().__setstate__(state)
+
+    def _add_fields_of_format_2(self) -> None:
+        self.backlogs: dict[str, Backlog] = {}
+        self.ceilings: dict[str, tuple[int, float]] = {}
+        """For each node that it combines records for: a deployment's number, and a watermark that
+        the node will not pass without asking this worker."""
+
+    def is_blocked(self, node: str) -> bool:
+        """Must the node's next batch wait?"""
+        backlog = self.backlogs.get(node)
+        most = thread.scope.host.limits.step_bytes
+        return backlog is not None and (len(backlog.batches) > 0 or backlog.bytes_in_flight > most)
 
     def outbox(self, sink: str) -> Outbox:
         if sink not in self._outboxes:
@@ -38,6 +61,17 @@ class WorkerState(HasOldFields):
     def resume(self, name: str, origin: Hashable, payload: Any, ready: Any) -> Promise[Any] | None:
         """Call the `resume` of a node's operation, once its promise is `ready`."""
         raise NotImplementedError
+
+    def memos(self) -> dict[str, Any]:
+        return {sink: box.memo for sink, box in self._outboxes.items() if box.memo is not None}
+
+    def call_backlog(self, node: str) -> None:
+        """Have a later turn go on with the node's backlog, if it can."""
+        raise NotImplementedError
+
+    def bytes_landed(self, node: str, size: int, answer: object) -> None:
+        self.backlogs[node].bytes_in_flight -= size
+        self.call_backlog(node)
 
     def divert(self, sink: str, entry: dict[str, Any]) -> Promise[Any] | None:
         """Pass on a record that a sink refused after its turn."""

@@ -40,8 +40,12 @@ class ReaderInput:
     read_mode: str
     share: Share
     patience: float
+    is_shared: bool
+    """Whether other hosts may help it."""
     open: list[tuple[int, Any]] = field(default_factory=list)
     """In a host: its follower while no effect is using it, and the fetch that comes next."""
+    interrupted: int = 0
+    """In a host: the last fetch that has been asked to answer, even if it has no news."""
 
 
 def supply_name(job: str) -> CodeName:

@@ -1,36 +1,43 @@
 """Run hooks in a worker's turn, and carry what they emit to the next nodes."""
 
 import functools
-import logging
 import math
 import pickle
-import traceback
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from anabranch.base.checks import require_seconds
-from anabranch.base.chunks import send_in_pieces
-from anabranch.base.errors import UsageError
-from anabranch.base.seconds import plus
-from anabranch.base.usercode import is_ours
+from anabranch.base.chunks import cut_evenly
+from anabranch.base.errors import Error, MessageTooLargeError, ShippingError
+from anabranch.base.sizes import KB, MB, format_size
 from anabranch.connectors.diverting import write_good_records
 from anabranch.connectors.sink import Appender
-from anabranch.connectors.source import Place, SourceBatch
-from anabranch.flows.context import NO_KEY, Batch, Context, Worker
+from anabranch.connectors.source import SourceBatch, sliced
+from anabranch.flows.callbacks import is_paced
+from anabranch.flows.context import Batch, Context, Worker
 from anabranch.flows.nodes import SIDE_PORTS
+from anabranch.flows.runtime.backlog import Backlog, FaithfulPickler, PutOff
+from anabranch.flows.runtime.blame import record_in, show
 from anabranch.flows.runtime.outbox import Sender, refused_entry
+from anabranch.flows.runtime.pacing import Pace
+from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode
-from anabranch.flows.runtime.watermarks import Times
+from anabranch.flows.runtime.turn_context import TurnContext
+from anabranch.flows.runtime.watermarks import Times, times_in
+from anabranch.flows.shortcuts import COMBINED, Combiner, combines
 from anabranch.flows.strategy import Strategy
-from anabranch.flows.timing import NEVER
 from anabranch.vats import verbs
 from anabranch.vats.containers.tracking import is_mutable
+from anabranch.vats.core.records import Limits
 from anabranch.vats.references import Promise
-from anabranch.vats.scope import thread
+from anabranch.vats.scope import MAX_MESSAGE, Pickler, thread
 
 _LARGEST_BATCH = 5000
+_MESSAGE_BYTES = 4 * MB
+_LARGEST_RECORD = MAX_MESSAGE - 64 * KB
+"""A message needs room for its port and its origin too."""
+_UNCOUNTED = 64
+"""Output that is less than this part of the limit is not counted as in flight."""
 
 
 class Turn:
@@ -46,15 +53,76 @@ class Turn:
         """The (reader, track) that its records stem from."""
         self.read = SourceBatch([])
         self.times: Times = {}
+        self.lowest: Times | None = None
+        """If it is wanted: the least time that was stamped, and was not late."""
         self.satisfied = False
+        host = thread.scope.host
+        self._is_suspect: bool = host.is_suspect
+        """If so, each record gets a turn for each node, so that the one at fault can be named."""
+        self._limits: Limits = host.limits
+        self._ticks: Callable[[], float] = host.clock.ticks
+        self._ends_at = self._ticks() + host.limits.turn_seconds
+        self._bytes_written = 0
+        self._combiners: dict[tuple[str, Hashable], Combiner] = {}
+
+    # Running hooks
+
+    def deliver(self, node: DeployedNode, port: str, records: list[Any]) -> None:
+        spec = node.spec
+        self.worker.counters.enter(spec, port, records)
+        can_combine = combines(spec.operation, spec.strategy) and not self._is_suspect
+        if not can_combine or self.worker.is_blocked(spec.name):
+            self.take(node, "deliver", port, records)
+            return
+        if (spec.name, self.origin) not in self._combiners:
+            deployment, ceiling = self.worker.ceilings.get(spec.name, (None, math.inf))
+            ceiling = ceiling if deployment == self.supply.number else math.inf
+            self._combiners[spec.name, self.origin] = spec.operation.combiner(ceiling)
+        self._combiners[spec.name, self.origin].add(records)
+
+    def take(self, node: DeployedNode, hook: str, port: str | None, records: list[Any]) -> None:
+        """Give a batch to one of the strategy's hooks, now or after the node's backlog.
+
+        `on_timer` and `on_watermark` go first, since a record could change what is due.
+        """
+        has_keys = hook not in ("deliver", "process")
+        must_wait = not has_keys and self.worker.is_blocked(node.spec.name)
+        if must_wait or (self._is_suspect and records and node.spec.runs_user_code):
+            if self._put_off(node, hook, port, records, first=has_keys):
+                return
+            self._ends_at = math.inf
+            while not has_keys and self._has_backlog(node):
+                self.go_on(node)
+        self._run_batch(node, hook, port, records)
+
+    def go_on(self, node: DeployedNode) -> None:
+        """Run the first batch of the node's backlog."""
+        first = self.worker.backlogs[node.spec.name].batches.pop(0)
+        outer, before = (self.origin, self.read, self.times, self._is_suspect), len(self.promises)
+        self.origin, self.read, self.times = first.origin, first.batch(), {}
+        hook, port, records = first.hook, first.port, self.read.records
+        must_split = self._is_suspect and not first.is_suspect
+        self._is_suspect |= first.is_suspect
+        if not (must_split and self._put_off(node, hook, port, records, first=True)):
+            self._run_batch(node, hook, port, records)
+        self.send_combined()
+        times = verbs.when(verbs.gather([*self.promises[before:], self.times]), times_in)
+        verbs.when(times, first.resolver.resolve, first.resolver.reject)
+        self.origin, self.read, self.times, self._is_suspect = outer
 
     def run(
-        self, node: DeployedNode, port: str | None, hook: Callable[..., Any], *args: Any
+        self,
+        node: DeployedNode,
+        port: str | None,
+        hook: Callable[..., Any],
+        *args: Any,
+        pace: Pace | None = None,
     ) -> Any:
         """Call a hook, and then pass on what it emitted."""
         strategy = node.spec.strategy
         try:
-            result = hook(ctx := _TurnContext(self, node, port), *args)
+            result = hook(ctx := TurnContext(self, node, port, pace), *args)
+            promises, size = len(self.promises), self._bytes_sent()
             for output, records in ctx.emitted.items():
                 for piece in _batches(records):
                     if type(strategy).output is Strategy.output:
@@ -63,21 +131,130 @@ class Turn:
                         self.run(node, output, strategy.output, Batch(piece, output))
         except Exception as error:
             if self.culprit is None:
-                self.culprit = _record_in(error)
-                lines = [f"  record: {show(record)}" for record in self.culprit]
-                error.add_note("\n".join([f"In the {node.spec}", *lines]))
+                self._blame(error, node)
             raise
+        size = self._bytes_sent() - size
+        if pace or node.spec.source:
+            self.count_in_flight(node.spec.name, size, self.promises[promises:])
         return result
 
-    def deliver(self, node: DeployedNode, port: str, records: list[Any]) -> None:
-        self.worker.counters.enter(node.spec, port, records)
-        self.run(node, port, node.spec.strategy.deliver, Batch(records, port))
+    def done(self) -> Promise[Any] | None:
+        """Its value holds the times that were stamped on the way."""
+        if self.times or len(self.promises) > 1:
+            return verbs.gather([*self.promises, self.times] if self.times else self.promises)
+        return next(iter(self.promises), None)
+
+    def _run_batch(
+        self, node: DeployedNode, hook: str, port: str | None, records: list[Any]
+    ) -> None:
+        """Run it in slices, and put off what the turn has no room for."""
+        function, worker, read = getattr(node.spec.strategy, hook), self.worker, self.read
+        may_stop, piece, start = is_paced(function, node.spec.operation), records, 0
+        while True:
+            pace = Pace(self._ticks, len(piece), self._limits.slice_records) if may_stop else None
+            batch = piece if port is None else Batch(piece, port)
+            if hook == "deliver":
+                self.run(node, port, function, batch, pace=pace)
+            else:
+                role = worker.identity.role
+                state = self.run(node, port, function, batch, worker.state, role, pace=pace)
+                worker.state = worker.state if state is None else state
+            if pace is None or (start := start + pace.taken) >= len(records):
+                break
+            piece = records[start : start + 2 * pace.taken]
+            self.read = sliced(read, start, len(records))
+            is_full = self._ticks() >= self._ends_at or self._has_too_much(node)
+            if is_full and self._ends_at < math.inf:
+                if self._put_off(node, hook, port, records[start:], first=True):
+                    break
+                self._ends_at = math.inf
+        self.read = read
+
+    def _blame(self, error: Exception, node: DeployedNode) -> None:
+        self.culprit = record_in(error)
+        lines = [f"  record: {show(record)}" for record in self.culprit]
+        error.add_note("\n".join([f"In the {node.spec}", *lines]))
+        culprits = list(map(id, self.culprit))
+        index = next((n for n, x in enumerate(self.read.records) if id(x) in culprits), None)
+        if index is not None and (place := self.read.locate(index)):
+            error.add_note(f"  from: {place}")
+
+    def send_combined(self) -> None:
+        """Call it at the end of the turn."""
+
+        def send(ctx: Context, combiner: Combiner) -> None:
+            for port, records in zip(("in", COMBINED), combiner.finish(ctx), strict=True):
+                for piece in _batches(records):
+                    self.take(node, "deliver", port, piece)
+
+        origin = self.origin
+        while self._combiners:
+            name, self.origin = key = next(iter(self._combiners))
+            self.run(node := self.supply.nodes[name], "in", send, self._combiners.pop(key))
+        self.origin = origin
+
+    # Putting batches off
+
+    def _put_off(
+        self, node: DeployedNode, hook: str, port: str | None, records: list[Any], *, first: bool
+    ) -> bool:
+        """Give False if the records cannot be stored, and so must run in this turn."""
+        size = 1 if self._is_suspect else _LARGEST_BATCH
+        is_read = bool(records and self.read.records) and records[0] is self.read.records[0]
+        batch = as_data(self.read)._replace(records=records) if is_read else SourceBatch(records)
+        pieces = []
+        for start in range(0, len(records) or 1, size):
+            piece = as_data(sliced(batch, start, size))
+            pickler = FaithfulPickler() if hook == "deliver" else Pickler()
+            try:
+                pickler.dump(piece.records)
+            except Exception:
+                return False
+            pieces.append((pickler.file.getvalue(), piece.locate))
+        added = []
+        for data, locate in pieces:
+            promise, resolver = verbs.promise()
+            self.promises.append(promise)
+            places = thread.scope.dumps(locate)
+            added.append(PutOff(hook, port, self.origin, data, places, resolver, self._is_suspect))
+        batches = self._backlog(node.spec.name).batches
+        if first:
+            batches[:0] = added
+        else:
+            batches.extend(added)
+        self._bytes_written += sum(len(data) for data, _ in pieces)
+        self.worker.call_backlog(node.spec.name)
+        return True
+
+    def _backlog(self, node: str) -> Backlog:
+        if node not in self.worker.backlogs:
+            self.worker.backlogs[node] = Backlog()
+        return self.worker.backlogs[node]
+
+    def _has_backlog(self, node: DeployedNode) -> bool:
+        backlog = self.worker.backlogs.get(node.spec.name)
+        return backlog is not None and len(backlog.batches) > 0
+
+    def _has_too_much(self, node: DeployedNode) -> bool:
+        backlog = self.worker.backlogs.get(node.spec.name)
+        return backlog is not None and backlog.bytes_in_flight > self._limits.step_bytes
+
+    def _bytes_sent(self) -> int:
+        return int(thread.scope.bytes_sent) + self._bytes_written
+
+    def count_in_flight(self, node: str, size: int, promises: list[Promise[Any]]) -> None:
+        if size <= self._limits.step_bytes // _UNCOUNTED:
+            return
+        self._backlog(node).bytes_in_flight += size
+        landed = functools.partial(self.worker.bytes_landed, node, size)
+        verbs.when(verbs.gather(promises), landed, landed)
+
+    # Passing records on
 
     def forward(self, node: DeployedNode, port: str, records: list[Any]) -> None:
         spec = node.spec
         if isinstance(spec.appender, Sender):
-            self.promises += spec.appender.send(records)
-            self.worker.counters.add(spec.name, "out", len(records))
+            self.hand_over(spec.name, spec.appender, records)
             return
         if spec.appender is not None:
             self._write(node, spec.appender, records)
@@ -85,14 +262,22 @@ class Turn:
         self.worker.counters.add(spec.name, "out", 0 if port in SIDE_PORTS else len(records))
         self._follow_links(spec.links.get(port, ()), records)
 
+    def hand_over(self, sink: str, sender: Sender, records: list[Any]) -> None:
+        self.promises += sender.send(records)
+        self.worker.counters.add(sink, "out", len(records))
+
     def _write(self, node: DeployedNode, appender: Appender[Any], records: list[Any]) -> None:
         outbox = self.worker.outbox(node.spec.name)
+
+        def write(batch: Sequence[Any]) -> None:
+            self.append(node.spec.name, outbox.encode(appender, batch), len(batch))
+
         if "diverted" not in node.spec.links:
-            self.promises += outbox.add(appender, records)
+            write(records)
             return
         entries: list[dict[str, Any]] = []
         write_good_records(
-            lambda batch: self.promises.extend(outbox.add(appender, batch)),
+            write,
             records,
             lambda record, error: entries.append(refused_entry(node.spec, error, record)),
         )
@@ -114,193 +299,35 @@ class Turn:
             self.deliver(self.supply.nodes[target], input, own)
 
     def send(
-        self, node: DeployedNode, worker: Worker, port: str | None, records: list[Any]
+        self, ctx: Context, node: DeployedNode, worker: Worker, port: str | None, records: list[Any]
     ) -> None:
-        receiver = node.workers[worker.number]
-
-        def process(piece: list[Any]) -> Promise[Any]:
-            return receiver.process(port, piece, self.origin)
-
         for batch in _batches(records):
-            self.promises += send_in_pieces(batch, process)
-        self.worker.counters.add(node.spec.name, "sent", len(records))
+            for piece, data in _pickled(batch):
+                if data is None:
+                    self._refuse(ctx, node, port, piece[0])
+                    continue
+                self.post(node.spec.name, worker.number, port, data, len(piece))
 
-    def done(self) -> Promise[Any] | None:
-        """Its value holds the times that were stamped on the way."""
-        if self.times or len(self.promises) > 1:
-            return verbs.gather([*self.promises, self.times] if self.times else self.promises)
-        return next(iter(self.promises), None)
+    def post(self, node: str, worker: int, port: str | None, data: bytes, count: int) -> None:
+        """Send pickled records to a worker."""
+        receiver = self.supply.nodes[node].workers[worker]
+        self.promises.append(receiver.process(port, data, self.origin))
+        self.worker.counters.add(node, "sent", count)
 
+    def append(self, sink: str, data: bytes, count: int) -> None:
+        """Queue encoded records for a sink."""
+        self.promises += self.worker.outbox(sink).add(data, count)
+        self._bytes_written += len(data)
 
-class _TurnContext(Context):
-    __slots__ = ("_node", "_only", "_turn", "emitted")
-
-    def __init__(self, turn: Turn, node: DeployedNode, port: str | None) -> None:
-        spec = node.spec
-        self.port = port
-        self.operation = spec.operation.on(port) if port in spec.inputs else spec.operation
-        self.deployment = node.deployment
-        self._turn, self._node = turn, node
-        self.emitted: dict[str, list[Any]] = {port: [] for port in spec.operation.outputs}
-        main = [records for port, records in self.emitted.items() if port not in SIDE_PORTS]
-        self._only: Any = main[0] if len(main) == 1 else None
-
-    # For operations
-
-    def emit(self, record: Any, port: str | None = None) -> None:
-        if port is None and self._only is not None:
-            self._only.append(record)
+    def _refuse(self, ctx: Context, node: DeployedNode, port: str | None, record: Any) -> None:
+        """Divert a record that cannot be sent, if the node has somewhere to. Otherwise raise."""
+        spec, error = node.spec, _why_unsendable(record)
+        if spec.appender and "diverted" in spec.links:
+            self.divert(node, [refused_entry(spec, error, record)])
+        elif spec.on_unsendable and port in spec.inputs:
+            spec.on_unsendable(record, error, ctx)
         else:
-            self._output(port).append(record)
-
-    def emit_all(self, records: Iterable[Any], port: str | None = None) -> None:
-        self._output(port).extend(records)
-
-    def set_timer(self, seconds: float, key: Any = NO_KEY) -> None:
-        due = verbs.now() + require_seconds("seconds", seconds)
-        self._own().timers.set(self._timer_key(key), due)
-
-    def cancel_timer(self, key: Any = NO_KEY) -> None:
-        self._own().timers.due.pop(self._timer_key(key), None)
-
-    @property
-    def watermark(self) -> float:
-        return self._own().watermark
-
-    def wake_at(self, time: float, key: Any = NO_KEY, *, flush: bool = True) -> None:
-        worker, key = self._own(), self._timer_key(key)
-        if time < worker.deadlines.due.get(key, math.inf):
-            worker.deadlines.set(key, time)
-        if flush and time > worker.last_deadline:
-            worker.last_deadline = time
-
-    def late(self, records: list[Any], port: str = "late") -> None:
-        spec, counters = self._node.spec, self._turn.worker.counters
-        before = counters.counts.get((spec.name, "late"), 0)
-        counters.add(spec.name, "late", len(records))
-        if port in spec.links:
-            self._turn.forward(self._node, port, records)
-        elif not before or len(str(before)) < len(str(before + len(records))):
-            text = f"A worker has dropped {before + len(records):,} late records at the {spec}"
-            advice = "Raise lateness=, or keep them with late=."
-            thread.scope.notify(logging.WARNING, f"{text}, such as {show(records[0])}. {advice}")
-
-    def stamp(self, times: list[float]) -> list[int]:
-        turn, spec = self._turn, self._node.spec
-        if not times or spec.operation.timing is None:
-            return []
-        lateness = spec.operation.timing.lateness
-        mark, late = (spec.name, turn.origin), list[int]()
-        newest, most = turn.worker.newest.get(mark, NEVER), max(times)
-        if spec.in_order and turn.origin is not None and min(times) < max(newest, most) - lateness:
-            newests = accumulate(times, max, initial=newest)
-            late = [
-                n
-                for n, (t, top) in enumerate(zip(times, newests, strict=False))
-                if t < top - lateness and t < plus(top, -lateness)
-            ]
-        turn.worker.newest[mark] = max(newest, most)
-        turn.times[mark] = max(turn.times.get(mark, NEVER), most)
-        return late
-
-    def place(self, index: int, record: Any) -> Place | None:
-        read = self._turn.read
-        return (
-            read.locate(index)
-            if read.records[index : index + 1] and read.records[index] is record
-            else None
-        )
-
-    def then(self, promise: Promise[Any], payload: Any) -> None:
-        turn, name = self._turn, self._node.spec.name
-        ready = verbs.gather([promise, turn.worker.awaiting.get(name)])
-        resume = functools.partial(turn.worker.resume, name, turn.origin, payload)
-        turn.promises.append(verbs.when(ready, resume, resume))
-        turn.worker.awaiting[name] = verbs.when(ready, bool, bool)
-
-    def explain_error(self) -> None:
-        self._turn.culprit = []
-
-    def enough(self) -> None:
-        self._turn.satisfied = True
-        self._turn.supply.controller.enough(self._node.spec.name)
-
-    # For strategies
-
-    @property
-    def workers(self) -> int:
-        return self._node.count
-
-    @property
-    def worker(self) -> Worker:
-        return self._turn.worker.identity
-
-    @property
-    def local(self) -> dict[Any, Any]:
-        generation, local = self._turn.worker.local.get(self._node.spec.name, (None, {}))
-        if generation != self._node.generation:
-            local = {}
-            self._turn.worker.local[self._node.spec.name] = self._node.generation, local
-        return local
-
-    @property
-    def timers(self) -> Mapping[Any, float]:
-        return self._own().timers.due
-
-    @property
-    def deadlines(self) -> Mapping[Any, float]:
-        return self._own().deadlines.due
-
-    @property
-    def last_deadline(self) -> float:
-        return self._own().last_deadline
-
-    def send(self, worker: Worker, records: Sequence[Any], port: str | None = None) -> None:
-        if not isinstance(worker, Worker) or worker.number not in self._node.workers:
-            raise UsageError(f"ctx.send takes a worker of ctx.deployment, not {worker!r:.60}.")
-        if not isinstance(records, list | tuple):
-            raise UsageError(f"ctx.send takes a list of records, not {records!r:.60}.")
-        if records:
-            self._turn.send(
-                self._node,
-                worker,
-                port or self.port,
-                records if type(records) is list else list(records),
-            )
-
-    def forward(self, records: Sequence[Any], port: str | None = None) -> None:
-        port = port or (self.port if self.port in self.emitted else None)
-        self._output(port)
-        if records:
-            self._turn.forward(self._node, port or next(iter(self.emitted)), list(records))
-
-    def discard_output(self) -> None:
-        for records in self.emitted.values():
-            records.clear()
-
-    def _output(self, port: str | None) -> list[Any]:
-        records = self._only if port is None else self.emitted.get(port)
-        if records is None:
-            given = "port= is missing" if port is None else f"There is no output {port!r}"
-            raise UsageError(f"{given}. The outputs are: {', '.join(self.emitted) or 'none'}.")
-        return records
-
-    def _own(self) -> WorkerState:
-        if self._turn.worker.node != self._node.spec.name or not self._node.workers:
-            raise UsageError("Timers need a strategy with workers, such as Keyed().")
-        return self._turn.worker
-
-    def _timer_key(self, key: Any) -> Any:
-        if key is NO_KEY and (key := getattr(self, "key", NO_KEY)) is NO_KEY:
-            raise UsageError("The strategy has not set ctx.key, so the timer needs key=.")
-        return key
-
-
-def show(record: object) -> str:
-    try:
-        return f"{record!r:.300}"
-    except Exception:
-        return f"a {type(record).__name__}"
+            raise error
 
 
 def _batches(records: list[Any]) -> list[list[Any]]:
@@ -309,22 +336,28 @@ def _batches(records: list[Any]) -> list[list[Any]]:
     return [records[n : n + _LARGEST_BATCH] for n in range(0, len(records), _LARGEST_BATCH)]
 
 
-def _record_in(error: BaseException) -> list[Any]:
-    """Find the record in the traceback, so that naming it costs nothing until it is needed."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-    for frame in frames:
-        if "record" in frame.f_locals:
-            return [frame.f_locals["record"]]
-    for frame in frames:
-        if not is_ours(frame.f_code.co_filename) and "ctx" in frame.f_locals:
-            ctx = frame.f_locals["ctx"]
-            return [_Key(ctx.key)] if hasattr(ctx, "key") else []
-    return []
+def _pickled(records: list[Any]) -> Iterator[tuple[list[Any], bytes | None]]:
+    """Cut the records into pieces of a good size for a message. None is for one that cannot go."""
+    try:
+        data = thread.scope.dumps(records)
+    except Exception:
+        data = None
+    if data is not None and len(data) <= (_MESSAGE_BYTES if len(records) > 1 else _LARGEST_RECORD):
+        yield records, data
+    elif len(records) == 1:
+        yield records, None
+    else:
+        parts = min(len(records), 2 * len(data) // _MESSAGE_BYTES if data else 2)
+        del data
+        for run in cut_evenly(len(records), parts):
+            yield from _pickled(records[run.start : run.stop])
 
 
-class _Key:
-    def __init__(self, key: Any) -> None:
-        self._key = key
-
-    def __repr__(self) -> str:
-        return f"none; the key is {self._key!r}"
+def _why_unsendable(record: Any) -> Error:
+    try:
+        size = len(thread.scope.pack(record, "The record", "record"))
+    except Error as error:
+        return error
+    if size > _LARGEST_RECORD // 2:
+        return MessageTooLargeError(f"The record takes {format_size(size)}, which is too much.")
+    return ShippingError("The record cannot be sent: it is nested too deeply to pickle.")

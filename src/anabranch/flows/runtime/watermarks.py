@@ -93,6 +93,16 @@ class ReaderTimes:
         for track in gone:
             self._tracks.pop(track, None)
 
+    def until_next_quiet(self, timings: Mapping[str, Timing], now: float) -> float:
+        """Give the seconds until one more track would count as quiet."""
+        ends = (
+            max(own.get(node, (NEVER, 0.0))[1], self._since) + timing.idle
+            for node, timing in timings.items()
+            if timing.idle is not None
+            for own in dict.values(self._tracks)
+        )
+        return min((end for end in ends if end >= self._now), default=math.inf) - now
+
     def report(self, node: str, timing: Timing, source: str, ended: bool) -> TimeReport:
         idle = math.inf if timing.idle is None else timing.idle
         low, holder, quiet = math.inf, "", math.inf
@@ -147,10 +157,18 @@ class Watermarks:
         self._closing = self._ended = frozenset()
 
     @property
-    def needs_ticks(self) -> bool:
-        """Can a node's output become quiet? No reader would say so."""
-        nodes = (own for own in self._stamping.values() if own.idle is not None)
-        return any(isinstance(origin, str) for own in nodes for origin in own.origins)
+    def has_idle(self) -> bool:
+        return any(own.idle is not None for own in self._stamping.values())
+
+    def next_quiet(self, now: float) -> float:
+        """Say when one more node's output would count as quiet. No reader would say so."""
+        ends = (
+            report.since + own.idle
+            for node, own in self._stamping.items()
+            if own.idle is not None and any(isinstance(origin, str) for origin in own.origins)
+            for report in self._reports[node].values()
+        )
+        return min((end for end in ends if end >= now), default=math.inf)
 
     def hear(self, origin: TimeOrigin, reports: Mapping[str, TimeReport], now: float) -> None:
         for node, report in reports.items():
@@ -183,7 +201,8 @@ class Watermarks:
         return max((report.newest for report in reports), default=NEVER)
 
     def target(self, time_from: Iterable[str], now: float) -> TimeReport:
-        """Give the watermark as `low`, and what holds it. If all is quiet, it follows the clock."""
+        """Give the watermark as `low`, and what holds it. If all is quiet, it follows the clock,
+        and has an `overdue`."""
         reports: list[TimeReport] = []
         limits: list[TimeReport] = []
         for node in time_from:
@@ -196,7 +215,7 @@ class Watermarks:
         if slowest.low == math.inf:
             overdue = min(report.overdue for report in reports)
             newest = max(report.high for report in reports)
-            slowest = TimeReport(newest + (overdue if overdue < math.inf else 0))
+            slowest = TimeReport(newest + (overdue if overdue < math.inf else 0), overdue=overdue)
         return min([slowest, *limits], key=attrgetter("low"))
 
     def _of_stamping_node(self, node: str, now: float) -> list[TimeReport]:

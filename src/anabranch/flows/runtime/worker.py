@@ -3,21 +3,27 @@
 import functools
 import logging
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from anabranch.flows.callbacks import has
-from anabranch.flows.context import Batch, Worker
+from anabranch.flows.callbacks import has, is_paced
+from anabranch.flows.context import Worker
 from anabranch.flows.operation import DROP
+from anabranch.flows.runtime.backlog import Backlog
+from anabranch.flows.runtime.blame import show
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode, supply_name
 from anabranch.flows.runtime.turn import Turn
+from anabranch.flows.runtime.waiting import WaitingBatches
 from anabranch.flows.runtime.watermarks import times_in
+from anabranch.flows.shortcuts import COMBINED, IN_TIME_ORDER, TimeOrdered, allows_shortcuts
 from anabranch.flows.status.counters import NodeCounts
+from anabranch.flows.timing import NEVER
 from anabranch.vats import verbs
 from anabranch.vats.containers.tracking import as_key
-from anabranch.vats.core.names import NotSupplied
-from anabranch.vats.core.outcomes import PASS_THROUGH, Undo
+from anabranch.vats.core.names import NotSupplied, unpack
+from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, expected
 from anabranch.vats.references import Promise
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
@@ -29,6 +35,11 @@ class WorkerVat(WorkerState):
     """Each method that runs a hook answers once all that it caused is done."""
 
     _pauses_on_failure = True
+    _waiting: WaitingBatches | None = None
+    _waking: Promise[Any] | None = None
+    """Resolves when all that the watermark has made due is done."""
+    _announced: float | None = None
+    """If its watermark can go by the clock: where the controller expects it to have work."""
 
     def __init__(self, job: str, node: str, identity: Worker, state: Any) -> None:
         super().__init__(job, node, identity)
@@ -42,12 +53,44 @@ class WorkerVat(WorkerState):
         super().__setstate__(state)
         self._supply()  # without the code, sleep now rather than fail in a turn
 
-    def process(self, port: str, records: list[Any], origin: Hashable) -> Promise[Any] | None:
+    def process(self, port: str, data: bytes | list[Any], origin: Hashable) -> Promise[Any] | None:
+        """Take pickled records. Store format 1 sent a list."""
+        records = unpack(data, thread.scope) if isinstance(data, bytes) else data
         self.counters.add(self.node, "processed", len(records))
         self.counters.add(self.node, "load", len(records))
-        if self.node not in self._supply().nodes:
+        if (node := self._supply().nodes.get(self.node)) is None:
             self.counters.add(self.node, "dropped", len(records))
-        return self._hook("process", port, Batch(records, port), origin=origin)
+        elif isinstance(data, bytes) and port == "in" and _is_time_ordered(node):
+            return self._keep(node.spec.operation, records, data, origin)
+        return self._take("process", port, records, origin)
+
+    def go_on(self, name: str) -> None:
+        """Run the first batch of a node's backlog."""
+        backlog = self.backlogs[name]
+        backlog.is_called = False
+        if name not in self._supply().nodes:
+            self.counters.add(self.node, "dropped", self._drop(backlog))
+        elif len(backlog.batches):  # a turn may have had to run them all
+            self._run_turn(lambda turn: turn.go_on(turn.supply.nodes[name]))
+        self.call_backlog(name)
+        self._schedule_timer()
+
+    def call_backlog(self, node: str) -> None:
+        backlog = self.backlogs[node]
+        if backlog.is_called or backlog.bytes_in_flight > thread.scope.host.limits.step_bytes:
+            return
+        if len(backlog.batches):
+            backlog.is_called = True
+            verbs.export(self).go_on(node)
+        else:
+            self._unblocked()
+
+    def raise_ceiling(self, name: str, deployment: int, watermark: float) -> Promise[list[Any]]:
+        """Combine no more records that this watermark makes late for a node. Answer when that
+        node's workers have had what was sent before."""
+        self.ceilings[name], node = (deployment, watermark), self._supply().nodes.get(name)
+        workers = node.workers.values() if node else ()
+        return verbs.gather([worker.process(COMBINED, [], None) for worker in workers])
 
     def look_up(self, key: Any, default: Any) -> Any:
         operation = self._supply().nodes[self.node].spec.operation
@@ -57,15 +100,17 @@ class WorkerVat(WorkerState):
             state = operation.view(thread.scope.copy(state))
         return default if state is DROP else state
 
-    def start(self, watermark: float) -> None:
+    def start(self, watermark: float, goes_by_clock: bool = False) -> None:
         self._timers_enabled, self.watermark = True, max(watermark, self.watermark)
+        self._announced = math.inf if goes_by_clock else None
+        self._announce_all()
         self._schedule_timer()
 
     def advance(self, watermark: float) -> Promise[list[Any]]:
         """Wake the keys that are due. Answer first with the next watermark that would matter."""
         self.watermark, node = max(watermark, self.watermark), self._supply().nodes.get(self.node)
         following = node.spec.operation.next_watermark(self.watermark) if node else watermark
-        return verbs.gather([following, self._timer_work, self._wake(None, None)])
+        return verbs.gather([following, self._timer_work, self._start_waking()])
 
     def freeze(self) -> Promise[list[Any]]:
         """Let no more timers fire. Answer first with the watermark that would flush it."""
@@ -75,10 +120,8 @@ class WorkerVat(WorkerState):
     def finish(self) -> Promise[Any]:
         """At the end of input, each timer that is set fires once, without waiting."""
         keys = self.timers.take(math.inf, len(self.timers.due))
-        fired = self._hook("on_timer", None, keys) if keys else None
-        finished = self._hook("finish", None)
-        self.timers.due.clear()
-        return verbs.gather([fired, finished])
+        fired = self._take("on_timer", None, keys) if keys else None
+        return verbs.when(verbs.gather([self._stop_keeping(), fired]), self._finish)
 
     def retire(self, rescale: bool) -> Promise[list[NodeCounts | Any]]:
         """Hand the state to the node's new workers. Give the counts, which outlive this one."""
@@ -89,7 +132,8 @@ class WorkerVat(WorkerState):
                 "job as it was and stop it, before you drop a node."
             )
             thread.scope.notify(logging.WARNING, text)
-        moved = self._hook("rescale", None, keep=False) if rescale else None
+        kept = verbs.gather([self._stop_keeping()])
+        moved = verbs.when(kept, self._rescale) if rescale else None
         return verbs.gather([self.counters.counts, moved])
 
     def resume(self, name: str, origin: Hashable, payload: Any, ready: Any) -> Promise[Any] | None:
@@ -105,14 +149,101 @@ class WorkerVat(WorkerState):
     def divert(self, sink: str, entry: dict[str, Any]) -> Promise[Any] | None:
         return self._take_turn(lambda turn, own: turn.divert(turn.supply.nodes[sink], [entry]))
 
-    def _wake(self, earlier: list[Any] | None, answer: Any) -> Any:
-        """A few keys in each turn, and the next few when those are done."""
-        times = [times_in([earlier, answer])]
-        keys = self.deadlines.take(self.watermark, _TIMERS_AT_ONCE)
-        if not keys and earlier is not None:
-            return times
-        done = verbs.gather([self._hook("on_watermark", None, keys)])
-        return verbs.when(done, functools.partial(self._wake, times))
+    def _finish(self, earlier: list[Any]) -> Promise[Any]:
+        def work(turn: Turn, node: DeployedNode) -> None:
+            state = turn.run(node, None, node.spec.strategy.finish, self.state, self.identity.role)
+            self.state = self.state if state is None else state
+
+        finished = self._take_turn(work)
+        self.timers.due.clear()
+        return verbs.gather([earlier, finished])
+
+    def _rescale(self, earlier: object) -> Promise[Any] | None:
+        def work(turn: Turn, node: DeployedNode) -> None:
+            turn.run(node, None, node.spec.strategy.rescale, self.state, self.identity.role)
+
+        return self._take_turn(work)
+
+    def _drop(self, backlog: Backlog) -> int:
+        """Its node is gone. Give the count of its records."""
+        count = sum(len(put_off.batch().records) for put_off in backlog.batches)
+        for put_off in backlog.batches:
+            put_off.resolver.resolve()
+        backlog.batches.clear()
+        return count
+
+    def _unblocked(self) -> None:
+        """Hear that a node may take batches again."""
+
+    # Event time
+
+    def _keep(
+        self, operation: TimeOrdered, records: list[Any], data: bytes, origin: Hashable
+    ) -> Promise[Any] | None:
+        """Keep a batch until the watermark reaches it. Late records go to the operation now."""
+        time_of, done = operation.time_of, []
+        records.sort(key=time_of)
+        if late := bisect_left(records, self.watermark, key=time_of):
+            done.append(self._take("process", "in", records[:late], origin))
+            data = thread.scope.dumps(records := records[late:])
+        if records:
+            self._waiting = WaitingBatches() if self._waiting is None else self._waiting
+            self._waiting.add(records, data, time_of)
+            self._announce(time_of(records[0]))
+            if operation.flushes:
+                self.last_deadline = max(self.last_deadline, time_of(records[-1]))
+            if time_of(records[0]) == self.watermark:  # no other watermark need come
+                done.append(self._start_waking())
+        return verbs.gather(done) if done else None
+
+    def _stop_keeping(self) -> Promise[Any] | None:
+        """Give the records that wait to the operation, which then keeps them with their keys."""
+        node, records = self._supply().nodes.get(self.node), list[Any]()
+        while node and self._waiting:
+            records += self._waiting.take(math.inf, node.spec.operation.time_of)
+        return self._take("process", "in", records) if records else None
+
+    def _start_waking(self) -> Promise[Any]:
+        """One waking follows another, so that each answers for all that came before it."""
+        done = verbs.when(verbs.gather([self._waking]), functools.partial(self._wake, None))
+        self._waking = verbs.when(done, bool)
+        return done
+
+    def _wake(self, earlier: Any, answer: Any) -> Any:
+        """In each turn, run a few of the records that are due, or else wake a few of the keys."""
+        node, done = self._supply().nodes.get(self.node), None
+        is_due = node is not None and bool(self._waiting)
+        if is_due and (records := self._waiting.take(self.watermark, node.spec.operation.time_of)):  # type: ignore[union-attr]
+            done = self._take("process", IN_TIME_ORDER, records)
+        elif (keys := self.deadlines.take(self.watermark, _TIMERS_AT_ONCE)) or earlier is None:
+            done = self._take("on_watermark", None, keys)
+        else:
+            self._announce_all()
+            return verbs.gather([earlier, answer])
+        times = verbs.when(verbs.gather([earlier, done]), times_in)
+        next_turn = verbs.gather([times] if self.is_blocked(self.node) else [])
+        return verbs.when(next_turn, functools.partial(self._wake, times))
+
+    def _announce(self, due: float | None) -> None:
+        """Tell the controller if there is work at an earlier watermark than it expects."""
+        if self._announced is not None and due is not None and due < self._announced:
+            self._announced = due
+            self._supply().controller.expect(self.node, self.identity.number, due)
+
+    def _announce_all(self) -> None:
+        if self._announced is None or (node := self._supply().nodes.get(self.node)) is None:
+            return
+        deadline = self.deadlines.earliest()
+        due = math.inf if deadline is None else deadline
+        if self._waiting:
+            due = min(due, self._waiting.earliest(node.spec.operation.time_of))
+        if not is_paced(node.spec.strategy.on_watermark, node.spec.operation):
+            due = NEVER  # a hook of the user's own may want every watermark
+        if due != self._announced:
+            self._announced = due
+            self._supply().controller.expect(self.node, self.identity.number, due)
+
+    # Turns
 
     def _supply(self) -> JobCode:
         supply: JobCode = supplied(supply_name(self.job))
@@ -120,29 +251,57 @@ class WorkerVat(WorkerState):
             raise NotSupplied(f"The workflow {self.job!r} is being deployed.")
         return supply
 
-    def _hook(
-        self, name: str, port: str | None, *args: Any, keep: bool = True, origin: Hashable = None
+    def _take(
+        self, hook: str, port: str | None, records: list[Any], origin: Hashable = None
     ) -> Promise[Any] | None:
-        def call(turn: Turn, node: DeployedNode) -> None:
-            hook, turn.origin = getattr(node.spec.strategy, name), origin
-            state = turn.run(node, port, hook, *args, self.state, self.identity.role)
-            if state is not None and keep:
-                self.state = state
+        def work(turn: Turn, node: DeployedNode) -> None:
+            turn.origin = origin
+            turn.take(node, hook, port, records)
 
-        done = self._take_turn(call)
+        done = self._take_turn(work)
         self._schedule_timer()
         return done
 
     def _take_turn(self, work: Callable[[Turn, DeployedNode], None]) -> Promise[Any] | None:
+        node = self._supply().nodes.get(self.node)
+        if node is None:  # it was dropped, and so are its records
+            return None
+        return self._run_turn(lambda turn: work(turn, node)).done()
+
+    def _run_turn(self, work: Callable[[Turn], None]) -> Turn:
         turn = Turn(self, self._supply())
-        if self.node in turn.supply.nodes:  # otherwise it was dropped, and so are its records
-            try:
-                work(turn, turn.supply.nodes[self.node])
-            except PASS_THROUGH:
-                raise
-            except BaseException as error:
-                raise Undo(f"the job {self.job!r} met an error") from error
-        return turn.done()
+        try:
+            work(turn)
+            turn.send_combined()
+        except PASS_THROUGH:
+            raise
+        except BaseException as error:
+            undo = Undo(f"the job {self.job!r} met an error")
+            is_query = any(node.spec.kind == "caller" for node in turn.supply.nodes.values())
+            raise (expected(undo) if is_query else undo) from error
+        if self._announced is not None:
+            self._announce(self.deadlines.earliest())
+        return turn
+
+    def _describe_call(self, method: str, arguments: bytes) -> str:
+        """For the error of a call that its host keeps dying in."""
+        name = thread.scope.loads(arguments)[0][0] if method == "go_on" else self.node
+        spec = node.spec if (node := self._supply().nodes.get(name)) else None
+        lines = [
+            f"The {spec or name} was given up: its host died, or did not answer within "
+            "turn_timeout, each time. Look for an endless loop, a call that hangs, an exit, a "
+            "crash in C code or a want of memory."
+        ]
+        if spec is not None:
+            lines.append(f"  step: {spec.label}")
+        if method == "go_on" and len(batches := self.backlogs[name].batches):
+            batch, is_key = batches[0].batch(), batches[0].port is None
+            if len(batch.records) == 1:
+                lines.append(f"  {'key' if is_key else 'record'}: {show(batch.records[0])}")
+                lines += [f"  from: {place}" for place in [batch.locate(0)] if place]
+        return "\n".join(lines)
+
+    # Timers
 
     def _schedule_timer(self) -> None:
         if self._timers_enabled and self.timers.due:
@@ -159,7 +318,7 @@ class WorkerVat(WorkerState):
                 if self._timers_enabled
                 else []
             )
-            if keys and (done := self._hook("on_timer", None, keys)) is not None:
+            if keys and (done := self._take("on_timer", None, keys)) is not None:
                 done = verbs.when(done, self._report_times)
                 self._timer_work = verbs.when(verbs.gather([self._timer_work, done]), len)
             self._schedule_timer()
@@ -176,3 +335,7 @@ class WorkerVat(WorkerState):
             self.counters.troubles,
             self.counters.asked_at,
         )
+
+
+def _is_time_ordered(node: DeployedNode) -> bool:
+    return isinstance(node.spec.operation, TimeOrdered) and allows_shortcuts(node.spec.strategy)

@@ -52,6 +52,16 @@ class Counters:
                 weighted = {key: n * weight / len(sample) for key, n in keys.items()}
                 self._keys.setdefault(spec.name, HotKeys(24)).add(weighted)
 
+    def take_over(self, other: "Counters") -> None:
+        """Add what a helper has counted."""
+        for (node, what), count in other.counts.items():
+            self.add(node, what, count)
+        for node, shares in other.hot_keys().items():
+            weighted = {key: share * other.counts[node, "in"] for key, share in shares.items()}
+            rest = other.counts[node, "in"] - sum(weighted.values())
+            self._keys.setdefault(node, HotKeys(24)).add(weighted)
+            self._keys[node].total += max(0, rest)
+
     def hot_keys(self) -> dict[str, dict[str, float]]:
         """Give each node's commonest keys, with their shares of what this worker sent there."""
         return {node: keys.above(0.01) for node, keys in self._keys.items()}

@@ -42,6 +42,10 @@ class Collector(PlainMethods, Generic[T, R]):
     batch: Function | None = None
     ordered = False
     """Does the result depend on the order of the records? Then no strategy may split a key."""
+    commutative = False
+    """Is it certain that `combine` gives the same either way round, even for ties?"""
+    keeps_arguments = False
+    """Is it certain that `combine` and `finish` leave the states that they are given unchanged?"""
 
     @overload
     def __init__(
@@ -108,6 +112,10 @@ class Collector(PlainMethods, Generic[T, R]):
         combined = self._combiner(left, right)
         return left if combined is None else combined
 
+    def commutes(self, one: Any, other: Any) -> bool:
+        """Is it certain that these two states, neither of them empty, combine in either order?"""
+        return self.commutative
+
     def finish(self, state: Any) -> R:
         result: R = state if self._finisher is None else self._finisher(state)
         return result
@@ -143,7 +151,7 @@ class ByKeyCollector(Collector[T, dict[K, V]]):
         self = cls.__new__(cls)
         self.name, self.key = name, key
         self.downstream, self.light = check_collector(downstream), downstream.light
-        self.ordered = downstream.ordered
+        self.ordered, self.commutative = downstream.ordered, downstream.commutative
         return self
 
     @property

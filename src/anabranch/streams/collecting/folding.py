@@ -27,6 +27,14 @@ class Folding:
         return self._compiled[0]
 
     @functools.cached_property
+    def add_all(self) -> Any:
+        """`add_all(state, records)` gives the state after all of them."""
+        with (code := Code()).block("for record in records:"):
+            self.collector.emit(code, "state", "record")
+        code.add("return state")
+        return code.compile("state, records")[0]
+
+    @functools.cached_property
     def seeders(self) -> list[Any]:
         """For a seeded sample: call each with what tells these records from others."""
         return self._compiled[1]

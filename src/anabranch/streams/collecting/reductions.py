@@ -47,6 +47,7 @@ class Reduction(Collector[Any, Any]):
 
 class Sum(Reduction):
     template, rebinds = "{state} = {state} + {value}", True
+    commutative = keeps_arguments = True
 
     def start(self) -> Any:
         return 0
@@ -61,6 +62,7 @@ class Count(Sum):
 
 class Mean(Reduction):
     template = "{state}[0] = {state}[0] + {value}\n{state}[1] += 1"
+    commutative = keeps_arguments = True
 
     def start(self) -> list[Any]:
         return [0, 0]
@@ -84,7 +86,7 @@ class ToList(Reduction):
 
 
 class ToSet(Reduction):
-    template = "{state}.add({value})"
+    template, commutative = "{state}.add({value})", True
 
     def start(self) -> set[Any]:
         return set()
@@ -99,6 +101,7 @@ class ToSet(Reduction):
 
 class Quantile(ToList):
     light = ordered = False
+    commutative = True
 
     def __init__(self, q: float | Sequence[float], value: Function | None, default: Any) -> None:
         super().__init__("quantile", value, default)
@@ -132,7 +135,7 @@ class Extreme(Reduction):
     Python's own keeps a NaN that comes first and passes over any other, and so does this.
     """
 
-    rebinds = True
+    rebinds = keeps_arguments = True
 
     def __init__(self, name: str, key: Function | None, default: Any) -> None:
         super().__init__(name, key, default)
@@ -153,6 +156,10 @@ elif {{value}} {"<" if name == "min" else ">"} {{state}}[0] or {{state}}[0] != {
         if left and right and (self._beats(right[0], left[0]) or left[0] != left[0]):
             return (*right[:2], *left[2:])
         return left or right
+
+    def commutes(self, one: Any, other: Any) -> bool:
+        has_nan = one[2] != one[2] or other[2] != other[2]
+        return not has_nan and bool(one[0] < other[0] or one[0] > other[0])
 
     def finish(self, state: Any) -> Any:
         if state is None:
@@ -314,6 +321,8 @@ class AllOf(Collector[Any, Any]):
         self._parts, self._names, self._pack = parts, names, pack
         self.light = all(part.light for part in parts)
         self.ordered = any(part.ordered for part in parts)
+        self.commutative = all(part.commutative for part in parts)
+        self.keeps_arguments = all(part.keeps_arguments for part in parts)
 
     @property
     def shape(self) -> str:
@@ -346,6 +355,9 @@ class AllOf(Collector[Any, Any]):
 
     def combine(self, left: list[Any], right: list[Any]) -> list[Any]:
         return [part.combine(a, b) for part, a, b in zip(self._parts, left, right, strict=True)]
+
+    def commutes(self, one: list[Any], other: list[Any]) -> bool:
+        return all(part.commutes(a, b) for part, a, b in zip(self._parts, one, other, strict=True))
 
     def finish(self, state: list[Any]) -> Any:
         return self._pack([part.finish(s) for part, s in zip(self._parts, state, strict=True)])

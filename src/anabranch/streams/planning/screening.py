@@ -20,6 +20,10 @@ def by_time_and_key(step: plan.Step) -> list[plan.PeekStep]:
     return [plan.PeekStep(step.label, check, step.on_error, timed=step.timed)]
 
 
+def is_screening(step: plan.PeekStep) -> bool:
+    return getattr(step.function, "func", None) is _check
+
+
 def try_collecting(folding: Folding, record: Any) -> None:
     state = folding.add(folding.collector.start(), record)
     for value in folding.collector.compared_values(state):

@@ -8,7 +8,7 @@ its variables hold the record, and the position of the input's iterator gives th
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, compress, islice, repeat
 from operator import length_hint
@@ -109,20 +109,26 @@ class Loop:
 
     def feed(self, batch: SourceBatch) -> None:
         self._batch, self._rest = batch, iter(batch.records)
-        outlet = self._outlet
+        stride = self._outlet.stride
         while left := length_hint(self._rest):
-            try:
-                self._run(
-                    self._rest if left <= outlet.stride else islice(self._rest, outlet.stride)
-                )
-            except EnoughError:
-                self._code.check_awaited()
-                raise
-            except Exception as error:
-                self._blame(error)
-                raise
-            with self._context.blaming(outlet.label):
-                outlet.relieve()
+            self._take(self._rest if left <= stride else islice(self._rest, stride))
+
+    def feed_part(self, batch: SourceBatch, part: Callable[[Iterator[Any]], Iterable[Any]]) -> None:
+        """Feed only the records that `part` takes from the start of the batch."""
+        self._batch, self._rest = batch, iter(batch.records)
+        self._take(part(self._rest))
+
+    def _take(self, records: Iterable[Any]) -> None:
+        try:
+            self._run(records)
+        except EnoughError:
+            self._code.check_awaited()
+            raise
+        except Exception as error:
+            self._blame(error)
+            raise
+        with self._context.blaming(self._outlet.label):
+            self._outlet.relieve()
 
     def end_partition(self) -> None:
         with self._context.blaming(self._outlet.label):

@@ -1,5 +1,6 @@
 """Find the windows of a record, and make a window's result. Batch and live engines share this."""
 
+from bisect import bisect_right
 from dataclasses import replace
 from datetime import UTC
 from typing import Any
@@ -10,6 +11,9 @@ from anabranch.streams.windows import NAIVE, Grid, Window, Windows
 
 Span = tuple[float, float, int]
 """A window's end, its start and its form. They sort in the order in which windows close."""
+Pane = tuple[float, float, int, list[Span]]
+"""A stretch of time that no window's edge cuts: its start, its end, the form, and its windows."""
+_KEPT = 200
 
 
 class Placing:
@@ -20,20 +24,25 @@ class Placing:
         if is_carried and step.windows.zone is not None:
             self._for_naive = replace(step.windows, zone=UTC)
         self._is_keyed = step.key is not None
-        self._recent: tuple[float, float, int, list[Span]] = (0, 0, 0, [])
+        self._windows_shown: dict[Span, tuple[Window, float]] = {}
+        self._known: dict[int, tuple[list[float], list[Pane]]] = {}
+        """For each form: the panes that were asked for lately, in order, and their starts."""
 
-    def around(self, time: float, form: int) -> tuple[float, float, int, list[Span]]:
-        """Give a stretch of time around this one, the form, and the windows that hold all of it."""
-        since, until, usual, _ = recent = self._recent
-        if since <= time < until and form == usual:
-            return recent
+    def around(self, time: float, form: int) -> Pane:
+        starts, panes = self._known.get(form) or self._known.setdefault(form, ([], []))
+        index = bisect_right(starts, time)
+        if index and time < (pane := panes[index - 1])[1]:
+            return pane
         grid = self.windows_for(form)
         assert isinstance(grid, Grid)
         if grid.zone:
             grid.check(time, form)
         spans = [(end, start, form) for start, end in grid.spans(time)]
-        self._recent = recent = (*grid.stretch(time), form, spans)
-        return recent
+        pane = (*grid.stretch(time), form, spans)
+        # New lists, since the threads of a batch engine may share this.
+        known = [*panes[max(0, index - _KEPT) : index], pane, *panes[index : index + _KEPT]]
+        self._known[form] = [own[0] for own in known], known
+        return pane
 
     def next_end(self, time: float) -> float:
         grids = {self._windows, self._for_naive}
@@ -43,12 +52,21 @@ class Placing:
         return self._for_naive if form == NAIVE else self._windows
 
     def show(self, span: Span) -> Window:
-        end, start, form = span
-        return self.windows_for(form).show(start, end, form)
+        return self._shown(span)[0]
 
     def result(self, span: Span, key: Any, value: Any) -> Any:
         return (self.show(span), key) if self._is_keyed else self.show(span), value
 
     def timed_result(self, span: Span, key: Any, value: Any) -> tuple[float, int, Any]:
-        end, start, form = span
-        return max(start, last_instant(end)), form, self.result(span, key, value)
+        window, time = self._shown(span)
+        return time, span[2], ((window, key) if self._is_keyed else window, value)
+
+    def _shown(self, span: Span) -> tuple[Window, float]:
+        """Give the window and its last instant. Results share it, so it is pickled once."""
+        if (shown := self._windows_shown.get(span)) is None:
+            end, start, form = span
+            shown = self.windows_for(form).show(start, end, form), max(start, last_instant(end))
+            if len(self._windows_shown) > _KEPT:
+                self._windows_shown = {}
+            self._windows_shown[span] = shown
+        return shown

@@ -39,10 +39,44 @@ class Processing(KeyLogic):
         self._run(held, key, [(timed[0], timed[2])], -math.inf, out)
         return held
 
+    def take_all(self, keyed: Iterable[Any], get: Any, put: Any, out: Output) -> dict[Any, Held]:
+        """For a live worker: run (key, (key, seconds, form, record)), each after all that are
+        earlier. Give the keys that may now be due at another time."""
+        (ctx, emitted, changes), on_record, initial = out.calls, self._on_record, self._initial
+        changed: dict[Any, Held] = {}
+        quiet_until: dict[Any, float] = {}
+        """For some keys: a time before which they have no timer, and no record that waits."""
+        for key, (_, time, form, record) in keyed:
+            if (held := get(key)) is None:
+                put(key, held := [DROP, None, [], form])
+            elif (held[1] or held[2]) and time >= quiet_until.get(key, time):
+                self.advance(changed.setdefault(key, held), key, time, out)
+                quiet_until[key] = self.next_due(held)
+            ctx.key, ctx.time, state = key, time, held[0]
+            try:
+                state = on_record(initial() if state is DROP else state, record, ctx)
+            except Exception as error:
+                del emitted[:], changes[:]
+                out.failed(error, record)
+            if changes or (state is DROP and held[1]):
+                self._settle(held, state, changes)
+                changed[key], quiet_until[key] = held, time
+            else:
+                held[0] = state
+                if state is DROP:
+                    changed[key] = held
+            if emitted:
+                out.records += [(time, held[3], output) for output in emitted]
+                emitted.clear()
+        return changed
+
+    def is_alive(self, held: Held) -> bool:
+        return held[0] is not DROP or bool(self._is_timed and held[2])
+
     def advance(self, held: Held, key: Any, watermark: float, out: Output) -> Held | None:
         """A timer waits until the watermark is past it, since records of its time come first."""
         self._run(held, key, self._take_reached(held, watermark), watermark, out)
-        return held if held[0] is not DROP or (self._is_timed and held[2]) else None
+        return held if self.is_alive(held) else None
 
     def next_due(self, held: Held) -> float:
         timer = just_after(earliest(held[1])[1]) if held[1] else math.inf

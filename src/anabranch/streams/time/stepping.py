@@ -1,6 +1,7 @@
 """`stateful_map` in the order of time, and its `ttl`."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from anabranch.base.drop import DROP
@@ -31,6 +32,23 @@ class Stepping(KeyLogic):
         held = held or [math.inf, DROP, [], form]
         self._run(held, time, form, record, out)
         return held
+
+    def take_all(self, keyed: Iterable[Any], get: Any, put: Any, out: Output) -> dict[Any, Held]:
+        """For a live worker: run (key, (key, seconds, form, record)), each after all that are
+        earlier. Give the keys that may now be due at another time."""
+        changed, run, expires = dict[Any, Held](), self._run, self._ttl is not None
+        for key, (_, time, form, record) in keyed:
+            if (held := get(key)) is None:
+                put(key, held := [math.inf, DROP, [], form])
+            elif held[2]:
+                self.advance(changed.setdefault(key, held), key, time, out)
+            run(held, time, form, record, out)
+            if expires or held[1] is DROP:
+                changed[key] = held
+        return changed
+
+    def is_alive(self, held: Held) -> bool:
+        return held[1] is not DROP or bool(held[2])
 
     def advance(self, held: Held, key: Any, watermark: float, out: Output) -> Held | None:
         form = held[3] if len(held) > 3 else 0

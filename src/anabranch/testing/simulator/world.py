@@ -53,6 +53,10 @@ class World:
             effects=pick((1, 32)),
             once_seconds=once_seconds,
             client_calls=pick((4, 1000)),
+            turn_seconds=pick((0, 1)),
+            slice_records=pick((3, 100, 10**9)),
+            shared_seconds=pick((0, 0, 1)),
+            step_bytes=pick((2 * KB, 1000 * KB)),
         )
 
     def strikes(self, fault: str) -> bool:

@@ -17,6 +17,8 @@ class HostContext(Scope):
         self.ids = VatIds(incarnation.epoch, incarnation.placement)
         self.local: deque[Message] = deque()
         """What this group sent to this host. If the group runs it too, it is never written."""
+        self.is_suspect = False
+        """Whether the host has died in the turn that is now being run again."""
         self.begin(1)
 
     def begin(self, number: int) -> None:

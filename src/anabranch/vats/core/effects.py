@@ -7,6 +7,7 @@ its host is found out.
 import inspect
 import math
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from anabranch.base.errors import PoisonError
@@ -33,10 +34,18 @@ class Finished(NamedTuple):
     may_retry: bool = False
 
 
-def perform(effect: Effect, home: str) -> Finished:
+def may_linger() -> bool:
+    """In an effect that waits for something: may it go on waiting?
+
+    It may not if its host is stopping, or has few threads left for others.
+    """
+    return bool(performing.may_linger())
+
+
+def perform(effect: Effect, home: str, may_linger: Callable[[], bool] = bool) -> Finished:
     """Run an effect's function. A driver calls this away from the turns."""
     scope = Scope(home)
-    performing.key = effect.key
+    performing.key, performing.may_linger = effect.key, may_linger
     try:
         with scope:
             function, args, kwargs = unpack(effect.call, scope)

@@ -20,7 +20,6 @@ import pickle
 
 from anabranch.base.errors import DamagedStoreError, PoisonError, StateError
 from anabranch.base.stored import MissingCode
-from anabranch.vats.core import messages as m
 from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.effects import Effects, Finished
 from anabranch.vats.core.lanes import Backlog, LaneReceiver, LaneSender
@@ -272,13 +271,9 @@ class Host:
         self._recorded, self._saving_since = None, self._clock.ticks()
         consumed = False
         try:
-            if self._crashes.clear_current() >= BLAME_LIMIT:
-                what = "Loading" if loading else f"The call of {m.describe(message)} on"
-                raise PoisonError(
-                    f"{what} {loaded.describe(message[1])} was given up: its host died, or "
-                    "stopped answering, each time. Look for an exit, a crash in C code, an endless "
-                    "loop or a want of memory, and move slow work to ab.effect."
-                )
+            if (blame := self._crashes.clear_current()) >= BLAME_LIMIT:
+                raise loaded.poison_error(message, loading=loading)
+            self._context.is_suspect = blame > 0
             if loading:
                 loaded.wake(message[1])
             else:
@@ -292,6 +287,7 @@ class Host:
             paused = isinstance(error, Undo) and not loading
             consumed = False
             loaded.hold(message[1], "paused" if paused else "asleep", error)
+        self._context.is_suspect = False
         if consumed or loaded.is_held(message[1]):
             (lane.consume if consumed else lane.set_aside)(self._context.group)
             self._crashes.forget(label)

@@ -7,15 +7,15 @@ import logging
 import pickle
 from collections import OrderedDict
 
-from anabranch.base.errors import DamagedStoreError, Error, NoSuchVatError, StoreError
+from anabranch.base.errors import DamagedStoreError, Error, NoSuchVatError, PoisonError, StoreError
 from anabranch.base.sizes import KB
-from anabranch.base.stored import MissingCode
+from anabranch.base.stored import PREFIX, MissingCode
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.messages import DONE, Message
 from anabranch.vats.core.migration import migrate, outdated
 from anabranch.vats.core.names import NotSupplied, find
-from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, broken, refusal, summary
+from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, broken, expected, refusal, summary
 from anabranch.vats.core.promises import Promises
 from anabranch.vats.core.records import Hold, Notice, VatRow
 from anabranch.vats.core.saving import save
@@ -24,7 +24,7 @@ from anabranch.vats.scope import thread
 
 _HEAVY = 256 * KB
 """A larger vat leaves memory only for being idle, since loading it again is slow."""
-_REMEMBERED_FAILED_SPAWNS = 1000
+_REMEMBERED_GONE = 1000
 
 
 class LoadedVats:
@@ -42,7 +42,8 @@ class LoadedVats:
         """Whether the group must end: it lifts a hold, or has run as many vats as memory takes."""
         self._used: dict[int, float] = {}
         self._holds: set[int] = set()
-        self._failed_spawns: dict[int, m.Outcome] = {}
+        self._gone: dict[int, m.Outcome] = {}
+        """The answer for calls to some vats that no longer exist, or never did."""
 
     def deliver(self, message: Message) -> bool:
         """Run a message's turn. Gives False if its vat is on hold."""
@@ -92,8 +93,23 @@ class LoadedVats:
         reason = reason or "its turn raised ab.Undo"
         context.group.holds[id] = Hold(state, reason, broken(cause, context)[1] if cause else None)
         text = f"{self.describe(id)} is {state}, and its messages are kept: {reason}"
-        level = logging.INFO if isinstance(error, NotSupplied) else logging.WARNING
+        is_expected = isinstance(error, NotSupplied) or vars(error).get("_is_expected")
+        level = logging.INFO if is_expected else logging.WARNING
         context.notices.append(Notice(level, text))
+
+    def poison_error(self, message: Message, *, loading: bool) -> PoisonError:
+        """A class with a method `_describe_call(name, arguments)` can say what it was to do."""
+        what = "Loading" if loading else f"The call of {m.describe(message)} on"
+        error = PoisonError(
+            f"{what} {self.describe(message[1])} was given up: its host died, or stopped "
+            "answering, each time. Look for an exit, a crash in C code, an endless loop or a want "
+            "of memory, and move slow work to ab.effect."
+        )
+        vat = None if loading or message[0] != m.CALL else self.vats.get(message[1])
+        if vat is not None and (describe := getattr(type(vat.root), "_describe_call", None)):
+            thread.scope = vat
+            error = PoisonError(describe(vat.root, *message[5:7]) or str(error))
+        return error
 
     def give_up(self, message: Message, error: Exception, *, loading: bool) -> bool:
         """Deal with a step that cannot be committed. Gives True if that used up the message."""
@@ -228,11 +244,14 @@ class LoadedVats:
     def _fail_spawn(self, id: int, cause: BaseException) -> None:
         error = NoSuchVatError(f"{self.describe(id)} was not created: {summary(cause)}")
         error.__cause__ = cause
-        self._failed_spawns[id] = broken(refusal(error, id, 0), self._context)
-        if len(self._failed_spawns) > _REMEMBERED_FAILED_SPAWNS:
-            del self._failed_spawns[next(iter(self._failed_spawns))]
+        self._remember_gone(id, error)
         self._context.notices.append(Notice(logging.ERROR, str(error)))
         self._destroy(id)
+
+    def _remember_gone(self, id: int, error: NoSuchVatError) -> None:
+        self._gone[id] = broken(refusal(error, id, 0), self._context)
+        if len(self._gone) > _REMEMBERED_GONE:
+            del self._gone[next(iter(self._gone))]
 
     def _destroy(self, id: int) -> None:
         context, vat = self._context, self.vats.get(id)
@@ -242,12 +261,18 @@ class LoadedVats:
             )
         except DamagedStoreError:
             owed = []
-        if owed and id not in context.group.destroyed:
+        if id not in context.group.destroyed and (owed or self._is_of_a_job(id)):
             error = NoSuchVatError(f"{self.describe(id)} was destroyed before it answered.")
+            if self._is_of_a_job(id):  # deleting a job leaves its own messages unanswered
+                self._remember_gone(id, expected(error))
             for asker, promise in filter(any, owed):
                 context.answer(asker, promise, broken(error, context))
         context.group.destroyed[id] = None
         self._forget(id)
+
+    def _is_of_a_job(self, id: int) -> bool:
+        row = self._row(id)
+        return row is not None and row.class_name.startswith(PREFIX) and _pauses_on_failure(row)
 
     def _refuse(self, message: Message) -> None:
         if message[0] == m.DESTROY:
@@ -256,7 +281,7 @@ class LoadedVats:
             why = "does not exist: it was destroyed, or its constructor failed."
             error = NoSuchVatError(f"{m.describe_vat(message[1])} {why}")
             refusal(error, message[1], message[4] if message[0] == m.CALL else None)
-            outcome = self._failed_spawns.get(message[1]) or broken(error, self._context)
+            outcome = self._gone.get(message[1]) or broken(error, self._context)
             self._context.answer(message[2], message[3], outcome)
 
     def _forget(self, id: int) -> None:

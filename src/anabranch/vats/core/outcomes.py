@@ -101,9 +101,16 @@ def summary(error: BaseException) -> str:
     return f"{text} (at {frames[-1].filename}:{frames[-1].lineno})" if frames else text
 
 
+def expected(error: E) -> E:
+    """Mark an error as one that the user hears of in another way, or need not hear of."""
+    vars(error)["_is_expected"] = True
+    return error
+
+
 def unobserved(error: BaseException) -> Notice:
     text = "".join(traceback.format_exception(error)).rstrip()
-    return Notice(logging.ERROR, f"A promise was broken, and nothing observes it:\n{text}")
+    level = logging.DEBUG if vars(error).get("_is_expected") else logging.ERROR
+    return Notice(level, f"A promise was broken, and nothing observes it:\n{text}")
 
 
 def joined(values: list[bytes]) -> Outcome:

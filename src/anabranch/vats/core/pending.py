@@ -58,6 +58,11 @@ def set_awaited_vat(promise: Any, vat: int) -> None:
     promise._vat = vat
 
 
+def mark_observed(promise: Any) -> None:
+    """If it breaks, that is then not logged."""
+    promise._observed = True
+
+
 class Raise:
     def __init__(self, error: BaseException) -> None:
         self._error = error

@@ -18,6 +18,14 @@ class Limits:
 
     group_seconds: float = 0.01
     group_turns: int = 20_000
+    turn_seconds: float = 0.05
+    """After this long, a job's worker leaves the rest of a batch for a later turn."""
+    slice_records: int = 10**9
+    """A step's output is passed on after this many records of its input, if not before."""
+    shared_seconds: float = 0.002
+    """A reader gives text to a helper only if its steps would take this long."""
+    step_bytes: int = 16 * MB
+    """What one step of a worker may have in flight before it waits."""
     careful_seconds: float = 1.0
     """For how long turns run singly after a failure."""
     window_bytes: int = 4 * MB

@@ -68,6 +68,8 @@ class Vat(Scope):
         self.promises = p.Promises(self, context.store.promises(id) if row.born else ())
         self.state = b""
         """As it was last saved."""
+        self.bytes_sent = 0
+        """The size of its calls' arguments, since it was loaded."""
         self._context = context
         self._calls: list[tuple[int, int, int, tuple[Any, ...], float | None]] = []
         """(promise, kind, target, details, due), to send when the turn ends."""
@@ -301,6 +303,10 @@ class Vat(Scope):
         return self._context.clock.now()
 
     @property
+    def host(self) -> HostContext:
+        return self._context
+
+    @property
     def placement(self) -> m.Placement:
         return self._context.incarnation.placement
 
@@ -311,6 +317,7 @@ class Vat(Scope):
     def call(
         self, target: Ref[Any] | Promise[Any], method: str, arguments: bytes, once: Once | None
     ) -> Promise[Any]:
+        self.bytes_sent += len(arguments)
         if isinstance(target, Ref):
             return self._ask(m.CALL, *address_of(target), method, arguments, once)
         self._listen(target, (p.PIPE, promise := self._new_promise(), method, arguments, once))

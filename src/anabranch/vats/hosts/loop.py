@@ -4,6 +4,7 @@ It takes input and sends heartbeats only between groups of turns, so a stuck tur
 """
 
 import gc
+import importlib
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -24,6 +25,7 @@ class HostStart(NamedTuple):
     incarnation: Incarnation
     place: StorePlace
     limits: Limits
+    modules: tuple[str, ...] = ()
 
 
 class Heartbeat(NamedTuple):
@@ -53,7 +55,11 @@ class Transport(Protocol):
 def prepare_process(start: HostStart, request_code: Callable[[RequestedName], PickledCode]) -> None:
     """Set this process up as a host. Call it once, before making the `HostLoop`."""
     fetch_code_from(request_code, start.incarnation.home)
+    gc.disable()
+    for module in start.modules:
+        importlib.import_module(module)
     gc.freeze()
+    gc.enable()
     gc.set_threshold(100_000, 20, 20)  # state is large and long-lived, and messages make no cycles
 
 

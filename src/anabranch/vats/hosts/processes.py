@@ -5,6 +5,7 @@ import os
 import platform
 import socket
 
+from anabranch.base import plugins
 from anabranch.base.errors import StoreError
 from anabranch.base.system.processes import Child, ProcessEnvironment
 from anabranch.vats.core.client import Client
@@ -139,7 +140,9 @@ class ProcessSupervisor(Supervisor):
             ending = None
             try:
                 with contextlib.suppress(EOFError):
-                    start = HostStart(incarnation, fleet.place, fleet.limits)
+                    start = HostStart(
+                        incarnation, fleet.place, fleet.limits, (*plugins.host_modules,)
+                    )
                     child.tell((start, ProcessEnvironment.now()))
                     fleet.connect(self, ours)
                     self.started.set()

@@ -64,7 +64,7 @@ class Runner:
         self._retry_at = 0.0
         self._stop_by: float | None = None
         self._launches: queue.SimpleQueue[Effect | None] = queue.SimpleQueue()
-        self._threads = 0
+        self._threads, self._most_effects = 0, limits.effects
         self._finished: deque[Finished] = deque()
 
     def delay(self) -> float:
@@ -97,6 +97,7 @@ class Runner:
         self._stop_by = self._stop_by or time.monotonic() + EFFECTS_GRACE
 
     def close(self) -> None:
+        self.stop()
         for _ in range(self._threads):
             self._launches.put(None)
 
@@ -131,5 +132,9 @@ class Runner:
 
     def _perform(self) -> None:
         while effect := self._launches.get():
-            self._finished.append(perform(effect, self.host.incarnation.home))
+            self._finished.append(perform(effect, self.host.incarnation.home, self._may_linger))
             self._wake()
+
+    def _may_linger(self) -> bool:
+        has_room = len(self.host.effects.running) < self._most_effects
+        return has_room and self._stop_by is None

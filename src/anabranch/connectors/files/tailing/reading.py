@@ -30,6 +30,7 @@ class TailedSource(Protocol):
     def whole_records(self, file: TextFile, start: int, stop: int) -> int: ...
     def header(self, file: TextFile) -> Header: ...
     def batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]: ...
+    def text_batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]: ...
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def _read(
     if stop == start and not to_the_end:
         return None
     cut, stop = stop == start, content.size if stop == start else stop
-    batches = list(source.batches(ByteRange(location, start, END if cut else stop, 0)))
+    batches = list(source.text_batches(ByteRange(location, start, END if cut else stop, 0)))
     filled = [batch for batch in batches if isinstance(batch, SourceBatch) and batch.records]
     for batch in filled:
         batch.locate(0)  # this counts its lines now, while the file is open

@@ -18,6 +18,8 @@ LINGER = 5.0
 _EVERY = 0.01
 _REST = 10
 """It waits this many times as long as a look took, before the next."""
+_QUIET_EVERY, _QUIET_REST = 0.25, 200
+"""While no file changes, the pauses grow to these."""
 
 
 class Tail(Follower):
@@ -30,7 +32,7 @@ class Tail(Follower):
         """The tracks to read, in order."""
         self._unsettled = False
         """Whether a log was being rotated during the last look, and must wait for the next."""
-        self._next_look = 0.0
+        self._next_look, self._busy_at = 0.0, time.monotonic()
 
     def poll(self, count: int, seconds: float) -> PollResult:
         deadline = time.monotonic() + seconds
@@ -76,7 +78,12 @@ class Tail(Follower):
             if track.position.log_path not in waiting and self._is_due(track)
         }
         self._warn_of_unended()
-        self._next_look = start + (1 + _REST) * (time.monotonic() - start)
+        now = time.monotonic()
+        self._busy_at = now if self._due or self._unsettled else self._busy_at
+        quiet_pause = min(
+            (now - self._busy_at) / 10, max(_QUIET_EVERY, _QUIET_REST * (now - start))
+        )
+        self._next_look = now + max(_REST * (now - start), quiet_pause)
 
     def _warn_of_unended(self) -> None:
         for name, track in self._known.tracks.items():

@@ -1,0 +1,110 @@
+"""Add up the records of each key where they are, so that one partial state crosses the shuffle.
+
+A record that is alone with its key goes as it is. Combining would save nothing, and the worker can
+then name the record if it does not fit the key's state.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from operator import itemgetter
+from typing import Any
+
+from anabranch.base.errors import UnroutableKeyError
+from anabranch.base.keys import canonical_all
+from anabranch.flows.context import Context
+from anabranch.flows.operation import Operation
+from anabranch.flows.routing import keys_of
+from anabranch.flows.runtime.blame import OnlyKey
+from anabranch.streams.time.placing import Placing
+
+Groups = defaultdict[Any, list[Any]]
+Partial = tuple[Any, Any, Any]
+"""A key, its pane as (start, form) or None, and the collector's state."""
+Fold = Callable[[list[Any], Context], list[Any]]
+"""Gives a list of the state of some records. It is empty if they were all diverted."""
+
+
+class KeyCombiner:
+    """For records without a time."""
+
+    def __init__(self, key: Callable[[Any], Any], fold: Fold) -> None:
+        self._key, self._fold = key, fold
+        self._groups: dict[Any, Groups] = {}
+        """By pane."""
+        self._as_they_are: list[Any] = []
+
+    def add(self, records: list[Any]) -> None:
+        groups = self._groups_of(None)
+        for key, record in zip(keys_of(records, self._key), records, strict=True):
+            try:
+                groups[key].append(record)
+            except TypeError:  # routing will say what is wrong with the key
+                self._as_they_are.append(record)
+
+    def finish(self, ctx: Context) -> tuple[list[Any], list[Partial]]:
+        records, partials, fold = self._as_they_are, list[Partial](), self._fold
+        for pane, groups in self._groups.items():
+            fewest = 2 if _are_routable(groups) else float("inf")
+            for key, group in groups.items():
+                if len(group) < fewest:
+                    records += group
+                else:
+                    for state in fold(group, ctx):
+                        partials.append((key, pane, state))
+        return records, partials
+
+    def _groups_of(self, pane: Any) -> Groups:
+        if pane not in self._groups:
+            self._groups[pane] = defaultdict(list)
+        return self._groups[pane]
+
+
+class PaneCombiner(KeyCombiner):
+    """For (key, seconds, form, record). One that may be late goes as it is."""
+
+    def __init__(self, fold: Fold, placing: Placing, ceiling: float) -> None:
+        super().__init__(itemgetter(0), fold)
+        self._placing, self._ceiling = placing, ceiling
+
+    def add(self, records: list[Any]) -> None:
+        since, until, usual, groups = 0.0, 0.0, 0, None
+        around, ceiling = self._placing.around, self._ceiling
+        for entry in records:
+            key, time, form, record = entry  # noqa: RUF059 (an error's note names it)
+            if not since <= time < until or form != usual:
+                since, until, usual, spans = around(time, form)
+                groups = self._groups_of((since, form)) if spans and spans[0][0] > ceiling else None
+            try:
+                groups[key].append(entry)  # type: ignore[index]
+            except TypeError:  # it has no groups, or routing will say what is wrong with the key
+                self._as_they_are.append(entry)
+
+
+def _are_routable(groups: Groups) -> bool:
+    try:
+        canonical_all(list(groups))
+    except UnroutableKeyError:
+        return False
+    return True
+
+
+class Merging(Operation):
+    """What a collecting operation is for partial states."""
+
+    key = itemgetter(0)
+
+    def __init__(self, whole: Any) -> None:
+        self._whole, self.initial = whole, getattr(whole, "initial", None)
+
+    def react_all(self, keyed: Iterable[Any], get: Any, put: Any, ctx: Context) -> None:
+        take = self._whole.take_partial
+        for key, (_, pane, state) in keyed:
+            try:
+                take(key, pane, state, get, put, ctx)
+            except Exception as error:
+                record = OnlyKey(key)  # noqa: F841 (an error's note names it)
+                if not self._whole.diverts_partial(key, state, error, ctx):
+                    raise
+
+    def react(self, state: Any, record: Partial, ctx: Context) -> Any:
+        raise NotImplementedError
