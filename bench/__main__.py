@@ -16,10 +16,11 @@ from bench import (
     web,
     workflows,
 )
+from bench.nexmark import compare as nexmark
 
 BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | workflows.BENCHMARKS
 BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.BENCHMARKS
-BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS
+BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS | nexmark.BENCHMARKS
 
 
 def main(names):
