@@ -267,7 +267,7 @@ def latency():
             f"  {'half of that, for 10 s':<44}{cuts[49] * 1000:8.1f} ms (p99 {cuts[98] * 1000:.1f})"
         )
         p99s.append(cuts[98] * 1000)
-    ratio("p99", statistics.median(p99s), at_most=50, unit="ms")
+    ratio("latency at half load, p99", statistics.median(p99s), at_most=25, unit="ms")
 
 
 def flat():

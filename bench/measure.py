@@ -5,6 +5,9 @@ import operator
 import statistics
 import time
 
+targets = []
+"""A line for each target that has been measured."""
+
 
 def race(contenders, expected, *, rounds=5, same=operator.eq):
     """Give each one's median seconds. The first round warms up, and is not counted."""
@@ -46,4 +49,7 @@ def ratio(what, value, *, at_most=None, at_least=None, unit="x"):
         verdict = f"target at most {at_most}: {'met' if value <= at_most else 'MISSED'}"
     if at_least is not None:
         verdict = f"target at least {at_least}: {'met' if value >= at_least else 'MISSED'}"
-    print(f"  => {what:<41}{value:8.2f} {unit:<2} {verdict}", flush=True)
+    line = f"{what:<41}{value:8.2f} {unit:<4} {verdict}"
+    print(f"  => {line}", flush=True)
+    if verdict:
+        targets.append(line)

@@ -40,6 +40,7 @@ def wordcount():
     ours, limit = took["frequencies"], took["hand-tuned pool"]
     ratio("frequencies / pool", ours / limit, at_most=1.2)
     ratio("PySpark / frequencies", took["PySpark RDD"] / ours, at_least=3.5)
+    ratio("PySpark / the same lambdas", took["PySpark RDD"] / took["to_dict, no lambda left out"])
     ratio("Dask / frequencies", took["Dask bag"] / ours, at_least=6)
     ratio("to_dict / pool", took["to_dict"] / limit, at_most=1.8)
     ratio("to_dict, no lambda left out / pool", took["to_dict, no lambda left out"] / limit)

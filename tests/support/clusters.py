@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import cloudpickle
+import msgspec
 import psutil
 import xxhash
 from servers import ROOT, eventually, hiding, listening, running, s3_server
@@ -61,7 +62,7 @@ def main(system, folder):
         "class Tag(str): pass\ndef shout(word): return word.upper()\n"
     )
     (client / "late.py").write_text("SUFFIX = '!'\n")
-    hidden = [client, ROOT / "src", Path(xxhash.__file__).parent]
+    hidden = [client, ROOT / "src", Path(xxhash.__file__).parent, Path(msgspec.__file__).parent]
     hidden += [] if system == "dask" else [Path(cloudpickle.__file__).parent]
     with contextlib.ExitStack() as stack:
         short = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # for sockets

@@ -15,7 +15,7 @@ from anabranch.base.sizes import MB, format_size
 from anabranch.base.usercode import is_users, loaded_modules
 
 LIMIT = 32 * MB
-_DEPENDENCIES = ("cloudpickle", "xxhash")
+_DEPENDENCIES = ("cloudpickle", "msgspec", "xxhash")
 
 ModuleFiles = dict[str, str]
 """For each module's name, its file; for a package without __init__.py, its folder and a slash."""

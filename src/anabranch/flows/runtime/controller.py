@@ -60,6 +60,8 @@ class JobController(HasOldFields):
     _pauses_on_failure = True
     _ticks: Ticks | None = None
     _helpers: Sequence[Ref[Any]] = ()
+    _heard_at = NEVER
+    """The time of the last report or tick. Rounds go by it, or each would be cause for another."""
 
     def __init__(self, job: str) -> None:
         self._job, self._state = job, "stopped"
@@ -283,6 +285,7 @@ class JobController(HasOldFields):
         time_from = {node: timed.stampers[:] for node, timed in self._timed.items()}
         self._marks.begin(stamping, time_from, verbs.now())
         self._ticks = Ticks()
+        self._heard_at = NEVER
 
     def _goes_by_clock(self, node: str) -> bool:
         """Can time alone move the node's watermark?"""
@@ -304,7 +307,11 @@ class JobController(HasOldFields):
             self._advance()
 
     def _advance(self) -> None:
-        chain, now = None, verbs.now()
+        self._heard_at = verbs.now()
+        self._start_round()
+
+    def _start_round(self) -> None:
+        chain, now = None, self._heard_at
         for node, timed in self._timed.items() if self._round is None else ():
             mark = self._marks.target(timed.stampers, now).low if timed.stampers else now
             reached, following = self._marks.reached[node]
@@ -316,7 +323,7 @@ class JobController(HasOldFields):
 
     def _round_done(self, result: object) -> None:
         self._round = None
-        self._advance()
+        self._start_round()
 
     def _flush(self, node: str, roles: list[Refs], frozen: list[list[float]]) -> Promise[Any]:
         layout = self._layouts.get(node)

@@ -5,7 +5,9 @@ Making data takes time, so this also bounds what a step can make before it is pa
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from anabranch.vats.core.records import Limits
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.01
@@ -13,27 +15,37 @@ _LONGEST_STRIDE = 32
 """The most records between two looks at the clock."""
 
 
+class Cost(NamedTuple):
+    """Of one record, in the last slice of a hook that this host ran."""
+
+    seconds: float = 0
+    bytes: float = 0
+
+
 class Pace:
     """For one call of a hook, with a batch of `count` records."""
 
-    def __init__(self, ticks: Callable[[], float], count: int, most: int) -> None:
-        self._ticks, self._most = ticks, most
-        self.taken = count
-        """How many of the records the hook has had."""
+    def __init__(self, ticks: Callable[[], float], count: int, usual: Cost, limits: Limits) -> None:
+        self._ticks = ticks
+        # A step that has just become slower may have begun to make large records.
+        self._longest_stride = 0.0005 + 4 * usual.seconds * _LONGEST_STRIDE
+        self._most = min(limits.slice_records, limits.step_bytes / 4 / (usual.bytes or 1))
+        self.taken, self.seconds = count, 0.0
+        """How many of the records the hook has had, and in what time."""
 
     def over(self, items: Iterable[T], unit: int) -> Iterator[T]:
         return chain.from_iterable(self._strides(iter(items), unit))
 
     def _strides(self, items: Iterator[T], unit: int) -> Iterator[Iterator[T]]:
         ticks, count, most = self._ticks, self.taken, self._most
-        until, stride, given = ticks() + _SLICE_SECONDS, unit, 0
+        start, stride, given = ticks(), unit, 0
+        until, longest, before = start + _SLICE_SECONDS, self._longest_stride, start
         while True:
             yield islice(items, stride)
-            given += stride
-            if given >= count:
+            given, now = given + stride, ticks()
+            if given >= count or given >= most or now > until or now - before > longest:
+                self.taken, self.seconds = min(given, count), now - start
                 return
-            if ticks() > until or given >= most:
-                self.taken = given
-                return
+            before = now
             if stride < _LONGEST_STRIDE:
                 stride *= 2

@@ -12,6 +12,7 @@ from anabranch.connectors.following import PollResult
 from anabranch.connectors.source import TextBatch
 from anabranch.flows.runtime.helping import Prepared
 from anabranch.vats.references import Ref
+from anabranch.vats.scope import thread
 
 _PIECE_SECONDS = 0.025
 """How much work a helper is given at once."""
@@ -53,7 +54,7 @@ class ReadAhead:
 
     def piece_size(self, most: int) -> int:
         fitting = _PIECE_SECONDS / self._seconds_each if self._seconds_each else most
-        return max(1, min(most, int(fitting)))
+        return max(1, min(most, int(fitting), 10 * thread.scope.host.limits.slice_records))
 
     def is_worth_sharing(self, polled: PollResult, least_seconds: float) -> bool:
         """It is if it is text, there is more behind it, and it would take a while."""

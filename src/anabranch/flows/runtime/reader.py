@@ -28,7 +28,7 @@ from anabranch.flows.runtime.worker import WorkerVat
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict, Set
 from anabranch.vats.core.names import NotSupplied
-from anabranch.vats.references import Promise, Ref
+from anabranch.vats.references import Promise, Ref, vat_of
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
@@ -224,8 +224,12 @@ class ReaderVat(WorkerVat):
     # Reading ahead
 
     def _helpers_found(self, helpers: Sequence[Ref[Any]]) -> None:
+        """The one on its own host comes last, since that host has the reading to do."""
+        host = thread.scope.host.incarnation
         if self._ahead is not None:
-            self._ahead.helpers = helpers
+            self._ahead.helpers = sorted(
+                helpers, key=lambda helper: host.placement.peer_of(vat_of(helper)) == host.host
+            )
 
     def _read_ahead(self, polled: PollResult | Exception) -> None:
         """Give it to a helper if that is worth it. In any case it follows what was read before."""

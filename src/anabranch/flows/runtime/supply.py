@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from anabranch.connectors.following import Share
 from anabranch.connectors.source import Source, Track
 from anabranch.flows.nodes import NodeSpec
+from anabranch.flows.runtime.pacing import Cost
 from anabranch.vats.local_classes import LocalClass
 from anabranch.vats.references import Ref
 from anabranch.vats.supplies import CodeName
@@ -20,6 +21,8 @@ class DeployedNode:
     workers: dict[int, Ref[Any]]
     generation: int
     """Changes when the node gets new workers, so that senders forget how they routed to it."""
+    costs: dict[str, Cost] = field(default_factory=dict)
+    """In a host: what each hook has cost lately."""
 
 
 class JobCode(NamedTuple):

@@ -18,7 +18,7 @@ from anabranch.flows.nodes import SIDE_PORTS
 from anabranch.flows.runtime.backlog import Backlog, FaithfulPickler, PutOff
 from anabranch.flows.runtime.blame import record_in, show
 from anabranch.flows.runtime.outbox import Sender, refused_entry
-from anabranch.flows.runtime.pacing import Pace
+from anabranch.flows.runtime.pacing import Cost, Pace
 from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode
@@ -36,6 +36,8 @@ _LARGEST_BATCH = 5000
 _MESSAGE_BYTES = 4 * MB
 _LARGEST_RECORD = MAX_MESSAGE - 64 * KB
 """A message needs room for its port and its origin too."""
+_UNKNOWN = Cost(seconds=1)
+_SMALLEST_PIECE = 1000
 _UNCOUNTED = 64
 """Output that is less than this part of the limit is not counted as in flight."""
 
@@ -151,7 +153,8 @@ class Turn:
         function, worker, read = getattr(node.spec.strategy, hook), self.worker, self.read
         may_stop, piece, start = is_paced(function, node.spec.operation), records, 0
         while True:
-            pace = Pace(self._ticks, len(piece), self._limits.slice_records) if may_stop else None
+            usual, size = node.costs.get(hook, _UNKNOWN), self._bytes_sent()
+            pace = Pace(self._ticks, len(piece), usual, self._limits) if may_stop else None
             batch = piece if port is None else Batch(piece, port)
             if hook == "deliver":
                 self.run(node, port, function, batch, pace=pace)
@@ -159,9 +162,13 @@ class Turn:
                 role = worker.identity.role
                 state = self.run(node, port, function, batch, worker.state, role, pace=pace)
                 worker.state = worker.state if state is None else state
-            if pace is None or (start := start + pace.taken) >= len(records):
+            if pace is None or not records:
                 break
-            piece = records[start : start + 2 * pace.taken]
+            size = self._bytes_sent() - size
+            node.costs[hook] = Cost(pace.seconds / pace.taken, size / pace.taken)
+            if (start := start + pace.taken) >= len(records):
+                break
+            piece = records[start : start + max(_SMALLEST_PIECE, 2 * pace.taken)]
             self.read = sliced(read, start, len(records))
             is_full = self._ticks() >= self._ends_at or self._has_too_much(node)
             if is_full and self._ends_at < math.inf:
