@@ -19,7 +19,7 @@ from bench.measure import race, ratio
 from bench.vats import folder
 from bench.workflows import warm_cluster
 
-EVENTS, LINES, WORDS_IN_A_LINE = 1_200_000, 200_000, 10
+EVENTS, LINES, WORDS_IN_A_LINE = 600_000, 100_000, 10
 
 
 def outputs_of(stream):

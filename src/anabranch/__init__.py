@@ -43,31 +43,13 @@ from anabranch.base.errors import (
     WorkerLostError,
     WriteError,
 )
-from anabranch.connectors.sink import Appender, Sink, Writer
-from anabranch.connectors.source import Source
-from anabranch.streams.collecting.collector import ByKeyCollector, Collector
-from anabranch.streams.collection import Collection
-from anabranch.streams.reading import (
-    divert,
-    read,
-    read_coherence,
-    read_csv,
-    read_jsonl,
-    read_kafka,
-    read_parquet,
-    read_postgres,
-    read_text,
-    stream,
-)
-from anabranch.streams.running.report import last_report
-from anabranch.streams.stream import Stream
-from anabranch.streams.windowed import WindowedStream
-from anabranch.streams.windows import Window, session, sliding, tumbling
 
 if TYPE_CHECKING:
     from anabranch import collectors, engines, operations, sinks, sources, strategies
     from anabranch.connectors.following import PolledSource
     from anabranch.connectors.kafka.formats import KafkaMessage
+    from anabranch.connectors.sink import Appender, Sink, Writer
+    from anabranch.connectors.source import Source
     from anabranch.flows.callbacks import paces
     from anabranch.flows.job import Job
     from anabranch.flows.operation import DROP, Operation
@@ -80,7 +62,25 @@ if TYPE_CHECKING:
     from anabranch.programs.fields import assign_replicas, partial, partitioned, replicas
     from anabranch.programs.graph import Graph, compile
     from anabranch.shipping.per_worker import per_worker
+    from anabranch.streams.collecting.collector import ByKeyCollector, Collector
+    from anabranch.streams.collection import Collection
+    from anabranch.streams.reading import (
+        divert,
+        read,
+        read_coherence,
+        read_csv,
+        read_jsonl,
+        read_kafka,
+        read_parquet,
+        read_postgres,
+        read_text,
+        stream,
+    )
+    from anabranch.streams.running.report import last_report
+    from anabranch.streams.stream import Stream
     from anabranch.streams.time.process_context import ProcessContext
+    from anabranch.streams.windowed import WindowedStream
+    from anabranch.streams.windows import Window, session, sliding, tumbling
     from anabranch.vats.authority.farfile import FarFile
     from anabranch.vats.authority.proxies import revocable
     from anabranch.vats.cluster import Cluster
@@ -231,8 +231,18 @@ plugins.fleets["ray"] = f"{__name__}.engines.ray.fleet:Actors"
 plugins.file_systems["hdfs"] = f"{__name__}.connectors.files.hdfs:Hdfs"
 plugins.file_systems["coherence"] = f"{__name__}.connectors.coherence.files:CoherenceFiles"
 
-# Imported at first use, so that a small batch job does not pay for them.
+# Imported at first use, so that a small job, or a host, pays only for what it needs.
 _LAZY = {
+    "connectors.sink": "Appender Sink Writer",
+    "connectors.source": "Source",
+    "streams.collecting.collector": "ByKeyCollector Collector",
+    "streams.collection": "Collection",
+    "streams.reading": "divert read read_coherence read_csv read_jsonl read_kafka read_parquet "
+    "read_postgres read_text stream",
+    "streams.running.report": "last_report",
+    "streams.stream": "Stream",
+    "streams.windowed": "WindowedStream",
+    "streams.windows": "Window session sliding tumbling",
     "connectors.following": "PolledSource",
     "connectors.kafka.formats": "KafkaMessage",
     "flows.job": "Job",

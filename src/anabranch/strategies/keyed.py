@@ -10,6 +10,7 @@ from anabranch.flows.operation import DROP
 from anabranch.flows.routing import keys_of, scatter
 from anabranch.flows.strategy import Strategy
 from anabranch.vats.containers import Dict
+from anabranch.vats.containers.dicts import remove_all
 from anabranch.vats.verbs import now
 
 States = Dict[Any, Any]
@@ -67,14 +68,15 @@ class Keyed(Strategy):
     @paces
     def on_watermark(self, ctx: Context, keys: list[Any], states: States, role: str) -> None:
         wake, (keys, get, put) = ctx.operation.on_watermark, states.edit(keys)
-        timers, paced = ctx.timers, ctx.pace(keys)
+        timers, paced, dropped = ctx.timers, ctx.pace(keys), dict[Any, None]()
         for ctx.key in paced:
             if (state := get(ctx.key, DROP)) is not DROP:
                 put(ctx.key, state := wake(state, ctx))
                 if state is DROP:
-                    del states[ctx.key]
+                    dropped[ctx.key] = None
                     if timers:  # windows drop many keys, and set no timers
                         ctx.cancel_timer()
+        remove_all(states, dropped)
 
     def locate(self, deployment: Any, key: Any) -> Worker:
         worker: Worker = deployment[stable_hash(key) % len(deployment)]

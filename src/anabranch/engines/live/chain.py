@@ -124,6 +124,7 @@ class Chain(Stateless):
             raise
         ctx.emit_all(end.held, "out")
         end.held.clear()
+        del context.ctx
         return end.left[0]
 
     def _compile(self) -> tuple[Loop, _ChainOutlet, _TurnTaskContext]:
@@ -137,6 +138,7 @@ class Chain(Stateless):
             whole = SourceBatch(batch, functools.partial(_place, ctx, batch, 0))
             loop.feed_part(whole, functools.partial(ctx.pace, unit=unit))
             loop.end_partition()
+            loop.let_go()
             return
         # How records fall into batches is chance, so a seeded sample draws anew for each.
         for start in ctx.pace(range(len(batch))):

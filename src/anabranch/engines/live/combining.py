@@ -1,7 +1,7 @@
 """Add up the records of each key where they are, so that one partial state crosses the shuffle.
 
-A record that is alone with its key goes as it is. Combining would save nothing, and the worker can
-then name the record if it does not fit the key's state.
+A key's records go as they are if they are few. Combining would save nothing, and the worker can
+then name a record that does not fit the key's state.
 """
 
 from collections import defaultdict
@@ -22,6 +22,8 @@ Partial = tuple[Any, Any, Any]
 """A key, its pane as (start, form) or None, and the collector's state."""
 Fold = Callable[[list[Any], Context], list[Any]]
 """Gives a list of the state of some records. It is empty if they were all diverted."""
+_FEWEST = 4
+_NO_PANE: tuple[float, float, int, Groups | None] = (0, 0, 0, None)
 
 
 class KeyCombiner:
@@ -44,7 +46,7 @@ class KeyCombiner:
     def finish(self, ctx: Context) -> tuple[list[Any], list[Partial]]:
         records, partials, fold = self._as_they_are, list[Partial](), self._fold
         for pane, groups in self._groups.items():
-            fewest = 2 if _are_routable(groups) else float("inf")
+            fewest = _FEWEST if _are_routable(groups) else float("inf")
             for key, group in groups.items():
                 if len(group) < fewest:
                     records += group
@@ -67,17 +69,24 @@ class PaneCombiner(KeyCombiner):
         self._placing, self._ceiling = placing, ceiling
 
     def add(self, records: list[Any]) -> None:
-        since, until, usual, groups = 0.0, 0.0, 0, None
-        around, ceiling = self._placing.around, self._ceiling
+        since, until, usual, groups = before = _NO_PANE
         for entry in records:
             key, time, form, record = entry  # noqa: RUF059 (an error's note names it)
             if not since <= time < until or form != usual:
-                since, until, usual, spans = around(time, form)
-                groups = self._groups_of((since, form)) if spans and spans[0][0] > ceiling else None
+                # After a record that is out of order, the next is mostly in the pane before.
+                is_before = before[0] <= time < before[1] and form == before[2]
+                pane = before if is_before else self._pane_of(time, form)
+                before = since, until, usual, groups
+                since, until, usual, groups = pane
             try:
                 groups[key].append(entry)  # type: ignore[index]
             except TypeError:  # it has no groups, or routing will say what is wrong with the key
                 self._as_they_are.append(entry)
+
+    def _pane_of(self, time: float, form: int) -> tuple[float, float, int, Groups | None]:
+        since, until, _, spans = self._placing.around(time, form)
+        is_open = spans and spans[0][0] > self._ceiling
+        return since, until, form, self._groups_of((since, form)) if is_open else None
 
 
 def _are_routable(groups: Groups) -> bool:

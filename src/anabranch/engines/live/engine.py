@@ -13,12 +13,14 @@ from anabranch.base.errors import UsageError
 from anabranch.base.usercode import calling_line
 from anabranch.connectors.discard import DiscardSink
 from anabranch.connectors.sink import Sink
+from anabranch.engines.live import identity
 from anabranch.engines.live.compiler import Compiler
 from anabranch.engines.live.history import History
 from anabranch.engines.live.job import LiveJob, catch_sigterm
 from anabranch.engines.live.leases import Lease, close_unused
 from anabranch.engines.live.query import LiveQuery
 from anabranch.flows.deploying.deployment import deploy
+from anabranch.flows.runtime.controller import JobController
 from anabranch.flows.workflow import Workflow
 from anabranch.streams.catalog import FileCatalog
 from anabranch.streams.engine import Engine
@@ -28,7 +30,7 @@ from anabranch.streams.registry import resolve
 from anabranch.vats.owner import Owner
 from anabranch.vats.store.place import place_of
 
-plugins.host_modules.add(Compiler.__module__)
+plugins.host_modules.update((JobController.__module__, identity.__name__))
 
 
 class Live(PlanEngine):

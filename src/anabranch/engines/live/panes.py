@@ -20,11 +20,13 @@ from anabranch.vats.scope import thread
 Panes = list[Any]
 """[the panes' starts in order, their states, the form, the end of the last window that closed]"""
 _END = itemgetter(0)
+_KEPT = 10_000
 
 
 class PaneLogic:
     def __init__(self, collector: Collector[Any, Any], placing: Placing) -> None:
         self._collector, self._placing = collector, placing
+        self._known: dict[tuple[float, int, float], tuple[Span, float]] = {}
 
     def new(self, form: int) -> Panes:
         return [[], [], form, -math.inf]
@@ -45,16 +47,17 @@ class PaneLogic:
         return True
 
     def next_window(self, panes: Panes) -> Span:
-        spans = self._placing.around(panes[0][0], panes[2])[3]
-        return spans[bisect_right(spans, panes[3], key=_END)]
+        return self._next(panes[0][0], panes[2], panes[3])[0]
 
     def close(self, panes: Panes, span: Span) -> Any:
         """Give the state of the next window, and forget the panes that are in no later one."""
-        starts, states, form, _ = panes
-        parts = self.copied(states[: bisect_left(starts, span[0])])
-        panes[3] = span[0]
-        while starts and self._placing.around(starts[0], form)[3][-1][0] <= span[0]:
+        (starts, states, form, closed), end = panes, span[0]
+        parts = states[: bisect_left(starts, end)]
+        panes[3] = end
+        while starts and self._next(starts[0], form, closed)[1] <= end:
             del starts[0], states[0]
+        if not self._collector.keeps_arguments and any(map(is_mutable, parts)):
+            parts = thread.scope.copy(parts)
         return functools.reduce(self._collector.combine, parts)
 
     def windows(self, panes: Panes) -> Iterator[tuple[Span, Any]]:
@@ -65,8 +68,15 @@ class PaneLogic:
             state = self.close(left, span)
             yield span, thread.scope.copy(state) if is_mutable(state) else state
 
-    def copied(self, states: list[Any]) -> list[Any]:
-        if self._collector.keeps_arguments or not any(map(is_mutable, states)):
-            return states
-        copies: list[Any] = thread.scope.copy(states)
-        return copies
+    def _next(self, since: float, form: int, closed: float) -> tuple[Span, float]:
+        """Give a pane's first window that ends after `closed`, and the end of its last.
+
+        Many keys ask the same, so the answers are kept.
+        """
+        if (found := self._known.get((since, form, closed))) is None:
+            spans = self._placing.around(since, form)[3]
+            if len(self._known) > _KEPT:
+                self._known.clear()
+            found = spans[bisect_right(spans, closed, key=_END)], spans[-1][0]
+            self._known[since, form, closed] = found
+        return found

@@ -141,8 +141,12 @@ class GridWindows(_Windowing):
         if spans and spans[0][0] <= ctx.watermark:  # only from a sender that an edit has removed
             ctx.late([{"key": key, "partial result": state}])
         elif spans:
-            self._add_state(key, since, form, state, get, put, ctx)
-            self.note_change(key, ctx)
+            if type(windows := get(key)) is list and windows[0][-1] == since and windows[2] == form:
+                windows[1][-1] = self.collector.combine(windows[1][-1], state)
+            else:
+                self._add_state(key, since, form, state, get, put, ctx)
+            if self.early is not None:
+                self.note_change(key, ctx)
 
     def diverts_partial(self, key: Any, state: Any, error: Exception, ctx: Context) -> bool:
         if self._on_error is not None:
@@ -162,7 +166,8 @@ class GridWindows(_Windowing):
             if windows[2] == form and self._panes.add(windows, since, state):
                 if len(windows[0]) > count:
                     ctx.wake_at(spans[0][0], key)
-                    ctx.wake_at(spans[-1][0], key)  # the end of input must come this far
+                if spans[-1][0] > ctx.last_deadline:  # the end of input must come this far
+                    ctx.wake_at(spans[-1][0], key)
                 return
             put(key, windows := self._by_window(windows))
         for span in spans:
@@ -203,7 +208,7 @@ class GridWindows(_Windowing):
         if type(windows) is list:
             while windows[0]:
                 if (span := self._panes.next_window(windows))[0] > watermark:
-                    ctx.wake_at(span[0])
+                    ctx.wake_at(span[0], ctx.key)
                     return windows
                 self.emit(ctx, span, finish(self._panes.close(windows, span)))
             return DROP

@@ -49,6 +49,7 @@ def _enter_piece(turn: Turn, node: DeployedNode, source: Source[Any], piece: lis
             turn.read = SourceBatch(records, locate)
             if records:
                 turn.deliver(node, "in", records)
+            turn.read = SourceBatch([])
         count += len(records)
     return count
 

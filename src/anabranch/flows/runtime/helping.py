@@ -18,6 +18,7 @@ from anabranch.flows.runtime.outbox import Sender
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode, reading_name, supply_name
 from anabranch.flows.runtime.turn import Turn
+from anabranch.flows.runtime.waiting import Pickles
 from anabranch.flows.runtime.watermarks import Times
 from anabranch.flows.status.counters import Counters, NodeCounts
 from anabranch.flows.timing import NEVER
@@ -45,8 +46,9 @@ class Prepared(NamedTuple):
     request: Request
     records: int
     seconds: float
-    messages: list[tuple[Hashable, tuple[Any, ...]]]
-    """Each one's origin, and its arguments for `Turn.post`."""
+    size: int
+    messages: list[tuple[Any, ...]]
+    """The arguments of each for `Turn.post`."""
     encoded: list[tuple[str, bytes, int]]
     counters: Counters
     times: Times
@@ -80,12 +82,11 @@ def still_holds(prepared: Prepared, reader: WorkerState, supply: JobCode) -> boo
 
 def pass_on(prepared: Prepared, turn: Turn) -> None:
     reader, before = turn.worker, len(turn.promises)
-    for turn.origin, message in prepared.messages:
+    for message in prepared.messages:
         turn.post(*message)
     for entry in prepared.encoded:
         turn.append(*entry)
-    size = sum(len(x[3]) for _, x in prepared.messages) + sum(len(x[1]) for x in prepared.encoded)
-    turn.count_in_flight(reader.node, size, turn.promises[before:])
+    turn.count_in_flight(reader.node, prepared.size, turn.promises[before:])
     reader.counters.take_over(prepared.counters)
     for mark, time in prepared.times.items():
         reader.newest[mark] = max(reader.newest.get(mark, NEVER), time)
@@ -127,13 +128,13 @@ class Helper:
         for piece in pieces:
             turn.origin = request.reader.number, piece.track
             count += enter(turn, supply.nodes[request.node], source, piece.batches)
-        turn.send_combined()
+        turn.send_rest()
         if not _has_settings(copy, request.settings):
             return None
         for key, earlier in request.late.items():
             copy.counters.add(*key, -earlier)
         outputs = turn.messages, turn.encoded, copy.counters, turn.times, turn.lowest
-        return Prepared(request, count, ticks() - start, *outputs)
+        return Prepared(request, count, ticks() - start, turn.size, *outputs)
 
     def _copy_of_reader(self, request: Request) -> WorkerState:
         copy = WorkerState(self._job, request.node, request.reader)
@@ -157,14 +158,16 @@ class _HelperTurn(Turn):
 
     def __init__(self, worker: WorkerState, supply: JobCode) -> None:
         super().__init__(worker, supply)
-        self.messages: list[tuple[Hashable, tuple[Any, ...]]] = []
+        self.messages: list[tuple[Any, ...]] = []
         self.encoded: list[tuple[str, bytes, int]] = []
-        self.lowest = {}
+        self.lowest, self.size = {}, 0
         self._ends_at = self._ticks() + _LONGEST_TURN
 
-    def post(self, node: str, worker: int, port: str | None, data: bytes, count: int) -> None:
-        self.messages.append((self.origin, (node, worker, port, data, count)))
-        self._note_bytes(len(data))
+    def post(
+        self, node: str, worker: int, port: str | None, data: Pickles, origin: Hashable, count: int
+    ) -> None:
+        self.messages.append((node, worker, port, data, origin, count))
+        self._note_bytes(sum(map(len, data)))
 
     def append(self, sink: str, data: bytes, count: int) -> None:
         self.encoded.append((sink, data, count))
@@ -182,6 +185,7 @@ class _HelperTurn(Turn):
         raise _CannotHelpError
 
     def _note_bytes(self, size: int) -> None:
+        self.size += size
         self._bytes_written += size
-        if self._bytes_written > self._limits.step_bytes:
+        if self.size > self._limits.step_bytes:
             raise _CannotHelpError

@@ -25,6 +25,7 @@ from anabranch.flows.runtime.throttle import Throttle
 from anabranch.flows.runtime.turn import Turn
 from anabranch.flows.runtime.watermarks import ReaderTimes, TimeReport, Times, times_in
 from anabranch.flows.runtime.worker import WorkerVat
+from anabranch.flows.shortcuts import combines
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict, Set
 from anabranch.vats.core.names import NotSupplied
@@ -32,7 +33,8 @@ from anabranch.vats.references import Promise, Ref, vat_of
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
-_READING_SECONDS = 0.02
+_READING_SECONDS, _COMBINING_SECONDS = 0.02, 0.08
+"""A reader that is behind reads for this long in a turn. What is combined gains by more."""
 _REST_SECONDS = 0.25
 _QUIET_SECONDS = 300
 """A source without news is heard from this seldom."""
@@ -195,8 +197,10 @@ class ReaderVat(WorkerVat):
     def _scanned(self) -> Iterator[PollResult]:
         """With a wide window, several batches share the cost of a turn and of its promise."""
         scan, size = self._open_scan(), self._node().spec.batch_size
-        until = verbs.now() + _READING_SECONDS
-        for _ in range(max(1, self._throttle.share(size, 16) // size)):
+        specs = (node.spec for node in self._supply().nodes.values())
+        is_combining = any(combines(spec.operation, spec.strategy) for spec in specs)
+        until = verbs.now() + (_COMBINING_SECONDS if is_combining else _READING_SECONDS)
+        for _ in range(max(1, self._throttle.share(size, 8 if is_combining else 16) // size)):
             yield scan.read(self._wanted(size), lambda: verbs.now() > until)
             self._note_scanned_tracks()
             if self._ended or verbs.now() > until or self._has_backlog():

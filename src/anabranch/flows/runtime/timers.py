@@ -1,10 +1,12 @@
 """A worker's timers, one for each key, on top of a single timer of its vat."""
 
 import heapq
-import itertools
 from typing import Any
 
+from anabranch.base.keys import PLAIN
 from anabranch.vats.containers import Dict
+from anabranch.vats.containers.dicts import remove_all
+from anabranch.vats.containers.tracking import as_key
 
 
 class KeyTimers:
@@ -17,35 +19,64 @@ class KeyTimers:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.due = state["due"]
-        self._heap: list[tuple[float, int, Any]] | None = None  # the entries are loaded later
+        self._heap: list[float] | None = None  # the entries are loaded later
 
     def set(self, key: Any, due: float) -> None:
-        """A timer that is put off keeps its place in the heap, and is moved when that comes up."""
-        heap, before = self._index_once(), self.due.get(key)
+        """A timer that is put off keeps its place, and is moved when that comes up."""
+        if not self.set_if_earlier(key, due):
+            self.due[key] = due
+
+    def set_if_earlier(self, key: Any, due: float) -> bool:
+        key = key if type(key) in PLAIN else as_key(key)
+        if (before := dict.get(self.due, key)) is not None and before <= due:
+            return False
+        if self._heap is None:
+            self._index()
         self.due[key] = due
-        if before is None or due < before:
-            heapq.heappush(heap, (due, next(self._order), key))
+        if (keys := self._keys.get(due)) is None:
+            self._file(key, due)
+        else:
+            keys.append(key)
+        return True
 
     def earliest(self) -> float | None:
-        heap = self._index_once()
-        while heap and (due := self.due.get(heap[0][2])) != heap[0][0]:
-            key = heapq.heappop(heap)[2]
-            if due is not None:
-                heapq.heappush(heap, (due, next(self._order), key))
-        return heap[0][0] if heap else None
+        heap = self._index() if self._heap is None else self._heap
+        while heap:
+            keys = self._keys[heap[0]]
+            while keys and (due := dict.get(self.due, keys[-1])) != heap[0]:
+                key = keys.pop()
+                if due is not None:
+                    self._file(key, due)
+            if keys:
+                return heap[0]
+            del self._keys[heapq.heappop(heap)]
+        return None
 
     def take(self, until: float, count: int) -> list[Any]:
-        keys: list[Any] = []
-        while len(keys) < count and (due := self.earliest()) is not None and due <= until:
-            keys.append(heapq.heappop(self._index_once())[2])
-            del self.due[keys[-1]]
-        return keys
+        """Give keys in the order of their times, and those of one time as they were set."""
+        taken: dict[Any, None] = {}
+        while len(taken) < count and (time := self.earliest()) is not None and time <= until:
+            keys, room = self._keys[time], count - len(taken)
+            first, keys[:room] = keys[:room], []
+            for key in first:
+                if (due := dict.get(self.due, key)) == time:
+                    taken[key] = None
+                elif due is not None:
+                    self._file(key, due)
+        remove_all(self.due, taken)
+        return list(taken)
 
-    def _index_once(self) -> list[tuple[float, int, Any]]:
-        return self._index() if self._heap is None else self._heap
+    def _file(self, key: Any, due: float) -> None:
+        assert self._heap is not None
+        if due not in self._keys:
+            self._keys[due] = []
+            heapq.heappush(self._heap, due)
+        self._keys[due].append(key)
 
-    def _index(self) -> list[tuple[float, int, Any]]:
-        self._order = itertools.count()
-        heap = sorted((due, next(self._order), key) for key, due in dict.items(self.due))
-        self._heap = heap
-        return heap
+    def _index(self) -> list[float]:
+        self._keys: dict[float, list[Any]] = {}
+        """For each time in the heap, the keys that were due then. Windows have many at one time."""
+        self._heap = []
+        for key, due in dict.items(self.due):
+            self._file(key, due)
+        return self._heap

@@ -23,8 +23,9 @@ from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode
 from anabranch.flows.runtime.turn_context import TurnContext
+from anabranch.flows.runtime.waiting import Pickles
 from anabranch.flows.runtime.watermarks import Times, times_in
-from anabranch.flows.shortcuts import COMBINED, Combiner, combines
+from anabranch.flows.shortcuts import COMBINED, Combiner, allows_shortcuts, combines
 from anabranch.flows.strategy import Strategy
 from anabranch.vats import verbs
 from anabranch.vats.containers.tracking import is_mutable
@@ -40,6 +41,16 @@ _UNKNOWN = Cost(seconds=1)
 _SMALLEST_PIECE = 1000
 _UNCOUNTED = 64
 """Output that is less than this part of the limit is not counted as in flight."""
+_PARCEL_BYTES = 128 * KB
+
+
+class _Parcel:
+    """Small batches for one worker, which share a message."""
+
+    def __init__(self, port: str | None, origin: Hashable) -> None:
+        self.port, self.origin = port, origin
+        self.pickles: list[bytes] = []
+        self.count = self.size = 0
 
 
 class Turn:
@@ -65,6 +76,7 @@ class Turn:
         self._ticks: Callable[[], float] = host.clock.ticks
         self._ends_at = self._ticks() + host.limits.turn_seconds
         self._bytes_written = 0
+        self._parcels: dict[tuple[str, int], _Parcel] = {}
         self._combiners: dict[tuple[str, Hashable], Combiner] = {}
 
     # Running hooks
@@ -107,7 +119,7 @@ class Turn:
         self._is_suspect |= first.is_suspect
         if not (must_split and self._put_off(node, hook, port, records, first=True)):
             self._run_batch(node, hook, port, records)
-        self.send_combined()
+        self.send_rest()
         times = verbs.when(verbs.gather([*self.promises[before:], self.times]), times_in)
         verbs.when(times, first.resolver.resolve, first.resolver.reject)
         self.origin, self.read, self.times, self._is_suspect = outer
@@ -186,8 +198,8 @@ class Turn:
         if index is not None and (place := self.read.locate(index)):
             error.add_note(f"  from: {place}")
 
-    def send_combined(self) -> None:
-        """Call it at the end of the turn."""
+    def send_rest(self) -> None:
+        """Send what was held back to be combined, or to share a message. Call it last."""
 
         def send(ctx: Context, combiner: Combiner) -> None:
             for port, records in zip(("in", COMBINED), combiner.finish(ctx), strict=True):
@@ -199,6 +211,8 @@ class Turn:
             name, self.origin = key = next(iter(self._combiners))
             self.run(node := self.supply.nodes[name], "in", send, self._combiners.pop(key))
         self.origin = origin
+        for address in list(self._parcels):
+            self._post_parcel(*address)
 
     # Putting batches off
 
@@ -313,12 +327,32 @@ class Turn:
                 if data is None:
                     self._refuse(ctx, node, port, piece[0])
                     continue
-                self.post(node.spec.name, worker.number, port, data, len(piece))
+                parcel = self._parcel(node, worker, port)
+                parcel.pickles.append(data)
+                parcel.count, parcel.size = parcel.count + len(piece), parcel.size + len(data)
+                is_full = parcel.count > _LARGEST_BATCH // 2 or parcel.size > _PARCEL_BYTES
+                if is_full or not allows_shortcuts(node.spec.strategy):
+                    self._post_parcel(node.spec.name, worker.number)
 
-    def post(self, node: str, worker: int, port: str | None, data: bytes, count: int) -> None:
+    def _parcel(self, node: DeployedNode, worker: Worker, port: str | None) -> _Parcel:
+        address = node.spec.name, worker.number
+        parcel = self._parcels.get(address)
+        if parcel is not None and (parcel.port, parcel.origin) != (port, self.origin):
+            self._post_parcel(*address)
+        if address not in self._parcels:
+            self._parcels[address] = _Parcel(port, self.origin)
+        return self._parcels[address]
+
+    def _post_parcel(self, node: str, worker: int) -> None:
+        parcel = self._parcels.pop((node, worker))
+        self.post(node, worker, parcel.port, tuple(parcel.pickles), parcel.origin, parcel.count)
+
+    def post(
+        self, node: str, worker: int, port: str | None, data: Pickles, origin: Hashable, count: int
+    ) -> None:
         """Send pickled records to a worker."""
         receiver = self.supply.nodes[node].workers[worker]
-        self.promises.append(receiver.process(port, data, self.origin))
+        self.promises.append(receiver.process(port, data, origin))
         self.worker.counters.add(node, "sent", count)
 
     def append(self, sink: str, data: bytes, count: int) -> None:

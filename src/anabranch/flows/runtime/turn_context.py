@@ -4,8 +4,6 @@ import functools
 import logging
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import compress, count, repeat
-from operator import gt
 from typing import Any, Protocol, TypeVar
 
 from anabranch.base.checks import require_seconds
@@ -49,13 +47,14 @@ class TurnLike(Protocol):
 
 
 class TurnContext(Context):
-    __slots__ = ("_node", "_only", "_pace", "_turn", "emitted")
+    __slots__ = ("_node", "_only", "_owner", "_pace", "_turn", "emitted")
 
     def __init__(
         self, turn: TurnLike, node: DeployedNode, port: str | None, pace: Pace | None
     ) -> None:
         spec = node.spec
         self.port, self._pace = port, pace
+        self._owner: WorkerState | None = None
         has_view = port in spec.inputs or port == COMBINED
         self.operation = spec.operation.on(port) if has_view else spec.operation
         self.deployment = node.deployment
@@ -69,6 +68,8 @@ class TurnContext(Context):
     def emit(self, record: Any, port: str | None = None) -> None:
         if port is None and self._only is not None:
             self._only.append(record)
+        elif (records := self.emitted.get(port)) is not None:  # type: ignore[arg-type]
+            records.append(record)
         else:
             self._output(port).append(record)
 
@@ -84,12 +85,12 @@ class TurnContext(Context):
 
     @property
     def watermark(self) -> float:
-        return self._own().watermark
+        return (self._owner or self._own()).watermark
 
     def wake_at(self, time: float, key: Any = NO_KEY, *, flush: bool = True) -> None:
-        worker, key = self._own(), self._timer_key(key)
-        if time < worker.deadlines.due.get(key, math.inf):
-            worker.deadlines.set(key, time)
+        worker = self._owner or self._own()
+        if time < math.inf:
+            worker.deadlines.set_if_earlier(self._timer_key(key) if key is NO_KEY else key, time)
         if flush and time > worker.last_deadline:
             worker.last_deadline = time
 
@@ -110,13 +111,17 @@ class TurnContext(Context):
             return []
         lateness = spec.operation.timing.lateness
         mark, late = (spec.name, turn.origin), list[int]()
-        newest, most = turn.worker.newest.get(mark, NEVER), max(times)
+        newest = turn.worker.newest.get(mark, NEVER)
         if spec.in_order and turn.origin is not None:
-            bound, top, seen = max(newest, most) - lateness, newest, 0
-            for n in compress(count(), map(gt, repeat(bound), times)) if min(times) < bound else ():
-                top, seen = max(top, *times[seen : n + 1]), n + 1
-                if times[n] < top - lateness and times[n] < plus(top, -lateness):
+            top = newest
+            for n, time in enumerate(times):
+                if time >= top:
+                    top = time
+                elif time < top - lateness and time < plus(top, -lateness):
                     late.append(n)
+            most = top if top > newest else max(times)
+        else:
+            most = max(times)
         if turn.lowest is not None:
             aside = set(late)
             in_time = [t for n, t in enumerate(times) if n not in aside] if aside else times
@@ -179,7 +184,7 @@ class TurnContext(Context):
 
     @property
     def last_deadline(self) -> float:
-        return self._own().last_deadline
+        return (self._owner or self._own()).last_deadline
 
     def send(self, worker: Worker, records: Sequence[Any], port: str | None = None) -> None:
         if not isinstance(worker, Worker) or worker.number not in self._node.workers:
@@ -215,7 +220,8 @@ class TurnContext(Context):
     def _own(self) -> WorkerState:
         if self._turn.worker.node != self._node.spec.name or not self._node.workers:
             raise UsageError("Timers need a strategy with workers, such as Keyed().")
-        return self._turn.worker
+        self._owner = self._turn.worker
+        return self._owner
 
     def _timer_key(self, key: Any) -> Any:
         if key is NO_KEY and (key := getattr(self, "key", NO_KEY)) is NO_KEY:

@@ -13,12 +13,21 @@ from anabranch.vats.core.names import unpack
 from anabranch.vats.scope import thread
 
 TimeOf = Callable[[Any], float]
+Pickles = tuple[bytes, ...]
+"""A batch as it is sent: one or more pickled lists of records."""
 _AT_ONCE = 2000
+
+
+def unpickled(data: Pickles) -> list[Any]:
+    records: list[Any] = []
+    for part in data:
+        records += unpack(part, thread.scope)
+    return records
 
 
 class WaitingBatches:
     def __init__(self) -> None:
-        self._data: Dict[int, bytes] = Dict()
+        self._data: Dict[int, Pickles] = Dict()
         self._taken: Dict[int, int] = Dict()
         self._count = 0
         self._left: dict[int, list[Any]] | None = None
@@ -30,7 +39,7 @@ class WaitingBatches:
     def __bool__(self) -> bool:
         return bool(self._data)
 
-    def add(self, records: list[Any], data: bytes, time_of: TimeOf) -> None:
+    def add(self, records: list[Any], data: Pickles, time_of: TimeOf) -> None:
         """`records` are those in `data`, sorted by time."""
         left = self._loaded(time_of)
         self._count += 1
@@ -63,7 +72,7 @@ class WaitingBatches:
     def _loaded(self, time_of: TimeOf) -> dict[int, list[Any]]:
         if self._left is None:
             self._left = {
-                number: sorted(unpack(data, thread.scope), key=time_of)[self._taken.get(number) :]
+                number: sorted(unpickled(data), key=time_of)[self._taken.get(number) :]
                 for number, data in sorted(dict.items(self._data))
             }
         return self._left

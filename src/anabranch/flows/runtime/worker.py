@@ -15,14 +15,14 @@ from anabranch.flows.runtime.blame import show
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode, supply_name
 from anabranch.flows.runtime.turn import Turn
-from anabranch.flows.runtime.waiting import WaitingBatches
+from anabranch.flows.runtime.waiting import Pickles, WaitingBatches, unpickled
 from anabranch.flows.runtime.watermarks import times_in
 from anabranch.flows.shortcuts import COMBINED, IN_TIME_ORDER, TimeOrdered, allows_shortcuts
 from anabranch.flows.status.counters import NodeCounts
 from anabranch.flows.timing import NEVER
 from anabranch.vats import verbs
 from anabranch.vats.containers.tracking import as_key
-from anabranch.vats.core.names import NotSupplied, unpack
+from anabranch.vats.core.names import NotSupplied
 from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, expected
 from anabranch.vats.references import Promise
 from anabranch.vats.scope import thread
@@ -53,14 +53,16 @@ class WorkerVat(WorkerState):
         super().__setstate__(state)
         self._supply()  # without the code, sleep now rather than fail in a turn
 
-    def process(self, port: str, data: bytes | list[Any], origin: Hashable) -> Promise[Any] | None:
+    def process(
+        self, port: str, data: Pickles | list[Any], origin: Hashable
+    ) -> Promise[Any] | None:
         """Take pickled records. Store format 1 sent a list."""
-        records = unpack(data, thread.scope) if isinstance(data, bytes) else data
+        records = unpickled(data) if isinstance(data, tuple) else data
         self.counters.add(self.node, "processed", len(records))
         self.counters.add(self.node, "load", len(records))
         if (node := self._supply().nodes.get(self.node)) is None:
             self.counters.add(self.node, "dropped", len(records))
-        elif isinstance(data, bytes) and port == "in" and _is_time_ordered(node):
+        elif isinstance(data, tuple) and port == "in" and _is_time_ordered(node):
             return self._keep(node.spec.operation, records, data, origin)
         return self._take("process", port, records, origin)
 
@@ -178,14 +180,14 @@ class WorkerVat(WorkerState):
     # Event time
 
     def _keep(
-        self, operation: TimeOrdered, records: list[Any], data: bytes, origin: Hashable
+        self, operation: TimeOrdered, records: list[Any], data: Pickles, origin: Hashable
     ) -> Promise[Any] | None:
         """Keep a batch until the watermark reaches it. Late records go to the operation now."""
         time_of, done = operation.time_of, []
         records.sort(key=time_of)
         if late := bisect_left(records, self.watermark, key=time_of):
             done.append(self._take("process", "in", records[:late], origin))
-            data = thread.scope.dumps(records := records[late:])
+            data = (thread.scope.dumps(records := records[late:]),)
         if records:
             self._waiting = WaitingBatches() if self._waiting is None else self._waiting
             self._waiting.add(records, data, time_of)
@@ -272,7 +274,7 @@ class WorkerVat(WorkerState):
         turn = Turn(self, self._supply())
         try:
             work(turn)
-            turn.send_combined()
+            turn.send_rest()
         except PASS_THROUGH:
             raise
         except BaseException as error:

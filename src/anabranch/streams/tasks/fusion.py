@@ -135,6 +135,10 @@ class Loop:
             self._outlet.end_partition()
         self._code.check_awaited()
 
+    def let_go(self) -> None:
+        """Forget the last batch. Records are freed faster while they are still in the cache."""
+        self._batch, self._rest = SourceBatch([]), iter(())
+
     def position(self) -> tuple[SourceBatch, int]:
         """Give the input record that is passing through."""
         return self._batch, len(self._batch.records) - length_hint(self._rest) - 1

@@ -1,7 +1,7 @@
 """A dict that saves only the entries that changed."""
 
 import operator
-from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
+from collections.abc import Callable, Collection, ItemsView, Iterator, Sequence, ValuesView
 from itertools import chain, repeat
 from typing import Any, Self, TypeVar
 
@@ -158,6 +158,16 @@ class Dict(Container, dict[K, V]):
 
     def _as_change(self, columns: tuple[Sequence[Any], ...]) -> Any:
         return False, [], *columns
+
+
+def remove_all(entries: Dict[K, Any], keys: Collection[K]) -> None:
+    """For a hot loop: delete these keys, which are there, and are as `as_key` gives them."""
+    if keys:
+        log = entries._log or entries._open_log()  # noqa: SLF001
+        for key in keys:
+            dict.__delitem__(entries, key)
+            log.touched.pop(key, None)
+        log.removed.update(keys)
 
 
 class _DictValues(ValuesView[V]):

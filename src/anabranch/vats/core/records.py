@@ -18,7 +18,7 @@ class Limits:
 
     group_seconds: float = 0.01
     group_turns: int = 20_000
-    turn_seconds: float = 0.05
+    turn_seconds: float = 0.1
     """After this long, a job's worker leaves the rest of a batch for a later turn."""
     slice_records: int = 10**9
     """A step's output is passed on after this many records of its input, if not before."""

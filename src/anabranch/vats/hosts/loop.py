@@ -5,6 +5,7 @@ It takes input and sends heartbeats only between groups of turns, so a stuck tur
 
 import gc
 import importlib
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -60,6 +61,8 @@ def prepare_process(start: HostStart, request_code: Callable[[RequestedName], Pi
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
+    # An effect waits this long for a busy turn after each of its system calls. The default is 5 ms.
+    sys.setswitchinterval(0.0005)
     gc.set_threshold(100_000, 20, 20)  # state is large and long-lived, and messages make no cycles
 
 
