@@ -1,5 +1,6 @@
 """A live job stays within bounds of time and bytes, names what it cannot take, and rests."""
 
+import itertools
 import json
 import logging
 import os
@@ -15,7 +16,7 @@ import anabranch as ab
 from anabranch import collectors as c
 from anabranch import engines, sinks, sources
 from anabranch import operations as ops
-from anabranch.testing import Collected, Simulator
+from anabranch.testing import Collected, Crash, Simulator
 
 MARKER = object()
 
@@ -208,3 +209,57 @@ def test_idle_windows_by_the_clock_close_on_time_in_the_simulator():
         assert out.records == []
         sim.advance(2)
         assert len(out.records) == 1
+
+
+# Batches that were put off, and edits
+
+
+def slow_until_it_fails(number):
+    time.sleep(0.002 * (number > 2000))
+    return 1 // (number != 2300) * number
+
+
+def total_of(stream):
+    return stream.stateful_map(bool, lambda n, r: (n + r, n + r), initial=int, name="total")
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [
+        lambda x: total_of(x.stateful_map(bool, keep, initial=int, name="first")),
+        lambda x: total_of(x.map(abs).stateful_map(bool, keep, initial=int, name="first").map(abs)),
+    ],
+    ids=["the step is removed", "another takes its node's name"],
+)
+def test_records_that_were_put_off_go_on_through_edited_steps(edited, tmp_path):
+    numbers = ab.stream(range(1, 2600), partitions=1).with_engine(engines.Live(tmp_path, hosts=0))
+    first = numbers.stateful_map(bool, keep, initial=int, name="first")
+    with pytest.raises(ZeroDivisionError):
+        total_of(first.map(slow_until_it_fails)).write(sinks.jsonl(out := tmp_path / "out.jsonl"))
+    edited(numbers).write(sinks.jsonl(out))
+    assert written(out) == list(itertools.accumulate(range(1, 2600)))
+
+
+def keep(state, record):
+    return state, record
+
+
+crashes = []
+
+
+def crashes_twice(number):
+    if number == 33 and len(crashes) < 2:
+        crashes.append(number)
+        raise Crash
+    return number
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("has_time", [False, True])
+def test_a_batch_that_runs_record_by_record_after_crashes_keeps_its_order(seed, has_time):
+    crashes.clear()
+    with Simulator(seed, check_aliases=False) as sim:
+        numbers = on(sim, ab.stream(range(1, 60), partitions=1))
+        numbers = numbers.with_time(same) if has_time else numbers
+        total_of(numbers.map(crashes_twice)).start(out := Collected()).wait()
+    assert (len(crashes), out.records) == (2, list(itertools.accumulate(range(1, 60))))

@@ -24,6 +24,7 @@ from anabranch.flows.job import Job, job_vat_name, wait_for
 from anabranch.flows.layout import Layout, NewWorker
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.plan import NodePlan
+from anabranch.flows.runtime.backlog import addresses
 from anabranch.flows.runtime.controller import JobController, StoredJob
 from anabranch.flows.runtime.supply import (
     DeployedNode,
@@ -199,12 +200,13 @@ def _supply(
     tracks: Tracks,
 ) -> None:
     nodes, codes = {}, dict[CodeName, Any]()
+    ways = addresses(plan)
     has_free_host = _busy_readers(plan, stored.layouts) < len(cluster.hosts())
     for name, spec in plan.items():
         layout = stored.layouts[name]
         workers = {worker.number: stored.refs[worker.number] for worker in layout.workers}
         deployment, generation = pickle.loads(layout.deployment), min(workers, default=-1)
-        nodes[name] = DeployedNode(spec, deployment, layout.count, workers, generation)
+        nodes[name] = DeployedNode(spec, deployment, layout.count, workers, generation, ways[name])
         for index, reader in enumerate(layout.readers):
             assert spec.source is not None
             own = [item for item in tracks[name].items() if layout.tracks[item[0]] == index]

@@ -176,7 +176,7 @@ class _HelperTurn(Turn):
     def hand_over(self, sink: str, sender: Sender, records: list[Any]) -> None:
         raise _CannotHelpError
 
-    def count_in_flight(self, node: str, size: int, promises: list[Promise[Any]]) -> None:
+    def count_in_flight(self, address: str, size: int, promises: list[Promise[Any]]) -> None:
         """The reader does that."""
 
     def _put_off(

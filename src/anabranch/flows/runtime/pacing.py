@@ -29,7 +29,8 @@ class Pace:
         self._ticks = ticks
         # A step that has just become slower may have begun to make large records.
         self._longest_stride = 0.0005 + 4 * usual.seconds * _LONGEST_STRIDE
-        self._most = min(limits.slice_records, limits.step_bytes / 4 / (usual.bytes or 1))
+        fitting = limits.step_bytes / 4 / (usual.bytes or 1)
+        self._most = min(max(limits.slice_records, count // 2), fitting)
         self.taken, self.seconds = count, 0.0
         """How many of the records the hook has had, and in what time."""
 

@@ -43,13 +43,14 @@ class WorkerState(HasOldFields):
 
     def _add_fields_of_format_2(self) -> None:
         self.backlogs: dict[str, Backlog] = {}
+        """By their addresses."""
         self.ceilings: dict[str, tuple[int, float]] = {}
         """For each node that it combines records for: a deployment's number, and a watermark that
         the node will not pass without asking this worker."""
 
-    def is_blocked(self, node: str) -> bool:
-        """Must the node's next batch wait?"""
-        backlog = self.backlogs.get(node)
+    def is_blocked(self, address: str) -> bool:
+        """Must the next batch for this address wait?"""
+        backlog = self.backlogs.get(address)
         most = thread.scope.host.limits.step_bytes
         return backlog is not None and (len(backlog.batches) > 0 or backlog.bytes_in_flight > most)
 
@@ -65,13 +66,13 @@ class WorkerState(HasOldFields):
     def memos(self) -> dict[str, Any]:
         return {sink: box.memo for sink, box in self._outboxes.items() if box.memo is not None}
 
-    def call_backlog(self, node: str) -> None:
-        """Have a later turn go on with the node's backlog, if it can."""
+    def call_backlog(self, address: str) -> None:
+        """Have a later turn go on with a backlog, if it can."""
         raise NotImplementedError
 
-    def bytes_landed(self, node: str, size: int, answer: object) -> None:
-        self.backlogs[node].bytes_in_flight -= size
-        self.call_backlog(node)
+    def bytes_landed(self, address: str, size: int, answer: object) -> None:
+        self.backlogs[address].bytes_in_flight -= size
+        self.call_backlog(address)
 
     def divert(self, sink: str, entry: dict[str, Any]) -> Promise[Any] | None:
         """Pass on a record that a sink refused after its turn."""

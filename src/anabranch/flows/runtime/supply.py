@@ -21,6 +21,8 @@ class DeployedNode:
     workers: dict[int, Ref[Any]]
     generation: int
     """Changes when the node gets new workers, so that senders forget how they routed to it."""
+    addresses: dict[str, str]
+    """For each input: where its batches wait. See `backlog.py`."""
     costs: dict[str, Cost] = field(default_factory=dict)
     """In a host: what each hook has cost lately."""
 
@@ -32,6 +34,15 @@ class JobCode(NamedTuple):
     next_worker: int
     controller: Ref[Any]
     classes: list[LocalClass]
+
+    def at(self, address: str) -> tuple[DeployedNode, str | None] | None:
+        """Give the node and the input that have this address. A worker's own is its node's name."""
+        if address in self.nodes:
+            return self.nodes[address], None
+        inputs = (
+            (node, *entry) for node in self.nodes.values() for entry in node.addresses.items()
+        )
+        return next(((node, port) for node, port, own in inputs if own == address), None)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -85,7 +86,7 @@ class Turn:
         spec = node.spec
         self.worker.counters.enter(spec, port, records)
         can_combine = combines(spec.operation, spec.strategy) and not self._is_suspect
-        if not can_combine or self.worker.is_blocked(spec.name):
+        if not can_combine or self.worker.is_blocked(self._address(node, port)):
             self.take(node, "deliver", port, records)
             return
         if (spec.name, self.origin) not in self._combiners:
@@ -99,22 +100,22 @@ class Turn:
 
         `on_timer` and `on_watermark` go first, since a record could change what is due.
         """
-        has_keys = hook not in ("deliver", "process")
-        must_wait = not has_keys and self.worker.is_blocked(node.spec.name)
+        has_keys, address = hook not in ("deliver", "process"), self._address(node, port)
+        must_wait = not has_keys and self.worker.is_blocked(address)
         if must_wait or (self._is_suspect and records and node.spec.runs_user_code):
             if self._put_off(node, hook, port, records, first=has_keys):
                 return
             self._ends_at = math.inf
-            while not has_keys and self._has_backlog(node):
-                self.go_on(node)
+            while not has_keys and self._has_backlog(address):
+                self.go_on(address, node, None)
         self._run_batch(node, hook, port, records)
 
-    def go_on(self, node: DeployedNode) -> None:
-        """Run the first batch of the node's backlog."""
-        first = self.worker.backlogs[node.spec.name].batches.pop(0)
+    def go_on(self, address: str, node: DeployedNode, input: str | None) -> None:
+        """Run the first batch of a backlog, which is now that of this node and input."""
+        first = self.worker.backlogs[address].batches.pop(0)
         outer, before = (self.origin, self.read, self.times, self._is_suspect), len(self.promises)
         self.origin, self.read, self.times = first.origin, first.batch(), {}
-        hook, port, records = first.hook, first.port, self.read.records
+        hook, port, records = first.hook, input or first.port, self.read.records
         must_split = self._is_suspect and not first.is_suspect
         self._is_suspect |= first.is_suspect
         if not (must_split and self._put_off(node, hook, port, records, first=True)):
@@ -149,7 +150,7 @@ class Turn:
             raise
         size = self._bytes_sent() - size
         if pace or node.spec.source:
-            self.count_in_flight(node.spec.name, size, self.promises[promises:])
+            self.count_in_flight(self._address(node, port), size, self.promises[promises:])
         return result
 
     def done(self) -> Promise[Any] | None:
@@ -180,9 +181,11 @@ class Turn:
             node.costs[hook] = Cost(pace.seconds / pace.taken, size / pace.taken)
             if (start := start + pace.taken) >= len(records):
                 break
-            piece = records[start : start + max(_SMALLEST_PIECE, 2 * pace.taken)]
+            piece = records[start : start + pace.taken * max(2, _SMALLEST_PIECE // pace.taken)]
             self.read = sliced(read, start, len(records))
-            is_full = self._ticks() >= self._ends_at or self._has_too_much(node)
+            is_full = self._ticks() >= self._ends_at or self._has_too_much(
+                self._address(node, port)
+            )
             if is_full and self._ends_at < math.inf:
                 if self._put_off(node, hook, port, records[start:], first=True):
                     break
@@ -221,7 +224,8 @@ class Turn:
     ) -> bool:
         """Give False if the records cannot be stored, and so must run in this turn."""
         size = 1 if self._is_suspect else _LARGEST_BATCH
-        is_read = bool(records and self.read.records) and records[0] is self.read.records[0]
+        read = self.read.records
+        is_read = len(records) == len(read) and all(map(operator.is_, records, read))
         batch = as_data(self.read)._replace(records=records) if is_read else SourceBatch(records)
         pieces = []
         for start in range(0, len(records) or 1, size):
@@ -238,37 +242,41 @@ class Turn:
             self.promises.append(promise)
             places = thread.scope.dumps(locate)
             added.append(PutOff(hook, port, self.origin, data, places, resolver, self._is_suspect))
-        batches = self._backlog(node.spec.name).batches
+        batches = self._backlog(address := self._address(node, port)).batches
         if first:
             batches[:0] = added
         else:
             batches.extend(added)
         self._bytes_written += sum(len(data) for data, _ in pieces)
-        self.worker.call_backlog(node.spec.name)
+        self.worker.call_backlog(address)
         return True
 
-    def _backlog(self, node: str) -> Backlog:
-        if node not in self.worker.backlogs:
-            self.worker.backlogs[node] = Backlog()
-        return self.worker.backlogs[node]
+    def _address(self, node: DeployedNode, port: str | None) -> str:
+        if node.spec.name == self.worker.node:
+            return self.worker.node
+        return node.addresses.get(port or "") or next(iter(node.addresses.values()))
 
-    def _has_backlog(self, node: DeployedNode) -> bool:
-        backlog = self.worker.backlogs.get(node.spec.name)
+    def _backlog(self, address: str) -> Backlog:
+        if address not in self.worker.backlogs:
+            self.worker.backlogs[address] = Backlog()
+        return self.worker.backlogs[address]
+
+    def _has_backlog(self, address: str) -> bool:
+        backlog = self.worker.backlogs.get(address)
         return backlog is not None and len(backlog.batches) > 0
 
-    def _has_too_much(self, node: DeployedNode) -> bool:
-        backlog = self.worker.backlogs.get(node.spec.name)
+    def _has_too_much(self, address: str) -> bool:
+        backlog = self.worker.backlogs.get(address)
         return backlog is not None and backlog.bytes_in_flight > self._limits.step_bytes
 
     def _bytes_sent(self) -> int:
         return int(thread.scope.bytes_sent) + self._bytes_written
 
-    def count_in_flight(self, node: str, size: int, promises: list[Promise[Any]]) -> None:
-        if size <= self._limits.step_bytes // _UNCOUNTED:
-            return
-        self._backlog(node).bytes_in_flight += size
-        landed = functools.partial(self.worker.bytes_landed, node, size)
-        verbs.when(verbs.gather(promises), landed, landed)
+    def count_in_flight(self, address: str, size: int, promises: list[Promise[Any]]) -> None:
+        if size > self._limits.step_bytes // _UNCOUNTED:
+            self._backlog(address).bytes_in_flight += size
+            landed = functools.partial(self.worker.bytes_landed, address, size)
+            verbs.when(verbs.gather(promises), landed, landed)
 
     # Passing records on
 

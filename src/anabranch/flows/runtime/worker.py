@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from anabranch.base.errors import UsageError
 from anabranch.flows.callbacks import has, is_paced
 from anabranch.flows.context import Worker
 from anabranch.flows.operation import DROP
@@ -66,24 +67,30 @@ class WorkerVat(WorkerState):
             return self._keep(node.spec.operation, records, data, origin)
         return self._take("process", port, records, origin)
 
-    def go_on(self, name: str) -> None:
-        """Run the first batch of a node's backlog."""
-        backlog = self.backlogs[name]
+    def go_on(self, address: str) -> None:
+        """Run the first batch of a backlog."""
+        backlog, supply = self.backlogs[address], self._supply()
         backlog.is_called = False
-        if name not in self._supply().nodes:
+        if self.node not in supply.nodes:
             self.counters.add(self.node, "dropped", self._drop(backlog))
         elif len(backlog.batches):  # a turn may have had to run them all
-            self._run_turn(lambda turn: turn.go_on(turn.supply.nodes[name]))
-        self.call_backlog(name)
+            if (found := supply.at(address)) is None:
+                raise Undo(f"the job {self.job!r} was changed") from UsageError(
+                    f"Records are waiting between the steps after {self.node!r}, and those steps "
+                    "have been rearranged.\nDeploy them as they were, with their functions mended "
+                    "if need be. Stop the job cleanly, and then rearrange them."
+                )
+            self._run_turn(lambda turn: turn.go_on(address, *found))
+        self.call_backlog(address)
         self._schedule_timer()
 
-    def call_backlog(self, node: str) -> None:
-        backlog = self.backlogs[node]
+    def call_backlog(self, address: str) -> None:
+        backlog = self.backlogs[address]
         if backlog.is_called or backlog.bytes_in_flight > thread.scope.host.limits.step_bytes:
             return
         if len(backlog.batches):
             backlog.is_called = True
-            verbs.export(self).go_on(node)
+            verbs.export(self).go_on(address)
         else:
             self._unblocked()
 
@@ -288,7 +295,7 @@ class WorkerVat(WorkerState):
     def _describe_call(self, method: str, arguments: bytes) -> str:
         """For the error of a call that its host keeps dying in."""
         name = thread.scope.loads(arguments)[0][0] if method == "go_on" else self.node
-        spec = node.spec if (node := self._supply().nodes.get(name)) else None
+        spec = found[0].spec if (found := self._supply().at(name)) else None
         lines = [
             f"The {spec or name} was given up: its host died, or did not answer within "
             "turn_timeout, each time. Look for an endless loop, a call that hangs, an exit, a "

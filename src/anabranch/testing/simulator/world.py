@@ -56,7 +56,7 @@ class World:
             turn_seconds=pick((0, 1)),
             slice_records=pick((3, 100, 10**9)),
             shared_seconds=pick((0, 0, 1)),
-            step_bytes=pick((2 * KB, 1000 * KB)),
+            step_bytes=pick((8 * KB, 1000 * KB, 1000 * KB)),
         )
 
     def strikes(self, fault: str) -> bool:

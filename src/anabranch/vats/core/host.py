@@ -273,7 +273,7 @@ class Host:
         try:
             if (blame := self._crashes.clear_current()) >= BLAME_LIMIT:
                 raise loaded.poison_error(message, loading=loading)
-            self._context.is_suspect = blame > 0
+            self._context.is_suspect = blame >= OWN_DEATH
             if loading:
                 loaded.wake(message[1])
             else:

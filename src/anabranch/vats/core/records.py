@@ -21,7 +21,7 @@ class Limits:
     turn_seconds: float = 0.1
     """After this long, a job's worker leaves the rest of a batch for a later turn."""
     slice_records: int = 10**9
-    """A step's output is passed on after this many records of its input, if not before."""
+    """A batch of more than this many records is cut, however quick it is."""
     shared_seconds: float = 0.002
     """A reader gives text to a helper only if its steps would take this long."""
     step_bytes: int = 16 * MB
