@@ -31,8 +31,13 @@ class Pace:
         self._longest_stride = 0.0005 + 4 * usual.seconds * _LONGEST_STRIDE
         fitting = limits.step_bytes / 4 / (usual.bytes or 1)
         self._most = min(max(limits.slice_records, count // 2), fitting)
-        self.taken, self.seconds = count, 0.0
-        """How many of the records the hook has had, and in what time."""
+        self.taken = count
+        """How many of the records the hook has had."""
+        self._seconds, self._growing = 0.0, count
+
+    def cost(self, size: int) -> Cost:
+        """`size` is that of the output. If the last records were slow, it is put down to them."""
+        return Cost(self._seconds / self.taken, size / self._growing)
 
     def over(self, items: Iterable[T], unit: int) -> Iterator[T]:
         return chain.from_iterable(self._strides(iter(items), unit))
@@ -44,8 +49,10 @@ class Pace:
         while True:
             yield islice(items, stride)
             given, now = given + stride, ticks()
-            if given >= count or given >= most or now > until or now - before > longest:
-                self.taken, self.seconds = min(given, count), now - start
+            has_slowed = now - before > longest
+            if has_slowed or given >= count or given >= most or now > until:
+                self.taken, self._seconds = min(given, count), now - start
+                self._growing = stride if has_slowed else self.taken
                 return
             before = now
             if stride < _LONGEST_STRIDE:

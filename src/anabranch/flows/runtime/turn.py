@@ -177,8 +177,7 @@ class Turn:
                 worker.state = worker.state if state is None else state
             if pace is None or not records:
                 break
-            size = self._bytes_sent() - size
-            node.costs[hook] = Cost(pace.seconds / pace.taken, size / pace.taken)
+            node.costs[hook] = pace.cost(self._bytes_sent() - size)
             if (start := start + pace.taken) >= len(records):
                 break
             piece = records[start : start + pace.taken * max(2, _SMALLEST_PIECE // pace.taken)]
