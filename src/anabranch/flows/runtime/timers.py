@@ -42,29 +42,31 @@ class KeyTimers:
     def earliest(self) -> float | None:
         heap = self._index() if self._heap is None else self._heap
         while heap:
-            keys = self._keys[heap[0]]
-            while keys and (due := dict.get(self.due, keys[-1])) != heap[0]:
-                key = keys.pop()
-                if due is not None:
-                    self._file(key, due)
+            keys = self._keys[time := heap[0]]
+            while keys and not self._is_due_at(keys[-1], time):
+                keys.pop()
             if keys:
-                return heap[0]
+                return time
             del self._keys[heapq.heappop(heap)]
         return None
 
     def take(self, until: float, count: int) -> list[Any]:
         """Give keys in the order of their times, and those of one time as they were set."""
-        taken: dict[Any, None] = {}
+        taken: list[Any] = []
         while len(taken) < count and (time := self.earliest()) is not None and time <= until:
             keys, room = self._keys[time], count - len(taken)
-            first, keys[:room] = keys[:room], []
-            for key in first:
-                if (due := dict.get(self.due, key)) == time:
-                    taken[key] = None
-                elif due is not None:
-                    self._file(key, due)
-        remove_all(self.due, taken)
-        return list(taken)
+            first = dict.fromkeys([key for key in keys[:room] if self._is_due_at(key, time)])
+            del keys[:room]
+            remove_all(self.due, first)
+            taken += first
+        return taken
+
+    def _is_due_at(self, key: Any, time: float) -> bool:
+        """If its timer has been put off, move it now."""
+        due = dict.get(self.due, key)
+        if due is not None and due > time:
+            self._file(key, due)
+        return due == time
 
     def _file(self, key: Any, due: float) -> None:
         assert self._heap is not None
