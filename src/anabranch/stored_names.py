@@ -344,6 +344,7 @@ _OLD_FIELDS: dict[str, dict[str, str | None]] = {
     "ReaderVat": {"_flights": "_turns_started", "_landings": "_turns_done"},
     "Outbox": {"_memo": "memo", "_tally": "_counters", "_worker": None},
     "Throttle": {"flying": "in_flight"},
+    "KeyTimers": {"_order": None},
     "ServiceController": {"_door": "_entry", "_keepers": "_workers"},
     "ServiceEntry": {"_steward": "_controller"},
     "ProgramWorker": {"_idlers": "_idle_waiters"},

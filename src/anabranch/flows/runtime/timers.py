@@ -4,12 +4,13 @@ import heapq
 from typing import Any
 
 from anabranch.base.keys import PLAIN
+from anabranch.base.stored import HasOldFields
 from anabranch.vats.containers import Dict
 from anabranch.vats.containers.dicts import remove_all
 from anabranch.vats.containers.tracking import as_key
 
 
-class KeyTimers:
+class KeyTimers(HasOldFields):
     def __init__(self) -> None:
         self.due: Dict[Any, float] = Dict()
         self._index()
@@ -18,7 +19,7 @@ class KeyTimers:
         return {"due": self.due}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.due = state["due"]
+        super().__setstate__(state)
         self._heap: list[float] | None = None  # the entries are loaded later
 
     def set(self, key: Any, due: float) -> None:
