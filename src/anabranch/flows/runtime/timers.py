@@ -11,6 +11,9 @@ from anabranch.vats.containers.tracking import as_key
 
 
 class KeyTimers(HasOldFields):
+    _keys: dict[float, list[Any]] = None  # type: ignore[assignment]
+    """For each time in the heap, the keys that were due then. Windows have many at one time."""
+
     def __init__(self) -> None:
         self.due: Dict[Any, float] = Dict()
         self._index()
@@ -77,9 +80,7 @@ class KeyTimers(HasOldFields):
         self._keys[due].append(key)
 
     def _index(self) -> list[float]:
-        self._keys: dict[float, list[Any]] = {}
-        """For each time in the heap, the keys that were due then. Windows have many at one time."""
-        self._heap = []
+        self._keys, self._heap = {}, []
         for key, due in dict.items(self.due):
             self._file(key, due)
         return self._heap
