@@ -40,8 +40,13 @@ class Map(_OfFunction):
     @paces
     def apply(self, batch: list[Any], ctx: Context) -> None:
         function, results = self.function, []
-        for record in ctx.pace(batch):
-            results.append(function(record))
+        try:
+            for record in ctx.pace(batch):
+                results.append(function(record))
+        except StopIteration as error:
+            raise RuntimeError(
+                f"The function raised StopIteration, for {record!r:.200}."
+            ) from error
         if results and isinstance(results[0], UNAWAITED):
             raise unawaited_error(results[0])
         ctx.emit_all(results)

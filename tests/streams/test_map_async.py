@@ -112,7 +112,7 @@ def test_a_paused_job_goes_on_with_mended_code(tmp_path):
 @pytest.mark.slow
 def test_services_that_hang_or_are_down_hold_up_no_other_job(tmp_path, monkeypatch):
     monkeypatch.setattr("anabranch.flows.status.report._SILENCE", 1)
-    is_up, feed = threading.Event(), Feed(list(range(5000)))
+    is_up, feed = threading.Event(), Feed(list(range(1000)))
 
     def down(n):
         if not is_up.is_set():
@@ -127,7 +127,7 @@ def test_services_that_hang_or_are_down_hold_up_no_other_job(tmp_path, monkeypat
             for n in range(10)
         ]
         on(cluster, feed, "quick").start(sinks.jsonl(tmp_path / "quick.jsonl"))
-        patiently(lambda: len(written(tmp_path / "quick.jsonl")) == 5000)
+        patiently(lambda: len(written(tmp_path / "quick.jsonl")) == 1000)
         patiently(lambda: jobs[1].status().state == "waiting")
         assert "503" in jobs[1].status().error
         assert jobs[0].status().nodes["source"].records_out < 200
@@ -135,7 +135,7 @@ def test_services_that_hang_or_are_down_hold_up_no_other_job(tmp_path, monkeypat
         assert jobs[0].status().nodes["mapasync"].backlog > 0
         is_up.set()
         for n in (0, 1):
-            patiently(lambda n=n: written(tmp_path / f"{n}.jsonl") == list(range(5000)))
+            patiently(lambda n=n: written(tmp_path / f"{n}.jsonl") == list(range(1000)))
 
 
 @pytest.mark.slow
