@@ -46,8 +46,8 @@ def fetch(
                     return None
                 follower = open_follower(reading.source, reading.share, positions)
             on_error.callback(follower.close)
-            follower.committed()
             for _ in _polls(job, reader, turn, quiet.seconds if quiet else 0):
+                follower.committed()
                 polled = follower.poll(count, reading.patience)
                 if not quiet or not is_quiet(polled) or polled.trouble != quiet.trouble:
                     break

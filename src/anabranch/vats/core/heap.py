@@ -73,6 +73,9 @@ class Heap:
             self._pins[number] = self._pins.get(number, 0) + 1
         return number
 
+    def has_pinned(self, numbers: Iterable[int]) -> bool:
+        return all(map(self._pins.__contains__, numbers))
+
     def unpin(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._pins[number] -= 1

@@ -217,6 +217,9 @@ class Vat(Scope):
     def _on_callback(
         self, asker: int, promise: int, callbacks: bytes, pins: list[int], outcome: Outcome | None
     ) -> None:
+        if not self.heap.has_pinned(pins):
+            # Only a host that has been replaced can load a vat that is newer than its message.
+            raise Undo("another host has run the same callback")
         args: tuple[Any, ...] = ()
         try:
             on_value, on_error = unpack(callbacks, self)
