@@ -263,3 +263,22 @@ def test_a_batch_that_runs_record_by_record_after_crashes_keeps_its_order(seed, 
         numbers = numbers.with_time(same) if has_time else numbers
         total_of(numbers.map(crashes_twice)).start(out := Collected()).wait()
     assert (len(crashes), out.records) == (2, list(itertools.accumulate(range(1, 60))))
+
+
+class SlowToResume(ab.Source):
+    def partitions(self):
+        return [0]
+
+    def read(self, partition):
+        for number in range(300):
+            time.sleep(0.002)
+            yield number
+
+
+@pytest.mark.slow
+def test_a_record_that_kills_its_host_is_found_though_each_restart_must_find_its_place(tmp_path):
+    numbers = ab.read(SlowToResume()).with_engine(engines.Live(tmp_path, hosts=1))
+    with numbers.map(lambda n: exits_at_13(n - 250)).start() as job:
+        with pytest.raises(ab.PoisonError, match="record: 263"):
+            job.wait(timeout=120)
+        assert job.cluster.hosts()[0].restarts < 12

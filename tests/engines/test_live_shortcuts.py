@@ -5,6 +5,7 @@ import math
 import os
 import random
 from collections import defaultdict
+from decimal import Decimal
 from operator import add, itemgetter
 
 import pytest
@@ -233,3 +234,20 @@ def test_a_bad_line_in_a_shared_file_is_named_and_can_be_mended(tmp_path):
     path.write_text("".join(lines))
     stream.write(sinks.jsonl(out))
     assert written(out) == list(range(40_000))
+
+
+def test_a_value_that_does_not_fit_its_neighbouring_pane_is_named():
+    records = [["a", 1, 1]] * 50 + [["a", 6, "n/a"]] + [["a", 7, 2]] * 50
+    stream = ab.stream(records, partitions=1).with_engine(engines.Live(hosts=0))
+    with pytest.raises(TypeError) as caught:
+        in_windows(stream, 10, 5, c.max(VALUE)).to_list()
+    assert "record: ['a', 6, 'n/a']" in "\n".join(caught.value.__notes__)
+
+
+def test_panes_that_do_not_combine_at_the_close_are_diverted(tmp_path):
+    records = [["a", 1, 0.5], ["a", 6, 1], ["a", 7, Decimal(1)]]
+    stream = ab.stream(records, partitions=1).with_engine(engines.Live(hosts=0)).with_time(TIME)
+    windows = stream.window(ab.sliding(10, 5), on_error=ab.divert(sinks.jsonl(tmp_path / "bad")))
+    found = windows.group_by(KEY, c.sum(VALUE)).map(lambda r: (r[0][0].start, r[1])).to_list()
+    assert found == [(-5, 0.5), (5, 2)]
+    assert [entry["record"]["key"] for entry in written(tmp_path / "bad")] == ["a"]

@@ -42,9 +42,18 @@ class PaneLogic:
         if is_there:
             states[index] = collector.combine(states[index], state)
         else:
+            self._check_fits(panes, index, since, state)
             starts.insert(index, since)
             states.insert(index, state)
         return True
+
+    def _check_fits(self, panes: Panes, index: int, since: float, state: Any) -> None:
+        """Raise now, while the record is known, what combining it with its neighbours would."""
+        spans = self._placing.around(since, panes[2])[3]
+        if index and panes[0][index - 1] >= spans[0][1]:
+            self._combined([panes[1][index - 1], state])
+        if index < len(panes[0]) and panes[0][index] < spans[-1][0]:
+            self._combined([state, panes[1][index]])
 
     def next_window(self, panes: Panes) -> Span:
         return self._next(panes[0][0], panes[2], panes[3])[0]
@@ -56,6 +65,9 @@ class PaneLogic:
         panes[3] = end
         while starts and self._next(starts[0], form, closed)[1] <= end:
             del starts[0], states[0]
+        return self._combined(parts)
+
+    def _combined(self, parts: list[Any]) -> Any:
         if not self._collector.keeps_arguments and any(map(is_mutable, parts)):
             parts = thread.scope.copy(parts)
         return functools.reduce(self._collector.combine, parts)

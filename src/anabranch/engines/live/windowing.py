@@ -8,9 +8,10 @@ from anabranch.engines.live.chain import divert
 from anabranch.engines.live.combining import KeyCombiner, PaneCombiner
 from anabranch.engines.live.keyed import Collecting
 from anabranch.engines.live.ordered import KEY, arrival
-from anabranch.engines.live.panes import PaneLogic
+from anabranch.engines.live.panes import PaneLogic, Panes
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP
+from anabranch.flows.runtime.blame import OnlyKey
 from anabranch.flows.shortcuts import Combiner
 from anabranch.flows.timing import NEVER
 from anabranch.streams import plan
@@ -210,7 +211,7 @@ class GridWindows(_Windowing):
                 if (span := self._panes.next_window(windows))[0] > watermark:
                     ctx.wake_at(span[0], ctx.key)
                     return windows
-                self.emit(ctx, span, finish(self._panes.close(windows, span)))
+                self._close(windows, span, ctx)
             return DROP
         for span in sorted(windows):
             if span[0] > watermark:
@@ -218,6 +219,16 @@ class GridWindows(_Windowing):
                 return windows
             self.emit(ctx, span, finish(windows.pop(span)))
         return DROP
+
+    def _close(self, panes: Panes, span: Span, ctx: Context) -> None:
+        try:
+            state = self._panes.close(panes, span)
+        except Exception as error:
+            record = OnlyKey(ctx.key)  # noqa: F841 (an error's note names it)
+            if not self.diverts_partial(ctx.key, {"window": self.placing.show(span)}, error, ctx):
+                raise
+        else:
+            self.emit(ctx, span, self.collector.finish(state))
 
     def next_watermark(self, watermark: float) -> float:
         return watermark if watermark == NEVER else self.placing.next_end(watermark)

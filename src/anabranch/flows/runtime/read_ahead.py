@@ -84,7 +84,7 @@ class ReadAhead:
             self._seconds_each = seconds / records
         if was_shared:
             self._next_pause = 1
-        else:
+        elif records:
             self._pause = max(0, self._pause - 1)
 
     def failed(self) -> None:

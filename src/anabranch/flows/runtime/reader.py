@@ -90,7 +90,7 @@ class ReaderVat(WorkerVat):
         """Answer when nothing is in flight: with the count of records, or None if it was halted."""
         self._halted = self._ended = self._following = False
         self._scan, self._loading, self._reported = None, None, {}
-        self._scanned_tracks, self._is_quiet = (0, 0), False
+        self._scanned_tracks, self._is_quiet, self.suspect_records = (0, 0), False, 0
         self._ahead = ReadAhead() if self._reading().is_shared else None
         self._throttle.begin(self._node().spec.least_in_flight)
         if self._node().spec.timings:
@@ -128,8 +128,13 @@ class ReaderVat(WorkerVat):
         self._asked = False
         self._drop_stale_pieces()
         if not (self._halted or self._ended):
+            if thread.scope.host.is_suspect:
+                # This turn may only find its place in the file again, so later ones must take care.
+                self.suspect_records = self._wanted(16 * self._node().spec.batch_size)
             ahead = self._ahead
-            if ahead is not None and (ahead.pieces or not ahead.is_paused):
+            if ahead is not None and (
+                ahead.pieces or not (ahead.is_paused or self.suspect_records)
+            ):
                 self._run_turn(lambda turn: self._read_ahead(self._scan_piece(ahead)))
             else:
                 self._pass_on(self._scanned())
@@ -386,6 +391,7 @@ class ReaderVat(WorkerVat):
         done = self._take_turn(work)
         self._turns_started += 1
         self._throttle.in_flight += (count := self._total - before)
+        self.suspect_records = max(0, self.suspect_records - count)
         if self._ahead is not None:
             seconds = prepared.seconds if prepared else verbs.now() - at
             self._ahead.note_speed(count, seconds, was_shared=prepared is not None)

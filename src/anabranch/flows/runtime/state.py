@@ -18,6 +18,8 @@ from anabranch.vats.scope import thread
 class WorkerState(HasOldFields):
     state: Any
     """Its strategy's."""
+    suspect_records = 0
+    """For a reader: its host has died in one of this many next records."""
 
     def __init__(self, job: str, node: str, identity: Worker) -> None:
         self.job, self.node, self.identity = job, node, identity

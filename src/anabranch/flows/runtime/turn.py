@@ -71,7 +71,7 @@ class Turn:
         """If it is wanted: the least time that was stamped, and was not late."""
         self.satisfied = False
         host = thread.scope.host
-        self._is_suspect: bool = host.is_suspect
+        self._is_suspect: bool = host.is_suspect or worker.suspect_records > 0
         """If so, each record gets a turn for each node, so that the one at fault can be named."""
         self._limits: Limits = host.limits
         self._ticks: Callable[[], float] = host.clock.ticks
