@@ -61,12 +61,12 @@ def sellers_averages():
 def sessions():
     for bidder, bids in grouped(BIDS, lambda bid: bid["bidder"]).items():
         runs = []
-        for time in sorted(round(bid["t"] * 1000) for bid in bids):
-            if runs and time < runs[-1][-1] + 10_000:
+        for time in sorted(round(bid["t"] * 1e6) for bid in bids):
+            if runs and time < runs[-1][-1] + 10_000_000:
                 runs[-1].append(time)
             else:
                 runs.append([time])
-        yield from ((((r[0] / 1000, (r[-1] + 10_000) / 1000), bidder), len(r)) for r in runs)
+        yield from ((((r[0] / 1e6, (r[-1] + 10_000_000) / 1e6), bidder), len(r)) for r in runs)
 
 
 PLAIN = {
