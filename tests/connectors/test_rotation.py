@@ -25,6 +25,7 @@ from anabranch import collectors as c
 from anabranch import engines, sinks
 from anabranch.connectors.files.tailing import known, tail
 from anabranch.connectors.files.tailing.tracks import FilePosition
+from anabranch.connectors.source import parsed
 
 
 class Reader:
@@ -43,7 +44,7 @@ class Reader:
             self.positions[track] = position
             if last and position is None:
                 del self.positions[track]
-            for batch in batches:
+            for batch in parsed(self._source, batches):
                 if isinstance(batch, ab.ReadError):
                     self.errors.append(batch)
                 else:

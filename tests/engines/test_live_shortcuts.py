@@ -251,3 +251,15 @@ def test_panes_that_do_not_combine_at_the_close_are_diverted(tmp_path):
     found = windows.group_by(KEY, c.sum(VALUE)).map(lambda r: (r[0][0].start, r[1])).to_list()
     assert found == [(-5, 0.5), (5, 2)]
     assert [entry["record"]["key"] for entry in written(tmp_path / "bad")] == ["a"]
+
+
+@pytest.mark.parametrize("reader", [ab.sources.jsonl, ab.sources.text])
+def test_a_subclass_of_a_reader_still_decides_its_records(reader, tmp_path):
+    class Doubled(reader):
+        def batches(self, partition):
+            for batch in super().batches(partition):
+                yield batch._replace(records=[2 * int(record) for record in batch.records])
+
+    write_lines(path := tmp_path / "in.jsonl", range(5))
+    source = Doubled(path, follow=True)
+    assert ab.read(source).with_engine(engines.Live(hosts=0)).limit(5).to_list() == [0, 2, 4, 6, 8]

@@ -76,7 +76,7 @@ class JsonlSource(LineSource[Any]):
             yield from [batch] if isinstance(batch, ReadError) else self.parse_text(batch)
 
     def text_batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
-        if self._fields_of(partition):
+        if self._fields_of(partition) or self._has_own_batches():
             yield from self.batches(partition)
             return
         for batch in super().records_in(partition):

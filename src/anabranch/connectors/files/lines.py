@@ -100,6 +100,10 @@ class LineSource(FileSource[T]):
             return (b if isinstance(b, ReadError) else with_fields(fields, b) for b in batches)
         return batches
 
+    def _has_own_batches(self) -> bool:
+        """Has a subclass changed what the records are? Then its lines cannot be left as text."""
+        return type(self).batches is not LineSource.batches
+
     def typed_fields(self, fields: dict[str, Any], location: Location) -> dict[str, Any]:
         """Convert the values of folder fields, which are text."""
         return fields

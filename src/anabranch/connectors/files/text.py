@@ -20,7 +20,8 @@ class TextSource(LineSource[str]):
 
     def text_batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
         for batch in self.batches(partition):
-            yield batch if isinstance(batch, ReadError) else TextBatch(*batch)
+            is_ready = isinstance(batch, ReadError) or self._has_own_batches()
+            yield batch if is_ready else TextBatch(*batch)  # type: ignore[misc]
 
 
 class TextSink(FileSink[object]):
