@@ -154,6 +154,9 @@ class Dask(RemoteEngine):
 
 
 def _start(workers: int) -> tuple[str, object]:
+    # By default, a worker that is down 15 s after one of its deaths is closed for good, even if
+    # it came back meanwhile. With all of them closed, a job would wait for ever.
+    import_extra("dask", "dask").config.set({"distributed.deploy.lost-worker-timeout": "3650d"})
     cluster = import_extra("distributed", "dask").LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
