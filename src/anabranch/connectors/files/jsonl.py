@@ -22,7 +22,6 @@ from anabranch.connectors.sink import Divert
 from anabranch.connectors.source import Place, SourceBatch, TextBatch
 
 _decoder = json.JSONDecoder()
-_REFUSED = (ValueError, RecursionError)
 
 
 def from_json(text: str) -> Any:
@@ -32,7 +31,7 @@ def from_json(text: str) -> Any:
     """
     try:
         return _fast_decoder()(text)
-    except _REFUSED:
+    except Exception:  # which kind depends on msgspec's version
         return _decoder.decode(text)
 
 
@@ -91,7 +90,7 @@ class JsonlSource(LineSource[Any]):
     def parse_text(self, batch: SourceBatch) -> Iterable[SourceBatch | ReadError]:
         try:
             return [SourceBatch(list(map(_fast_decoder(), batch.records)), batch.locate)]
-        except _REFUSED:
+        except Exception:
             return _line_by_line(batch)
 
 
@@ -107,7 +106,7 @@ def _line_by_line(batch: SourceBatch) -> Iterator[SourceBatch | ReadError]:
             if line.strip():
                 values.append(from_json(line.removeprefix("\ufeff")))  # files joined end to end
                 indexes.append(index)
-        except _REFUSED as error:
+        except (ValueError, RecursionError) as error:
             yield SourceBatch(values, _located(batch, indexes))
             values, indexes = [], []
             place = batch.locate(index)

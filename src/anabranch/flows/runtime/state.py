@@ -1,5 +1,6 @@
 """What a worker keeps in the store besides its strategy's state. A turn reads and changes it."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -36,19 +37,19 @@ class WorkerState(HasOldFields):
         self.awaiting: dict[str, Promise[Any]] = {}
         """For each node: the last promise given to `ctx.then`."""
         self._outboxes: dict[str, Outbox] = {}
-        self._add_fields_of_format_2()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "backlogs" not in state:
-            self._add_fields_of_format_2()
-        super().__setstate__(state)
+    # Store format 1 had neither of the next two, so each is made at its first use.
 
-    def _add_fields_of_format_2(self) -> None:
-        self.backlogs: dict[str, Backlog] = {}
+    @functools.cached_property
+    def backlogs(self) -> dict[str, Backlog]:
         """By their addresses."""
-        self.ceilings: dict[str, tuple[int, float]] = {}
+        return {}
+
+    @functools.cached_property
+    def ceilings(self) -> dict[str, tuple[int, float]]:
         """For each node that it combines records for: a deployment's number, and a watermark that
         the node will not pass without asking this worker."""
+        return {}
 
     def is_blocked(self, address: str) -> bool:
         """Must the next batch for this address wait?"""
