@@ -1,5 +1,6 @@
 """Live streams where the work is uneven: overlapping windows, records that expand, and no input."""
 
+import contextlib
 import json
 import random
 import statistics
@@ -65,7 +66,9 @@ def expanding():
         return outputs
 
     def live():
-        words = ab.read_text(path).with_engine(engines.Live(cluster=cluster)).flat_map(str.split)
+        # Under an earlier job's name, new code would have the hosts restarted.
+        engine = engines.Live(cluster=cluster, name=f"words {time.time()}")
+        words = ab.read_text(path).with_engine(engine).flat_map(str.split)
         return outputs_of(words.stateful_map(lambda word: word, count_word, initial=int))
 
     with warm_cluster() as (cluster, home):
@@ -125,10 +128,11 @@ def idle():
         times = ab.read_jsonl(path, follow=True).with_engine(engines.Live(f"{home}/store", hosts=2))
         seen = times.stateful_map(bool, lambda n, t: (n + 1, t), initial=int, ttl=3600)
         windows = seen.with_time(float, idle=1).window(ab.session(hours=1))
-        with windows.group_by(bool, c.count()).start(sinks.text(f"{home}/out.txt")):
+        with windows.group_by(bool, c.count()).start(sinks.text(f"{home}/out.txt")) as job:
             time.sleep(5)
             before = _used()
-            time.sleep(20)
+            with contextlib.suppress(ab.TimedOutError):
+                job.wait(20)
             written, seconds = ((b - a) / 20 for a, b in zip(before, _used(), strict=True))
     ratio("idle: written", written / 1000, at_most=1, unit="KB/s")
     ratio("idle: CPU of all processes", 100 * seconds, at_most=1, unit="%")
@@ -136,18 +140,18 @@ def idle():
 
 SMALL_JOB = """
 import sys, time
+start = time.perf_counter()
 import anabranch as ab
 from anabranch import engines, sinks
 stream = ab.stream(range(10)).with_engine(engines.Live(sys.argv[1] + "/store", hosts=2))
 totals = stream.stateful_map(bool, lambda total, n: (total + n, total + n), initial=int)
-sink, start = sinks.jsonl(sys.argv[1] + "/out.jsonl"), time.perf_counter()
-totals.write(sink)
+totals.write(sinks.jsonl(sys.argv[1] + "/out.jsonl"))
 print(time.perf_counter() - start)
 """
 
 
 def start_and_stop():
-    """A job of ten records in a new store, with two hosts that have yet to start."""
+    """A job of ten records in a new store, from before the imports, with two hosts to start."""
     seconds = []
     for _ in range(8):
         with folder() as home:

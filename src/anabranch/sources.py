@@ -1,12 +1,31 @@
 """The sources that `ab.stream` and `ab.read_*` wrap."""
 
-from anabranch.connectors.coherence.source import CoherenceSource as coherence
-from anabranch.connectors.files.csv.source import CsvSource as csv
-from anabranch.connectors.files.jsonl import JsonlSource as jsonl
-from anabranch.connectors.files.parquet import ParquetSource as parquet
-from anabranch.connectors.files.text import TextSource as text
-from anabranch.connectors.items import Items as items
-from anabranch.connectors.kafka.source import KafkaSource as kafka
-from anabranch.connectors.postgres.source import PostgresSource as postgres
+from typing import TYPE_CHECKING
+
+from anabranch.base.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from anabranch.connectors.coherence.source import CoherenceSource as coherence
+    from anabranch.connectors.files.csv.source import CsvSource as csv
+    from anabranch.connectors.files.jsonl import JsonlSource as jsonl
+    from anabranch.connectors.files.parquet import ParquetSource as parquet
+    from anabranch.connectors.files.text import TextSource as text
+    from anabranch.connectors.items import Items as items
+    from anabranch.connectors.kafka.source import KafkaSource as kafka
+    from anabranch.connectors.postgres.source import PostgresSource as postgres
 
 __all__ = ["coherence", "csv", "items", "jsonl", "kafka", "parquet", "postgres", "text"]
+
+_PLACES = {
+    "coherence": "connectors.coherence.source:CoherenceSource",
+    "csv": "connectors.files.csv.source:CsvSource",
+    "items": "connectors.items:Items",
+    "jsonl": "connectors.files.jsonl:JsonlSource",
+    "kafka": "connectors.kafka.source:KafkaSource",
+    "parquet": "connectors.files.parquet:ParquetSource",
+    "postgres": "connectors.postgres.source:PostgresSource",
+    "text": "connectors.files.text:TextSource",
+}
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_names(__name__, _PLACES), __all__.copy

@@ -158,9 +158,9 @@ WorkerVat.report_times            flows.runtime.worker:WorkerVat._report_times
 ReaderVat                         flows.runtime.reader:ReaderVat                                  flows.reader:ReaderVat
 ReaderVat.fetched                 flows.runtime.reader:ReaderVat._fetched                         _fetched
 ReaderVat.rested                  flows.runtime.reader:ReaderVat._rested                          _rested
-ReaderVat.turn_done               flows.runtime.reader:ReaderVat._turn_done                       _landed
-ReaderVat.report_answered         flows.runtime.reader:ReaderVat._report_answered                 _heard
-ReadTurn                          flows.runtime.reader:ReadTurn                                   flows.reader:Flight
+ReaderVat.turn_done               flows.runtime.reader_base:ReaderBase._turn_done                 _landed
+ReaderVat.report_answered         flows.runtime.reader_base:ReaderBase._report_answered           _heard
+ReadTurn                          flows.runtime.reader_base:ReadTurn                              flows.reader:Flight
 Outbox                            flows.runtime.outbox:Outbox                                     flows.outbox:Outbox
 Outbox.write                      flows.runtime.outbox:Outbox._write                              _write
 Outbox.written                    flows.runtime.outbox:Outbox._written                            _written

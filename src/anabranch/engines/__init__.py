@@ -1,8 +1,8 @@
 """The engines, and the interface for writing another. Each is imported on first use."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from anabranch.base.lazy import lazy_names
 from anabranch.streams.engine import Done, Engine, Offer, Session, Task
 from anabranch.streams.tasks.program import Program
 
@@ -45,8 +45,4 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    __getattr__ = lazy_names(__name__, {n: f"engines.{m}:{n}" for n, m in _MODULES.items()})

@@ -184,7 +184,7 @@ class Cluster(Owner):
                     previous = signal.signal(number, lambda *_: self._stopping.set())
                     restore.callback(signal.signal, number, previous)
             while not (self._stopping.is_set() or self.fleet.lost_store):
-                time.sleep(0.05)
+                time.sleep(0.2)  # a handler that sets the event could deadlock with its `wait`
         self.close(wait=not self.fleet.lost_store)
         if self.fleet.lost_store:
             raise self.fleet.lost_store

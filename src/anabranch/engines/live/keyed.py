@@ -61,12 +61,15 @@ class StatefulMap(StatefulMapBase):
 
     def react_all(self, keyed: Any, get: Callable[..., Any], put: Any, ctx: Context) -> None:
         function, fresh, outputs = self.function, self.fresh, list[Any]()
+        absent = DROP
+        if self._on_error:
+            for key, record in keyed:
+                state = get(key, absent)
+                put(key, self.step(fresh() if state is absent else state, record, ctx)[0])
+            return
         for key, record in keyed:
-            state = get(key, DROP)
-            if self._on_error:
-                put(key, self.step(fresh() if state is DROP else state, record, ctx)[0])
-                continue
-            pair = function(fresh() if state is DROP else state, record)
+            state = get(key, absent)
+            pair = function(fresh() if state is absent else state, record)
             state, output = pair if type(pair) is tuple and len(pair) == 2 else check_pair(pair)
             put(key, state)
             outputs.append(output)

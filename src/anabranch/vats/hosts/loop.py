@@ -5,6 +5,7 @@ It takes input and sends heartbeats only between groups of turns, so a stuck tur
 
 import gc
 import importlib
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -27,6 +28,8 @@ class HostStart(NamedTuple):
     place: StorePlace
     limits: Limits
     modules: tuple[str, ...] = ()
+    quiet_seconds: float = HEARTBEAT_SECONDS
+    """The time between heartbeats while they have no news."""
 
 
 class Heartbeat(NamedTuple):
@@ -71,7 +74,7 @@ class HostLoop:
 
     def __init__(self, start: HostStart, transport: Transport) -> None:
         store = open_store(start.place, start.incarnation)
-        self._transport = transport
+        self._transport, self._quiet_seconds = transport, start.quiet_seconds
         self._runner = Runner(
             start.incarnation, store, start.limits, transport.send, transport.wake
         )
@@ -83,9 +86,11 @@ class HostLoop:
     def run(self) -> None:
         runner, host, transport = self._runner, self._runner.host, self._transport
         new_peers = transport.new_peers
-        next_heartbeat = 0.0
+        last, last_at = None, -math.inf
+        next_at = last_at
         while not runner.stopped:
-            for arrival in transport.receive(min(runner.delay(), HEARTBEAT_SECONDS)):
+            seconds = min(runner.delay(), max(0.0, next_at - time.monotonic()))
+            for arrival in transport.receive(seconds):
                 if type(arrival) is not Packet:
                     runner.stop()
                 elif runner.trouble is None:  # otherwise it is lost, and will be sent again
@@ -93,6 +98,9 @@ class HostLoop:
             while new_peers and runner.trouble is None:
                 host.reconnected(new_peers.pop())
             runner.step()
-            if time.monotonic() > next_heartbeat:
-                next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-                transport.send(Heartbeat(runner.trouble, runner.meters))
+            has_news = (runner.trouble, runner.meters) != last
+            next_at = last_at + (HEARTBEAT_SECONDS if has_news else self._quiet_seconds)
+            if time.monotonic() >= next_at:
+                last, last_at = Heartbeat(runner.trouble, runner.meters), time.monotonic()
+                next_at = last_at + self._quiet_seconds
+                transport.send(last)

@@ -12,12 +12,15 @@ from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Incarnation
 from anabranch.vats.hosts import process
-from anabranch.vats.hosts.loop import STOP, Heartbeat, HostStart
+from anabranch.vats.hosts.code import HostCode
+from anabranch.vats.hosts.loop import HEARTBEAT_SECONDS, STOP, Heartbeat, HostStart
 from anabranch.vats.hosts.sockets import PeerSockets, Poller
 from anabranch.vats.hosts.supervised import TICK, Ending, Supervised, Supervisor
 
 _SPIN_SECONDS = 0.001
 _SUSPENDED_SECONDS = 1.0
+_LONGEST_QUIET = 1.0
+"""Between an idle host's heartbeats. It is less where the host may not be silent for long."""
 
 
 class Processes(Supervised):
@@ -119,6 +122,12 @@ class ProcessSupervisor(Supervisor):
         self.control: socket.socket | None = None
         """The socket over which the running host is passed its sockets to peers."""
         self._child: Child | None = None
+        self._quiet_seconds = min(max(fleet.patience / 30, HEARTBEAT_SECONDS), _LONGEST_QUIET)
+
+    def restart(self, code: HostCode) -> None:
+        if not code.needs_restart:
+            super().restart(code)
+            self._fleet.tell(self.host, STOP)
 
     def stop(self) -> None:
         super().stop()
@@ -140,9 +149,8 @@ class ProcessSupervisor(Supervisor):
             ending = None
             try:
                 with contextlib.suppress(EOFError):
-                    start = HostStart(
-                        incarnation, fleet.place, fleet.limits, (*plugins.host_modules,)
-                    )
+                    modules, quiet = tuple(plugins.host_modules), self._quiet_seconds
+                    start = HostStart(incarnation, fleet.place, fleet.limits, modules, quiet)
                     child.tell((start, ProcessEnvironment.now()))
                     fleet.connect(self, ours)
                     self.started.set()
@@ -159,11 +167,11 @@ class ProcessSupervisor(Supervisor):
         return Ending(f"died with {exit_status}", blame)
 
     def _watch(self, child: Child) -> Ending:
-        suspended = 0.0
+        suspended, tick = 0.0, TICK * self._quiet_seconds / HEARTBEAT_SECONDS
         while True:
             if self._should_stop_host():
                 self._fleet.tell(self.host, STOP)
-            if child.has_spoken(TICK):
+            if child.has_spoken(tick):
                 request = child.hear()
                 if request is None:  # it has stopped cleanly
                     return Ending(None, OUTSIDE_DEATH)
@@ -172,8 +180,8 @@ class ProcessSupervisor(Supervisor):
                     return Ending(f"cannot go on: {request}", 0)
                 child.tell(self.code.answer(request))
                 continue
-            self._silent += TICK
-            suspended = suspended + TICK if child.suspended else 0.0
+            self._silent += tick
+            suspended = suspended + tick if child.suspended else 0.0
             if suspended > _SUSPENDED_SECONDS:
                 return Ending("was suspended", OUTSIDE_DEATH)
             if self._is_overdue():

@@ -21,8 +21,9 @@ from anabranch.vats.hosts.fleet import Fleet
 from anabranch.vats.hosts.runner import EFFECTS_GRACE
 
 log = logging.getLogger("anabranch")
-_CHECK_SECONDS = 0.25
-"""How often a long wait checks whether it is stuck."""
+_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.25, 1.0
+"""How often a wait checks whether it is stuck: at first, and when it has lasted for a while."""
+_CHORE_SECONDS = 0.5
 _IDLE_SECONDS = 0.005
 _STOPPING_SECONDS = EFFECTS_GRACE + 2
 
@@ -47,6 +48,9 @@ class ClientThreads:
         self._waiters = 0
         self._per_thread = threading.local()
         self._waited_at = 0.0
+        self._long_waiters: set[int] = set()
+        """The threads that have waited for a while. The background thread sleeps meanwhile."""
+        self._long_wait_ended = threading.Event()
         self._closed = self._in_callback = self._restarting = False
         self._logged_once: set[str] = set()
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -63,6 +67,7 @@ class ClientThreads:
 
     def close(self) -> None:
         self._closed = True
+        self._long_wait_ended.set()
         self._fleet.wake()
         if self._threads[0].is_alive():
             self._threads[0].join()
@@ -102,19 +107,27 @@ class ClientThreads:
 
     def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
         self.client.flush()
-        now = time.monotonic()
+        start = now = time.monotonic()
         deadline = now + (math.inf if seconds is None else seconds)
-        check_at = now + _CHECK_SECONDS
-        while not ready():
+        check_at, is_long = now + _CHECK_SECONDS, False
+        try:
+            while not ready():
+                self._waited_at = now
+                self._step_or_wait(ready, max(0.0, min(deadline, check_at) - now))
+                now = time.monotonic()
+                if (now >= check_at or now >= deadline) and not ready():
+                    is_long = True
+                    self._long_waiters.add(threading.get_ident())
+                    pause = max(_CHECK_SECONDS, (now - start) / 4)
+                    check_at = now + min(pause, _LONGEST_CHECK_SECONDS)
+                    self._check(ready, vat)
+                    if now >= deadline and not ready():
+                        raise self._timed_out(seconds or 0)
             self._waited_at = now
-            self._step_or_wait(ready, max(0.0, min(deadline, check_at) - now))
-            now = time.monotonic()
-            if (now >= check_at or now >= deadline) and not ready():
-                check_at = now + _CHECK_SECONDS
-                self._check(ready, vat)
-                if now >= deadline and not ready():
-                    raise self._timed_out(seconds or 0)
-        self._waited_at = now
+        finally:
+            if is_long:
+                self._long_waiters.discard(threading.get_ident())
+                self._long_wait_ended.set()
 
     async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
         import asyncio
@@ -175,13 +188,16 @@ class ClientThreads:
         while not self._closed:
             try:
                 if time.monotonic() > chores_at:
-                    chores_at = time.monotonic() + _CHECK_SECONDS
+                    chores_at = time.monotonic() + _CHORE_SECONDS
                     self._chores()
                 if self._is_unattended():
                     remaining = self.client.deadline() - time.monotonic()
-                    self._fleet.wait_for_work(max(0.0, min(_CHECK_SECONDS, remaining)))
+                    self._fleet.wait_for_work(max(0.0, min(_CHORE_SECONDS, remaining)))
                 if self._is_unattended():
                     self._step_or_wait(lambda: False, 0)
+                elif self._long_waiters:
+                    self._long_wait_ended.wait(_CHORE_SECONDS)
+                    self._long_wait_ended.clear()
                 else:
                     time.sleep(_IDLE_SECONDS)
             except BaseException:

@@ -90,8 +90,8 @@ class Supervised:
 
     def _restart_stale(self) -> list[tuple["Supervisor", HostCode]]:
         stale = [(s, code) for s in self.supervisors if (code := s.code).is_stale()]
-        for _, code in stale:
-            code.needs_restart = True
+        for supervisor, code in stale:
+            supervisor.restart(code)
         return stale
 
     def has_new_code(self) -> bool:
@@ -149,6 +149,10 @@ class Supervisor:
     def stop(self) -> None:
         """Have the host make its last commit and exit."""
         self._ended.set()
+
+    def restart(self, code: HostCode) -> None:
+        """Have the host that holds this code stop cleanly, and another start."""
+        code.needs_restart = True
 
     def kill(self) -> None:
         raise NotImplementedError
