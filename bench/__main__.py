@@ -5,6 +5,7 @@ import platform
 import sys
 
 from bench import (
+    columns,
     event_time,
     federated,
     live,
@@ -23,8 +24,9 @@ from bench.nexmark import compare as nexmark
 BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | workflows.BENCHMARKS
 BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.BENCHMARKS
 BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS | nexmark.BENCHMARKS
-BENCHMARKS |= live_limits.BENCHMARKS
+BENCHMARKS |= live_limits.BENCHMARKS | columns.BENCHMARKS
 GROUPS = {"live": ["nexmark", *live_limits.BENCHMARKS, "latency", "overhead", "few_keys"]}
+GROUPS["columns"] = list(columns.BENCHMARKS)
 
 
 def main(names):

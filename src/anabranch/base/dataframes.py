@@ -1,7 +1,4 @@
-"""Refuse a DataFrame where records are expected: a loop over one gives its columns, not its rows.
-
-It is not converted, because only the user knows what its index and its missing values mean.
-"""
+"""Recognise a DataFrame. A loop over one gives its columns, so it cannot pass for records."""
 
 import functools
 import sys
@@ -25,6 +22,14 @@ def dataframe_name(kind: type) -> str | None:
     """Give "pandas.DataFrame" or the like, if the class is or derives from one."""
     names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
     return next((name for name in names if name in _ROWS), None)
+
+
+def is_table(thing: object) -> bool:
+    """Can Arrow take it as a table? A Series and the like are iterables, and stay so."""
+    kind: type = type(thing)
+    if name := dataframe_name(kind):
+        return name.startswith(("pandas", "polars", "pyarrow"))
+    return hasattr(thing, "__arrow_c_stream__") and not hasattr(thing, "__iter__")
 
 
 def refuse_dataframe(records: object) -> type:

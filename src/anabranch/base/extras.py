@@ -19,3 +19,16 @@ def missing_extra(extra: str, cause: BaseException) -> MissingExtraError:
         f'Install it: pip install "anabranch[{extra}]", '
         f'or pip install ".[{extra}]" in a clone.'
     )
+
+
+class LazyModule:
+    """Stands in for a module of an extra, and imports it when something of it is first used."""
+
+    def __init__(self, module: str, extra: str) -> None:
+        self._module, self._extra = module, extra
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        setattr(self, name, value := getattr(import_extra(self._module, self._extra), name))
+        return value

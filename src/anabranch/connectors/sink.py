@@ -90,6 +90,8 @@ class Sink(PlainMethods, ABC, Generic[T_contra]):
 
     on_error: "Divert | None" = None
     """Where the records go for which its writer or appender raises `ab.BadRecordError`."""
+    takes_columns = False
+    """For anabranch's own sinks: whether a writer is quicker with records in columns."""
 
     def begin(self) -> Any:
         """Check the destination before any work, and give a picklable ticket for this write."""

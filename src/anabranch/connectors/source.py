@@ -57,6 +57,16 @@ class TextBatch(SourceBatch):
         return _text_batch, ("\n".join([*self.records, ""]), self.locate)
 
 
+class ColumnBatch(SourceBatch):
+    """Its `records` are not a list, but `columns.records.Columns`."""
+
+    __slots__ = ()
+
+
+def batch_of(records: Any, locate: Callable[[int], Place | None] = _nowhere) -> SourceBatch:
+    return (SourceBatch if type(records) is list else ColumnBatch)(records, locate)
+
+
 def _text_batch(text: str, locate: Callable[[int], Place | None]) -> TextBatch:
     return TextBatch(text.split("\n")[:-1], locate)
 
@@ -84,6 +94,8 @@ class Source(PlainMethods, ABC, Generic[T_co]):
     """Whether a workflow polls it as a `following.Followable`, instead of reading its `tracks`."""
     shape: str | None = None
     """What its positions are in. A job that has positions in another is refused."""
+    holds_columns = False
+    """Whether its records are in Arrow already, so that even a few are read as columns."""
     spreads = False
     """Whether its followers share the work, so that each host should have one."""
 
@@ -118,6 +130,10 @@ class Source(PlainMethods, ABC, Generic[T_co]):
     def parse_text(self, batch: SourceBatch) -> Iterable[SourceBatch | ReadError]:
         """Give the records of a `TextBatch`. It may run on another host than the reading did."""
         return [SourceBatch(*batch)]
+
+    def column_reader(self) -> Any:
+        """For anabranch's own sources: give a `column_reader.ColumnReader`, if there is one."""
+        return None
 
     def tracks(self, readers: int) -> dict[Hashable, Track]:
         """For a workflow: name the tracks, in order. A name means the same at every deployment.

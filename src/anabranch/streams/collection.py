@@ -32,7 +32,7 @@ from anabranch.streams.planning.stages import (
 )
 from anabranch.streams.running.job import BatchJob
 from anabranch.streams.stream import Stream
-from anabranch.streams.tasks.fusion import Outlet
+from anabranch.streams.tasks.outlet import Outlet
 
 T = TypeVar("T", covariant=True)
 K = TypeVar("K")

@@ -85,6 +85,8 @@ class PeekStep(RecordStep):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MapBatchesStep(RecordStep):
     size: int
+    format: str | None = None
+    """With one, `function` converts the records itself, and may be given them in columns."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,8 +7,9 @@ job reads on as the files grow and new ones appear.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar, overload
 
+from anabranch.base.dataframes import is_table
 from anabranch.base.errors import UsageError
 from anabranch.connectors.files.finding import Paths
 from anabranch.connectors.files.textfile import MAX_LINE
@@ -42,11 +43,28 @@ def read(source: Source[T], *, on_error: Divert | None = None) -> Stream[T]:
     return Stream(Plan(label, source, check_divert(on_error)))
 
 
-def stream(iterable: Iterable[T], *, partitions: int | None = None) -> Stream[T]:
-    """The items of an iterable. An iterator may be endless, and can be run only once."""
+class ArrowTable(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+@overload
+def stream(iterable: Stream[T], *, partitions: int | None = None) -> Stream[T]: ...
+@overload
+def stream(iterable: ArrowTable, *, partitions: int | None = None) -> Stream[Any]: ...
+@overload
+def stream(iterable: Iterable[T], *, partitions: int | None = None) -> Stream[T]: ...
+def stream(iterable: Any, *, partitions: int | None = None) -> Stream[Any]:
+    """The items of an iterable. An iterator may be endless, and can be run only once.
+
+    Of a DataFrame or an Arrow table, they are its rows, as dicts.
+    """
     if isinstance(iterable, Stream | Collection):  # spare its records a detour through the client
-        whole: Stream[T] = iterable if isinstance(iterable, Stream) else iterable.stream()
+        whole: Stream[Any] = iterable if isinstance(iterable, Stream) else iterable.stream()
         return whole if partitions is None else whole.repartition(partitions)
+    if is_table(iterable):
+        from anabranch.connectors.arrow.source import TableSource
+
+        return read(TableSource(iterable, partitions))
     return read(Items(iterable, partitions=partitions))
 
 

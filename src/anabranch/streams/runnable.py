@@ -1,6 +1,6 @@
 """The terminals of a `Stream`. Each runs a job, and blocks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
@@ -8,6 +8,7 @@ from anabranch.base.awaiting import is_true
 from anabranch.base.errors import EmptyError, UsageError
 from anabranch.connectors.dataframes import data_frame
 from anabranch.connectors.discard import DiscardSink
+from anabranch.connectors.rows import check_columns
 from anabranch.connectors.sink import Sink
 from anabranch.shipping.bindings import freeze
 from anabranch.streams import plan
@@ -62,6 +63,16 @@ class Runnable(Generic[T]):
     def to_pandas(self, columns: list[str] | None = None) -> Any:
         """Give a `pandas.DataFrame` with a row for each record."""
         return data_frame(self.to_list, columns)
+
+    def to_arrow(self, columns: Sequence[str] | None = None, *, schema: Any = None) -> Any:
+        """Give a `pyarrow.Table` with a row for each record. Types are as in `sinks.parquet`."""
+        return terminals.to_arrow(
+            self._plan, Label.here("to_arrow"), check_columns(columns), schema
+        )
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> Any:
+        """For Polars, DuckDB, pandas and pyarrow. Each call runs the job."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def __iter__(self) -> Iterator[T]:
         """Give the records as their tasks finish. Leaving the loop stops the job."""

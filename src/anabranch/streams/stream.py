@@ -9,9 +9,9 @@ from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import UsageError
 from anabranch.base.usercode import name_of
 from anabranch.connectors.sink import Sink, check_divert, check_sink
-from anabranch.connectors.source import BATCH
 from anabranch.shipping.bindings import freeze
 from anabranch.streams import plan
+from anabranch.streams.batch_formats import Format, map_batches_step
 from anabranch.streams.calls import CallSink
 from anabranch.streams.collecting import standard
 from anabranch.streams.collecting.collector import (
@@ -104,16 +104,37 @@ class Stream(Runnable[T]):
         """Replace each record with the items of `function(record)`."""
         return self._each(plan.FlatMapStep, "flat_map", function, on_error)
 
+    @overload
     def map_batches(
         self,
         function: Callable[[list[T]], Iterable[U]],
         *,
-        size: int = BATCH,
+        size: int | None = None,
         on_error: Divert | None = None,
-    ) -> "Stream[U]":
-        """Replace each list of up to `size` records of one partition with `function(list)`."""
-        require_count("size", size, 1)
-        return self._each(plan.MapBatchesStep, "map_batches", function, on_error, size=int(size))
+    ) -> "Stream[U]": ...
+    @overload
+    def map_batches(
+        self,
+        function: Callable[[Any], Any],
+        *,
+        format: Format,
+        size: int | None = None,
+        on_error: Divert | None = None,
+    ) -> "Stream[dict[str, Any]]": ...
+    def map_batches(
+        self,
+        function: Callable[[Any], Any],
+        *,
+        format: Format | None = None,
+        size: int | None = None,
+        on_error: Divert | None = None,
+    ) -> "Stream[Any]":
+        """Replace each list of up to `size` records of one partition with `function(list)`.
+
+        With `format`, the function gets a table of that kind instead, and returns one. `size` is
+        1,024 for lists, and 65,536 for tables.
+        """
+        return self._then(map_batches_step(function, format, size, on_error))
 
     def peek(self, action: Callable[[T], object], *, on_error: Divert | None = None) -> "Stream[T]":
         """Call `action(record)` as each record passes."""

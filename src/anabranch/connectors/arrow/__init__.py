@@ -10,6 +10,7 @@ several builders found. Importing this package does not import pyarrow.
 
 tables, arrays, scalars     Python to Arrow: records, nested values, single values
 records                     Arrow to Python
+columns                     both ways, for records that are held in columns
 widening, casting           the type that holds two others, and how an array gets another type
 nesting, library            the parts of nested types and arrays, and pyarrow itself
 """

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anabranch.base.extras import import_extra
+from anabranch.base.extras import LazyModule
 
 ColumnPath = tuple[str, ...]
 """A column's name, and then those of the nested fields that lead to a value."""
@@ -10,20 +10,9 @@ ITEMS = "[]"
 """In a path: the items of a list, or the entries of a map."""
 
 
-class _LazyModule:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        setattr(self, name, value := getattr(import_extra(self._name, "parquet"), name))
-        return value
-
-
-pa: Any = _LazyModule("pyarrow")
-pc: Any = _LazyModule("pyarrow.compute")
-pq: Any = _LazyModule("pyarrow.parquet")
+pa: Any = LazyModule("pyarrow", "parquet")
+pc: Any = LazyModule("pyarrow.compute", "parquet")
+pq: Any = LazyModule("pyarrow.parquet", "parquet")
 
 
 class Misfit(Exception):

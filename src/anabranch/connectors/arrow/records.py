@@ -1,12 +1,13 @@
 """Make dicts of a table's rows, and say which rows have a value that Python cannot hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
 from anabranch.connectors.arrow.library import conversion_errors, pa, pc
 from anabranch.connectors.arrow.nesting import is_listlike, leaves, nested_types
+from anabranch.connectors.source import Place, SourceBatch
 
 
 class MapItems(list[tuple[Any, Any]]):
@@ -49,6 +50,29 @@ def read_rows(table: Any, map_class: type = MapItems) -> Rows:
         return _exact_rows(table, map_class), {}
     except conversion_errors():
         return zip_rows(names, [to_values(column, map_class) for column in table.columns])
+
+
+def batches_of_rows(rows: Rows, place: Callable[[int], Place]) -> Iterator[SourceBatch | ReadError]:
+    """For a source: give the records, with an error in place of each unreadable one."""
+    (records, unreadable), start = rows, 0
+    for index in [*sorted(unreadable), len(records)]:
+        yield SourceBatch(records[start:index], partial(_place_from, place, start))
+        if index in unreadable:
+            yield _row_error(place(index), unreadable[index])
+        start = index + 1
+
+
+def _place_from(place: Callable[[int], Place], start: int, index: int) -> Place:
+    return place(start + index)
+
+
+def _row_error(place: Place, row: UnreadableRow) -> ReadError:
+    error = ReadError(
+        f"{place}: {row.reason}\nLeave the column out with columns=, or pass on_error=.",
+        text=repr(row.others),
+    )
+    error.file, error.line = place.source, place.position
+    return error
 
 
 def _exact_rows(table: Any, map_class: type) -> list[dict[str, Any]]:

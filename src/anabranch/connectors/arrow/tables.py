@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, WriteError
+from anabranch.columns.records import Columns
 from anabranch.connectors.arrow.arrays import field_arrays
+from anabranch.connectors.arrow.columns import column_arrays
 from anabranch.connectors.arrow.library import Misfit, pa
 from anabranch.connectors.arrow.nesting import require_values
 from anabranch.connectors.arrow.widening import ColumnTypes, widened
@@ -49,12 +51,10 @@ class TableBuilder:
         return table
 
     def _table(self, records: Sequence[Any]) -> Any:
-        names = self._columns
-        rows = [record if type(record) is dict else named_row(record, names) for record in records]
         try:
-            arrays = field_arrays(rows, self._kinds, ())
+            arrays = self._arrays(records)
             if not arrays:
-                return pa.table({"": pa.nulls(len(rows))}).select([])
+                return pa.table({"": pa.nulls(len(records))}).select([])
             for field in self._schema or ():
                 require_values(field, arrays[field.name], 0, (field.name,))
             return pa.table(arrays, schema=self._schema)
@@ -62,6 +62,13 @@ class TableBuilder:
             raise Misfit((), "cannot hold a value that is nested so deeply") from None
         except UnicodeError as error:
             raise Misfit((), f"cannot have a field of this name: {error}") from None
+
+    def _arrays(self, records: Sequence[Any]) -> dict[str, Any]:
+        names = self._columns
+        if isinstance(records, Columns) and (arrays := column_arrays(records, names, self._kinds)):
+            return arrays
+        rows = [record if type(record) is dict else named_row(record, names) for record in records]
+        return field_arrays(rows, self._kinds, ())
 
     def _widened(self, types: ColumnTypes, table: Any) -> ColumnTypes:
         return types if self._schema is not None else widened(types, ColumnTypes.of(table))

@@ -74,6 +74,16 @@ class JsonlSource(LineSource[Any]):
         for batch in super().records_in(partition):
             yield from [batch] if isinstance(batch, ReadError) else self.parse_text(batch)
 
+    def column_reader(self) -> Any:
+        from anabranch.connectors.files.json_columns import JsonReader
+
+        lines = super().records_in
+        return (
+            JsonReader(lines, self.parse_text, self._fields_of)
+            if type(self) is JsonlSource
+            else None
+        )
+
     def text_batches(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
         if self._fields_of(partition) or self._has_own_batches():
             yield from self.batches(partition)

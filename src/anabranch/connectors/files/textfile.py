@@ -8,7 +8,7 @@ middle, such as a compressed one, belongs wholly to its first range.
 import io
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
@@ -40,6 +40,24 @@ class BadLine(NamedTuple):
     complete: bool
     """False if `text` is only the start of the line."""
     too_long: bool = False
+
+
+Piece = tuple[bytes | BadLine, int]
+"""Whole lines, and the offset after them."""
+
+
+def gathered(pieces: Iterator[Piece], size: int) -> Iterator[list[Piece]]:
+    """Give lists of adjacent pieces, each of at least `size` bytes until the last."""
+    some: list[Piece] = []
+    length = 0
+    for piece in pieces:
+        some.append(piece)
+        length += size if isinstance(piece[0], BadLine) else len(piece[0])
+        if length >= size:
+            yield some
+            some, length = [], 0
+    if some:
+        yield some
 
 
 class Header(NamedTuple):
@@ -84,7 +102,16 @@ class TextFile:
 
         With each comes the offset after it.
         """
-        for data, after in self._whole_lines(start, stop if self.opening.seekable else END):
+        return self.decoded(self.pieces(start, stop), keep_ends=keep_ends)
+
+    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+        """Give the same runs undecoded."""
+        return self._whole_lines(start, stop if self.opening.seekable else END)
+
+    def decoded(
+        self, pieces: Iterable[Piece], *, keep_ends: bool
+    ) -> Iterator[tuple[list[str] | BadLine, int]]:
+        for data, after in pieces:
             if isinstance(data, BadLine):
                 yield data, after
                 continue
@@ -98,6 +125,17 @@ class TextFile:
             for line in data.splitlines(keepends=True):
                 position += len(line)
                 yield self._one_line(line, keep_ends), position
+
+    def as_utf8(self, pieces: list[Piece]) -> bytes | None:
+        """Join the pieces, unless a line in them may be bad."""
+        good = [data for data, _ in pieces if isinstance(data, bytes)]
+        if len(good) < len(pieces) or len(data := b"".join(good)) > self.max_line:
+            return None
+        try:
+            is_ready = self._encoding == "utf-8" and data.isascii()
+            return data if is_ready else data.decode(self._encoding).encode()
+        except UnicodeError:
+            return None
 
     def raw_lines(self, start: int, stop: int) -> Iterator[bytes]:
         """Give the same lines undecoded, leaving out any that is too long to hold."""

@@ -20,7 +20,8 @@ from anabranch.streams.collecting.collector import Collector
 from anabranch.streams.plan import Divert, Label, RecordStep
 from anabranch.streams.tasks import context as task
 from anabranch.streams.tasks.frames import NoCodec
-from anabranch.streams.tasks.fusion import EnoughError, Loop, Outlet
+from anabranch.streams.tasks.fusion import Loop
+from anabranch.streams.tasks.outlet import EnoughError, Outlet
 
 
 def divert(

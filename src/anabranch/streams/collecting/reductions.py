@@ -34,6 +34,10 @@ class Reduction(Collector[Any, Any]):
     def __init__(self, name: str, value: Function | None = None, default: Any = Nothing) -> None:
         self.name, self._value, self._default = name, value, default
 
+    @property
+    def value(self) -> Function | None:
+        return self._value
+
     def state_parts(self) -> list[tuple[Any, ...]]:
         return [(self.name, self._value)]
 
@@ -176,6 +180,10 @@ class Top(ToList):
         super().__init__(name, key)
         self._k = k
 
+    @property
+    def k(self) -> int:
+        return self._k
+
     def emit(self, code: Code, state: str, record: str) -> None:
         key = code.let(code.call(self._value, record))
         refuse_nan(code, key)
@@ -242,6 +250,10 @@ class Reduce(Reduction):
         super().__init__(name, value, initial)
         self._merge, self.ordered = merge, merge is None
         self.light = merge is None or getattr(merge, "__module__", "") in ("_operator", "builtins")
+
+    @property
+    def keeps_last(self) -> bool:
+        return self._merge is None
 
     def start(self) -> Any:
         return Nothing
@@ -323,6 +335,14 @@ class AllOf(Collector[Any, Any]):
         self.ordered = any(part.ordered for part in parts)
         self.commutative = all(part.commutative for part in parts)
         self.keeps_arguments = all(part.keeps_arguments for part in parts)
+
+    @property
+    def parts(self) -> list[Collector[Any, Any]]:
+        return self._parts
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self._names
 
     @property
     def shape(self) -> str:

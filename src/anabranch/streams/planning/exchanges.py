@@ -24,6 +24,7 @@ from anabranch.streams.tasks import inlets
 from anabranch.streams.tasks.outlets import Fanout
 
 _BUCKET_SIZE, _MOST_BUCKETS = 32 * MB, 4096
+_KEYS_SENT = 128 * MB
 
 
 def buckets_for(size: int) -> int:
@@ -64,6 +65,9 @@ class ShuffleExchange(BlockingExchange):
     With two sides, the inlet is told how many of its inputs are the first side's.
     """
 
+    filters_left = False
+    """For a join in columns: run the right side first, and tell the left which keys it has."""
+
     def __init__(
         self,
         label: Label,
@@ -78,18 +82,38 @@ class ShuffleExchange(BlockingExchange):
         self.inlet, self._sides, self._task_each = inlet, sides, task_each
         self.buckets = buckets or buckets_for(self.size)
 
+    def side_of(self, stage: Stage) -> int:
+        return next(number for number, side in enumerate(self._sides) if stage in side)
+
     def _run_upstream(self, job: StageRunner) -> Wave:
         engine = self.upstream[0].engine
         wanted = engine.parallelism() * max(1, engine.tasks_per_worker // 2)
         outputs = self.buckets if self._task_each else max(wanted, self.size // TASK_SIZE)
         fanout = Fanout(self.buckets, min(outputs, self.buckets))
-        sides = [list(job.results(side, (fanout,), fanout.outputs)) for side in self._sides]
+        sides = self._run_sides(job, fanout)
         tasks = []
         for output in range(fanout.outputs):
             blocks = [[b for result in side for b in result.block(output)] for side in sides]
             if inputs := [block for side in blocks for block in side]:
                 tasks.append(Assignment((len(blocks[0]),) if len(sides) > 1 else (), inputs))
         return tasks
+
+    def _run_sides(self, job: StageRunner, fanout: Fanout) -> list[list[TaskResult]]:
+        def run(side: list[Stage], *more: Any) -> list[TaskResult]:
+            return list(job.results(side, (fanout, *more), fanout.outputs))
+
+        if not self.filters_left:
+            return list(map(run, self._sides))
+        try:
+            right = run(self._sides[1])
+        except Exception:
+            run(self._sides[0])  # an error there comes first
+            raise
+        keys = [result.summary for result in right]
+        copies = self.size // TASK_SIZE + 2 * fanout.outputs  # one for each of the left's tasks
+        is_known = all(some is not None for some in keys)
+        fits = is_known and copies * sum(some.value.weight() for some in keys) < _KEYS_SENT
+        return [run(self._sides[0], keys if fits else None), right]
 
 
 class GatherExchange(BlockingExchange):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 from anabranch.base.errors import UsageError
@@ -39,6 +39,15 @@ class SourceFeed(Feed):
         if isinstance(self._partitions, Sequence):
             return iter([assign_partitions(list(numbered), self.source, stage)])
         return assign_lazily(numbered, self.source, stage, paced)
+
+    @property
+    def partition_count(self) -> int | None:
+        return len(self._partitions) if isinstance(self._partitions, Sequence) else None
+
+    def record(self, partition: int, index: int) -> Any:
+        """Read one record again."""
+        assert isinstance(self._partitions, Sequence)
+        return next(islice(self.source.read(self._partitions[partition]), index, None))
 
     def readable_by(self, engine: Engine) -> bool:
         return engine.reaches(self.source.scope)

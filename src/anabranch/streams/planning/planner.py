@@ -30,7 +30,7 @@ from anabranch.streams.planning.feeds import SourceFeed
 from anabranch.streams.planning.handoff import ThroughClient, ThroughFiles, negotiate
 from anabranch.streams.planning.lowering import divert_checks, lowered
 from anabranch.streams.planning.pieces import EngineSource
-from anabranch.streams.planning.stages import Feed, Stage, StageEnd, StageRunner
+from anabranch.streams.planning.stages import Feed, OutletWith, Stage, StageEnd, StageRunner
 from anabranch.streams.planning.tee import Branch, Fork, own_copy
 from anabranch.streams.planning.whole_plans import PlanEngine, QueryFeed, Segment, segments
 from anabranch.streams.registry import resolve, resolve_choice
@@ -183,7 +183,7 @@ def writing(flow: Flow, label: Label, sink: Sink[Any]) -> tuple[list[Stage], Any
     """Give the stages that write, and `perform(job, output)`, which runs them."""
     in_tasks = flow.engine.reaches(sink.scope)
     end = StageEnd(
-        label, f"write to {sink}", outlet_with(outlets.Write, sink), on_error=divert_of(sink)
+        label, f"write to {sink}", OutletWith(outlets.Write, sink), on_error=divert_of(sink)
     )
     reaching = flow.short_circuited(lambda engine: engine.reaches(sink.scope))
     stages = reaching.end(end) if in_tasks else delivered(flow, label)
@@ -292,24 +292,16 @@ def _in_time(
     return Flow.of(flow.engine, in_time.KeyLogicExchange(step, senders))
 
 
-def outlet_with(outlet: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-    return partial(_outlet, outlet, arguments)
-
-
-def _outlet(outlet: Any, fixed: tuple[Any, ...], context: Any, label: Label, *rest: Any) -> Any:
-    return outlet(context, label, *fixed, *rest)
-
-
 def _by_key(flow: Flow, label: Label, key: plan.Function) -> list[Stage]:
-    return flow.end(StageEnd(label, "shuffle by key", outlet_with(outlets.ScatterByKey, key)))
+    return flow.end(StageEnd(label, "shuffle by key", OutletWith(outlets.ScatterByKey, key)))
 
 
 def _sorted(flow: Flow, step: plan.SortedStep) -> Flow:
     label = step.label
     sampled = flow.end(
-        StageEnd(label, "sample sort keys", outlet_with(outlets.KeepAndSample, step.key))
+        StageEnd(label, "sample sort keys", OutletWith(outlets.KeepAndSample, step.key))
     )
-    end = StageEnd(label, "shuffle by range", outlet_with(outlets.ScatterByRange, step.reverse))
+    end = StageEnd(label, "shuffle by range", OutletWith(outlets.ScatterByRange, step.reverse))
     scattered = Flow.of(flow.engine, RangeExchange(label, "records", sampled)).end(end)
     inlet = partial(inlets.in_order, step.reverse)
     return Flow.of(flow.engine, ShuffleExchange(label, label.text, inlet, [scattered]))
@@ -323,12 +315,12 @@ def accumulated(
     description = f"partial {collector.name} -> {then}"
     if isinstance(collector, ByKeyCollector):
         return flow.end(
-            StageEnd(label, description, outlet_with(outlets.AccumulateByKey, collector), True)
+            StageEnd(label, description, OutletWith(outlets.AccumulateByKey, collector), True)
         )
     if collector.batch:
         flow = flow.then(plan.MapBatchesStep(Label("", label.line), _as_one_record, size=BATCH))
     return flow.end(
-        StageEnd(label, description, outlet_with(outlets.Accumulate, collector, to_client))
+        StageEnd(label, description, OutletWith(outlets.Accumulate, collector, to_client))
     )
 
 

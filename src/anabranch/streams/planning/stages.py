@@ -1,7 +1,7 @@
 """The physical plan: stages, each one fused loop on one engine, and the inlets that feed them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,8 +13,8 @@ from anabranch.streams.plan import Divert, Label, RecordStep
 from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks.context import TaskReport
 from anabranch.streams.tasks.frames import Frame, checked
-from anabranch.streams.tasks.fusion import Outlet
 from anabranch.streams.tasks.inlets import Partitions
+from anabranch.streams.tasks.outlet import Outlet
 from anabranch.streams.tasks.outlets import Deliver
 from anabranch.streams.tasks.program import StageCode
 
@@ -72,6 +72,25 @@ class Feed(ABC):
         raise NotImplementedError
 
 
+class OutletWith:
+    """An outlet's class, and its first arguments after the context and the label."""
+
+    def __init__(self, kind: Callable[..., Outlet], *arguments: Any) -> None:
+        self.kind, self.arguments = kind, arguments
+
+    def __call__(self, context: Any, label: Label, *rest: Any) -> Outlet:
+        return self.kind(context, label, *self.arguments, *rest)
+
+
+class InColumns(NamedTuple):
+    """How a stage runs on columns. `planning/columns.py` decides it."""
+
+    inlet: Callable[..., Partitions]
+    outlet: Callable[..., Outlet]
+    marks: tuple[bool, ...]
+    """Whether each step, and then the outlet, takes columns."""
+
+
 class StageEnd(NamedTuple):
     """The client's side of an outlet."""
 
@@ -93,6 +112,7 @@ class Stage:
     reason: str = ""
     """Why it is on this engine, if that was chosen for the user."""
     number: int = field(default=0, init=False)
+    in_columns: InColumns | None = field(default=None, init=False)
 
     @property
     def diverts(self) -> list[Divert]:
@@ -106,8 +126,9 @@ class Stage:
 
     def code(self) -> StageCode:
         feed, end = self.feed, self.end
+        inlet, outlet, marks = self.in_columns or (feed.inlet, end.outlet, ())
         return StageCode(
-            feed.label, feed.inlet, feed.on_error, self.steps, end.outlet, end.label, self.branch
+            feed.label, inlet, feed.on_error, self.steps, outlet, end.label, self.branch, marks
         )
 
     def parts(self) -> list[tuple[str, object]]:
@@ -233,8 +254,8 @@ def in_running_order(last: Sequence[Stage], *, blocking_only: bool = False) -> l
     return found[::-1]
 
 
-def explain(last: Sequence[Stage]) -> str:
-    stages = in_running_order(last)
+def explain(stages: Sequence[Stage], notes: Mapping[Stage, list[str]]) -> str:
+    """The stages are in running order. `notes` has more lines for each."""
     numbers = {stage: number for number, stage in enumerate(stages, 1)}
     lines = []
     for stage, number in numbers.items():
@@ -242,5 +263,5 @@ def explain(last: Sequence[Stage]) -> str:
         place = "short-circuited" if stage.skipped else f"on {stage.engine}"
         lines.append(f"stage {number} {place}{f', from stage {sources}' if sources else ''}")
         lines.append(f"  {stage}")
-        lines += [f"  {line}" for line in stage.reason.splitlines()]
+        lines += [f"  {line}" for line in [*stage.reason.splitlines(), *notes[stage]]]
     return "\n".join(lines)

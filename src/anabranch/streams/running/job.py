@@ -19,6 +19,7 @@ from anabranch.connectors.sink import Sink
 from anabranch.shipping.bindings import bind_late_names
 from anabranch.streams.engine import Done, Engine, Session, Task
 from anabranch.streams.plan import Label
+from anabranch.streams.planning.column_mode import may_use_columns
 from anabranch.streams.planning.pieces import shipping_to
 from anabranch.streams.planning.stages import (
     Batches,
@@ -31,6 +32,7 @@ from anabranch.streams.planning.stages import (
 from anabranch.streams.running.diverting import Diversions
 from anabranch.streams.running.progress import ProgressDisplay
 from anabranch.streams.running.report import JobReport, StageReport, publish
+from anabranch.streams.running.whole_records import show_whole_record
 from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks.frames import NoCodec
 from anabranch.streams.tasks.program import Program, Work
@@ -75,6 +77,10 @@ class BatchJob(StageRunner):
     def __enter__(self) -> Self:
         self._started = time.perf_counter()
         bind_late_names()
+        if may_use_columns(self._stages):
+            from anabranch.streams.planning.columns import plan_columns
+
+            plan_columns(self._stages)
         for engine in dict.fromkeys(stage.engine for stage in self._stages):
             self._programs[engine] = self._program(engine)
         with contextlib.ExitStack() as on_error:
@@ -179,13 +185,15 @@ class BatchJob(StageRunner):
 
     def accept(self, result: TaskResult) -> TaskResult:
         report = result.report
-        if isinstance(report.failure, BaseException):
-            raise TaskFailedError(report.failure)
-        if report.failure:
-            raise TaskFailedError(report.failure.exception(result.codec))
+        if (error := report.failure) is not None:
+            error = error if isinstance(error, BaseException) else error.exception(result.codec)
+            if report.partial_record is not None:
+                show_whole_record(error, report.partial_record, self._stages)
+            raise TaskFailedError(error)
         figures = self._report.stages[result.stage.number - 1]
         figures.tasks_done += 1
         figures.rows_in += report.rows_in
+        figures.rows_in_columns += report.rows_in_columns
         figures.rows_out += report.rows_out
         figures.bytes_out += report.bytes_out
         figures.bytes_spilled += report.bytes_spilled
@@ -229,6 +237,14 @@ class BatchJob(StageRunner):
             yield from results
 
     def batches(self, stages: Sequence[Stage], *, paced: bool) -> Batches:
+        for tag, records in self.batches_as_sent(stages, paced=paced):
+            if type(records) is list:
+                yield tag, records
+            else:
+                yield from ((tag, rows) for _, rows in records.lists())
+
+    def batches_as_sent(self, stages: Sequence[Stage], *, paced: bool) -> Iterator[tuple[Any, Any]]:
+        """Like `batches`, but records that came in columns stay so."""
         for stage in stages:
             if stage.skipped:
                 yield from stage.feed.direct(self, paced)

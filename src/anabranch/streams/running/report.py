@@ -23,6 +23,8 @@ class StageReport:
     bytes_spilled: int = 0
     diverted: int = 0
     seconds: float = 0.0
+    rows_in_columns: int = 0
+    """Of `rows_in`, those that went through all the steps that `explain` marks `columns`."""
 
 
 @dataclass

@@ -5,8 +5,10 @@ from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
+from anabranch.base.extras import import_extra
 from anabranch.base.sizes import MB
 from anabranch.connectors.sink import Sink, check_sink
+from anabranch.shipping.bindings import bind_late_names
 from anabranch.streams.collecting.collector import ByKeyCollector, Collector
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import CollectStep, Label, Plan
@@ -18,7 +20,7 @@ from anabranch.streams.planning.planner import (
     flow_of,
     writing,
 )
-from anabranch.streams.planning.stages import Input, Stage, StageEnd, explain
+from anabranch.streams.planning.stages import Input, Stage, StageEnd, explain, in_running_order
 from anabranch.streams.planning.whole_plans import plan_engine
 from anabranch.streams.running.job import BatchJob
 from anabranch.streams.tasks import outlets
@@ -30,10 +32,15 @@ _ONE_TASK_COMBINES = 256 * MB
 
 
 def describe(plan: Plan, label: Label, collector: Collector[Any, Any] | None) -> str:
+    from anabranch.streams.planning.columns import plan_columns
+
     if collector and plan_engine(plan):
         plan, collector = plan.then(CollectStep(label, collector, whole=True)), None
     flow = flow_of(plan)
-    return explain(_collecting(flow, label, collector) if collector else delivered(flow, label))
+    last = _collecting(flow, label, collector) if collector else delivered(flow, label)
+    bind_late_names()
+    stages = in_running_order(last)
+    return explain(stages, plan_columns(stages, to_explain=True))
 
 
 def lists(
@@ -58,6 +65,18 @@ def iterate(plan: Plan, label: Label) -> Iterator[Any]:
 
 def to_list(plan: Plan, label: Label) -> list[Any]:
     return _all_records(delivered(flow_of(plan).require_end(label), label))
+
+
+def to_arrow(plan: Plan, label: Label, columns: list[str] | None, schema: Any) -> Any:
+    from anabranch.connectors.arrow.frames import table_of_records
+
+    import_extra("pyarrow", "parquet")  # before the job runs
+    stages = delivered(flow_of(plan).require_end(label), label)
+    with BatchJob(stages) as job:
+        batches = (records for _, records in job.batches_as_sent(stages, paced=False))
+        table = table_of_records(batches, columns, schema)
+        job.commit()
+    return table
 
 
 def _all_records(stages: list[Stage]) -> list[Any]:

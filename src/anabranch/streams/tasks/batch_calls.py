@@ -19,6 +19,9 @@ from anabranch.connectors.source import Place
 from anabranch.streams.plan import MapBatchesStep
 from anabranch.streams.tasks.context import TaskContext
 
+_SHOWN = 13
+"""One more record than a note shows, so that it ends in dots."""
+
 
 class _WatchedList(list[Any]):
     """A list that can tell how far the last loop over it has come."""
@@ -38,8 +41,15 @@ class _WatchedList(list[Any]):
 
 
 def map_batch(
-    step: MapBatchesStep, batch: list[Any], context: TaskContext, place: Callable[[], Place | None]
-) -> list[Any]:
+    step: MapBatchesStep, batch: Any, context: TaskContext, place: Callable[[], Place | None]
+) -> Any:
+    """With a format, the batch and the result may be in columns."""
+    if step.format and not (step.timed or step.on_error):
+        try:
+            return step.function(batch)
+        except Exception as error:
+            context.blame_record(error, step.label, list(batch[:_SHOWN]), place())
+            raise
     records = [timed[2] for timed in batch] if step.timed else batch
     outputs: list[Any] = []
     for start, count, results in _calls(step, records, context, place):
@@ -92,7 +102,7 @@ def _calls(
             done = len(results) if one_by_one and given.taken == len(results) + 1 else 0
             if done:
                 yield start, done, results
-            cuts = _cuts(done, given.taken, len(records))
+            cuts = _cuts(done, 0 if step.format else given.taken, len(records))
             parts = [(start + a, records[a:b]) for a, b in pairwise(cuts)]
             pending += [part for part in reversed(parts) if part[1]]
             continue

@@ -27,6 +27,10 @@ _short.maxdict = _short.maxlist = _short.maxtuple = 12
 _short.maxlevel = 3
 
 
+def record_line(record: object) -> str:
+    return f"record: {_short.repr(record)}"
+
+
 @dataclass
 class TaskReport:
     """What a task tells the client."""
@@ -36,6 +40,7 @@ class TaskReport:
     early: dict[int, list[Frame]] = field(default_factory=dict)
     """For an output that is meant for the client, its first frames. The block has the rest."""
     rows_in: int = 0
+    rows_in_columns: int = 0
     rows_out: int = 0
     bytes_out: int = 0
     bytes_spilled: int = 0
@@ -44,6 +49,8 @@ class TaskReport:
     """For each `WatchTimeStep`: its label, its clocks, and in a list, the newest time."""
     summary: Any = None
     failure: Any = None
+    partial_record: Any = None
+    """The record in the failure's note, if it lacks the fields that no function uses."""
 
 
 class FailedCall:
@@ -128,9 +135,11 @@ class TaskContext:
     def blame_record(
         self, error: BaseException, label: Label, record: object, place: Place | None
     ) -> None:
-        self.blame(
-            error, label, f"record: {_short.repr(record)}", *([f"from: {place}"] if place else [])
-        )
+        from anabranch.columns.unused_fields import lacks_fields
+
+        if error is not self._blamed and lacks_fields(record):
+            self.report.partial_record = record
+        self.blame(error, label, record_line(record), *([f"from: {place}"] if place else []))
 
     @contextlib.contextmanager
     def blaming(self, label: Label) -> Iterator[None]:

@@ -3,25 +3,27 @@
 Records pass through one at a time, so laziness and the order of side effects are those of the
 plain loop. Nothing is recorded for errors on the way: the failing line of the loop names the step,
 its variables hold the record, and the position of the input's iterator gives the origin.
+
+A batch in columns goes through the leading steps that are translated, and enters the loop after
+them. If they decline it, it enters at the top, as rows.
 """
 
 import math
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from itertools import chain, compress, islice, repeat
+from functools import cached_property, partial
+from itertools import chain, compress, islice, repeat, takewhile
 from operator import length_hint
 from typing import Any
 
 from anabranch.base.dataframes import dataframe_name, refuse_dataframe
 from anabranch.base.errors import ShippingError
-from anabranch.connectors.source import BATCH, Place, SourceBatch
+from anabranch.columns.library import Declined
+from anabranch.connectors.source import BATCH, ColumnBatch, Place, SourceBatch
 from anabranch.streams.collecting.code import Code
 from anabranch.streams.plan import (
     FilterStep,
     FlatMapStep,
-    Label,
     MapBatchesStep,
     MapStep,
     PeekStep,
@@ -31,72 +33,46 @@ from anabranch.streams.plan import (
     WatchTimeStep,
     check_pair,
 )
-from anabranch.streams.tasks.batch_calls import map_batch
 from anabranch.streams.tasks.context import TaskContext
+from anabranch.streams.tasks.outlet import EnoughError, Outlet
+from anabranch.streams.tasks.rebatching import Rebatch
 from anabranch.streams.windows import NUMBER, read_time
 
 _MOST_NESTED_LOOPS = 10  # Python compiles at most 20 nested blocks
 _UNPACED_RECORDS = 16 * BATCH
 
 
-class EnoughError(Exception):
-    """Raised by an outlet that needs no more records."""
-
-
-class Outlet(ABC):
-    """The end of a loop. It lives for one attempt of one task."""
-
-    stride = 2 * BATCH
-    """After how many records `relieve` should be called again."""
-
-    def __init__(self, context: TaskContext, label: Label) -> None:
-        self.context, self.label = context, label
-
-    @abstractmethod
-    def emit(self, code: Code, record: str) -> None:
-        """Write the statements that take the variable `record`."""
-
-    def emit_all(self, code: Code, records: str) -> str | None:
-        """Give a statement that takes a whole list, if there is a faster one."""
-        return None
-
-    def relieve(self) -> None:  # noqa: B027
-        """Send on what has piled up. Containers that the loop holds must be emptied in place."""
-
-    def end_partition(self) -> None:  # noqa: B027
-        pass
-
-    def finish(self) -> Any:
-        """Send on the rest, and give a summary for the client."""
-        return None
-
-    def abandon(self) -> None:  # noqa: B027
-        pass
-
-
 class Loop:
-    def __init__(self, steps: Sequence[RecordStep], outlet: Outlet, context: TaskContext) -> None:
+    def __init__(
+        self,
+        steps: Sequence[RecordStep],
+        outlet: Outlet,
+        context: TaskContext,
+        in_columns: Sequence[bool] = (),
+    ) -> None:
+        """`in_columns` says of each step, and then of the outlet, whether it takes columns."""
         cut = _first_cut(steps)
-        self._next: _Rebatch | None = None
+        self._next: Rebatch | None = None
         if cut < len(steps):
-            outlet = self._next = _Rebatch(self, steps[cut:], outlet, context)
+            batches = first if isinstance(first := steps[cut], MapBatchesStep) else None
+            after = cut + bool(batches)
+            rest = Loop(steps[after:], outlet, context, in_columns[after:])
+            outlet = self._next = Rebatch(context, first.label, batches, self.position, rest)
         self._outlet, self._context = outlet, context
+        self._leading = steps[: len(list(takewhile(bool, in_columns[:cut])))]
+        """The steps that are tried on columns."""
+        self._ends_in_columns = len(self._leading) == cut and any(in_columns[cut : cut + 1])
+        self._needs_leading = [True]
         self._batch: SourceBatch = SourceBatch([])
         self._rest: Iterator[Any] = iter(())
         self._ticks = chain.from_iterable(self._strides())
         self._code = code = Code()
         code.add(f"room = {_UNPACED_RECORDS}\nchecked = list")
         code.enter("for record in records:")
-        record = "record"
-        for index, step in enumerate(steps[:cut]):
-            code.blame = (step.label, record)
-            passed_on = isinstance(step, MapStep) and index < len(steps) - 1
-            if isinstance(step, WatchTimeStep):
-                self._emit_watching(step, record)
-            elif step.timed:
-                record = self._emit_timed(step, record, passed_on)
-            else:
-                record = self._emit(step, record, is_last=index == cut - 1, passed_on=passed_on)
+        if self._leading:
+            with code.block(f"if {code.carry(self._needs_leading)}:"):
+                code.add(f"record = {self._emit_steps(steps, 0, len(self._leading))}")
+        record = self._emit_steps(steps, len(self._leading), cut)
         code.blame = (outlet.label, record)
         outlet.emit(code, record)
         self._run, self._blames = code.compile("records")
@@ -107,7 +83,41 @@ class Loop:
         if self._next:
             self._next.loop.begin_partition()
 
-    def feed(self, batch: SourceBatch) -> None:
+    def feed(self, batch: SourceBatch) -> bool:
+        """Say whether all that was planned to be done in columns was."""
+        if not isinstance(batch, ColumnBatch):
+            self._feed_rows(batch, needs_leading=True)
+            return False
+        done = self._column_steps.run(batch)
+        if done and self._ends_in_columns and self._outlet_takes(done):
+            self._batch, self._rest = batch, iter(())
+            return True
+        for rows in self._column_steps.as_rows(done or batch):
+            self._feed_rows(rows, needs_leading=not done)
+        self._batch, self._rest = batch, iter(())
+        return bool(done) and not self._ends_in_columns
+
+    @cached_property
+    def _column_steps(self) -> Any:
+        from anabranch.streams.tasks.column_steps import ColumnSteps
+
+        return ColumnSteps(self._leading)
+
+    def _outlet_takes(self, batch: SourceBatch) -> bool:
+        with self._context.blaming(self._outlet.label):
+            try:
+                if batch.records:
+                    self._outlet.take_columns(batch)
+            except Declined:
+                return False
+        return True
+
+    def _feed_rows(self, batch: SourceBatch, needs_leading: bool) -> None:
+        if not batch.records:
+            return
+        with self._context.blaming(self._outlet.label):
+            self._outlet.before_rows()
+        self._needs_leading[0] = needs_leading
         self._batch, self._rest = batch, iter(batch.records)
         stride = self._outlet.stride
         while left := length_hint(self._rest):
@@ -152,6 +162,20 @@ class Loop:
             yield repeat(True, self._outlet.stride)
             with self._context.blaming(self._outlet.label):
                 self._outlet.relieve()
+
+    def _emit_steps(self, steps: Sequence[RecordStep], start: int, stop: int) -> str:
+        """Give the variable that holds their output."""
+        record = "record"
+        for index, step in enumerate(steps[start:stop], start):
+            self._code.blame = (step.label, record)
+            passed_on = isinstance(step, MapStep) and index < len(steps) - 1
+            if isinstance(step, WatchTimeStep):
+                self._emit_watching(step, record)
+            elif step.timed:
+                record = self._emit_timed(step, record, passed_on)
+            else:
+                record = self._emit(step, record, is_last=index == stop - 1, passed_on=passed_on)
+        return record
 
     def _emit_timed(self, step: RecordStep, timed: str, passed_on: bool) -> str:
         """The step gets the bare record, and its outputs get that record's time."""
@@ -266,44 +290,3 @@ if type({value}) is int or (type({value}) is float and {value} - {value} == 0):
     {result} = {value}, {NUMBER}, {record}
 else:
     {result} = *{read}({value}), {record}"""
-
-
-class _Rebatch(Outlet):
-    """Gathers one loop's output into lists, for `map_batches` and the loop after it."""
-
-    def __init__(
-        self, source: Loop, steps: Sequence[RecordStep], outlet: Outlet, context: TaskContext
-    ) -> None:
-        super().__init__(context, steps[0].label)
-        self._step = steps[0] if isinstance(steps[0], MapBatchesStep) else None
-        self._source, self._records = source, list[Any]()
-        self._first: tuple[SourceBatch, int] = (SourceBatch([]), 0)
-        self.loop = Loop(steps[1:] if self._step else steps, outlet, context)
-
-    def emit(self, code: Code, record: str) -> None:
-        records, size = code.bind(self._records), self._step.size if self._step else BATCH
-        code.add(f"""\
-if not {records}: {code.bind(self._begin)}()
-{records}.append({record})
-if len({records}) >= {size}: {code.bind(self._flush)}()""")
-
-    def end_partition(self) -> None:
-        if self._records:
-            self._flush()
-        self.loop.end_partition()
-
-    def _begin(self) -> None:
-        self._first = self._source.position()
-
-    def _flush(self) -> None:
-        (first, start), (last, stop) = self._first, self._source.position()
-        records = self._records[:]
-        self._records.clear()
-
-        def locate(_: int) -> Place | None:
-            one, other = first.locate(start), last.locate(stop)
-            return one and other and one._replace(last=other.last or other.position)
-
-        if self._step:
-            records = map_batch(self._step, records, self.context, partial(locate, 0))
-        self.loop.feed(SourceBatch(records, locate))

@@ -13,14 +13,14 @@ from anabranch.base.sizes import MB, weigh
 from anabranch.base.system.locations import Location
 from anabranch.connectors.diverting import write_good_records
 from anabranch.connectors.sink import Sink, Writer, divert_of
-from anabranch.connectors.source import BATCH
+from anabranch.connectors.source import BATCH, SourceBatch
 from anabranch.streams.collecting.code import Code
 from anabranch.streams.collecting.collector import ByKeyCollector, Collector
 from anabranch.streams.collecting.reductions import refuse_nan
 from anabranch.streams.plan import Function, Label
 from anabranch.streams.tasks.context import TaskContext
 from anabranch.streams.tasks.frames import Frame, write_frame
-from anabranch.streams.tasks.fusion import EnoughError, Outlet
+from anabranch.streams.tasks.outlet import EnoughError, Outlet
 
 _SAMPLES = 64
 
@@ -40,6 +40,14 @@ class Buffered(Outlet):
 
     @abstractmethod
     def flush(self, records: list[Any], weight: int) -> None: ...
+
+    def take_columns(self, batch: SourceBatch) -> None:
+        self.drain()
+        self.pass_on(batch.records)
+
+    def pass_on(self, columns: Any) -> None:
+        self.context.report.rows_out += len(columns)
+        self.flush(columns, columns.weight_as_rows())
 
     def relieve(self) -> None:
         new = self.records[self._weighed :]
@@ -74,13 +82,22 @@ class Keep(Buffered):
 
     def __init__(self, context: TaskContext, label: Label, most: int | None = None) -> None:
         super().__init__(context, label)
-        self._most = most
+        self._left = None if most is None else [most]
 
     def emit(self, code: Code, record: str) -> None:
         super().emit(code, record)
-        if self._most is not None:
-            left = code.carry([self._most])
+        if self._left is not None:
+            left = code.carry(self._left)
             code.add(f"{left} -= 1\nif not {left}: raise {code.bind(EnoughError)}")
+
+    def pass_on(self, columns: Any) -> None:
+        if self._left is None:
+            super().pass_on(columns)
+            return
+        super().pass_on(columns := columns[: self._left[0]])
+        self._left[0] -= len(columns)
+        if not self._left[0]:
+            raise EnoughError
 
     def flush(self, records: list[Any], weight: int) -> None:
         self.keep(self.context.frame(self.context.partition, len(records), weight, records))
@@ -114,10 +131,10 @@ class KeepAndSample(Keep):
         super().emit(code, f"({key}, {record})")
 
     def flush(self, records: list[Any], weight: int) -> None:
+        while self._seen + len(records) > _SAMPLES * self._step:
+            self._picked, self._step = self._picked[::2], self._step * 2
         self._picked += map(itemgetter(0), records[-self._seen % self._step :: self._step])
         self._seen += len(records)
-        while len(self._picked) > _SAMPLES:
-            self._picked, self._step = self._picked[::2], self._step * 2
         super().flush(records, weight)
 
     def end_partition(self) -> None:

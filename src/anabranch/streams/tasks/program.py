@@ -12,8 +12,9 @@ from anabranch.connectors.sink import task_number
 from anabranch.streams.plan import Divert, Label, RecordStep
 from anabranch.streams.tasks.context import TaskContext, TaskReport, in_task
 from anabranch.streams.tasks.frames import NoCodec
-from anabranch.streams.tasks.fusion import EnoughError, Loop, Outlet
+from anabranch.streams.tasks.fusion import Loop
 from anabranch.streams.tasks.inlets import Inputs, Partitions
+from anabranch.streams.tasks.outlet import EnoughError, Outlet
 
 _GC_THRESHOLD = 100_000
 
@@ -29,6 +30,8 @@ class StageCode(NamedTuple):
     outlet_label: Label
     branch: int | None
     """Which of several concatenated streams this is, so that their partitions stay distinct."""
+    in_columns: tuple[bool, ...] = ()
+    """Whether each step, and then the outlet, takes columns."""
 
 
 class Work(NamedTuple):
@@ -84,7 +87,9 @@ class Program:
                 raise
             if context is None:
                 error.add_note("While a worker was loading the job's functions and records.")
-            return codec.dumps(TaskReport([], failure=Failure.of(error, codec)))
+            failed = TaskReport([], failure=Failure.of(error, codec))
+            failed.partial_record = context and context.report.partial_record
+            return codec.dumps(failed)
 
 
 def _run(
@@ -98,7 +103,7 @@ def _run(
     try:
         with context.blaming(stage.outlet_label):
             outlet = stage.outlet(context, stage.outlet_label, *work.outlet_arguments)
-            loop = Loop(stage.steps, outlet, context)
+            loop = Loop(stage.steps, outlet, context, stage.in_columns)
             with context.blaming(stage.label), contextlib.suppress(EnoughError):
                 received = list(map(context.receive, inputs, work.input_rows))
                 _feed(stage, stage.inlet(context, received, *work.inlet_arguments), loop, context)
@@ -125,7 +130,8 @@ def _feed(stage: StageCode, partitions: Partitions, loop: Loop, context: TaskCon
                 context.reject(stage.on_error, stage.label, batch)
             else:
                 context.report.rows_in += len(batch.records)
-                loop.feed(batch)
+                if loop.feed(batch):
+                    context.report.rows_in_columns += len(batch.records)
         loop.end_partition()
 
 

@@ -32,6 +32,11 @@ class CellTypes:
             (name, self._converter(kind)) for name, kind in self.types.items() if kind is not str
         ]
 
+    @property
+    def converters(self) -> dict[str, Converter]:
+        """For the columns that are not left as text. Each takes a stripped, non-empty cell."""
+        return dict(self._converters)
+
     def only(self, names: Container[str]) -> "CellTypes":
         """Give the types of these columns alone."""
         some = copy.copy(self)

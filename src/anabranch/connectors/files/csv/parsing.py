@@ -1,7 +1,8 @@
 """Turn the lines of a CSV file into records, and say what is wrong with a row that is none."""
 
 import csv
-from collections.abc import Iterator
+import io
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,12 @@ from anabranch.base.sizes import format_size
 from anabranch.connectors.files.csv.cells import CellTypes
 from anabranch.connectors.files.csv.layout import CsvLayout, quoting
 from anabranch.connectors.files.csv.quotes import Quotes
-from anabranch.connectors.files.textfile import BadLine, TextFile
+from anabranch.connectors.files.textfile import BadLine, Piece, TextFile
 from anabranch.connectors.source import Place, SourceBatch
 
 NO_QUOTING = "If quotes are ordinary characters in this file, pass quote=None."
+BlockParser = Callable[[bytes, Callable[[int], Place]], SourceBatch | None]
+"""Takes lines in UTF-8, and the `locate` of their rows. It gives None unless all is well."""
 
 
 class RowParser:
@@ -39,6 +42,8 @@ class RowParser:
             **quoting(layout.quote),
         )
         self._count = 0
+        self._starts: tuple[bytes, list[int]] = b"", []
+        """A block, and the line in it at which each row starts."""
         self.inside = inside
         self.unfinished: list[str] = []
         """The lines so far of a row that starts in this range and has an open quote."""
@@ -58,6 +63,26 @@ class RowParser:
             yield batch
         else:
             yield from self._one_by_one(texts, damage.reason if damage else "", only_finish)
+
+    def take_block(self, pieces: list[Piece], parse: BlockParser) -> SourceBatch | None:
+        """Let `parse` make the records of these lines, if a row starts with them."""
+        is_at_row = not self.inside and self._count >= self._lines_above
+        data = self._file.as_utf8(pieces) if is_at_row else None
+        if data is None or not (batch := parse(data, partial(self._place_in, data, self._count))):
+            return None
+        self._count += data.count(b"\n") + (not data.endswith((b"\n", b"\r")))
+        if b"\r" in data:
+            self._count += data.count(b"\r") - data.count(b"\r\n")
+        return batch
+
+    def _place_in(self, data: bytes, lines_before: int, index: int) -> Place:
+        """A row may have several lines."""
+        if not self._quotes.may_be_in(data):
+            return self._file.place(self._offset, lines_before, index)
+        if self._starts[0] is not data:
+            rows = self._parse(io.StringIO(data.decode(), newline=""))
+            self._starts = data, [0, *(rows.line_num for _ in rows)]
+        return self._file.place(self._offset, lines_before, self._starts[1][index])
 
     def error(self, reason: str) -> ReadError:
         """Blame the row in hand, and drop it."""

@@ -8,21 +8,30 @@ from typing import Any
 
 from anabranch.base.checks import require_count
 from anabranch.base.errors import ReadError, UsageError
-from anabranch.base.sizes import KB
+from anabranch.base.sizes import KB, MB
 from anabranch.base.system.locations import Location
 from anabranch.connectors.files.csv.cells import CellTypes, Converter
 from anabranch.connectors.files.csv.header import DELIMITERS
 from anabranch.connectors.files.csv.layout import Options, find_layout
-from anabranch.connectors.files.csv.parsing import NO_QUOTING, RowParser
+from anabranch.connectors.files.csv.parsing import NO_QUOTING, BlockParser, RowParser
 from anabranch.connectors.files.csv.quotes import Quotes
 from anabranch.connectors.files.finding import Paths
 from anabranch.connectors.files.folder_fields import folder_fields
 from anabranch.connectors.files.lines import LineSource
-from anabranch.connectors.files.textfile import END, MAX_LINE, BadLine, ByteRange, Header, TextFile
+from anabranch.connectors.files.textfile import (
+    END,
+    MAX_LINE,
+    BadLine,
+    ByteRange,
+    Header,
+    TextFile,
+    gathered,
+)
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import SourceBatch
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 256 * KB
+_BLOCK = 2 * MB
 _QUOTES = frozenset(string.punctuation) - frozenset(DELIMITERS)
 _log = logging.getLogger("anabranch")
 
@@ -98,6 +107,13 @@ class CsvSource(LineSource[dict[str, Any]]):
     def records_in(self, partition: ByteRange) -> Iterator[SourceBatch | ReadError]:
         return self._table(self.open(partition.location)).read(partition.start, partition.stop)
 
+    def column_reader(self) -> Any:
+        from anabranch.connectors.files.csv.columns import CsvReader
+
+        if type(self) is not CsvSource:
+            return None
+        return CsvReader(self._types, lambda at: self._table(self.open(at)), self._fields_of)
+
     def whole_records(self, file: TextFile, start: int, stop: int) -> int:
         return self._table(file).whole_rows(start, stop)
 
@@ -135,7 +151,9 @@ class _CsvFile:
                 line=max(1, layout.lines_above),
             )
 
-    def read(self, start: int, stop: int) -> Iterator[SourceBatch | ReadError]:
+    def read(
+        self, start: int, stop: int, parse_block: BlockParser | None = None
+    ) -> Iterator[SourceBatch | ReadError]:
         file, seekable = self.file, self.file.opening.seekable
         offset = file.first_line_in(max(start, self._first_row) if seekable else start, stop)
         if offset is None:
@@ -151,8 +169,13 @@ class _CsvFile:
         above = 0 if seekable else self.layout.lines_above
         rows = RowParser(file, self.layout, self.quotes, self.types, offset, inside, above)
         after = offset
-        for lines, after in file.lines(offset, stop, keep_ends=True):  # noqa: B007
-            yield from rows.take(lines)
+        for pieces in gathered(file.pieces(offset, stop), _BLOCK if parse_block else 0):
+            after = pieces[-1][1]
+            if parse_block and (batch := rows.take_block(pieces, parse_block)):
+                yield batch
+                continue
+            for lines, _ in file.decoded(pieces, keep_ends=True):
+                yield from rows.take(lines)
         if seekable:
             self._known = (after, rows.inside)
             if rows.unfinished:

@@ -26,7 +26,7 @@ from anabranch.connectors.rows import check_columns
 from anabranch.connectors.sink import Appender, Divert
 from anabranch.connectors.source import BATCH
 
-_ROW_GROUP = 16 * MB
+_ROW_GROUP, _SAMPLE = 16 * MB, 16_384
 
 
 class Segment(NamedTuple):
@@ -47,6 +47,7 @@ class ParquetSink(FileSink[object]):
 
     suffix = ".parquet"
     appendable = False
+    takes_columns = True
 
     def __init__(
         self,
@@ -136,6 +137,18 @@ def _tables_in(part: Part) -> Iterator[Any]:
             yield from map(segment.read_row_group, range(segment.num_row_groups))
 
 
+def _repeating(table: Any) -> list[str] | bool:
+    """Name the columns that a dictionary could make smaller. Trying one for the others is slow."""
+    if len(table) < _SAMPLE or any(kind.num_fields for kind in table.schema.types):
+        return True
+    usual = pa.int64(), pa.float64(), pa.string(), pa.timestamp("us")
+    return [
+        name
+        for name, values in zip(table.column_names, table[:_SAMPLE].columns, strict=True)
+        if values.type not in usual or len(values.unique()) < 0.9 * _SAMPLE
+    ]
+
+
 class _ParquetWriter(PartWriter):
     def __init__(self, file: IO[bytes], builder: TableBuilder) -> None:
         super().__init__(file)
@@ -169,17 +182,18 @@ class _ParquetWriter(PartWriter):
         if not self._pending:
             return
         schema = self._builder.types.schema
+        tables = [conformed(table, schema) for table in self._pending]
+        batches = [batch for table in tables for batch in table.to_batches()]
+        group = pa.Table.from_batches(batches, schema)
         if self._writer is None or schema != self._types.schema:
             self._end_segment()
             if fieldless_path(schema) is None:
                 as_stored(schema)
-                self._writer = pq.ParquetWriter(self.file, schema)
+                self._writer = pq.ParquetWriter(self.file, schema, use_dictionary=_repeating(group))
             else:
                 self._writer = pa.ipc.new_stream(self.file, schema)
         self._types = self._builder.types
-        tables = [conformed(table, schema) for table in self._pending]
-        batches = [batch for table in tables for batch in table.to_batches()]
-        self._writer.write_table(pa.Table.from_batches(batches, schema))
+        self._writer.write_table(group)
         self._pending, self._pending_bytes = [], 0
 
     def _end_segment(self) -> None:

@@ -1,34 +1,23 @@
 """Read Parquet files. A partition is a run of row groups."""
 
-import contextlib
 import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from anabranch.base.errors import ReadError
 from anabranch.base.extras import import_extra
 from anabranch.base.system.locations import Location
-from anabranch.connectors.arrow import UnreadableRow, read_rows
-from anabranch.connectors.arrow.library import pa, pq
-from anabranch.connectors.arrow.records import Rows
+from anabranch.connectors.arrow import read_rows
+from anabranch.connectors.arrow.records import Rows, batches_of_rows
 from anabranch.connectors.files.finding import File, FileSource, Paths, matching_files
 from anabranch.connectors.files.folder_fields import folder_fields
 from anabranch.connectors.files.parquet import int96
+from anabranch.connectors.files.parquet.columns import ParquetReader
+from anabranch.connectors.files.parquet.row_groups import RowGroups, opened, place_of_row
 from anabranch.connectors.files.parts import SCHEMA_FILE
 from anabranch.connectors.rows import check_columns
-from anabranch.connectors.source import BATCH, Place, SourceBatch, Track
-
-
-class RowGroups(NamedTuple):
-    file: File
-    groups: list[int]
-    rows_before: int
-    size: int
-
-    @property
-    def location(self) -> Location:
-        return self.file.location
+from anabranch.connectors.source import BATCH, SourceBatch, Track
 
 
 class ParquetSource(FileSource[dict[str, Any]]):
@@ -64,7 +53,7 @@ class ParquetSource(FileSource[dict[str, Any]]):
         block, runs = self.block_size(files), list[RowGroups]()
         names = {} if self._seen_names is None else self._seen_names
         for file in files:
-            with _opened(file) as reader:
+            with opened(file) as reader:
                 names |= dict.fromkeys([*reader.schema_arrow.names, *folder_fields(file.folders)])
                 runs += _runs(file, reader.metadata, block)
         if self._seen_names is None:
@@ -89,10 +78,13 @@ class ParquetSource(FileSource[dict[str, Any]]):
     def size(self, partition: RowGroups) -> int:
         return partition.size
 
+    def column_reader(self) -> ParquetReader | None:
+        return ParquetReader(self.batches, self._columns) if type(self) is ParquetSource else None
+
     def batches(self, partition: RowGroups) -> Iterator[SourceBatch | ReadError]:
         file, before = partition.file, partition.rows_before
         name, added = str(file.location), folder_fields(file.folders)
-        with _opened(file) as reader:
+        with opened(file) as reader:
             own, columns = reader.schema_arrow.names, None
             if self._columns:
                 columns = [column for column in self._columns if column in own]
@@ -102,12 +94,9 @@ class ParquetSource(FileSource[dict[str, Any]]):
             for records, unreadable in _read(reader, partition, columns):
                 if added or blank:
                     records = [{**blank, **added, **record} for record in records]
-                start = 0
-                for index in sorted(unreadable):
-                    yield SourceBatch(records[start:index], partial(_place, name, before + start))
-                    yield _row_error(_place(name, before, index), unreadable[index])
-                    start = index + 1
-                yield SourceBatch(records[start:], partial(_place, name, before + start))
+                yield from batches_of_rows(
+                    (records, unreadable), partial(place_of_row, name, before)
+                )
                 before += len(records)
 
 
@@ -147,32 +136,7 @@ def _read(reader: Any, partition: RowGroups, columns: list[str] | None) -> Itera
     if not (names and int96.has_int96(reader)):
         yield from map(read_rows, batches_of(reader, columns))
         return
-    with _opened(partition.file, coerce_int96_timestamp_unit="us") as second:
+    with opened(partition.file, coerce_int96_timestamp_unit="us") as second:
         pairs = zip(reader.schema_arrow, second.schema_arrow, strict=True)
         twice = [fine.name for fine, coarse in pairs if fine != coarse and fine.name in names]
         yield from map(int96.exact_rows, batches_of(reader, columns), batches_of(second, twice))
-
-
-def _place(file: str, before: int, index: int) -> Place:
-    return Place(file, before + index + 1, "row")
-
-
-def _row_error(place: Place, row: UnreadableRow) -> ReadError:
-    error = ReadError(
-        f"{place}: {row.reason}\nLeave the column out with columns=, or pass on_error=.",
-        text=repr(row.others),
-    )
-    error.file, error.line = place.source, place.position
-    return error
-
-
-@contextlib.contextmanager
-def _opened(file: File, **options: Any) -> Iterator[Any]:
-    try:
-        with file.location.open() as opened:
-            yield pq.ParquetFile(opened, **options)
-    except (pa.ArrowException, OSError) as error:
-        raise ReadError(
-            f"It is not a Parquet file, or is cut off or damaged ({error}).",
-            file=str(file.location),
-        ) from error
