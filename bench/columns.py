@@ -243,8 +243,10 @@ def polars_cleaning(path, out):
     ).sink_parquet(out, compression="snappy")
 
 
-_CLEANING = """select id, day, lower(trim(name)) as name, lower(email) as email,
-    upper(country) as country, round(price * quantity, 2) as total from {} where price is not null"""
+_CLEANING = """
+    select id, day, lower(trim(name)) as name, lower(email) as email, upper(country) as country,
+        round(price * quantity, 2) as total
+    from {} where price is not null"""
 
 
 def spark_cleaning(session, path, out):

@@ -1,4 +1,4 @@
-"""A DataFrame is never taken for a sequence of records."""
+"""A DataFrame is never taken for a sequence of records: a loop over it gives its columns."""
 
 import re
 
@@ -23,7 +23,6 @@ DIVERT = ab.divert(sinks.function(id))
 MAKERS = [pd.DataFrame, Derived, pl.DataFrame, pl.LazyFrame]
 MAKERS += [pa.Table.from_pylist, pa.RecordBatch.from_pylist]
 USES = {
-    "stream": lambda make: ab.stream(make(ROWS)),
     "map_batches": lambda make: ab.stream(ROWS, partitions=1).map_batches(make),
     "diverting map_batches": lambda make: ab.stream(ROWS).map_batches(make, on_error=DIVERT),
     "flat_map": lambda make: ab.stream([(), ROWS], partitions=1).flat_map(lambda r: r and make(r)),

@@ -369,10 +369,23 @@ RESULTS = [
     ),
 ]
 BODIES = [
-    "x = <S>\n    if <bool>:\n        x = <S>\n    elif x is None:\n        return <any>\n    return x, <any>",
-    "total = <number>\n    total += <int>\n    if total > 5 and <bool>:\n        total *= 2\n    return total",
+    """x = <S>
+    if <bool>:
+        x = <S>
+    elif x is None:
+        return <any>
+    return x, <any>""",
+    """total = <number>
+    total += <int>
+    if total > 5 and <bool>:
+        total *= 2
+    return total""",
     "first, second = <text>.split(',')\n    return second, first",
-    "a, b = <any>, <any>\n    a, b = b, a\n    if not a or b is None:\n        return None\n    return [a, b]",
+    """a, b = <any>, <any>
+    a, b = b, a
+    if not a or b is None:
+        return None
+    return [a, b]""",
     "assert <bool>, 'no'\n    return <any>",
 ]
 

@@ -21,7 +21,8 @@ import anabranch as ab
 from anabranch import collectors, sinks
 
 _IN_JSON = ["int", "float", "text", "numeral", "stamp", "bool", "list"]
-_CSV_TYPES = "dict(int0=int, int1=int, float0=float, float1=float, bool0=bool, bool1=bool, decimal0=Decimal, decimal1=Decimal, date0=date, date1=date, datetime0=datetime, datetime1=datetime)"
+_IN_CSV = {"int": "int", "float": "float", "bool": "bool", "decimal": "Decimal", "date": "date"}
+_CSV_TYPES = ", ".join(f"{sort}{n}={kind}" for sort, kind in _IN_CSV.items() for n in (0, 1))
 _KEYS = ["<text>", "<int>", "<bool>", "<number>", "<time>", "(<text>, <int>)", "(<bool>, <any>)"]
 _SORT_KEYS = ["<text>", "<number>", "<date>", "(<bool>, <number>)", "(<text>, <int>)"]
 _COLLECTORS = [
@@ -62,9 +63,12 @@ _STEPS = [
         ".sorted(lambda r: SORT_KEY, reverse=True)",
     ),
     *(".limit(60)", ".skip(11)", ".repartition(3)", ".peek(id)", ".concat(SOURCE)"),
-    ".join(SOURCE, lambda r: r['id'], lambda r: r['id'] + 3).map(lambda p: p[1] if p[0]['id'] % 2 else p[0])",
+    ".join(SOURCE, lambda r: r['id'], lambda r: r['id'] + 3)"
+    ".map(lambda p: p[1] if p[0]['id'] % 2 else p[0])",
     ".join(SOURCE.limit(9), lambda r: KEY, lambda r: KEY, how='HOW').map(lambda p: p[0] or p[1])",
-    ".join(SOURCE.skip(90), lambda r: r['int0'], lambda r: r['int1'], how='HOW').filter(lambda p: p[0] is not None and (p[1] is None or p[1]['id'] > 95)).map(lambda p: p[0])",
+    ".join(SOURCE.skip(90), lambda r: r['int0'], lambda r: r['int1'], how='HOW')"
+    ".filter(lambda p: p[0] is not None and (p[1] is None or p[1]['id'] > 95))"
+    ".map(lambda p: p[0])",
 ]
 _ENDS = [
     *[
@@ -81,10 +85,15 @@ _ENDS = [
     ),
     ".collect(c.to_dict(lambda r: KEY, lambda r: <any>))",
     ".group_by(lambda r: r['int0'], c.count()).sorted(lambda p: p[1]).limit(3).to_list()",
-    ".join(ab.stream([(1, 'x'), (2.0, 'y'), (2, 'z')]), lambda r: <int>, lambda p: p[0], how='HOW').map(lambda p: (p[0] and p[0]['id'], p[1])).to_list()",
+    ".join(ab.stream([(1, 'x'), (2.0, 'y'), (2, 'z')]), lambda r: <int>, lambda p: p[0], how='HOW')"
+    ".map(lambda p: (p[0] and p[0]['id'], p[1]))"
+    ".to_list()",
     ".map(lambda r: {'a': <any>, 'b': <number>}).write(sinks.parquet(OUT)) or pq.read_table(OUT)",
     ".map(lambda r: (<any>, <decimal>)).to_arrow()",
-    ".map(lambda r: {'id': r['id'], 'b': <int>}).map_batches(lambda t: t.slice(1), format='arrow', size=7).filter(lambda r: r['b']).to_list()",
+    ".map(lambda r: {'id': r['id'], 'b': <int>})"
+    ".map_batches(lambda t: t.slice(1), format='arrow', size=7)"
+    ".filter(lambda r: r['b'])"
+    ".to_list()",
 ]
 
 
@@ -113,7 +122,7 @@ def _write_input(luck, folder):
                 continue
             for record in table.to_pylist():
                 print(json.dumps({k: v for k, v in record.items() if v is not None}), file=file)
-    options = f", types={_CSV_TYPES}" if form == "csv" else ""
+    options = f", types=dict({_CSV_TYPES})" if form == "csv" else ""
     return f"ab.read_{form}(FOLDER + '/in', block_size='1MB'{options})", None
 
 

@@ -33,7 +33,7 @@ def by_value(function: e.Function, arguments: Sequence[Value], count: int) -> Va
             if are_immutable(
                 results
             ):  # or the records would share what each should have its own of
-                return Selection(encoded.indices).of(from_values(results, True))
+                return _spread(from_values(results, True), encoded)
     return from_values(_called(function, arguments, count), True)
 
 
@@ -54,6 +54,13 @@ def on_distinct_values(
         return None
     if isinstance(result, Objects) and not are_immutable(result.values):
         return None
+    return _spread(result, encoded)
+
+
+def _spread(result: Value, encoded: Any) -> Value:
+    """Give each record the result for its word of the dictionary."""
+    if result.weight() * len(encoded) > _MOST_BYTES * len(encoded.dictionary):
+        raise Declined
     return Selection(encoded.indices).of(result)
 
 

@@ -43,7 +43,11 @@ _PER_DAY = {"s": 86_400, "ms": 86_400 * 10**3, "us": 86_400 * 10**6}
 
 def from_values(values: list[Any], is_plain: bool | None = None) -> Value:
     """Give a column if the values are of one type, and will come out of it as they went in."""
-    classes = set(map(type, values)) - {NoneType}
+    return _from_classes(values, set(map(type, values)), is_plain)
+
+
+def _from_classes(values: list[Any], classes: set[type], is_plain: bool | None) -> Value:
+    classes = classes - {NoneType}
     if not classes:
         return NONE
     try:
@@ -90,10 +94,14 @@ def _decimals(values: list[Any], present: list[decimal.Decimal]) -> Column | Non
 
 def with_absent(values: list[Any], mark: Any) -> Value:
     """Like `from_values`, for a field of JSON objects. `mark` stands where one lacks it."""
-    if type(mark) not in set(map(type, values)):
-        return from_values(values, True)
-    present = Column(Kind.BOOL, pa.array([value is not mark for value in values], pa.bool_()))
-    rest = from_values([None if value is mark else value for value in values], True)
+    if type(mark) not in (classes := set(map(type, values))):
+        return _from_classes(values, classes, True)
+    filled = [None if value is mark else value for value in values]
+    rest = _from_classes(filled, classes - {type(mark)}, True)
+    if isinstance(rest, Column) and NoneType not in classes:
+        present = Column(Kind.BOOL, rest.array.is_valid())
+    else:
+        present = Column(Kind.BOOL, pa.array([value is not mark for value in values], pa.bool_()))
     return Sometimes(present, rest, Absent)
 
 

@@ -39,8 +39,15 @@ class Wanted(NamedTuple):
 
 
 class ColumnReader(ABC):
+    checks_unused_fields = True
+    """Whether it finds every bad record, even if the fault is in a field that is not wanted."""
+
     def obstacle(self, fields: list[str] | None) -> str | None:
         """Say why it cannot give these fields in columns, if so."""
+        return None
+
+    def parse_text(self, lines: list[str], fields: list[str]) -> Columns | None:
+        """For a live job: give these fields of a `TextBatch`, or None if a line may be bad."""
         return None
 
     @abstractmethod

@@ -67,6 +67,8 @@ class NodeSpec:
 
     is_shared: bool = False
     """For a source: whether other hosts may prepare its records. See `runtime/helping.py`."""
+    text_shortcut: Any = None
+    """For a source: a `shortcuts.TextShortcut`."""
 
     @property
     def has_idle(self) -> bool:

@@ -1,13 +1,15 @@
-"""Two ways in which a worker can spare a keyed operation work for each record.
+"""Ways in which a worker can spare an operation work for each record.
 
-Each is only faster: the operation must give the same results without it. The runtime takes them
-under a strategy whose own class sets `allows_shortcuts`. That promises that the strategy sends each
-record, as it is, to the one worker that has its key.
+Each is only faster: the operation must give the same results without it. The runtime takes one for
+a keyed operation under a strategy whose own class sets `allows_shortcuts`. That promises that the
+strategy sends each record, as it is, to the one worker that has its key.
 """
 
-from collections.abc import Callable
-from typing import Any, Protocol
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+from anabranch.connectors.source import SourceBatch
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
 
@@ -47,6 +49,35 @@ class TimeOrdered(Operation):
     flushes = True
     """Whether the end of input brings the watermark as far as its newest record."""
     time_of: Callable[[Any], float]
+
+
+class Advanced(NamedTuple):
+    """What the first nodes after a source would have made of some lines."""
+
+    counts: list[tuple[str, int, int]]
+    """For each node that they have passed: its name, and how many records came in and went on."""
+    stamps: list[tuple[str, float, float]]
+    """For each stamping node: the least and the greatest time. None is late by an earlier line."""
+    node: str
+    """The node that the records come to."""
+    records: Sequence[Any]
+    lines: Sequence[int] | None = None
+    """The index of each record's line."""
+    partials: list[Any] | None = None
+    """If given, these go to the port `COMBINED` in place of the records."""
+    first_end: float = math.inf
+    """The earliest end of a window that the partial states are for."""
+
+
+class TextShortcut(Protocol):
+    """A quicker way through a source's first nodes, for text that has yet to be parsed."""
+
+    @property
+    def lines_wanted(self) -> int:
+        """How many lines it would like at once."""
+
+    def advance(self, specs: Mapping[str, Any], lines: SourceBatch) -> Advanced | None:
+        """It changes nothing, so the runtime may ignore the result. `specs` has each node's."""
 
 
 def allows_shortcuts(strategy: object) -> bool:

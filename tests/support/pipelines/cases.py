@@ -72,6 +72,11 @@ class Case:
     """Whether the job first runs to the end of the first stage, and only then follows its input."""
 
     @property
+    def columns(self):
+        """The value of ANABRANCH_COLUMNS."""
+        return "always" if self.seed % 3 else "0"
+
+    @property
     def is_live(self):
         return self.target in LIVE_TARGETS
 

@@ -95,6 +95,24 @@ def renumber(record):
     return key(record), seconds(record), number(record)
 
 
+def as_fields(record):
+    return dict(zip(["key", "time", "number"], renumber(record), strict=True))
+
+
+def text_schema():
+    import pyarrow as pa
+
+    return pa.schema({"text": pa.string()})
+
+
+def table_of(events):
+    import pyarrow as pa
+
+    return pa.table(
+        {name: [e[n] for e in events] for n, name in enumerate(["key", "time", "number"])}
+    )
+
+
 def renumber_in_place(record):
     """Another branch that shared this record would show the change."""
     if not isinstance(record, list):

@@ -66,6 +66,15 @@ def items(draw):
 
 
 @INPUTS.entry()
+def table(draw):
+    def code(name):
+        rows = f'ab.stream(table_of(items("{name}")), partitions={draw.pick(1, 2)})'
+        return rows + '.map(lambda r: (r["key"], r["time"], r["number"]))'
+
+    return None if draw.case.is_live or draw.shape.live else _input(draw, code, tuple, 1)
+
+
+@INPUTS.entry()
 def iterator(draw):
     if draw.shape.endless or draw.case.target == "workflow":
         return None

@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 import traceback
+from unittest import mock
 
 from anabranch import engines
 from pipelines import scripts
@@ -39,7 +40,8 @@ class Runner(contextlib.ExitStack):
     def error_of(self, case):
         code = compile(scripts.IMPORTS + _HELPERS + scripts.body(case), "<pipeline>", "exec")
         names = {"__name__": "__main__", "engine": self._engine(case.target)}
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        setting = mock.patch.dict(os.environ, ANABRANCH_COLUMNS=case.columns)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), setting:
             try:
                 exec(code, names)
             except Exception as error:

@@ -26,6 +26,7 @@ def standalone(case):
     text = body(case)
     if not case.is_live:
         text = f"engine = {BATCH_ENGINES[case.target]}\n{text}"
+    text = f'os.environ["ANABRANCH_COLUMNS"] = "{case.columns}"\n{text}'
     text = f"folder = tempfile.TemporaryDirectory()\nos.chdir(folder.name)\n{text}"
     title = f'"""A random pipeline, from seed {case.seed} of the target "{case.target}"."""'
     return "\n\n".join([title, IMPORTS, *_definitions(text), text])

@@ -57,6 +57,22 @@ def map_batches(draw):
 
 
 @STEPS.entry()
+def map_tables(draw):
+    """The steps after it can be translated, so on a batch engine they run on columns."""
+    options = (
+        f'format="{draw.pick("arrow", "numpy", "pandas", "polars")}", size={draw.pick(3, 500)}'
+    )
+    return Step(
+        f".map(as_fields).map_batches(same, {options})"
+        '.filter(lambda r: r["number"] % 5 != 1).map(lambda r: (r["key"], r["time"], r["number"]))',
+        lambda flow: oracle.each(
+            flow, lambda r: [functions.renumber(r)] * (functions.digit(r) != 1)
+        ),
+        draw.shape.but(records="tuples"),
+    )
+
+
+@STEPS.entry()
 def peek(draw):
     look, on_error, diverted = draw.divert("number")
     return Step(

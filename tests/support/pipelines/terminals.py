@@ -56,6 +56,14 @@ def to_pandas(draw):
     return _returning(draw, code, list, draw.shape.order)
 
 
+@TERMINALS.entry(weight=0.3)
+def to_arrow(draw):
+    options = draw.pick('["text"]', "schema=text_schema()")
+    table = f"stream.map(lambda record: (show(record),)).to_arrow({options})"
+    code = f'list(map(json.loads, {table}["text"].to_pylist()))'
+    return _returning(draw, code, list, draw.shape.order)
+
+
 @TERMINALS.entry(weight=2)
 def write(draw):
     if draw.case.is_live:

@@ -342,7 +342,8 @@ class Body:
         path.stack.append(path.variables[name])
 
     def _global(self, name: str) -> Constant:
-        for scope in (self._function.__globals__, self._function.__builtins__):
+        builtins = self._function.__builtins__  # type: ignore[attr-defined]
+        for scope in (self._function.__globals__, builtins):
             if name in scope:
                 return self._writer.variable(self._function, name, scope[name])
         raise Untranslatable(f"{name} is not defined")

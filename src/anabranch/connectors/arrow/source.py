@@ -86,6 +86,8 @@ def _without_views(table: Any) -> Any:
 
 
 class _TableReader(ColumnReader):
+    checks_unused_fields = False
+
     def batches(self, partition: TableSlice, wanted: Wanted) -> Iterator[SourceBatch | ReadError]:
         for first, batch in partition.pieces(ROWS):
             names, start = batch.column_names, first - partition.first

@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch.connectors.sink import Sink, divert_of
+from anabranch.connectors.source import Source
 from anabranch.engines.live import keyed, stamping
 from anabranch.engines.live.calling import Queued
 from anabranch.engines.live.chain import Chain, Unreadable, divert_unsendable
+from anabranch.engines.live.columns.shortcut import ColumnShortcut
 from anabranch.engines.live.counting import Counting
 from anabranch.engines.live.identity import KINDS, functions_and_parts
 from anabranch.flows.gathering import DivertLimit, Whole
@@ -17,6 +19,7 @@ from anabranch.flows.workflow import Node, Workflow
 from anabranch.strategies import Keyed
 from anabranch.streams import plan
 from anabranch.streams.plan import Label, RecordStep
+from anabranch.streams.planning import column_mode
 from anabranch.streams.planning.screening import is_screening
 
 _PURE = (Identity, Unreadable, stamping.AddKey, stamping.Stamp, stamping.WatchTime)
@@ -83,6 +86,9 @@ class NodeBuilder:
             _ = output.ends >> node
         for name in self.text_sources:
             self.flow.specs[name].is_shared = self._is_pure_after(name)
+        for name, spec in self.flow.specs.items():
+            if spec.source and _has_columns_in_text(spec.source) and not column_mode.why_off():
+                spec.text_shortcut = ColumnShortcut(name, column_mode.setting() == "always")
         return self.flow
 
     def _is_pure_after(self, name: str) -> bool:
@@ -173,6 +179,12 @@ class NodeBuilder:
                 return other.ends
         self._outputs.append(output := _PendingSink(sink, label, kind, name, []))
         return output.ends
+
+
+def _has_columns_in_text(source: Source[Any]) -> bool:
+    kind = type(source)
+    has_text = kind.text_batches is not Source.text_batches
+    return has_text and kind.column_reader is not Source.column_reader
 
 
 def _is_pure(operation: Operation) -> bool:

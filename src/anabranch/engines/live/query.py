@@ -110,6 +110,18 @@ class LiveQuery(Query):
         )
         return f"a job on {self._engine}{nodes}\n "
 
+    def explain_columns(self) -> list[str]:
+        from anabranch.engines.live.columns.route import Route
+        from anabranch.streams.planning.translated import explanation
+
+        specs, lines = self._flow.plan(), []
+        for name, spec in specs.items():
+            if spec.text_shortcut:
+                lines += Route(specs, name).explanation()
+            elif spec.source:
+                lines.append(explanation(name, False, "only JSON Lines are read in columns here"))
+        return lines
+
     def run(self, job: StageRunner) -> Generator[list[Any], None, None]:
         start = time.perf_counter()
         outputs = [job.side_output(sink, share=True) for sink in self._sinks]

@@ -33,6 +33,10 @@ class WatchTime(Stateless):
         self._label, self._max_ahead = step.label, step.max_ahead
         self.timing = Timing(step.clock.lateness, step.clock.idle)
 
+    @property
+    def max_ahead(self) -> float | None:
+        return self._max_ahead
+
     def apply(self, batch: list[Any], ctx: Context) -> None:
         times = list(map(_TIME, batch))
         newest = max(times, default=0)
@@ -59,6 +63,10 @@ class AddKey(Stateless):
     def __init__(self, key: plan.Function | None) -> None:
         self._key = key
 
+    @property
+    def key_and_time(self) -> tuple[plan.Function | None, None]:
+        return self._key, None
+
     def apply(self, batch: list[Any], ctx: Context) -> None:
         records = list(map(_RECORD, batch))
         keys = keys_of(records, self._key) if self._key else repeat(None)
@@ -79,6 +87,10 @@ class Stamp(Stateless):
         self._time, self._key, self._windows = clock.time, key, windows
         self._zone = windows.zone if windows else None
         self.timing = Timing(clock.lateness, clock.idle) if clock.time else None
+
+    @property
+    def key_and_time(self) -> tuple[plan.Function | None, plan.Function | None]:
+        return self._key, self._time
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
         keys = keys_of(batch, self._key) if self._key else repeat(None)

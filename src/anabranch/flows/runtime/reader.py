@@ -169,6 +169,8 @@ class ReaderVat(ReaderBase):
     def _scanned(self) -> Iterator[PollResult]:
         """With a wide window, several batches share the cost of a turn and of its promise."""
         scan, size = self._open_scan(), self._node().spec.batch_size
+        shortcut = self._node().spec.text_shortcut
+        size = max(size, shortcut.lines_wanted) if shortcut else size
         specs = (node.spec for node in self._supply().nodes.values())
         is_combining = any(combines(spec.operation, spec.strategy) for spec in specs)
         until = verbs.now() + (_COMBINING_SECONDS if is_combining else _READING_SECONDS)

@@ -71,7 +71,7 @@ class Turn:
         """If it is wanted: the least time that was stamped, and was not late."""
         self.satisfied = False
         host = thread.scope.host
-        self._is_suspect: bool = host.is_suspect or worker.suspect_records > 0
+        self.is_suspect: bool = host.is_suspect or worker.suspect_records > 0
         """If so, each record gets a turn for each node, so that the one at fault can be named."""
         self._limits: Limits = host.limits
         self._ticks: Callable[[], float] = host.clock.ticks
@@ -85,15 +85,19 @@ class Turn:
     def deliver(self, node: DeployedNode, port: str, records: list[Any]) -> None:
         spec = node.spec
         self.worker.counters.enter(spec, port, records)
-        can_combine = combines(spec.operation, spec.strategy) and not self._is_suspect
+        can_combine = combines(spec.operation, spec.strategy) and not self.is_suspect
         if not can_combine or self.worker.is_blocked(self._address(node, port)):
             self.take(node, "deliver", port, records)
             return
         if (spec.name, self.origin) not in self._combiners:
-            deployment, ceiling = self.worker.ceilings.get(spec.name, (None, math.inf))
-            ceiling = ceiling if deployment == self.supply.number else math.inf
-            self._combiners[spec.name, self.origin] = spec.operation.combiner(ceiling)
+            combiner = spec.operation.combiner(self.ceiling(spec.name))
+            self._combiners[spec.name, self.origin] = combiner
         self._combiners[spec.name, self.origin].add(records)
+
+    def ceiling(self, node: str) -> float:
+        """The node's watermark will not pass this before it has had what this turn sends."""
+        deployment, ceiling = self.worker.ceilings.get(node, (None, math.inf))
+        return ceiling if deployment == self.supply.number else math.inf
 
     def take(self, node: DeployedNode, hook: str, port: str | None, records: list[Any]) -> None:
         """Give a batch to one of the strategy's hooks, now or after the node's backlog.
@@ -102,7 +106,7 @@ class Turn:
         """
         has_keys, address = hook not in ("deliver", "process"), self._address(node, port)
         must_wait = not has_keys and self.worker.is_blocked(address)
-        if must_wait or (self._is_suspect and records and node.spec.runs_user_code):
+        if must_wait or (self.is_suspect and records and node.spec.runs_user_code):
             if self._put_off(node, hook, port, records, first=has_keys):
                 return
             self._ends_at = math.inf
@@ -113,17 +117,17 @@ class Turn:
     def go_on(self, address: str, node: DeployedNode, input: str | None) -> None:
         """Run the first batch of a backlog, which is now that of this node and input."""
         first = self.worker.backlogs[address].batches.pop(0)
-        outer, before = (self.origin, self.read, self.times, self._is_suspect), len(self.promises)
+        outer, before = (self.origin, self.read, self.times, self.is_suspect), len(self.promises)
         self.origin, self.read, self.times = first.origin, first.batch(), {}
         hook, port, records = first.hook, input or first.port, self.read.records
-        must_split = self._is_suspect and not first.is_suspect
-        self._is_suspect |= first.is_suspect
+        must_split = self.is_suspect and not first.is_suspect
+        self.is_suspect |= first.is_suspect
         if not (must_split and self._put_off(node, hook, port, records, first=True)):
             self._run_batch(node, hook, port, records)
         self.send_rest()
         times = verbs.when(verbs.gather([*self.promises[before:], self.times]), times_in)
         verbs.when(times, first.resolver.resolve, first.resolver.reject)
-        self.origin, self.read, self.times, self._is_suspect = outer
+        self.origin, self.read, self.times, self.is_suspect = outer
 
     def run(
         self,
@@ -222,7 +226,7 @@ class Turn:
         self, node: DeployedNode, hook: str, port: str | None, records: list[Any], *, first: bool
     ) -> bool:
         """Give False if the records cannot be stored, and so must run in this turn."""
-        size = 1 if self._is_suspect else _LARGEST_BATCH
+        size = 1 if self.is_suspect else _LARGEST_BATCH
         read = self.read.records
         is_read = len(records) == len(read) and all(map(operator.is_, records, read))
         batch = as_data(self.read)._replace(records=records) if is_read else SourceBatch(records)
@@ -240,7 +244,7 @@ class Turn:
             promise, resolver = verbs.promise()
             self.promises.append(promise)
             places = thread.scope.dumps(locate)
-            added.append(PutOff(hook, port, self.origin, data, places, resolver, self._is_suspect))
+            added.append(PutOff(hook, port, self.origin, data, places, resolver, self.is_suspect))
         batches = self._backlog(address := self._address(node, port)).batches
         if first:
             batches[:0] = added

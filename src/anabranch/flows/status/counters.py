@@ -4,6 +4,7 @@ import contextlib
 import logging
 import random
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from anabranch.flows.callbacks import has
@@ -37,7 +38,7 @@ class Counters:
         else:
             self.troubles[node] = trouble
 
-    def enter(self, spec: NodeSpec, port: str, records: list[Any]) -> None:
+    def enter(self, spec: NodeSpec, port: str, records: Sequence[Any]) -> None:
         """Count records that come to a node, and look at the keys of a few."""
         self.add(spec.name, "in", size := len(records))
         total = self.counts[spec.name, "in"]

@@ -44,9 +44,9 @@ class ColumnCollector:
             use = united(use, use_of_record(expression))
         return use
 
-    def table(self, records: Columns) -> Columns:
-        """Raises `Declined` for records that the collector must see as rows."""
-        key = evaluate(self._key, records) if self._key else NONE
+    def table(self, records: Columns, key: Value = NONE) -> Columns:
+        """`key` is for a collector that has none. Raises `Declined` if it must see rows."""
+        key = evaluate(self._key, records) if self._key else key
         keys.check_keys(Columns(key, len(records)))
         states = (
             groups.state_of(part, evaluate(value, records), records) if value else groups.ONE

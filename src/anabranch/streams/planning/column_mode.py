@@ -14,21 +14,21 @@ from anabranch.streams.planning.stages import Feed, Stage
 SMALL_INPUT = 256 * KB
 
 
-def _setting() -> str:
-    setting = os.environ.get("ANABRANCH_COLUMNS") or "1"
-    if setting not in ("0", "1", "always"):
-        raise UsageError(f"ANABRANCH_COLUMNS must be 0, 1 or always, not {setting!r:.60}.")
-    return setting
+def setting() -> str:
+    given = os.environ.get("ANABRANCH_COLUMNS") or "1"
+    if given not in ("0", "1", "always"):
+        raise UsageError(f"ANABRANCH_COLUMNS must be 0, 1 or always, not {given!r:.60}.")
+    return given
 
 
 def why_off() -> str | None:
-    if _setting() == "0":
+    if setting() == "0":
         return "ANABRANCH_COLUMNS is 0"
     return None if importlib.util.find_spec("pyarrow") else "pyarrow is not installed"
 
 
 def why_too_small(feed: SourceFeed) -> str | None:
-    if feed.size >= SMALL_INPUT or _setting() == "always" or feed.source.holds_columns:
+    if feed.size >= SMALL_INPUT or setting() == "always" or feed.source.holds_columns:
         return None
     return f"the input is under {format_size(SMALL_INPUT)}"
 

@@ -24,6 +24,7 @@ from anabranch.streams.planning.exchanges import (
 from anabranch.streams.planning.feeds import SourceFeed
 from anabranch.streams.planning.stages import InColumns, OutletWith, Stage
 from anabranch.streams.planning.translated import explanation, outlet_of, translated
+from anabranch.streams.planning.whole_plans import QueryFeed
 from anabranch.streams.tasks import column_inlets, column_outlets, inlets, outlets
 
 _CARRYING_COLUMNS = (PositionExchange, RangeExchange, ShuffleExchange, SliceExchange)
@@ -89,7 +90,7 @@ class _StagePlan:
         stage, feed = self.stage, self.stage.feed
         is_source = isinstance(feed, SourceFeed)
         inlet = self._source_inlet(to_explain) if is_source else self._exchange_inlet(senders)
-        has_columns, marks = inlet is not None, []
+        has_columns, marks, told = inlet is not None, [], len(self.lines)
         for step, (_, _, obstacle) in zip(stage.steps, self._translations, strict=False):
             marks.append(has_columns and not obstacle)
             if (step.label.text and step.label.is_shown) or (has_columns and obstacle):
@@ -101,8 +102,8 @@ class _StagePlan:
         self.lines.append(
             explanation(stage.end.description, marks[-1], obstacle if has_columns else None)
         )
-        if inlet is None and not any(marks):  # the first line says it all
-            self.lines[1:] = []
+        if inlet is None and not any(marks):  # what is said of the inlet holds for all
+            self.lines[told:] = []
         self.sends_columns = marks[-1] and self._can_send_columns()
         outlet = self._column_outlet() if marks[-1] else stage.end.outlet
         stage.in_columns = InColumns(inlet or feed.inlet, outlet, tuple(marks))
@@ -112,8 +113,8 @@ class _StagePlan:
         assert isinstance(feed, SourceFeed)
         name, reader = feed.description.partition("(")[0], feed.source.column_reader()
         has_origins = self._number < MOST_STAGES and (feed.partition_count or 0) < MOST_PARTITIONS
-        # With on_error, a record that is bad in any way must be found.
-        fields = field_names(self._use) if has_origins and not feed.on_error else None
+        misses_faults = feed.on_error and reader and not reader.checks_unused_fields
+        fields = field_names(self._use) if has_origins and not misses_faults else None
         obstacle = reader.obstacle(fields) if reader else "it gives Python's objects"
         small = why_too_small(feed)
         if obstacle or (small and not to_explain):
@@ -131,8 +132,11 @@ class _StagePlan:
 
     def _exchange_inlet(self, senders: list["_StagePlan"]) -> Callable[..., Any] | None:
         feed, obstacle = self.stage.feed, None
+        if isinstance(feed, QueryFeed):
+            self.lines += feed.explain_columns()
+            return None
         if not any(sender.sends_columns for sender in senders):
-            obstacle = "it gets rows"
+            obstacle = "it gets Python's objects"
         elif self.inlet_kind is inlets.joined and self._would_share_records():
             obstacle = "a later step could change a record that several pairs share"
         self.lines.append(explanation(feed.description, not obstacle, obstacle))

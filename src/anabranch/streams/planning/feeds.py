@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 from anabranch.base.errors import UsageError
 from anabranch.base.sizes import MB
-from anabranch.connectors.source import Source
+from anabranch.connectors.source import Source, SourceBatch
 from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Divert, Label
 from anabranch.streams.planning.stages import Assignment, Feed, Stage, StageRunner, Wave
@@ -47,7 +47,9 @@ class SourceFeed(Feed):
     def record(self, partition: int, index: int) -> Any:
         """Read one record again."""
         assert isinstance(self._partitions, Sequence)
-        return next(islice(self.source.read(self._partitions[partition]), index, None))
+        batches = self.source.batches(self._partitions[partition])
+        lists = (batch.records for batch in batches if isinstance(batch, SourceBatch))
+        return next(islice(chain.from_iterable(lists), index, None))
 
     def readable_by(self, engine: Engine) -> bool:
         return engine.reaches(self.source.scope)

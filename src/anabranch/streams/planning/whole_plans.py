@@ -26,6 +26,10 @@ class Query(ABC):
     def run(self, job: StageRunner) -> Generator[list[Any], None, None]:
         """Give the records in lists. Closing the generator leaves nothing behind."""
 
+    def explain_columns(self) -> list[str]:
+        """Give the lines of `explain` that say what runs on columns."""
+        return []
+
 
 class PlanEngine(Engine):
     """An engine that runs no tasks, but takes the plan itself."""
@@ -79,6 +83,9 @@ class QueryFeed(Feed):
     def __init__(self, label: Label, query: Query) -> None:
         self.label, self.description, self.endless = label, str(query), query.endless
         self.inlet, self._query = partial(inlets.from_source, RecordsInTask()), query
+
+    def explain_columns(self) -> list[str]:
+        return self._query.explain_columns()
 
     def direct(self, job: StageRunner, paced: bool) -> Batches:
         return ((0, records) for records in job.close_at_end(self._query.run(job)))

@@ -36,6 +36,10 @@ def time_taken_off(label: Label) -> Step:
     return plan.MapStep(label.silent(), _RECORD)
 
 
+def takes_time_off(step: Step) -> bool:
+    return isinstance(step, plan.MapStep) and step.function is _RECORD
+
+
 def _rewritten(whole: Plan, time: _Time, is_wanted_after: bool = False) -> "_Rewriter":
     rewriter = _Rewriter(whole, time)
     for index, step in enumerate(whole.steps):

@@ -24,6 +24,8 @@ _BATCH_BYTES = 8 * MB
 
 
 class ParquetReader(ColumnReader):
+    checks_unused_fields = False
+
     def __init__(
         self, read_rows: Callable[[RowGroups], Batches], columns: list[str] | None
     ) -> None:
@@ -102,17 +104,18 @@ class _File:
         chunks = {
             name: first.column(self._chunk_of[name]) for name in names if name in self._chunk_of
         }
-        repeating = [
-            name
-            for name, chunk in chunks.items()
-            if _is_text(self._kinds[name]) and chunk.total_uncompressed_size < 2 * first.num_rows
-        ]
+        texts = (name for name in chunks if _is_text(self._kinds[name]))
+        repeating = [name for name in texts if _is_all_in_dictionary(chunks[name])]
         size = sum(chunk.total_uncompressed_size for chunk in chunks.values())
         size = size if len(chunks) == len(names) else first.total_byte_size
         rows = max(1, min(2 * ROWS, _BATCH_BYTES * first.num_rows // (size + 1)))
         options = {"read_dictionary": repeating, "pre_buffer": not self.file.location.is_local}
         with opened(self.file, metadata=self.metadata, **options) as reader:
-            yield from reader.iter_batches(rows, groups, names, use_threads=False)
+            for batch in reader.iter_batches(rows, groups, names, use_threads=False):
+                words = (batch[name].dictionary for name in repeating)
+                width = sum(some.nbytes // (len(some) or 1) for some in words)
+                most = max(1, 4 * _BATCH_BYTES // (width + 1))
+                yield from (batch[start : start + most] for start in range(0, len(batch), most))
 
     def can_skip(self, wanted: Wanted, group: int) -> bool:
         if not self.metadata.row_group(group).num_rows:
@@ -155,6 +158,13 @@ class _File:
 
 def _is_text(kind: Any) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _is_all_in_dictionary(chunk: Any) -> bool:
+    """Writers give up on a dictionary at about 1 MB, and write the remaining values in full."""
+    return bool(
+        chunk.has_dictionary_page and chunk.total_uncompressed_size < MB + 2 * chunk.num_values
+    )
 
 
 def _fit_python(kind: Any, statistics: Any) -> bool:
