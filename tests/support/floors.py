@@ -52,7 +52,10 @@ def _of_engine(name: str) -> list[str]:
 TESTS = {
     "cloudpickle": ["shipping/test_classes.py"],
     "fsspec": _in(_TEXT, "a_file_system_in_the_clients_memory_works_from_workers"),
-    "msgspec": ["connectors/test_json_values.py"],
+    "msgspec": [
+        "connectors/test_json_values.py",
+        "columns/test_readers.py::test_random_json_lines",
+    ],
     "rich": _in("engines/test_local_engine.py", "a_long_job_shows_progress_on_a_terminal[2-True]"),
     "typer": _in(_SHORT, "every_command_has_help", "a_command_takes_arguments_and_options"),
     "urllib3": ["web/test_transport.py"],
@@ -68,6 +71,9 @@ TESTS = {
             "a_value_that_would_change_is_refused_or_diverted",
         ),
         "connectors/test_parquet_reading.py",
+        "columns/test_readers.py",
+        *_in("columns/test_random_functions.py", "values_types_order_and_exceptions_are_pythons"),
+        *_in("columns/test_table_pipelines.py", "inline"),
     ],
     "backports.zstd": _in(_SHORT, "zstd_is_written_and_read"),
     "cryptography": _in(_WEB, "its_own_certificate_is_checked_by_the_fingerprint"),

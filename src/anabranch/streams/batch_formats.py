@@ -17,10 +17,17 @@ Format = Literal["arrow", "numpy", "pandas", "polars"]
 _ROWS_IN_TABLE = 65_536
 
 
+class _Unset(int):
+    """A default that can be told from the same number passed by the user."""
+
+
+USUAL_SIZE = _Unset(BATCH)
+
+
 def map_batches_step(
-    function: Function, format: Format | None, size: int | None, on_error: Divert | None
+    function: Function, format: Format | None, size: int, on_error: Divert | None
 ) -> MapBatchesStep:
-    size = (_ROWS_IN_TABLE if format else BATCH) if size is None else size
+    size = _ROWS_IN_TABLE if format and size is USUAL_SIZE else size
     require_count("size", size, 1)
     label = Label.here("map_batches", function)
     function = freeze(function, "The function given to map_batches")

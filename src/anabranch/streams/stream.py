@@ -11,7 +11,7 @@ from anabranch.base.usercode import name_of
 from anabranch.connectors.sink import Sink, check_divert, check_sink
 from anabranch.shipping.bindings import freeze
 from anabranch.streams import plan
-from anabranch.streams.batch_formats import Format, map_batches_step
+from anabranch.streams.batch_formats import USUAL_SIZE, Format, map_batches_step
 from anabranch.streams.calls import CallSink
 from anabranch.streams.collecting import standard
 from anabranch.streams.collecting.collector import (
@@ -109,7 +109,7 @@ class Stream(Runnable[T]):
         self,
         function: Callable[[list[T]], Iterable[U]],
         *,
-        size: int | None = None,
+        size: int = USUAL_SIZE,
         on_error: Divert | None = None,
     ) -> "Stream[U]": ...
     @overload
@@ -118,7 +118,7 @@ class Stream(Runnable[T]):
         function: Callable[[Any], Any],
         *,
         format: Format,
-        size: int | None = None,
+        size: int = USUAL_SIZE,
         on_error: Divert | None = None,
     ) -> "Stream[dict[str, Any]]": ...
     def map_batches(
@@ -126,13 +126,13 @@ class Stream(Runnable[T]):
         function: Callable[[Any], Any],
         *,
         format: Format | None = None,
-        size: int | None = None,
+        size: int = USUAL_SIZE,
         on_error: Divert | None = None,
     ) -> "Stream[Any]":
         """Replace each list of up to `size` records of one partition with `function(list)`.
 
         With `format`, the function gets a table of that kind instead, and returns one. `size` is
-        1,024 for lists, and 65,536 for tables.
+        then 65,536 unless it is given.
         """
         return self._then(map_batches_step(function, format, size, on_error))
 

@@ -47,7 +47,7 @@ _COLLECTING: dict[Any, Callable[..., Any]] = {
 def plan_columns(stages: Sequence[Stage], *, to_explain: bool = False) -> dict[Stage, list[str]]:
     """Set `in_columns` of the stages, which are in running order. Give the lines of `explain`."""
     if reason := why_off():
-        return {stage: [explanation("every step", False, reason)] for stage in stages}
+        return {stage: [explanation("all steps", False, reason)] for stage in stages}
     plans = {stage: _StagePlan(stage, number) for number, stage in enumerate(stages, 1)}
     for plan in reversed(plans.values()):
         plan.find_use()
@@ -69,6 +69,8 @@ class _StagePlan:
         self._use = self._use_of_output = WHOLE
         self.sends_columns = False
         self.lines: list[str] = []
+        self._why_rows: str | None = None
+        """Why its inlet gives rows."""
 
     # From the last stage to the first
 
@@ -102,8 +104,10 @@ class _StagePlan:
         self.lines.append(
             explanation(stage.end.description, marks[-1], obstacle if has_columns else None)
         )
-        if inlet is None and not any(marks):  # what is said of the inlet holds for all
-            self.lines[told:] = []
+        if self._why_rows and not any(marks):
+            self.lines = [explanation("all steps", False, self._why_rows)]
+        elif inlet is None and not any(marks):
+            del self.lines[told:]
         self.sends_columns = marks[-1] and self._can_send_columns()
         outlet = self._column_outlet() if marks[-1] else stage.end.outlet
         stage.in_columns = InColumns(inlet or feed.inlet, outlet, tuple(marks))
@@ -115,10 +119,11 @@ class _StagePlan:
         has_origins = self._number < MOST_STAGES and (feed.partition_count or 0) < MOST_PARTITIONS
         misses_faults = feed.on_error and reader and not reader.checks_unused_fields
         fields = field_names(self._use) if has_origins and not misses_faults else None
-        obstacle = reader.obstacle(fields) if reader else "it gives Python's objects"
+        obstacle = reader.obstacle(fields) if reader else "the source gives Python's objects"
         small = why_too_small(feed)
         if obstacle or (small and not to_explain):
-            self.lines.append(explanation(name, False, obstacle or small))
+            self._why_rows = obstacle or small
+            self.lines.append(explanation(name, False, self._why_rows))
             return None
         if small:
             self.lines.append(f"It all runs on rows, because {small}. With more input:")
@@ -136,9 +141,10 @@ class _StagePlan:
             self.lines += feed.explain_columns()
             return None
         if not any(sender.sends_columns for sender in senders):
-            obstacle = "it gets Python's objects"
+            obstacle = "the stage gets Python's objects"
         elif self.inlet_kind is inlets.joined and self._would_share_records():
             obstacle = "a later step could change a record that several pairs share"
+        self._why_rows = obstacle
         self.lines.append(explanation(feed.description, not obstacle, obstacle))
         if obstacle or self.inlet_kind not in _AFTER_SHUFFLE:
             return None if obstacle else feed.inlet
