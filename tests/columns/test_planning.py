@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -108,6 +109,12 @@ def test_large_results_are_not_piled_up():
     texts = ab.stream(pa.table({"n": [1_000_000] * 300})).map(lambda r: "x" * r["n"])
     assert texts.map(len).collect(c.sum()) == 300_000_000
     assert not all_in_columns()
+
+
+def test_a_limit_keeps_functions_from_records_far_beyond_it():
+    texts = ab.stream(pa.table({"text": ["ab"] * 100 + ["a" * 99 + "!"]}), partitions=1)
+    words = texts.filter(lambda r: re.fullmatch(r"(\w+\s?)+", r["text"]))  # the last takes years
+    assert words.limit(3).count() == 3
 
 
 def test_an_error_after_a_join_shows_the_whole_records():

@@ -134,3 +134,9 @@ def test_a_wrong_format_or_result_is_refused():
         ab.stream(ROWS).map_batches(list, format="torch")
     with pytest.raises(ab.UsageError, match="must return a table"):
         ab.stream(ROWS).map_batches(len, format="arrow").to_list()
+
+
+@pytest.mark.usefixtures("on_and_off")
+def test_to_arrow_takes_rows_and_other_values_together():
+    mixed = ab.stream(pa.table({"n": [0, 1]})).map(lambda r: r["n"] or r)
+    assert mixed.to_arrow().to_pylist() == [{"n": 0, "item": None}, {"n": None, "item": 1}]

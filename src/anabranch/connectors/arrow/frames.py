@@ -7,7 +7,7 @@ from typing import Any
 from anabranch.base.dataframes import dataframe_name, is_table
 from anabranch.base.errors import UsageError
 from anabranch.columns.records import Columns
-from anabranch.columns.values import Column, dict_of
+from anabranch.columns.values import Built, Column, Kind, dict_of
 from anabranch.connectors.arrow.casting import conformed
 from anabranch.connectors.arrow.columns import fields_of
 from anabranch.connectors.arrow.library import conversion_errors, pa
@@ -44,11 +44,7 @@ def table_of_records(
             if type(first) is tuple and not (columns or schema):
                 columns = [f"column_{number}" for number in range(len(first))]
             builder = TableBuilder(columns, schema)
-        if not isinstance(records, Columns):
-            records = as_rows(records, columns or schema)
-        elif as_rows([first], columns or schema)[0] is not first:
-            records = _as_items(records, columns or schema)
-        tables.append(builder.convert(records))
+        tables.append(builder.convert(_as_rows(records, columns or schema)))
     common = (builder or TableBuilder(columns, schema)).types.schema
     if not common.names:
         return pa.table({"": pa.nulls(sum(map(len, tables)))}).select([])
@@ -57,9 +53,12 @@ def table_of_records(
     )
 
 
-def _as_items(records: Columns, columns: Any) -> Sequence[Any]:
-    if isinstance(records.value, Column):
-        return Columns(dict_of({"item": records.value}), len(records))
+def _as_rows(records: Sequence[Any], columns: Any) -> Sequence[Any]:
+    value = records.value if isinstance(records, Columns) else None
+    if isinstance(value, Built) and value.form.cls is not list:
+        return records
+    if isinstance(value, Column) and value.kind is not Kind.WORDS:
+        return Columns(dict_of({"item": value}), len(records))
     return as_rows(records, columns)
 
 

@@ -9,6 +9,7 @@ them. If they decline it, it enters at the top, as rows.
 """
 
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
@@ -19,7 +20,7 @@ from typing import Any
 from anabranch.base.dataframes import dataframe_name, refuse_dataframe
 from anabranch.base.errors import ShippingError
 from anabranch.columns.library import Declined
-from anabranch.connectors.source import BATCH, ColumnBatch, Place, SourceBatch
+from anabranch.connectors.source import BATCH, ColumnBatch, Place, SourceBatch, sliced
 from anabranch.streams.collecting.code import Code
 from anabranch.streams.plan import (
     FilterStep,
@@ -52,6 +53,8 @@ class Loop:
     ) -> None:
         """`in_columns` says of each step, and then of the outlet, whether it takes columns."""
         cut = _first_cut(steps)
+        self._ahead = 1 if outlet.may_stop else sys.maxsize
+        """The most records to take at once in columns. Before a limit it grows from 1."""
         self._next: Rebatch | None = None
         if cut < len(steps):
             batches = first if isinstance(first := steps[cut], MapBatchesStep) else None
@@ -88,6 +91,13 @@ class Loop:
         if not isinstance(batch, ColumnBatch):
             self._feed_rows(batch, needs_leading=True)
             return False
+        start, is_as_planned = 0, True
+        while start < len(batch.records):
+            is_as_planned &= self._feed_columns(sliced(batch, start, self._ahead))
+            start, self._ahead = start + self._ahead, min(2 * self._ahead, sys.maxsize)
+        return is_as_planned
+
+    def _feed_columns(self, batch: SourceBatch) -> bool:
         done = self._column_steps.run(batch)
         if done and self._ends_in_columns and self._outlet_takes(done):
             self._batch, self._rest = batch, iter(())

@@ -18,6 +18,8 @@ class Outlet(ABC):
 
     stride = 2 * BATCH
     """After how many records `relieve` should be called again."""
+    may_stop = False
+    """Whether it may raise `EnoughError`."""
 
     def __init__(self, context: TaskContext, label: Label) -> None:
         self.context, self.label = context, label

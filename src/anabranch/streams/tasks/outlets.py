@@ -83,6 +83,7 @@ class Keep(Buffered):
     def __init__(self, context: TaskContext, label: Label, most: int | None = None) -> None:
         super().__init__(context, label)
         self._left = None if most is None else [most]
+        self.may_stop = most is not None
 
     def emit(self, code: Code, record: str) -> None:
         super().emit(code, record)
