@@ -6,6 +6,7 @@ import random
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from operator import itemgetter
 from pathlib import Path
@@ -129,10 +130,10 @@ def idle():
         seen = times.stateful_map(bool, lambda n, t: (n + 1, t), initial=int, ttl=3600)
         windows = seen.with_time(float, idle=1).window(ab.session(hours=1))
         with windows.group_by(bool, c.count()).start(sinks.text(f"{home}/out.txt")) as job:
-            time.sleep(5)
-            before = _used()
+            before = []  # from 5 s on, since starting the job and asking to wait both commit
+            threading.Timer(5, lambda: before.extend(_used())).start()
             with contextlib.suppress(ab.TimedOutError):
-                job.wait(20)
+                job.wait(25)
             written, seconds = ((b - a) / 20 for a, b in zip(before, _used(), strict=True))
     ratio("idle: written", written / 1000, at_most=1, unit="KB/s")
     ratio("idle: CPU of all processes", 100 * seconds, at_most=1, unit="%")

@@ -1,8 +1,7 @@
 """Join columns, giving the pairs in the order in which the join of rows gives them."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from anabranch.base.sizes import MB
@@ -72,27 +71,33 @@ def _expanded(left: Columns, right: Columns, matches: Any, found: Any) -> Iterat
 class KeyFilter:
     """Knows the keys of one side, and drops most records of the other that cannot match."""
 
-    def __init__(self, keys: Columns) -> None:
-        self._keys = keys.value
+    def __init__(self, batches: Sequence[Columns]) -> None:
+        keys = joined(batches).value
+        self._keys = keys if isinstance(keys, Column) and keys.kind is not Kind.FLOAT else None
+        self._slots = None
+        if self._keys and self._keys.kind is Kind.INT and not self._keys.array.null_count:
+            self._slots = _slots_of(self._keys.array)
+            self._keys = None
+
+    def weight(self) -> int:
+        return self._keys.weight() if self._keys else len(self._slots or ()) // 8
 
     def candidates(self, key: Value) -> Selection | None:
         """Give None unless that is quick to tell."""
-        known = self._keys
-        if not (isinstance(key, Column) and isinstance(known, Column) and key.is_like(known)):
+        if not isinstance(key, Column):
             return None
-        if key.kind is Kind.INT and not known.array.null_count:
+        if key.kind is Kind.INT and self._slots is not None:
             slots = pc.bit_wise_and(key.array, integer(len(self._slots) - 1))
             return Selection.where(pc.take(self._slots, slots, boundscheck=False))
-        return None if key.kind is Kind.FLOAT else Selection.where(pc.is_in(key.array, known.array))
+        if self._keys and key.is_like(self._keys):
+            return Selection.where(pc.is_in(key.array, self._keys.array))
+        return None
 
-    @cached_property
-    def _slots(self) -> Any:
-        """Whether any key has these low bits. It is far quicker to ask than a hash table."""
-        assert isinstance(self._keys, Column)
-        keys = self._keys.array
-        table = bytearray(min(8 * MB, 32 << len(keys).bit_length()))
-        for slot in pc.bit_wise_and(keys, integer(len(table) - 1)).to_pylist():
-            table[slot] = 1
-        return pa.Array.from_buffers(pa.uint8(), len(table), [None, pa.py_buffer(table)]).cast(
-            pa.bool_()
-        )
+
+def _slots_of(keys: Any) -> Any:
+    """Mark the low bits of each key. This is far quicker to ask than a hash table."""
+    table = bytearray(min(8 * MB, 32 << len(keys).bit_length()))
+    for slot in pc.bit_wise_and(keys, integer(len(table) - 1)).to_pylist():
+        table[slot] = 1
+    marks = pa.Array.from_buffers(pa.uint8(), len(table), [None, pa.py_buffer(table)])
+    return marks.cast(pa.bool_())

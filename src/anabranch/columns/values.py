@@ -121,6 +121,10 @@ class Column(Value):
 
     def __reduce__(self) -> tuple[Any, ...]:
         array = self.array
+        if self.kind in _PLAIN_BYTES and not array.null_count and len(array):
+            width = array.type.byte_width
+            data = array.buffers()[1].slice(width * array.offset, width * len(array)).to_pybytes()
+            return _from_bytes, (self.kind.name, data, self.scale, self._bounds)
         if array.get_total_buffer_size() > 2 * array.nbytes:  # a slice pickles with all the rest
             array = pa.concat_arrays([array])
         return Column, (self.kind, array, self.scale, self._bounds)
@@ -157,7 +161,10 @@ class Column(Value):
         return Column(self.kind, taken, self.scale, self._bounds)
 
     def weight(self) -> int:
-        return int(self.stored().nbytes)
+        stored = self.stored()
+        return int(
+            len(stored) * stored.type.byte_width if self.kind in _PLAIN_BYTES else stored.nbytes
+        )
 
     def as_decimals(self, precision: int = 19) -> Any:
         whole = self.array.cast(pa.decimal128(19, 0))
@@ -182,6 +189,22 @@ class Column(Value):
             return _each(lambda since: epoch + datetime.timedelta(0, 0, since), micros)
         values: list[Any] = self.array.to_pylist()
         return values
+
+
+_PLAIN_BYTES = {
+    Kind.INT: "int64",
+    Kind.DECIMAL: "int64",
+    Kind.FLOAT: "float64",
+    Kind.DATE: "date32",
+}
+"""These are pickled as their bytes, which for a small array is several times quicker."""
+
+
+def _from_bytes(name: str, data: bytes, scale: int, bounds: tuple[int, int] | None) -> Column:
+    arrow_type = getattr(pa, _PLAIN_BYTES[Kind[name]])()
+    count = len(data) // arrow_type.byte_width
+    array = pa.Array.from_buffers(arrow_type, count, [None, pa.py_buffer(data)])
+    return Column(Kind[name], array, scale, bounds)
 
 
 def _each(function: Callable[[Any], Any], array: Any) -> list[Any]:

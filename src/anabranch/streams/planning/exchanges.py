@@ -24,7 +24,7 @@ from anabranch.streams.tasks import inlets
 from anabranch.streams.tasks.outlets import Fanout
 
 _BUCKET_SIZE, _MOST_BUCKETS = 32 * MB, 4096
-_KEYS_SENT = 128 * MB
+_MOST_KEYS, _KEYS_SENT = 2_000_000, 128 * MB
 
 
 def buckets_for(size: int) -> int:
@@ -109,11 +109,17 @@ class ShuffleExchange(BlockingExchange):
         except Exception:
             run(self._sides[0])  # an error there comes first
             raise
+        return [run(self._sides[0], self._key_filter(right, fanout)), right]
+
+    def _key_filter(self, right: list[TaskResult], fanout: Fanout) -> Any:
+        from anabranch.columns.joining import KeyFilter
+
         keys = [result.summary for result in right]
+        if None in keys or not 0 < sum(map(len, keys)) <= _MOST_KEYS:
+            return None
+        known = KeyFilter(list(filter(None, keys)))
         copies = self.size // TASK_SIZE + 2 * fanout.outputs  # one for each of the left's tasks
-        is_known = all(some is not None for some in keys)
-        fits = is_known and copies * sum(some.value.weight() for some in keys) < _KEYS_SENT
-        return [run(self._sides[0], keys if fits else None), right]
+        return known if copies * known.weight() < _KEYS_SENT else None
 
 
 class GatherExchange(BlockingExchange):

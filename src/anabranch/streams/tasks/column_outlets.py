@@ -115,7 +115,7 @@ class _Scattering(outlets.Buffered):
 
 
 class ScatterByKey(_Scattering, outlets.ScatterByKey):
-    """`matching` is the keys of a join's other side. Records with other keys may be left out."""
+    """`matching` has the keys of a join's other side. Records with other keys may be left out."""
 
     def __init__(
         self,
@@ -124,12 +124,11 @@ class ScatterByKey(_Scattering, outlets.ScatterByKey):
         use: Use,
         key: Function,
         fanout: outlets.Fanout,
-        matching: list[Columns] | None = None,
+        matching: KeyFilter | None = None,
     ) -> None:
         super().__init__(context, label, key, fanout)
         self._keyed, self._held = _Keyed(key, use), []
-        found = list(filter(None, matching or ()))
-        self._matching = KeyFilter(joined(found)) if found else None
+        self._matching = matching
 
     def pass_on(self, columns: Any) -> None:
         pairs = self._keyed.pairs(columns)
