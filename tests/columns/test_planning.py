@@ -66,7 +66,7 @@ def test_explain_marks_each_step():
     [
         (notes, "it calls the method append"),
         (with_try, "it has a try or a with statement"),
-        (lambda r: print(r["n"]), 'it calls print: print(r["n"])'),
+        (lambda r: id(r["key"]), 'it calls id: id(r["key"])'),
         (lambda r: r["n"] + random.random(), "it calls random"),
         (lambda r: time.time(), "it calls time"),
         (lambda r: r.pop("n"), "it calls the method pop"),
@@ -122,6 +122,13 @@ def test_an_error_after_a_join_shows_the_whole_records():
     with pytest.raises(ZeroDivisionError) as caught:
         pairs.map(lambda p: 1 / (p[0]["n"] - 3)).count()
     assert f"record: {(dict(sorted(ROWS[3].items())),) * 2}" in caught.value.__notes__[0]
+
+
+@pytest.mark.slow
+def test_an_error_arrives_even_if_its_record_cannot_be_sent():
+    matches = ab.stream(TABLE).with_engine("local").map(lambda r: (r, re.match("(.)", r["key"])))
+    with pytest.raises(IndexError, match="no such group"):
+        matches.map(lambda p: p[1].group(p[0]["n"])).count()
 
 
 def test_the_left_sides_error_comes_first_though_it_runs_second():

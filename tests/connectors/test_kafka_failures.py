@@ -316,13 +316,13 @@ def unsigned_token(seconds):
 
 def test_every_client_gets_and_renews_its_token(kafka, tmp_path):
     topic, copy, states = kafka.topic(), kafka.topic(), set()
-    config = kafka.oauth | {"oauth_cb": lambda _: unsigned_token(4)}
+    config = kafka.oauth | {"oauth_cb": lambda _: unsigned_token(10)}  # renewed 2 s early
     inline([0]).write(sinks.kafka(topic, config=config))
     records = ab.read_kafka(topic, config=config)
     assert records.with_engine("inline").to_list() == [0]
     with live(records, tmp_path).start(sinks.kafka(copy, config=config)) as job:
         eventually(lambda: kafka.values(copy) == [0], 30)
-        expired = time.time() + 5
+        expired = time.time() + 11
         eventually(lambda: states.add(job.status().state) or time.time() > expired, 30)
         kafka.put(topic, [1])
         eventually(lambda: states.add(job.status().state) or kafka.values(copy) == [0, 1], 30)

@@ -26,7 +26,8 @@ ON_CLUSTERS = {"clusters.md": [pytest.mark.servers], "federation.md": [pytest.ma
 @pytest.mark.parametrize(
     "page", [pytest.param(p, id=p.name, marks=ON_CLUSTERS.get(p.name, [])) for p in RUNNABLE]
 )
-def test_examples_print_what_they_show(page, scripts):
+def test_examples_print_what_they_show(page, scripts, monkeypatch):
+    monkeypatch.delenv("ANABRANCH_COLUMNS", raising=False)  # explain() would say that it is set
     if page.name == "federation.md":
         need_java()
     assert scripts.run("\n".join(blocks(page, "python"))) == "".join(blocks(page, "text"))

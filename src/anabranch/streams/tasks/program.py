@@ -4,9 +4,10 @@ import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from anabranch.base.errors import ReadError
+from anabranch.base.errors import ReadError, ShippingError
 from anabranch.base.failures import Failure, Serializer
 from anabranch.connectors.sink import task_number
 from anabranch.streams.plan import Divert, Label, RecordStep
@@ -88,7 +89,11 @@ class Program:
             if context is None:
                 error.add_note("While a worker was loading the job's functions and records.")
             failed = TaskReport([], failure=Failure.of(error, codec))
-            failed.partial_record = context and context.report.partial_record
+            if context and context.report.partial_record is not None:
+                with contextlib.suppress(ShippingError):  # then the note shows the fields in use
+                    return codec.dumps(
+                        replace(failed, partial_record=context.report.partial_record)
+                    )
             return codec.dumps(failed)
 
 
