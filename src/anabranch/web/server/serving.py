@@ -43,7 +43,7 @@ class Server(App):
         options: _ServeOptions,
     ) -> None:
         self.port: int = listener.getsockname()[1]
-        self.options = options
+        self.options, self._listener = options, listener
         super().__init__(
             cluster, url, allow=options.allow, rate=options.rate, _pin=pin, _port=self.port
         )
@@ -64,6 +64,7 @@ class Server(App):
         """Stop listening. Requests get a second to finish, and the web-keys stay good."""
         self._uvicorn.should_exit = True
         self._thread.join()
+        self._listener.close()  # an old uvicorn does not, if it is stopped while it starts
         with contextlib.suppress(ValueError):
             self._cluster.servers.remove(self)
 
