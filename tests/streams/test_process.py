@@ -233,3 +233,20 @@ def test_postgres_takes_updates_as_upserts(postgres, tmp_path):
                 file.write(f'["a", {n}]\n["b", {n}]\n')
             wanted = {"a": n, "b": n}, {"0": 2 * n}
             patiently(lambda: (rows(totals), rows(minutes)) == wanted)  # noqa: B023
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_what_its_last_timers_emit_after_a_window_is_not_late(seed):
+    def wait(state, record, ctx):
+        ctx.at(ctx.time + 10**6)
+
+    def ring(state, tag, ctx):
+        ctx.emit(0)
+
+    with Simulator(seed, hosts=2) as sim:
+        live = ab.engines.Live(cluster=sim)
+        counts = ab.stream([50]).with_engine(live).window(ab.tumbling(10), time=float)
+        rung = counts.collect_to_stream(ab.collectors.count()).process(bool, wait, on_timer=ring)
+        others = ab.stream([0, 30]).with_engine(live).with_time(float)
+        pairs = rung.with_time(float, lateness=250).join(others, type, type, within=1)
+        assert pairs.to_list() == [(0, 0)]

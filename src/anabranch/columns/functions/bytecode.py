@@ -342,8 +342,8 @@ class Body:
         path.stack.append(path.variables[name])
 
     def _global(self, name: str) -> Constant:
-        builtins = self._function.__builtins__  # type: ignore[attr-defined]
-        for scope in (self._function.__globals__, builtins):
+        function: Any = self._function
+        for scope in (function.__globals__, function.__builtins__):
             if name in scope:
                 return self._writer.variable(self._function, name, scope[name])
         raise Untranslatable(f"{name} is not defined")

@@ -237,7 +237,8 @@ class Watermarks:
             return reports
         # A node that emits at its timers counts only once the input before it has ended.
         has_input = any(min(report.low, report.overdue) < math.inf for report in reports)
-        with_timers = [] if has_input or own.earlier else [x for x in others if isinstance(x, str)]
+        has_input = has_input or not self._ended.issuperset(own.earlier)
+        with_timers = [] if has_input else [x for x in others if isinstance(x, str)]
         running = [other for other in (*own.earlier, *with_timers) if other not in self._ended]
         high = max(report.high for report in (*others.values(), *(reports if with_timers else ())))
         since = max(report.since for report in others.values())
