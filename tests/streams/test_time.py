@@ -401,3 +401,16 @@ def test_the_end_of_input_closes_windows_for_good():
             (job := windowed.collect_to_stream(c.count(), name="w").start(out)).wait()
         assert job.status().nodes["w"].late == 1
     assert out.records == [((0, 10), 2), ((10, 20), 1)]
+
+
+def test_a_record_right_at_the_watermark_may_cause_output_that_gets_a_time():
+    feed = Feed([5])
+    with Simulator(0, hosts=2, faults=False) as sim:
+        ordered = on(sim, feed).stateful_map(bool, lambda n, t: (n, t), initial=int, time=float)
+        counts = ordered.window(ab.tumbling(10), time=float).collect_to_stream(c.count())
+        counts.map(lambda result: result[1]).start(out := Collected())
+        for time in (5, 30, 60):
+            sim.advance(2)
+            feed.lists[0].append(time)
+        sim.advance(2)
+        assert list(out.records) == [2, 1]

@@ -118,7 +118,8 @@ class ReaderBase(WorkerVat):
 
     def _turn_done(self, read_turn: ReadTurn, answer: Any, go_on: bool = True) -> None:
         self._throttle.finished(read_turn.records, verbs.now() - read_turn.at)
-        times = {(node, at[1]): t for (node, at), t in times_in(answer).items()}
+        # A record right at the watermark makes its node emit at once. Those times have no track.
+        times = {(node, at[1]): t for (node, at), t in times_in(answer).items() if at is not None}
         self._early[read_turn.number] = read_turn, times
         timings = self._node().spec.timings if self.node in self._supply().nodes else {}
         while self._turns_done + 1 in self._early:
