@@ -66,15 +66,19 @@ def test_an_engine_is_found_through_its_entry_point(scripts):
     assert "on theirs" in scripts.run(source, env={"ANABRANCH_ENGINE": "theirs"})
 
 
-def test_explain_shows_stages_and_fusion():
+def test_explain_shows_stages_and_fusion(monkeypatch):
+    monkeypatch.delenv("ANABRANCH_COLUMNS", raising=False)
     words = ab.stream(["a b"]).flat_map(str.split).filter(bool).group_by(len, c.count())
     assert words.map(str).with_engine("inline").map(len).explain(c.sum()) == textwrap.dedent("""\
         stage 1 on local
           stream(list) -> flat_map(split) -> filter(bool) -> partial group_by -> shuffle
+          rows    all steps, because the source gives Python's objects
         stage 2 on local, from stage 1
           combine group_by -> map(str) -> send to inline
+          rows    all steps, because the stage gets Python's objects
         stage 3 on inline, from stage 2
-          receive (in the client's memory) -> map(len) -> partial sum -> send to the client""")
+          receive (in the client's memory) -> map(len) -> partial sum -> send to the client
+          rows    all steps, because the stage gets Python's objects""")
 
 
 @pytest.mark.slow
