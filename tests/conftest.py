@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from data_servers import Kafka, Postgres
 from hypothesis import HealthCheck, settings
-from servers import ROOT, unavailable
+from servers import ROOT, s3_server, unavailable
 
 from anabranch.base import stored
 from anabranch.vats.store.database import seal
@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
         if item.name.startswith("test_it_goes_on_after_stops_and_restarts"):
             item.add_marker(pytest.mark.slow)
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        if {"postgres", "kafka"} & set(item.fixturenames) or parameters.get(
+        if {"postgres", "kafka", "s3"} & set(item.fixturenames) or parameters.get(
             "new_store"
         ) == "postgres":
             item.add_marker(pytest.mark.servers)
@@ -125,6 +125,15 @@ def postgres():
 def kafka():
     with Kafka() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """While it lasts, s3://data is a bucket."""
+    with s3_server(tmp_path_factory.mktemp("s3")) as environment, pytest.MonkeyPatch.context() as m:
+        for name, value in environment.items():
+            m.setenv(name, value)
+        yield environment
 
 
 @pytest.fixture

@@ -46,6 +46,7 @@ from anabranch.base.errors import (
 
 if TYPE_CHECKING:
     from anabranch import collectors, engines, operations, sinks, sources, strategies
+    from anabranch.connectors.changes import Change
     from anabranch.connectors.following import PolledSource
     from anabranch.connectors.kafka.formats import KafkaMessage
     from anabranch.connectors.sink import Appender, Sink, Writer
@@ -64,19 +65,22 @@ if TYPE_CHECKING:
     from anabranch.shipping.per_worker import per_worker
     from anabranch.streams.collecting.collector import ByKeyCollector, Collector
     from anabranch.streams.collection import Collection
-    from anabranch.streams.reading import (
-        divert,
-        read,
-        read_coherence,
+    from anabranch.streams.file_readers import (
         read_csv,
+        read_delta,
+        read_iceberg,
         read_jsonl,
-        read_kafka,
         read_parquet,
-        read_postgres,
         read_text,
-        stream,
     )
+    from anabranch.streams.reading import divert, read, stream
     from anabranch.streams.running.report import last_report
+    from anabranch.streams.server_readers import (
+        read_coherence,
+        read_kafka,
+        read_postgres,
+        read_postgres_changes,
+    )
     from anabranch.streams.stream import Stream
     from anabranch.streams.time.process_context import ProcessContext
     from anabranch.streams.windowed import WindowedStream
@@ -115,6 +119,7 @@ __all__ = [
     "Appender",
     "BadRecordError",
     "ByKeyCollector",
+    "Change",
     "Cluster",
     "Collection",
     "CollectionError",
@@ -197,10 +202,13 @@ __all__ = [
     "read",
     "read_coherence",
     "read_csv",
+    "read_delta",
+    "read_iceberg",
     "read_jsonl",
     "read_kafka",
     "read_parquet",
     "read_postgres",
+    "read_postgres_changes",
     "read_text",
     "replicas",
     "revocable",
@@ -237,12 +245,14 @@ _LAZY = {
     "connectors.source": "Source",
     "streams.collecting.collector": "ByKeyCollector Collector",
     "streams.collection": "Collection",
-    "streams.reading": "divert read read_coherence read_csv read_jsonl read_kafka read_parquet "
-    "read_postgres read_text stream",
+    "streams.file_readers": "read_csv read_delta read_iceberg read_jsonl read_parquet read_text",
+    "streams.reading": "divert read stream",
+    "streams.server_readers": "read_coherence read_kafka read_postgres read_postgres_changes",
     "streams.running.report": "last_report",
     "streams.stream": "Stream",
     "streams.windowed": "WindowedStream",
     "streams.windows": "Window session sliding tumbling",
+    "connectors.changes": "Change",
     "connectors.following": "PolledSource",
     "connectors.kafka.formats": "KafkaMessage",
     "flows.job": "Job",

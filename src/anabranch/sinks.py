@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from anabranch.connectors.files.text import TextSink as text
     from anabranch.connectors.function import FunctionSink as function
     from anabranch.connectors.kafka.sink import KafkaSink as kafka
+    from anabranch.connectors.lake.delta.sink import DeltaSink as delta
+    from anabranch.connectors.lake.iceberg.sink import IcebergSink as iceberg
     from anabranch.connectors.postgres.sink import PostgresSink as postgres
     from anabranch.streams.calls import CallSink as calls
 
@@ -20,8 +22,10 @@ __all__ = [
     "calls",
     "coherence",
     "csv",
+    "delta",
     "discard",
     "function",
+    "iceberg",
     "jsonl",
     "kafka",
     "parquet",
@@ -33,8 +37,10 @@ _PLACES = {
     "calls": "streams.calls:CallSink",
     "coherence": "connectors.coherence.sink:CoherenceSink",
     "csv": "connectors.files.csv.sink:CsvSink",
+    "delta": "connectors.lake.delta.sink:DeltaSink",
     "discard": "connectors.discard:DiscardSink",
     "function": "connectors.function:FunctionSink",
+    "iceberg": "connectors.lake.iceberg.sink:IcebergSink",
     "jsonl": "connectors.files.jsonl:JsonlSink",
     "kafka": "connectors.kafka.sink:KafkaSink",
     "parquet": "connectors.files.parquet:ParquetSink",

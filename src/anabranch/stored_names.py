@@ -139,6 +139,7 @@ JobController.round_done          flows.runtime.controller:JobController._round_
 JobController.flush               flows.runtime.controller:JobController._flush                   _flush
 JobController.watermark_taken     flows.runtime.controller:JobController._watermark_taken         _marked
 JobController.end                 flows.runtime.controller:JobController._end                     _end
+JobController.published           flows.runtime.controller:JobController._published
 StoredJob                         flows.runtime.controller:StoredJob                              flows.controller:Stored
 TimedNode                         flows.runtime.controller:TimedNode                              flows.controller:Timed
 call_all                          flows.runtime.controller:_call_all                              flows.controller:_tell
@@ -149,6 +150,7 @@ WorkerVat.resume                  flows.runtime.worker:WorkerVat.resume         
 WorkerVat.wake                    flows.runtime.worker:WorkerVat._wake                            _wake
 WorkerVat.finish_keys             flows.runtime.worker:WorkerVat._finish
 WorkerVat.rescale                 flows.runtime.worker:WorkerVat._rescale
+WorkerVat.final_counts            flows.runtime.worker:WorkerVat._final_counts
 Backlog                           flows.runtime.backlog:Backlog
 PutOff                            flows.runtime.backlog:PutOff
 WaitingBatches                    flows.runtime.waiting:WaitingBatches
@@ -165,8 +167,10 @@ Outbox                            flows.runtime.outbox:Outbox                   
 Outbox.write                      flows.runtime.outbox:Outbox._write                              _write
 Outbox.written                    flows.runtime.outbox:Outbox._written                            _written
 Outbox.diverted                   flows.runtime.outbox:Outbox._diverted
+Outbox.publishing_is_due          flows.runtime.outbox:Outbox._publishing_is_due
 Outbox.failed                     flows.runtime.outbox:Outbox._failed                             _failed
-write_to_sink                     flows.runtime.outbox:write_to_sink                              flows.outbox:write_to_sink
+write_to_sink                     flows.runtime.sink_effects:write_to_sink                        flows.outbox:write_to_sink
+publish_sink                      flows.runtime.sink_effects:publish_sink
 fetch                             flows.runtime.fetching:fetch                                    flows.fetching:fetch
 Quiet                             flows.runtime.fetching:Quiet
 Helper                            flows.runtime.helping:Helper
@@ -220,6 +224,17 @@ Position                          connectors.cursor:Position                    
 FilePosition                      connectors.files.tailing.tracks:FilePosition                    connectors.tailing:Mark
 ColumnPosition                    connectors.postgres.rounds:ColumnPosition                       connectors.postgres.polling:Mark
 MapItems                          connectors.arrow.records:MapItems
+CapturePosition                   connectors.postgres.capture.follower:CapturePosition
+TableProgress                     connectors.postgres.capture.follower:TableProgress
+WalPlace                          connectors.postgres.capture.wal:WalPlace
+Relation                          connectors.postgres.capture.decoding:Relation
+EncodedBatch                      connectors.source:EncodedBatch
+TablePosition                     connectors.lake.source:TablePosition
+Held                              connectors.holding:Held
+StagedBatches                     connectors.staging.appender:StagedBatches
+Change                            connectors.changes:Change
+TableName                         connectors.changes:TableName
+ExactText                         connectors.changes:ExactText
 KafkaMessage                      connectors.kafka.formats:KafkaMessage                           connectors.kafka.formats:KafkaMessage
 
 # Programs

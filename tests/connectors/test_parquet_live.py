@@ -22,7 +22,8 @@ from anabranch import engines, sinks
 from anabranch import operations as ops
 from anabranch import strategies as s
 from anabranch.base.system.locations import Location
-from anabranch.connectors.diverting import is_temporary, write_good_records
+from anabranch.connectors.blaming import is_temporary
+from anabranch.connectors.diverting import write_good_records
 
 GROWING = [
     {"n": 0, "price": 1, "note": None, "to": {"city": "Oslo"}, "tags": []},

@@ -91,7 +91,7 @@ def test_random_nested_types_go_to_parquet_and_back(tmp_path):
 
 @pytest.mark.slow
 def test_the_output_does_not_depend_on_partitions_or_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr("anabranch.connectors.files.parquet.sink._ROW_GROUP", 40)
+    monkeypatch.setattr("anabranch.connectors.files.parquet.sink.ROW_GROUP", 40)
     kept = 0
     for seed in range(int(os.environ.get("PARQUET_SEEDS", "50"))):
         rng = random.Random(seed)

@@ -8,20 +8,12 @@ import psutil
 import pyarrow.parquet
 import pytest
 import s3fs
-from servers import eventually, s3_server
+from servers import eventually
 
 import anabranch as ab
 from anabranch import engines, sinks
 
 pytestmark = pytest.mark.servers
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with s3_server(tmp_path_factory.mktemp("s3")) as environment, pytest.MonkeyPatch.context() as m:
-        for name, value in environment.items():
-            m.setenv(name, value)
-        yield
 
 
 class Bucket:
@@ -36,7 +28,7 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(server):
+def bucket(s3):
     return Bucket()
 
 

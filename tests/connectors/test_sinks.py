@@ -136,7 +136,7 @@ def test_json_takes_common_types_and_names_the_rest(tmp_path):
 
 @pytest.mark.parametrize("name", ["out", "out.parquet"])
 def test_parquet_types_widen(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("anabranch.connectors.files.parquet.sink._ROW_GROUP", 1)
+    monkeypatch.setattr("anabranch.connectors.files.parquet.sink.ROW_GROUP", 1)
     rows = [{"a": None, "s": {"x": 1}}, {"a": 1, "s": None}] * 3 + [{"a": 1.5, "s": {"y": "late"}}]
     ab.stream(rows).write(sinks.parquet(tmp_path / name))
     expected = [{"a": None, "s": {"x": 1, "y": None}}, {"a": 1.0, "s": None}] * 3

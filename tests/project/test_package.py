@@ -94,10 +94,23 @@ def test_types_flow_through_a_pipeline(tmp_path):
         "words.collect_to_stream(c.frequencies())": "Stream[tuple[str, int]]",
         "words.join(ab.stream([1]), len, abs, 'left').first()": "tuple[str, int | None]",
         "words.stateful_map(len, lambda n, w: (n + 1, [w]), initial=int)": "Stream[list[str]]",
+        "ab.read_jsonl('x')": "Stream[Any]",
+        "ab.read_jsonl('x', into=Order).map(lambda order: order.id)": "Stream[int]",
+        "ab.read_csv('x', into=Order).filter(lambda order: order.id > 1)": "Stream[Order]",
+        "ab.read_parquet('x', into=Order).group_by(lambda o: o.id, c.count())": (
+            "Stream[tuple[int, int]]"
+        ),
+        "ab.read_delta('x', into=Order).first()": "Order",
+        "ab.read_iceberg('a.b')": "Stream[dict[str, Any]]",
+        "ab.read_kafka('x', brokers='y', into=Order)": "Stream[Order]",
+        "ab.read_kafka('x', messages=True, into=Order)": "Stream[Any]",
+        "ab.read_postgres('x', 'y', into=Order)": "Stream[Order]",
+        "ab.read_postgres_changes('x', ['y'], into=Order).first().after": "Order | None",
         "ab.read_csv('x').persist().stream()": "Stream[dict[str, Any]]",
     }
     (tmp_path / "typed.py").write_text(
         "import anabranch as ab\nfrom anabranch import collectors as c\n"
+        "import dataclasses\n@dataclasses.dataclass\nclass Order: id: int\n"
         "words = ab.read_text('x').flat_map(str.split)\n"
         + "".join(f"reveal_type({expression})\n" for expression in expected)
     )

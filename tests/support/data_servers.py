@@ -130,8 +130,8 @@ class Server:
 
 
 class Postgres(Server):
-    def __init__(self, host="127.0.0.1"):
-        self.host = host
+    def __init__(self, host="127.0.0.1", **settings):
+        self.host, self.settings = host, settings
 
     def prepare(self):
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
@@ -150,8 +150,15 @@ class Postgres(Server):
 
     def start(self):
         options = ["-h", self.host, "-p", self.port, "-k", ""]
+        options += [f"--{name}={value}" for name, value in self.settings.items()]
         self.launch([self.bin / "postgres", "-D", "data", *options], **self.user)
         self.wait_until(self._answers)
+
+    def restart(self):
+        """Shut down as `pg_ctl stop` does, which waits for the readers of replication slots."""
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait(20)
+        self.start()
 
     def connect(self, **options):
         import psycopg

@@ -139,9 +139,8 @@ def listening(port):
 @contextlib.contextmanager
 def running(command, log, **options):
     with open(log, "ab") as output:
-        process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=output, start_new_session=True, **options
-        )
+        options = {"stdout": output, "stderr": output, "start_new_session": True, **options}
+        process = subprocess.Popen(list(map(str, command)), **options)
     try:
         yield process
     finally:

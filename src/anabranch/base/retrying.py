@@ -46,6 +46,8 @@ EFFECT = Backoff(0.1, 60.0)
 """For an effect that raised."""
 CONNECTOR = Backoff(1.0, 1.0)
 """For a live job's source or sink that is unavailable."""
+COMMIT = Backoff(0.02, 1.0)
+"""For a table to which another writer has just committed. The pause is a random part of this."""
 WEB_SERVER = Backoff(0.02, 0.5, 1.25)
 """For a web-key's server that cannot be reached, while a caller outside vats waits."""
 WEB_ANSWER = Backoff(0.01, 2.0, 1.5)

@@ -1,13 +1,11 @@
 """What a diverted record looks like, and how a sink's bad records are found among the good."""
 
-import contextlib
-import errno
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
-from anabranch.base.errors import BadRecordError, DivertLimitError, UnavailableError
+from anabranch.base.errors import BadRecordError, DivertLimitError
 from anabranch.connectors.files.jsonl import to_json_with_nan
 from anabranch.connectors.sink import Divert
 from anabranch.connectors.source import Place
@@ -64,29 +62,6 @@ def write_good_records(
             start += 1
         else:
             start, size = start + len(batch), 2 * size
-
-
-@contextlib.contextmanager
-def calling_user_code(on_error: Divert | None) -> Iterator[None]:
-    """For a sink's `key=` and the like: with `on_error`, an exception is the record's fault."""
-    try:
-        yield
-    except Exception as error:
-        if on_error is None or isinstance(error, BadRecordError) or is_temporary(error):
-            raise
-        raise BadRecordError from error
-
-
-def is_temporary(error: BaseException) -> bool:
-    """Should a live job wait and try again? It does for a server that is down, or a full disk."""
-    if isinstance(error, UnavailableError):
-        return True
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-            return True
-        cause = cause.__cause__
-    return False
 
 
 def as_json(record: object) -> object:

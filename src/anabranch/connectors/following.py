@@ -19,6 +19,8 @@ class Share(NamedTuple):
     job: str
     reader: int
     readers: int
+    token: str = ""
+    """For a source that `KeepsOnServer`: random, and the same for as long as the job has it."""
 
     def has(self, track: Hashable) -> bool:
         """Small numbers, and (name, number) pairs, are assigned round-robin."""
@@ -83,6 +85,20 @@ class HasFirstPositions(Protocol):
     def first_positions(self, shares: Sequence[Share]) -> list[Positions]:
         """Give each reader's positions. It runs in the caller's process, when the source is new,
         and they are stored in one commit."""
+
+
+@runtime_checkable
+class KeepsOnServer(Protocol):
+    """A followable source for which a server keeps data, under a name made of `Share.token`."""
+
+    def kept_on_server(self, token: str) -> str:
+        """Say what the server keeps, for a user who must remove it."""
+
+    def server_lag(self, token: str) -> int | None:
+        """Give the bytes that the server keeps and the job has yet to commit, if it answers."""
+
+    def leave_server(self, token: str) -> None:
+        """Remove it. The job is being deleted."""
 
 
 def open_follower(source: Source[Any], share: Share, positions: Positions) -> Follower:

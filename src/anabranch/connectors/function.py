@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from anabranch.base import stored
 from anabranch.base.errors import BadRecordError
 from anabranch.base.usercode import name_of
-from anabranch.connectors.diverting import is_temporary
+from anabranch.connectors.blaming import is_temporary
 from anabranch.connectors.sink import Appender, Divert, Sink, Writer, check_divert
 from anabranch.shipping.bindings import freeze
 

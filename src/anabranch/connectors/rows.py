@@ -1,10 +1,10 @@
 """See a record as a row of a table."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, UsageError
+from anabranch.connectors.classes import fields_of
 
 
 def check_columns(columns: Sequence[str] | None) -> list[str] | None:
@@ -17,19 +17,19 @@ def check_columns(columns: Sequence[str] | None) -> list[str] | None:
 
 
 def named_row(record: Any, columns: Sequence[str] | None) -> Mapping[Any, Any]:
-    """Give the fields of a dict, a dataclass or a named tuple, or of a sequence with `columns`."""
+    """Give the fields of a dict or of a record class, or of a sequence with `columns`."""
     if isinstance(record, Mapping):
         return record
-    if dataclasses.is_dataclass(record):
-        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     if isinstance(record, tuple | list):
         names = columns or getattr(record, "_fields", None)
         if names and len(names) == len(record):
             return dict(zip(names, record, strict=True))
+    elif (fields := fields_of(record)) is not None:
+        return fields
     wanted = f"a tuple of {len(columns)} values" if columns else "pass columns=[...] for tuples"
     raise BadRecordError(
         f"The record {record!r:.200} is not a row.\n"
-        f"Write dicts, dataclasses or named tuples, or {wanted}."
+        f"Write dicts or instances of a class with fields, such as a dataclass, or {wanted}."
     )
 
 

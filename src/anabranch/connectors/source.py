@@ -45,11 +45,17 @@ class SourceBatch(NamedTuple):
     locate: Callable[[int], Place | None] = _nowhere
 
 
-class TextBatch(SourceBatch):
-    """Lines that the source's `parse_text` has yet to turn into records, one for each.
+class EncodedBatch(SourceBatch):
+    """Items that the source's `parse_text` has yet to turn into records, one for each.
 
-    Text is cheaper to store and to send than the records that it holds.
+    They are cheaper to store and to send than the records that they hold.
     """
+
+    __slots__ = ()
+
+
+class TextBatch(EncodedBatch):
+    """Its items are lines."""
 
     __slots__ = ()
 
@@ -128,7 +134,7 @@ class Source(PlainMethods, ABC, Generic[T_co]):
         return self.batches(partition)
 
     def parse_text(self, batch: SourceBatch) -> Iterable[SourceBatch | ReadError]:
-        """Give the records of a `TextBatch`. It may run on another host than the reading did."""
+        """Give the records of an `EncodedBatch`. It may run on another host than the reading."""
         return [SourceBatch(*batch)]
 
     def column_reader(self) -> Any:
@@ -186,4 +192,4 @@ def parsed(
     source: Source[Any], batches: Iterable[SourceBatch | ReadError]
 ) -> Iterator[SourceBatch | ReadError]:
     for batch in batches:
-        yield from source.parse_text(batch) if isinstance(batch, TextBatch) else [batch]
+        yield from source.parse_text(batch) if isinstance(batch, EncodedBatch) else [batch]

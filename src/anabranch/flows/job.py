@@ -1,9 +1,12 @@
 """A workflow that has been deployed."""
 
 import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from anabranch.base.errors import NoSuchVatError, StuckError, TimedOutError, UsageError
+from anabranch.connectors.following import KeepsOnServer
 from anabranch.flows.plan import NodePlan
 from anabranch.flows.runtime.controller import StoredJob
 from anabranch.flows.runtime.pushing import Pushed, Pusher
@@ -75,9 +78,13 @@ class Job:
         return view
 
     def delete(self) -> None:
-        """Remove the job and all its state from the store. What it has written stays."""
+        """Remove the job and all its state from the store. What it has written stays.
+
+        It drops the job's replication slots first, so their servers must answer.
+        """
         with contextlib.suppress(Exception):  # a job that cannot drain is at least quiet
             self._drain(0 if self.status().state in ("paused", "waiting") else None)
+        self.leave_servers()
         wait_for(self.controller.destroy_workers(), None)
         verbs.wait(verbs.destroy(self.controller))
         self._cluster.dependents.pop(vat_of(self.controller), None)
@@ -89,7 +96,20 @@ class Job:
         """Give the counts of each node, as committed. Print it, or read its fields."""
         now = self._cluster.open_client().now()
         with self._cluster.reading() as store, store.database.snapshot():
-            return read_job_status(store, self.name, vat_of(self.controller), self._plan, now)
+            status = read_job_status(store, self.name, vat_of(self.controller), self._plan, now)
+        for name, source, token in self._on_servers():
+            if name in status.nodes:
+                status.nodes[name] = replace(status.nodes[name], lag=source.server_lag(token))
+        return status
+
+    def leave_servers(self) -> None:
+        for _, source, token in self._on_servers():
+            source.leave_server(token)
+
+    def _on_servers(self) -> Iterator[tuple[str, KeepsOnServer, str]]:
+        for name, spec in self._plan.items():
+            if isinstance(spec.source, KeepsOnServer):
+                yield name, spec.source, self._stored.layouts[name].token
 
     def _drain(self, timeout: float | None) -> None:
         for pusher in self._pushers:

@@ -69,6 +69,9 @@ class Layout(HasOldFields):
     """See `NodeSpec`."""
     combined_by: tuple[str, ...] = ()
     """For a node in event time: the nodes whose workers combine records for it."""
+    token: str = ""
+    kept_on_server: str | None = None
+    """These two are for a source that `KeepsOnServer`."""
     first_format: int = 1
     """The store's format when the node was first deployed."""
     identity: NodeIdentity | None = None

@@ -2,7 +2,8 @@
 
 A module imports only from the rows below its own:
 
-    reading, natives, catalog   `ab.read_*`; streams over an engine's own data; collections as files
+    file_readers, server_readers    `ab.read_*`
+    reading, natives, catalog   `ab.read`; streams over an engine's own data; collections as files
     collection                  `Collection`, and the contract of a catalog
     stream                      `Stream`, whose steps only build a plan
     windowed, joins             `WindowedStream`; the options of `join`

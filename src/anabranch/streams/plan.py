@@ -70,6 +70,10 @@ class MapStep(RecordStep):
     pass
 
 
+class IntoStep(MapStep):
+    """A reader's `into=`. It runs wherever the reading does."""
+
+
 class FilterStep(RecordStep):
     pass
 

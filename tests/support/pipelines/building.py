@@ -145,6 +145,10 @@ class Draw:
 
     def output(self, kind, order=None):
         """Give the name of a new output, and the code of its sink."""
+        if self.chance(0.1):
+            self.parts.outputs[name := f"{kind}{self.label}/"] = None
+            options = self.pick('partition_by={"part": part_of}', "roll_size=200, roll_seconds=0.5")
+            return name, f'sinks.jsonl("{name}", {options})'
         if self.chance(0.3):
             name = f"{kind}{self.label}/"
             order = None if self.case.is_live else order  # each worker has a file of its own

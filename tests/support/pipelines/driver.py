@@ -1,7 +1,8 @@
 """Feed a pipeline, interrupt it, and check its outputs. Scripts include what they use of this.
 
 Everything is in the working folder. An input is a folder with a file for each partition, and an
-output is a JSON Lines file or folder.
+output is a JSON Lines file or folder. One whose name ends in a table format is such a table, with
+each record as text.
 """
 
 import json
@@ -10,6 +11,7 @@ import signal
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import anabranch as ab
 from anabranch import engines, sinks
@@ -34,12 +36,79 @@ def feed(name, partitions):
     for index, records in enumerate(partitions):
         with open(f"{name}/{index}.jsonl", "a") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
+        if name.endswith(("delta", "iceberg")):
+            add_to_table(name, records)
+
+
+def iceberg_catalog():
+    return {
+        "uri": f"sqlite:///{os.path.abspath('catalog.db')}",
+        "warehouse": os.path.abspath("lake"),
+    }
+
+
+def add_to_table(name, records):
+    import pyarrow as pa
+
+    rows = pa.table({"text": pa.array(map(json.dumps, records), pa.string())})
+    if name.endswith("delta"):
+        import deltalake
+
+        deltalake.write_deltalake(f"{name}.table", rows, mode="append")
+        return
+    from pyiceberg.catalog import load_catalog
+
+    (catalog := load_catalog("default", **iceberg_catalog())).create_namespace_if_not_exists("all")
+    catalog.create_table_if_not_exists(f"all.{name}", rows.schema).append(rows)
+
+
+def texts_in_table(name):
+    """Read it with the format's own library."""
+    if name.endswith("parquet"):
+        import pyarrow.parquet as pq
+
+        tables = (pq.ParquetFile(file).read() for file in Path(name).rglob("part-*.parquet"))
+        return [text for table in tables if len(table) for text in table["text"].to_pylist()]
+    if name.endswith("delta"):
+        import deltalake
+
+        if not deltalake.DeltaTable.is_deltatable(name):
+            return []
+        return deltalake.DeltaTable(name).scan(["text"]).read_all()["text"].to_pylist()
+    from pyiceberg.catalog import load_catalog
+
+    catalog = load_catalog("default", **iceberg_catalog())
+    if not catalog.table_exists(f"all.{name}"):
+        return []
+    return catalog.load_table(f"all.{name}").scan().to_arrow()["text"].to_pylist()
+
+
+def row_schema():
+    import pyarrow as pa
+
+    return pa.schema({"text": pa.string(), "part": pa.string()})
+
+
+def as_row(record):
+    return {"text": show(record), "part": part_of(record)}
+
+
+def part_of(record):
+    return ["a/b", "..", None][len(show(record)) % 3]
+
+
+def of_row(row):
+    return tuple(json.loads(row["text"] if isinstance(row, dict) else row.text))
+
+
+class TextRow(NamedTuple):
+    text: str
 
 
 def lines(path):
     """Give the whole lines of a file or a folder, which may be growing or absent."""
     path = Path(path)
-    files = sorted(path.glob("[!._]*")) if path.is_dir() else [path] * path.exists()
+    files = sorted(path.rglob("[!._]*.jsonl")) if path.is_dir() else [path] * path.exists()
     return [json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
 
 
@@ -121,6 +190,8 @@ class PickySink(sinks.jsonl):
 
 
 def written(name):
+    if name.endswith(("parquet", "delta", "iceberg")):
+        return list(map(json.loads, texts_in_table(name)))
     records = lines(name)
     if name.startswith("diverted"):
         return [json.loads(entry["message"]) for entry in records]

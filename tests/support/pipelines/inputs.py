@@ -74,6 +74,24 @@ def table(draw):
     return None if draw.case.is_live or draw.shape.live else _input(draw, code, tuple, 1)
 
 
+@INPUTS.entry(weight=0.5)
+def lake_table(draw):
+    if draw.case.target == "workflow":
+        return None
+    format = draw.pick("delta", "delta", "iceberg")
+    options = ", follow=follow" * draw.shape.endless + draw.pick("", ", into=TextRow")
+
+    def code(name):
+        where = (
+            f'"{name}.table"' if format == "delta" else f'"all.{name}", catalog=iceberg_catalog()'
+        )
+        return f"ab.read_{format}({where}{options})"
+
+    step = _input(draw, code, tuple, 1, ending=format)
+    is_live = draw.case.is_live and draw.shape.live
+    return step._replace(code=step.code + ".with_engine(live)" * is_live + ".map(of_row)")
+
+
 @INPUTS.entry()
 def iterator(draw):
     if draw.shape.endless or draw.case.target == "workflow":
@@ -100,9 +118,9 @@ def _has_readers(draw):
     return draw.shape.live and (draw.case.readers or 1) > 1
 
 
-def _input(draw, code, form, count, *, in_turn=True, unchanging=False):
+def _input(draw, code, form, count, *, in_turn=True, unchanging=False, ending=""):
     """`in_turn` says that the partitions are read one after another."""
-    name, endless, by_key = f"in{draw.label}", draw.shape.endless, draw.chance(0.6)
+    name, endless, by_key = f"in{draw.label}{ending}", draw.shape.endless, draw.chance(0.6)
     rows = [row for row in draw.case.rows if row.input == draw.number]
 
     def fed(stage):

@@ -15,6 +15,7 @@ import asyncio, json, os, signal, tempfile, time, zlib
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import anabranch as ab
 from anabranch import collectors as c, engines, operations as ops, sinks, sources, strategies as s

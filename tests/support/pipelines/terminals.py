@@ -38,6 +38,19 @@ def start(draw):
     return _ending(draw, f'{stream}.start({sink}, name="out")', output, list)
 
 
+@TERMINALS.entry(weight=0.7)
+def to_table(draw):
+    if draw.case.target == "workflow":
+        return None
+    format = draw.pick("parquet", "parquet", "delta", "delta", "iceberg")
+    draw.parts.outputs[name := f"out_{format}"] = None
+    where = f'"all.{name}", catalog=iceberg_catalog()' if format == "iceberg" else f'"{name}"'
+    options = draw.pick("roll_seconds=0.5", 'partition_by="part", schema=row_schema()')
+    sink = f"sinks.{format}({where}, {options})"
+    ending = f'start({sink}, name="out")' if draw.case.is_live else f"write({sink})"
+    return _ending(draw, f"stream.map(as_row).{ending}", name, list)
+
+
 @TERMINALS.entry(weight=6)
 def all_records(draw):
     code = draw.pick(

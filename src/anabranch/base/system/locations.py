@@ -127,6 +127,16 @@ class Location:
         found = (name.rstrip("/") for name in system.ls(path, detail=False))
         return sorted(name.rpartition("/")[2] for name in found if name != path.rstrip("/"))
 
+    def files_below(self) -> list[str]:
+        """Give the path, within this folder, of each file in it or in a folder below it."""
+        if self.is_local:
+            found = (f"{at}/{name}" for at, _, names in os.walk(self.path) for name in names)
+            return sorted(os.path.relpath(path, self.path) for path in found)
+        system, path = self.filesystem()
+        inside = path.rstrip("/") + "/"
+        found = (name for name in system.find(path) if not name.endswith("/"))
+        return sorted(name.removeprefix(inside) for name in found if name.startswith(inside))
+
     def make_folder(self) -> None:
         if self.is_local:
             os.makedirs(self.path, exist_ok=True)

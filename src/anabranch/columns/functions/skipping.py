@@ -4,7 +4,7 @@ The answer is yes only if no filter could raise for one of them either, since th
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.columns.functions import expressions as e
@@ -33,6 +33,7 @@ Facts = Callable[[str], Between | Exactly | None]
 """Says what is known of the field of this name, if all the records have it."""
 
 _TRUE_OR_FALSE, _RECORD, _ANYTHING = _Unknown(), _Unknown(), _Unknown()
+_MOST_ASSUMED = 4
 _MIRRORED = {
     **{operator.lt: operator.gt, operator.le: operator.ge, operator.eq: operator.eq},
     **{operator.gt: operator.lt, operator.ge: operator.le, operator.ne: operator.ne},
@@ -45,17 +46,23 @@ class _MayRaise(Exception):
 
 def drop_all(filters: Sequence[Expression], facts: Facts) -> bool:
     try:
-        return any(_is(_outcome(test, facts), False) for test in filters)
+        for test in filters:
+            results = list(_outcomes(test, facts))  # none may raise, before a later test counts
+            if all(_is(result, False) for result in results):
+                return True
     except Exception:  # _MayRaise, or what a comparison of the bounds raised
-        return False
+        pass
+    return False
 
 
 def _is(known: Known, truth: bool) -> bool:
     return isinstance(known, Exactly) and known.value is truth
 
 
-def _outcome(test: Expression, facts: Facts) -> Known:
+def _outcomes(test: Expression, facts: Facts, assumed: tuple[bool, ...] = ()) -> Iterator[Known]:
+    """Give the test's result for each way in which its first open comparisons may come out."""
     found: dict[Term, Known] = {test.record: _RECORD}
+    open_so_far = 0
 
     def known(term: Term) -> Known:
         return Exactly(term.value) if isinstance(term, Constant) else found[term]
@@ -70,7 +77,14 @@ def _outcome(test: Expression, facts: Facts) -> Known:
             found[operation] = _apply(operation.function, arguments, facts)
         else:
             raise _MayRaise
-    return known(test.result)
+        if found[operation] is _TRUE_OR_FALSE and open_so_far < _MOST_ASSUMED:
+            if open_so_far == len(assumed):
+                for truth in (True, False):
+                    yield from _outcomes(test, facts, (*assumed, truth))
+                return
+            found[operation] = Exactly(assumed[open_so_far])
+            open_so_far += 1
+    yield known(test.result)
 
 
 def _control(function: Any, *arguments: Known) -> Known:

@@ -12,6 +12,7 @@ tables, arrays, scalars     Python to Arrow: records, nested values, single valu
 records                     Arrow to Python
 columns                     both ways, for records that are held in columns
 widening, casting           the type that holds two others, and how an array gets another type
+declared, guessing          the types that a record class declares, for columns without values
 nesting, library            the parts of nested types and arrays, and pyarrow itself
 """
 

@@ -4,7 +4,7 @@ Values of different sorts are converted apart and then widened, just as they wou
 come in different batches.
 """
 
-import dataclasses
+import enum
 import functools
 import sys
 from collections import defaultdict
@@ -19,6 +19,7 @@ from anabranch.connectors.arrow.library import ITEMS, ColumnPath, Misfit, conver
 from anabranch.connectors.arrow.nesting import is_listlike, list_array, plain, struct_array
 from anabranch.connectors.arrow.records import MapItems
 from anabranch.connectors.arrow.widening import wider_type
+from anabranch.connectors.classes import is_record_class
 from anabranch.connectors.rows import named_row
 
 
@@ -85,7 +86,7 @@ def _convert(values: list[Any], classes: set[type], kind: Any, path: ColumnPath)
     sort = found.pop()
     if sort is _lists and kind is not None and pa.types.is_struct(kind):
         return _structs(values, kind, path)  # named tuples
-    if sort in (_lists, _maps, _structs):
+    if sort in (_enums, _lists, _maps, _structs):
         return sort(values, kind, path)
     if not isinstance(sort, type):
         return sort(values, kind)
@@ -101,7 +102,9 @@ def _sort_of(cls: type) -> Any:
         return convert
     if issubclass(cls, pa.MonthDayNano | pa.Scalar):
         return cls
-    if issubclass(cls, Mapping) or dataclasses.is_dataclass(cls):
+    if issubclass(cls, enum.Enum):
+        return _enums
+    if issubclass(cls, Mapping) or (is_record_class(cls) and not issubclass(cls, tuple)):
         return _structs
     if issubclass(cls, MapItems):
         return _maps
@@ -132,6 +135,10 @@ def _nulls(values: list[Any]) -> Any:
     return pa.array([value is None for value in values], pa.bool_())
 
 
+def _enums(values: list[Any], kind: Any, path: ColumnPath) -> Any:
+    return array_of([None if member is None else member.value for member in values], kind, path)
+
+
 def _structs(values: list[Any], kind: Any, path: ColumnPath) -> Any:
     if kind is not None and not pa.types.is_struct(kind):
         raise ValueError("it has fields")
@@ -146,7 +153,7 @@ def _structs(values: list[Any], kind: Any, path: ColumnPath) -> Any:
 def _fields_of(value: Any) -> Mapping[Any, Any]:
     if value is None:
         return {}
-    if isinstance(value, Mapping) or dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+    if isinstance(value, Mapping) or is_record_class(type(value)):
         return named_row(value, None)
     raise ValueError(f"a {type(value).__name__} has no fields")
 

@@ -53,7 +53,7 @@ def cast(array: Any, kind: Any, path: ColumnPath) -> Any:
 
 def _cast(array: Any, kind: Any, path: ColumnPath) -> Any:
     source = array.type
-    if pa.types.is_null(source):
+    if pa.types.is_null(source) or array.null_count == len(array):
         return pa.nulls(len(array), kind)
     if isinstance(source, pa.BaseExtensionType):
         return cast(array.storage, kind, path)
@@ -82,9 +82,12 @@ def _cast(array: Any, kind: Any, path: ColumnPath) -> Any:
 
 def _fields(arrays: dict[str, Any], fields: Any, path: ColumnPath) -> dict[str, Any]:
     kinds = {field.name: field.type for field in fields}
-    if unknown := [name for name in arrays if name not in kinds]:
-        raise Misfit((*path, unknown[0]), "is not in the schema")
-    return {name: cast(array, kinds[name], (*path, name)) for name, array in arrays.items()}
+    for name, array in arrays.items():
+        if name not in kinds and not pa.types.is_null(array.type):
+            raise Misfit((*path, name), "is not in the schema")
+    return {
+        name: cast(arrays[name], kinds[name], (*path, name)) for name in arrays if name in kinds
+    }
 
 
 def _filled(arrays: dict[str, Any], fields: Any, length: int) -> list[Any]:

@@ -1,16 +1,19 @@
 """Make tables of records, and name the record that does not fit."""
 
-import dataclasses
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, WriteError
 from anabranch.columns.records import Columns
 from anabranch.connectors.arrow.arrays import field_arrays
+from anabranch.connectors.arrow.casting import cast
 from anabranch.connectors.arrow.columns import column_arrays
+from anabranch.connectors.arrow.declared import declared_schema
 from anabranch.connectors.arrow.library import Misfit, pa
 from anabranch.connectors.arrow.nesting import require_values
 from anabranch.connectors.arrow.widening import ColumnTypes, widened
+from anabranch.connectors.classes import is_record_class
 from anabranch.connectors.rows import named_row, unexpected_field
 
 
@@ -48,6 +51,8 @@ class TableBuilder:
             self.types = self._widened(self.types, table)
         except Misfit as misfit:
             raise self._blame(records, misfit) from None
+        if (declared := self._declared(records)) is not None:
+            self.types = self.types.guessing(declared)
         return table
 
     def _table(self, records: Sequence[Any]) -> Any:
@@ -55,6 +60,9 @@ class TableBuilder:
             arrays = self._arrays(records)
             if not arrays:
                 return pa.table({"": pa.nulls(len(records))}).select([])
+            for field in self._declared(records) or ():
+                if field.type == pa.float64() and field.name in arrays:
+                    arrays[field.name] = _as_floats(arrays[field.name])
             for field in self._schema or ():
                 require_values(field, arrays[field.name], 0, (field.name,))
             return pa.table(arrays, schema=self._schema)
@@ -62,6 +70,13 @@ class TableBuilder:
             raise Misfit((), "cannot hold a value that is nested so deeply") from None
         except UnicodeError as error:
             raise Misfit((), f"cannot have a field of this name: {error}") from None
+
+    def _declared(self, records: Sequence[Any]) -> Any:
+        """Give the schema of the records' class, if they have one and no schema was given."""
+        if self._schema is not None or not len(records):
+            return None
+        cls: type = type(next(iter(records[:1])))
+        return declared_schema(cls) if is_record_class(cls) else None
 
     def _arrays(self, records: Sequence[Any]) -> dict[str, Any]:
         names = self._columns
@@ -91,7 +106,7 @@ class TableBuilder:
         except Misfit as conflict:
             misfit = conflict
         return WriteError(
-            f"{misfit}\nThe record: {_shown(records[0])}\n"
+            f"{misfit}\nThe record: {shown_record(records[0])}\n"
             "Convert the values in a map step, or pass schema= to say which type is right."
         )
 
@@ -100,14 +115,21 @@ class TableBuilder:
             for name in named_row(record, self._columns):
                 if str(name) not in self._kinds:
                     error = unexpected_field(name, "columns" if self._schema is None else "schema")
-                    return BadRecordError(f"{error}\nThe record: {_shown(record)}")
+                    return BadRecordError(f"{error}\nThe record: {shown_record(record)}")
         return BadRecordError(
-            f"{misfit}\nThe record: {_shown(record)}\n"
+            f"{misfit}\nThe record: {shown_record(record)}\n"
             "Convert the value in a map step, or change its type with schema=."
         )
 
 
-def _shown(record: Any) -> str:
+def _as_floats(array: Any) -> Any:
+    """A field that is declared as a float may hold whole numbers."""
+    with contextlib.suppress(Misfit):
+        return cast(array, pa.float64(), ()) if array.type == pa.int64() else array
+    return array
+
+
+def shown_record(record: Any) -> str:
     try:
         return f"{record!r:.300}"
     except (RecursionError, ValueError):  # too deep, or a number with too many digits
@@ -121,4 +143,4 @@ def as_rows(records: Iterable[Any], columns: Sequence[str] | None) -> list[Any]:
 
 def _is_row(record: Any, columns: Sequence[str] | None) -> bool:
     listed = isinstance(record, list) and bool(columns)
-    return listed or isinstance(record, Mapping | tuple) or dataclasses.is_dataclass(record)
+    return listed or isinstance(record, Mapping | tuple) or is_record_class(type(record))

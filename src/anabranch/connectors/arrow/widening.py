@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import WriteError
+from anabranch.connectors.arrow.guessing import with_guesses, without_guesses
 from anabranch.connectors.arrow.library import ITEMS, ColumnPath, Misfit, pa, pc
 from anabranch.connectors.arrow.nesting import (
     is_listlike,
@@ -25,6 +26,8 @@ _REASONS = {
     "signed": "signed numbers, and unsigned ones of 2**63 or more",
     "ns": "nanoseconds, and times that are too large to be counted in them",
 }
+_GUESS = "guess"
+"""In place of a limit: the type there comes from an annotation, and not from a value."""
 
 Limit = tuple[ColumnPath, str]
 """A place in the table, and a key of `_REASONS` for the types that its values do not fit."""
@@ -46,6 +49,30 @@ class ColumnTypes(NamedTuple):
         }
         return cls(table.schema, frozenset(limits))
 
+    def guessing(self, declared: Any) -> "ColumnTypes":
+        """Take the types of columns without values from this schema."""
+        guessed: set[ColumnPath] = set()
+        row = with_guesses(pa.struct(self.schema), pa.struct(declared), (), guessed)
+        if not guessed:
+            return self
+        limits = self.limits | {(path, _GUESS) for path in guessed}
+        return ColumnTypes(pa.schema(row, self.schema.metadata), limits)
+
+    def certain(self) -> "ColumnTypes":
+        """Undo `guessing`."""
+        if not (guesses := {limit for limit in self.limits if limit[1] == _GUESS}):
+            return self
+        row = without_guesses(pa.struct(self.schema), (), {path for path, _ in guesses})
+        return ColumnTypes(pa.schema(row, self.schema.metadata), self.limits - guesses)
+
+    def as_data(self) -> tuple[bytes, list[Limit]]:
+        """Arrow's own form of a schema stays readable by later versions, and a pickle may not."""
+        return self.schema.serialize().to_pybytes(), sorted(self.limits)
+
+    @classmethod
+    def from_data(cls, data: tuple[bytes, list[Limit]]) -> "ColumnTypes":
+        return cls(pa.ipc.read_schema(pa.py_buffer(data[0])), frozenset(data[1]))
+
 
 def common_types(found: Iterable[ColumnTypes]) -> ColumnTypes:
     """Give the narrowest types that hold all of these. Raises `WriteError` if there are none."""
@@ -56,6 +83,9 @@ def common_types(found: Iterable[ColumnTypes]) -> ColumnTypes:
 
 
 def widened(first: ColumnTypes, second: ColumnTypes) -> ColumnTypes:
+    certain = first.certain(), second.certain()
+    if certain[0] is not first or certain[1] is not second:
+        return widened(*certain).guessing(first.schema).guessing(second.schema)
     schema, limits = first.schema, first.limits | second.limits
     if not schema.names:
         schema = second.schema

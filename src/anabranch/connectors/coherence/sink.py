@@ -5,8 +5,8 @@ import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from anabranch.connectors.blaming import calling_user_code
 from anabranch.connectors.coherence.cache import Cache, encode
-from anabranch.connectors.diverting import calling_user_code
 from anabranch.connectors.sink import Appender, Divert, Sink, Writer, check_divert, task_number
 from anabranch.shipping.bindings import freeze
 

@@ -11,13 +11,18 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
 from anabranch.base import stored
 from anabranch.base.errors import BadRecordError, UsageError, WriteError
 from anabranch.base.system import disks
 from anabranch.base.system.locations import Location
 from anabranch.connectors.files.compression import packed, suffix_compression
+from anabranch.connectors.files.finding import is_data
+from anabranch.connectors.files.folder_fields import folder_fields
 from anabranch.connectors.files.parts import FileOutput, Part
 from anabranch.connectors.sink import Appender
+from anabranch.connectors.staging import STAGING_FOLDER
 
 
 def appender_for(sink: FileOutput[Any]) -> Appender[Any]:
@@ -56,6 +61,8 @@ class _FileAppender(Appender[Any]):
                 self._sink.check_target(target)
                 if target.exists() and not (target.is_folder() and not target.children()):
                     target.remove()
+            if not first and not self.single:
+                _check_partitions(target, list(self._sink.partition_names))
             (target.parent if self.single else target).make_folder()
             if self.single:
                 open(target.path, "ab").close()
@@ -140,7 +147,8 @@ class FilePerBatch(_FileAppender):
 
     def write_file(self, file: Location, writer: int, records: list[Any]) -> None:
         sink = self._sink
-        with draft_of(file) as draft, draft_of(file, "2") as whole:
+        folder = self._target
+        with draft_of(folder, file.name) as draft, draft_of(folder, file.name, "2") as whole:
             with draft.open("wb") as opened:
                 encoder = sink.part_writer(opened)
                 encoder.write(records)
@@ -150,9 +158,14 @@ class FilePerBatch(_FileAppender):
 
 
 @contextlib.contextmanager
-def draft_of(file: Location, ending: str = "1") -> Iterator[Location]:
-    """Name a file beside the folder, so that a crash leaves nothing in it, and remove it after."""
-    draft = file.parent.parent / f".{file.parent.name}.{file.name}.{ending}"
+def draft_of(folder: Location, name: str, ending: str = "1") -> Iterator[Location]:
+    """Name a file beside the folder, so that a crash leaves nothing in it, and remove it after.
+
+    `name` is the path of the finished file within the folder.
+    """
+    if "/" in name:
+        name = f"part-{xxh3_64_intdigest(name.encode())}.draft"
+    draft = folder.parent / f".{folder.name}.{name}.{ending}"
     try:
         yield draft
     finally:
@@ -161,6 +174,21 @@ def draft_of(file: Location, ending: str = "1") -> Iterator[Location]:
 
 
 def remove_drafts(folder: Location) -> None:
-    pattern = re.compile(rf"\.{re.escape(folder.name)}\.part-\d+\.\w+\.[12]")
+    pattern = re.compile(rf"\.{re.escape(folder.name)}\.part-[\d-]+\.\w+\.[12]")
     for name in filter(pattern.fullmatch, folder.parent.children()):
         (folder.parent / name).remove()
+
+
+def _check_partitions(target: Location, names: list[str]) -> None:
+    """Refuse to go on in a folder that is partitioned in another way."""
+    if not names and not (target / STAGING_FOLDER).exists():
+        return
+    folder, found = target, list[str]()
+    while (child := next(filter(is_data, folder.children()), None)) and "=" in child:
+        folder = folder / child
+        found += folder_fields([child])
+    if found != (names if child else names[: len(found)]):
+        raise UsageError(
+            f"{target} is partitioned by {found or 'nothing'}, and the sink now by "
+            f"{names or 'nothing'}.\nGive the sink a new path and a new name."
+        )

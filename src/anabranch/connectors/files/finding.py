@@ -4,9 +4,10 @@ import copy
 import fnmatch
 import glob
 import os
+import re
 import stat
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from anabranch.base.errors import ReadError, UsageError
@@ -20,6 +21,7 @@ Paths = PathLike | Iterable[PathLike]
 INCOMPLETE = "_INCOMPLETE"
 """Marks a folder that a sink is filling, where the storage cannot rename a folder at once."""
 
+_PARTITION_FOLDERS = re.compile(r"(/[^/=]+=[^/]*)+$")
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4 * KB, 32 * MB
 _TRACK_BLOCK = 4 * MB
 """Stored positions count in these, so changing it would misplace them."""
@@ -41,6 +43,8 @@ class FileSource(BatchSource[T]):
     """What every file reader shares. Paths are expanded anew each time a job starts."""
 
     reader = "read"
+    folder_values: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """For `into=`: converts the text of `name=value` folders."""
 
     def __init__(
         self, paths: Paths, block_size: int | str | None, storage_options: Mapping[str, Any] | None
@@ -63,7 +67,10 @@ class FileSource(BatchSource[T]):
         return next(scope for scope in narrowest_first if scope in scopes)
 
     def files(self) -> list[File]:
-        return [file for location in self._locations for file in _expand(location)]
+        return [file for location in self._locations for file in self.files_at(location)]
+
+    def files_at(self, location: Location) -> list[File]:
+        return _expand(location)
 
     def listing(self) -> dict[str, str]:
         """Give the path of each local file that is there now, by the name of its track."""
@@ -79,7 +86,7 @@ class FileSource(BatchSource[T]):
         for location in self._locations:
             if os.path.isdir(location.path):
                 continue
-            root = _root_of(location.parent)
+            root = root_of(location.parent)
             below = os.path.relpath(location.parent.path, root.path)
             for folder in glob.glob(below, root_dir=root.path, recursive=True):
                 yield os.path.normpath(os.path.join(root.path, folder)), location.name
@@ -101,7 +108,7 @@ class FileSource(BatchSource[T]):
 
     def folders_above(self, path: str) -> tuple[str, ...]:
         """Give `File.folders` of a local file, from its path alone."""
-        roots = (_root_of(location).path.rstrip("/") + "/" for location in self._locations)
+        roots = (root_of(location).path.rstrip("/") + "/" for location in self._locations)
         root = max((root for root in roots if f"{path}/".startswith(root)), key=len, default=path)
         return tuple(path[len(root) :].split("/")[:-1])
 
@@ -133,7 +140,7 @@ def _expand(location: Location) -> list[File]:
     return files
 
 
-def _is_data(name: str) -> bool:
+def is_data(name: str) -> bool:
     return not name.startswith((".", "_"))
 
 
@@ -146,11 +153,11 @@ def _may_match(pattern: list[str], names: list[str], is_file: bool) -> bool:
     if is_file and names and names[-1].startswith("_") and not pattern[-1].endswith("*"):
         names = names[:-1]
     return all(
-        _is_data(name) or any(fnmatch.fnmatchcase(name, part) for part in asking) for name in names
+        is_data(name) or any(fnmatch.fnmatchcase(name, part) for part in asking) for name in names
     )
 
 
-def _root_of(location: Location) -> Location:
+def root_of(location: Location) -> Location:
     """Give the part of a path before its wildcards. What exists is taken as it is spelled."""
     while is_glob(location.path) and not location.exists():
         location = location.parent
@@ -159,7 +166,7 @@ def _root_of(location: Location) -> Location:
 
 def _local(location: Location, may_vanish: bool = False) -> Iterator[File]:
     """With `may_vanish`, a file that vanishes during the walk is skipped."""
-    root = _root_of(location)
+    root = root_of(location)
     if root == location:
         yield from _walk(location.path, (), may_vanish)
         return
@@ -168,7 +175,7 @@ def _local(location: Location, may_vanish: bool = False) -> Iterator[File]:
     found: dict[Location, File] = {}  # ** meets a file at each level
     for match in sorted(glob.glob(pattern, root_dir=root.path, recursive=True)):
         path, names = os.path.join(root.path, match), list(filter(None, match.split("/")))
-        if all(map(_is_data, names)) or _may_match(parts, names, os.path.isfile(path)):
+        if all(map(is_data, names)) or _may_match(parts, names, os.path.isfile(path)):
             found.update((file.location, file) for file in _walk(path, tuple(names), may_vanish))
     yield from found.values()
 
@@ -182,7 +189,7 @@ def _walk(path: str, trail: tuple[str, ...], may_vanish: bool) -> Iterator[File]
             return
         raise
     if names is not None:
-        for name in filter(_is_data, names):
+        for name in filter(is_data, names):
             child = os.path.join(path, name)
             if not may_vanish and not os.path.exists(child):
                 raise ReadError("It is a link to nothing.", file=child)
@@ -222,17 +229,22 @@ def _remote(location: Location) -> Iterator[File]:
     else:
         matches = {path: system.info(path)}
     found: dict[str, File] = {}
+    listed, unfinished = set[str](), set[str]()
     for match, details in sorted(matches.items()):
         is_file = details["type"] != "directory"
         if not _may_match(below_root(path), below_root(match), is_file):
             continue
         inside = {match: details} if is_file else system.find(match, detail=True)
+        listed.update(() if is_file else (name.rpartition("/")[0] for name in inside))
+        unfinished.update(name for name in inside if name.endswith(f"/{INCOMPLETE}"))
         for name in sorted(inside, key=below_root):
             trail = filter(None, name.removeprefix(match).split("/"))
-            if all(map(_is_data, trail)) and not name.endswith("/"):
+            if all(map(is_data, trail)) and not name.endswith("/"):
                 found.setdefault(name, file(name, inside[name]["size"]))
     parts = (name for name in found if name.rpartition("/")[2].startswith("part-"))
-    for folder in {name.rpartition("/")[0] for name in parts}:
-        if system.exists(f"{folder}/{INCOMPLETE}"):
+    folders = {name.rpartition("/")[0] for name in parts}
+    for folder in folders | {_PARTITION_FOLDERS.sub("", folder) for folder in folders}:
+        mark = f"{folder}/{INCOMPLETE}"
+        if mark in unfinished or (folder not in listed and system.exists(mark)):
             raise ReadError(f"A job has not finished writing {folder}.", file=str(location))
     yield from found.values()

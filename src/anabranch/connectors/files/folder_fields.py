@@ -6,13 +6,13 @@ from urllib.parse import unquote
 
 from anabranch.connectors.source import SourceBatch
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
 
 
 def folder_fields(folders: Iterable[str]) -> dict[str, str | None]:
     """Give the fields of a file below these folders, which are `File.folders`. Values are text."""
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
-    return {unquote(name): None if text == _NULL else unquote(text) for name, text in pairs}
+    return {unquote(name): None if text == NULL_FOLDER else unquote(text) for name, text in pairs}
 
 
 def with_fields(fields: Mapping[str, Any], batch: SourceBatch) -> SourceBatch:

@@ -1,6 +1,5 @@
 """JSON Lines: one JSON value on each line."""
 
-import dataclasses
 import datetime
 import decimal
 import enum
@@ -13,6 +12,7 @@ from typing import IO, Any
 
 from anabranch.base.dataframes import is_missing
 from anabranch.base.errors import ReadError
+from anabranch.connectors.classes import fields_of
 from anabranch.connectors.files.finding import Paths
 from anabranch.connectors.files.lines import LineSource
 from anabranch.connectors.files.output import FileSink
@@ -150,8 +150,8 @@ def _plain(value: Any) -> object:
         return str(value)
     if isinstance(value, enum.Enum):
         return value.value
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if (fields := fields_of(value)) is not None:
+        return fields
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.generic | numpy.ndarray):
         return value.tolist()
@@ -166,8 +166,9 @@ to_json_with_nan = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
 class JsonlSink(FileSink[object]):
     """Writes each record as one line of JSON, in UTF-8.
 
-    Dates, decimals, UUIDs and paths become strings, dataclasses objects, and NumPy values numbers
-    or arrays. pandas' NaT and NA become null. NaN and infinity are refused, since JSON has neither.
+    Dates, decimals, UUIDs and paths become strings, dataclasses and the like objects, and NumPy
+    values numbers or arrays. pandas' NaT and NA become null. NaN and infinity are refused, since
+    JSON has neither.
     """
 
     suffix = ".jsonl"

@@ -106,7 +106,7 @@ class LineSource(FileSource[T]):
 
     def typed_fields(self, fields: dict[str, Any], location: Location) -> dict[str, Any]:
         """Convert the values of folder fields, which are text."""
-        return fields
+        return self.folder_values(fields) if self.folder_values else fields
 
     def _fields_of(self, partition: ByteRange) -> dict[str, Any]:
         location, folders = partition.location, partition.folders

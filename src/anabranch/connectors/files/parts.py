@@ -5,7 +5,7 @@ import io
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeVar
 
 from anabranch.base.errors import BadRecordError, OutputExistsError, UnavailableError, WriteError
@@ -14,16 +14,18 @@ from anabranch.base.system.locations import Location, PathLike, Reach
 from anabranch.connectors.files.compression import library_for, packing_into, suffix_compression
 from anabranch.connectors.files.finding import INCOMPLETE
 from anabranch.connectors.sink import Divert, Sink, check_divert
+from anabranch.connectors.staging import STAGING_FOLDER
 
 T = TypeVar("T")
 
 SCHEMA_FILE = "_SCHEMA"
 """In a Parquet folder: a file without rows, which readers leave out because of its name."""
-_OURS = re.compile(rf"part-\d+\.\w+|{INCOMPLETE}|{SCHEMA_FILE}|\.DS_Store")
+_OURS = re.compile(rf"part-[\d-]+\.\w+|{INCOMPLETE}|{SCHEMA_FILE}|{STAGING_FOLDER}|\.DS_Store")
 
 
 class Part(NamedTuple):
-    location: Location
+    location: Any
+    """A `Location`, or anything else that can be opened for reading."""
     shape: Any
     """What the format needs to know of it, such as its columns."""
 
@@ -52,6 +54,9 @@ class FileOutput(Sink[T]):
     suffix: str
     appendable = True
     """Whether bytes added to a file's end can add records to it."""
+    writes_fields = True
+    """Whether a record is written as its fields, of which some can be left out."""
+    partition_names: Sequence[str] = ()
 
     def __init__(
         self,
@@ -78,7 +83,15 @@ class FileOutput(Sink[T]):
         """Can the part go into a folder as it is?"""
         return bool(part.shape == shape)
 
-    def join(self, parts: list[Part], shape: Any, file: IO[bytes]) -> None:
+    def distinct_shapes(self, shapes: list[Any]) -> list[Any]:
+        """Keep only those that `common_shape` needs. They are given as plain values."""
+        return []
+
+    def shape_from(self, plain: Any) -> Any:
+        """Give a part's shape, which has been stored as plain values."""
+        return plain
+
+    def join(self, parts: Iterable[Part], shape: Any, file: IO[bytes]) -> None:
         """Write the parts, of which there may be none, as one file of the given shape."""
         for part in parts:
             with part.location.open() as source:
@@ -113,7 +126,11 @@ class FileOutput(Sink[T]):
         """Raise if something is there that this sink may not replace."""
         if target.is_folder():
             names = target.children()
-            if foreign := [name for name in names if not _OURS.fullmatch(name)]:
+            foreign = [name for name in names if not _OURS.fullmatch(name)]
+            if self.partition_names and foreign and all("=" in name for name in foreign):
+                paths = (path for path in target.files_below() if "=" in path)
+                foreign = [path for path in paths if not _OURS.fullmatch(path.rpartition("/")[2])]
+            if foreign:
                 raise OutputExistsError(
                     f"{self} is a folder that holds {foreign[0]!r}, which a sink did not write, "
                     "so it is never replaced.\nChoose a new folder, or name a file."

@@ -1,7 +1,7 @@
 """Plain text: one record for each line, without its line end."""
 
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from anabranch.base.errors import ReadError
@@ -32,6 +32,7 @@ class TextSink(FileSink[object]):
     """
 
     suffix = ".txt"
+    writes_fields = False
 
     def part_writer(self, file: IO[bytes]) -> PartWriter:
         return _TextWriter(file, self.on_error)
@@ -39,10 +40,11 @@ class TextSink(FileSink[object]):
     def is_ready(self, part: Part, shape: None) -> bool:
         return not part.shape
 
-    def join(self, parts: list[Part], shape: None, file: IO[bytes]) -> None:
-        if parts and parts[0].shape:
-            file.write(BOM_UTF8)
-        super().join(parts, shape, file)
+    def join(self, parts: Iterable[Part], shape: None, file: IO[bytes]) -> None:
+        for index, part in enumerate(parts):
+            if index == 0 and part.shape:
+                file.write(BOM_UTF8)
+            super().join([part], shape, file)
 
     def encode_more(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
         """The memo says whether the file has begun."""

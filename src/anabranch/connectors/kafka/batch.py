@@ -8,7 +8,7 @@ so that none ends another's transaction.
 import marshal
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -29,7 +29,13 @@ _PATIENCE = 45.0
 
 
 class BatchTransaction:
-    def __init__(self, producer: TransactionalProducer, encoder: MessageEncoder) -> None:
+    def __init__(
+        self,
+        producer: TransactionalProducer,
+        encoder: MessageEncoder,
+        with_ids: Callable[[list[EncodedMessage]], list[EncodedMessage]],
+    ) -> None:
+        self._with_ids = with_ids
         self._producer, self._encoder, limits = producer, encoder, encoder.limits
         self._fits = limits.max_message_bytes if limits else 0
         self._takes_no_key = limits is not None
@@ -42,7 +48,7 @@ class BatchTransaction:
 
     def write(self, records: Sequence[Any]) -> None:
         encoder = self._encoder
-        rows = encoder.encode(records)
+        rows = self._with_ids(encoder.encode(records))
         if encoder.on_error and (encoder.limits is None or encoder.compresses):
             self._try_doubtful(rows)
         self._sizes.append(self._file.write(marshal.dumps(rows, 2)))

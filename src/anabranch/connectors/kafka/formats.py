@@ -49,6 +49,6 @@ def choose(argument: str, given: Format, known: dict[str, Any]) -> Any:
         return freeze(given, argument)
     if not isinstance(given, str) or given not in known:
         raise UsageError(
-            f'{argument} must be "json", "text", "bytes" or a function, not {given!r:.60}.'
+            f'{argument} must be "json", "text", "bytes", "avro" or a function, not {given!r:.60}.'
         )
     return known[given]

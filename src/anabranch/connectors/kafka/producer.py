@@ -8,6 +8,7 @@ that was too slow for it, as under a quota, is sent again with a longer one.
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from anabranch.base import retrying
@@ -20,7 +21,9 @@ from anabranch.connectors.kafka.client import (
     reason_of,
 )
 
-EncodedMessage = tuple[bytes | None, bytes | None]
+EncodedMessage = tuple[Any, ...]
+"""A key and a value, each bytes or None. A third item is its headers, and a fourth the Avro schemas
+of the key and the value, whose ids are yet to be filled in."""
 _DEFAULTS = {
     "partitioner": "murmur2_random",  # as Java clients route keys
     "retry.backoff.ms": 10,
@@ -168,12 +171,13 @@ class TransactionalProducer:
         produce, topic = self._handle.produce, self._topic
         self._handle.begin_transaction()
         self._began, self._in_transaction = time.monotonic(), True
-        for key, value in rows:
+        for row in rows:
+            send = partial(produce, headers=row[2]) if len(row) > 2 else produce
             try:
-                produce(topic, value, key)
+                send(topic, row[1], row[0])
             except BufferError:
                 self._flush()
-                produce(topic, value, key)
+                send(topic, row[1], row[0])
 
     def _flush(self) -> None:
         """Wait while messages are being taken, or a broker has said that it makes us wait."""

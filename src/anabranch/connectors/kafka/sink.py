@@ -10,7 +10,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from anabranch.base.errors import UnavailableError
+from anabranch.base.errors import BadRecordError, UnavailableError, UsageError, WriteError
+from anabranch.connectors.kafka.avro import AvroEncoder, with_id
 from anabranch.connectors.kafka.batch import BatchTransaction
 from anabranch.connectors.kafka.client import (
     REQUEST_TIMEOUT,
@@ -23,6 +24,7 @@ from anabranch.connectors.kafka.client import (
 from anabranch.connectors.kafka.encoding import MessageEncoder
 from anabranch.connectors.kafka.formats import ENCODERS, Format, choose
 from anabranch.connectors.kafka.producer import EncodedMessage, TransactionalProducer
+from anabranch.connectors.kafka.registry import Registry, RegistryRefusal, RegistrySpec
 from anabranch.connectors.kafka.topics import TopicAdmin, TopicLimits
 from anabranch.connectors.numbered import NumberedAppender, comes_next
 from anabranch.connectors.sink import Appender, Divert, check_divert
@@ -32,13 +34,15 @@ from anabranch.shipping.bindings import freeze
 _LIVE_TRANSACTION = 60.0
 """The seconds that a live job's transaction may take at first."""
 _LIMITS_TIMEOUT = 3.0
+_ROLES = ("key", "value")
 
 
 class KafkaSink(TransactionalSink[Any]):
     """Writes `value(record)`, by default the record, under `key(record)`. None is written as null.
 
     It is exactly-once for a reader with `isolation.level=read_committed`. Transactional ids and
-    the groups that hold the batch numbers start with `prefix`.
+    the groups that hold the batch numbers start with `prefix`. `headers(record)` gives a dict or
+    pairs. With the format "avro", the schema is `schema`, or that of the value's class.
     """
 
     def __init__(
@@ -50,6 +54,10 @@ class KafkaSink(TransactionalSink[Any]):
         value: Callable[[Any], Any] | None = None,
         format: Format = "json",
         key_format: Format = "text",
+        headers: Callable[[Any], Any] | None = None,
+        registry: RegistrySpec | None = None,
+        schema: Any = None,
+        key_schema: Any = None,
         prefix: str = "anabranch",
         config: Mapping[str, Any] | None = None,
         on_error: Divert | None = None,
@@ -58,17 +66,21 @@ class KafkaSink(TransactionalSink[Any]):
         self.topic, self.prefix = check_topic(topic), prefix
         self.settings = KafkaSettings(brokers, config, {"transactional.id", "enable.idempotence"})
         self._parts = [
-            (key and freeze(key, "key"), choose("key_format", key_format, ENCODERS)),
-            (value and freeze(value, "value"), choose("format", format, ENCODERS)),
+            (key and freeze(key, "key"), _encoder("key_", key_format, key_schema)),
+            (value and freeze(value, "value"), _encoder("", format, schema)),
         ]
+        self._headers = headers and freeze(headers, "headers")
+        self._registry = Registry(registry) if "avro" in (format, key_format) else None
+        self._ids: dict[tuple[str, str], int] = {}
 
     def __str__(self) -> str:
         return f"kafka({self.topic})"
 
     def begin(self) -> BatchTransaction:
+        self.register_schemas()
         limits = self.limits()
         producer = self.producer(os.urandom(12).hex(), limits)
-        return BatchTransaction(producer, self.encoder(limits))
+        return BatchTransaction(producer, self.encoder(limits), self.with_ids)
 
     def appender(self) -> Appender[Any]:
         return _KafkaAppender(self)
@@ -78,11 +90,50 @@ class KafkaSink(TransactionalSink[Any]):
             return admin.limits(self.topic, _LIMITS_TIMEOUT)
 
     def encoder(self, limits: TopicLimits | None) -> MessageEncoder:
-        return MessageEncoder(str(self), self.settings, self._parts, limits, self.on_error)
+        parts = self._parts, self._headers
+        return MessageEncoder(str(self), self.settings, *parts, limits, self.on_error)
+
+    def register_schemas(self) -> None:
+        """Do it before any work, for the schemas that are known by then."""
+        for role, (_, encoder) in zip(_ROLES, self._parts, strict=True):
+            if isinstance(encoder, AvroEncoder) and encoder.schema is not None:
+                self._id_of(role, encoder.schema)
+
+    def with_ids(self, rows: list[EncodedMessage]) -> list[EncodedMessage]:
+        """Fill in the ids of Avro schemas. A turn cannot, since it must not wait for a server."""
+
+        def filled(row: EncodedMessage) -> EncodedMessage:
+            parts = zip(_ROLES, row[:2], row[3], strict=True)
+            key, value = (
+                with_id(x, self._id_of(role, own)) if own else x for role, x, own in parts
+            )
+            return key, value, row[2]
+
+        return [filled(row) if len(row) > 3 else row for row in rows]
+
+    def _id_of(self, role: str, schema: str) -> int:
+        if (role, schema) not in self._ids:
+            if self._registry is None:
+                raise WriteError(f"{self} still has Avro messages to write, and needs registry=.")
+            try:
+                self._ids[role, schema] = self._registry.id_of(f"{self.topic}-{role}", schema)
+            except RegistryRefusal as refusal:
+                raise BadRecordError(
+                    f"The Avro schema for the {role}s of {self} cannot be used. {refusal}"
+                ) from None
+        return self._ids[role, schema]
 
     def producer(self, name: str, limits: TopicLimits | None) -> TransactionalProducer:
         largest = limits.max_message_bytes if limits else None
         return TransactionalProducer(self.settings, self.topic, f"{self.prefix}-{name}", largest)
+
+
+def _encoder(prefix: str, format: Format, schema: Any) -> Any:
+    if format == "avro":
+        return AvroEncoder(f"{prefix}schema", schema)
+    if schema is not None:
+        raise UsageError(f'{prefix}schema= needs {prefix}format="avro".')
+    return choose(f"{prefix}format", format, ENCODERS)
 
 
 class _KafkaAppender(NumberedAppender):
@@ -95,12 +146,15 @@ class _KafkaAppender(NumberedAppender):
         """Without the topic's limits, a record that is beyond them fails later, in `append`."""
         with contextlib.suppress(UnavailableError):
             self._limits = self._sink.limits()
+            self._sink.register_schemas()
 
     def rows(self, records: Sequence[Any]) -> list[EncodedMessage]:
         return self._sink.encoder(self._limits).encode(records)
 
     def as_record(self, row: EncodedMessage) -> dict[str, Any]:
-        key, value = (p.decode(errors="backslashreplace") if type(p) is bytes else p for p in row)
+        key, value = (
+            p.decode(errors="backslashreplace") if type(p) is bytes else p for p in row[:2]
+        )
         return {"key": key, "value": value}
 
     def how_to_accept_loss(self, name: str, number: int) -> str:
@@ -118,7 +172,7 @@ class _KafkaLedger:
         self._digest = ""
 
     def append(self, number: int, digest: str, rows: list[EncodedMessage]) -> tuple[int, str]:
-        producer = self._producer
+        producer, rows = self._producer, self._sink.with_ids(rows)
 
         def finish() -> None:
             producer.add_offsets(self._group_offset(number + 1, digest), self._group)

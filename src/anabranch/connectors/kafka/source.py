@@ -1,15 +1,17 @@
 """Read Kafka topics. Partitions are assigned by us, and offsets lie in our store."""
 
 import contextlib
+import datetime
 import math
 import time
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from anabranch.base import retrying
 from anabranch.base.errors import ReadError, UnavailableError, UsageError
 from anabranch.connectors.following import Follower, PollResult, Positions, Share, TrackRecords
+from anabranch.connectors.kafka.avro import AvroDecoder
 from anabranch.connectors.kafka.client import (
     REQUEST_TIMEOUT,
     KafkaSettings,
@@ -19,9 +21,11 @@ from anabranch.connectors.kafka.client import (
 )
 from anabranch.connectors.kafka.consumer import PartitionConsumer
 from anabranch.connectors.kafka.formats import DECODERS, Format, KafkaMessage, choose
+from anabranch.connectors.kafka.registry import Registry, RegistrySpec
 from anabranch.connectors.kafka.topics import NO_ID, Offsets, TopicAdmin, TopicPartition
 from anabranch.connectors.source import BATCH, BatchSource, Place, SourceBatch
 
+Start = Literal["earliest", "latest"] | datetime.datetime | float
 _RANGE = 250_000
 """Offsets in one partition of a batch job."""
 _DISCOVER_EVERY, _DISCOVER_TIMEOUT, _REPORT_EVERY = 2.0, 3.0, 0.5
@@ -29,7 +33,7 @@ _TRANSACTION_NOTICE, _TRANSACTION_WAIT = 3.0, 90.0
 """The seconds after which waiting for an open transaction is reported, and a batch job gives up.
 By default, brokers abort a dead producer's transaction within 70."""
 _START_AT_ENDS = "start at the ends"
-"""A track that a reader has until it has found the offsets that start="latest" stands for."""
+"""A track that a reader has until it has found the offsets that `start` stands for."""
 
 
 class KafkaSource(BatchSource[Any]):
@@ -46,7 +50,8 @@ class KafkaSource(BatchSource[Any]):
         messages: bool = False,
         key_format: Format = "bytes",
         follow: bool | None = None,
-        start: Literal["earliest", "latest"] = "earliest",
+        start: Start = "earliest",
+        registry: RegistrySpec | None = None,
         group: str | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> None:
@@ -54,15 +59,14 @@ class KafkaSource(BatchSource[Any]):
         self.topics = list(dict.fromkeys(map(check_topic, given)))
         if not self.topics:
             raise UsageError("read_kafka was given an empty list of topics.")
-        if start not in ("earliest", "latest"):
-            raise UsageError(f'start must be "earliest" or "latest", not {start!r:.60}.')
+        self.start_time = _milliseconds(start)
         self.settings = KafkaSettings(
             brokers, config, {"enable.auto.commit", "enable.partition.eof"}
         )
         self.endless, self.spreads, self.start = follow, follow is not False, start
         self.group = group or self.settings.given.get("group.id")
-        self._value = choose("format", format, DECODERS)
-        self._key = choose("key_format", key_format, DECODERS) if messages else None
+        self._value = _decoder("format", format, registry)
+        self._key = _decoder("key_format", key_format, registry) if messages else None
 
     def __str__(self) -> str:
         return f"read_kafka({', '.join(self.topics)})"
@@ -76,12 +80,18 @@ class KafkaSource(BatchSource[Any]):
                 return []
             ends = admin.ends(tracks)
             _wait_for_transactions(admin, ends)
-            starts = admin.starts(tracks)
+            starts = self.first_offsets(admin, tracks)
         return [
             (track, start, min(start + _RANGE, ends[track]))
             for track in tracks
             for start in range(starts[track], ends[track], _RANGE)
         ]
+
+    def first_offsets(self, admin: TopicAdmin, tracks: Iterable[TopicPartition]) -> Offsets:
+        """Give the offsets that `start` stands for now."""
+        if self.start_time is not None:
+            return admin.offsets_at(tracks, self.start_time)
+        return admin.readable_ends(tracks) if self.start == "latest" else admin.starts(tracks)
 
     def size(self, partition: tuple[TopicPartition, int, int]) -> int:
         return (partition[2] - partition[1]) * 200
@@ -112,13 +122,13 @@ class KafkaSource(BatchSource[Any]):
         return PartitionConsumer(self.settings, self.group or default_group, str(self))
 
     def first_positions(self, shares: Sequence[Share]) -> list[Positions]:
-        """Only here does "latest" count. A partition that has no position is read whole."""
-        if self.start != "latest":
+        """Only here does `start` count. A partition that has no position is read whole."""
+        if self.start == "earliest":
             return [{} for _ in shares]
         try:
             with contextlib.closing(TopicAdmin(self.settings)) as admin:
                 tracks, ids, _ = admin.listing(self.topics, _DISCOVER_TIMEOUT)
-                ends = admin.readable_ends(tracks)
+                ends = self.first_offsets(admin, tracks)
         except (UnavailableError, ReadError):  # the readers will wait, and say why
             return [{_START_AT_ENDS: True} for _ in shares]
         return [{t: (ends[t], ids[t[0]]) for t in tracks if share.has(t)} for share in shares]
@@ -141,6 +151,8 @@ class KafkaSource(BatchSource[Any]):
             try:
                 records.extend(results)
             except Exception as failure:
+                if isinstance(failure, UnavailableError):  # the schema registry is down
+                    raise
                 error = failure
             yield SourceBatch(records, partial(_place, name, messages, done))
             if (done := done + len(records)) < len(messages):
@@ -161,13 +173,34 @@ class KafkaSource(BatchSource[Any]):
         )
 
 
+def _decoder(argument: str, format: Format, registry: RegistrySpec | None) -> Any:
+    return (
+        AvroDecoder(Registry(registry)) if format == "avro" else choose(argument, format, DECODERS)
+    )
+
+
+def _milliseconds(start: Start) -> int | None:
+    if start in ("earliest", "latest"):
+        return None
+    is_instant = isinstance(start, datetime.datetime) and start.tzinfo is not None
+    seconds: Any = (
+        start.timestamp() if isinstance(start, datetime.datetime) and is_instant else start
+    )
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e11:
+        raise UsageError(
+            'start must be "earliest", "latest", a datetime with a time zone, or seconds since '
+            f"1970, not {start!r:.60}."
+        )
+    return -(-round(seconds * 1_000_000) // 1000)
+
+
 def _place(name: str, messages: list[Any], first: int, index: int) -> Place:
     return Place(name, messages[first + index].offset(), "offset")
 
 
 def _unreadable(name: str, message: Any, cause: Exception | None) -> ReadError:
     error = ReadError(
-        f"{name}, offset {message.offset()}: It cannot be decoded: {cause!r:.200}.\n"
+        f"{name}, offset {message.offset()}: It cannot be decoded: {cause!r:.400}.\n"
         "Pass the topic's format=, or on_error=ab.divert(sink).",
         text=(message.value() or b"").decode(errors="backslashreplace"),
     )
@@ -254,7 +287,8 @@ class _KafkaFollower(Follower):
         new = [t for t in tracks if t not in self._consumer.offsets and self._share.has(t)]
         if bounded and self._discover_at:
             new = []
-        find_starts = admin.readable_ends if self._starts_at_ends else admin.starts
+        first = partial(self._source.first_offsets, admin)
+        find_starts: Callable[[Any], Offsets] = first if self._starts_at_ends else admin.starts
         starts = find_starts(t for t in new if t not in self._stored) | self._stored
         stops = admin.ends(new) if bounded else {}
         for track in new:

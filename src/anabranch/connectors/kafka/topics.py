@@ -5,6 +5,7 @@ It has a connection of its own, because a broker stops reading from one that is 
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch.base import retrying
@@ -70,6 +71,13 @@ class TopicAdmin:
         """Give where each partition's oldest open transaction begins, or else its end."""
         level = self._client.settings.given.get("isolation.level", "read_committed")
         return self._offsets(partitions, admin_library().OffsetSpec.latest, level.upper())
+
+    def offsets_at(self, partitions: Iterable[TopicPartition], milliseconds: int) -> Offsets:
+        """Give each partition's first message of that time or later, or else its end."""
+        ends = self.readable_ends(partitions)
+        at_time = partial(admin_library().OffsetSpec.for_timestamp, milliseconds)
+        found = self._offsets(ends, at_time, "READ_UNCOMMITTED")
+        return {track: found[track] if found[track] >= 0 else ends[track] for track in ends}
 
     def limits(self, topic: str, seconds: float) -> TopicLimits | None:
         """Give None if the brokers do not say, as when we may not describe the topic's settings."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.base.errors import BadRecordError, UnavailableError, UsageError
 from anabranch.base.system.postgres import PostgresServer, TableName, quoted, table_parts
+from anabranch.connectors.changes import Change, step_for
 from anabranch.connectors.numbered import NumberedAppender
 from anabranch.connectors.postgres.writing import (
     LEDGER,
@@ -23,9 +24,10 @@ from anabranch.connectors.transaction import TransactionalSink
 
 
 class PostgresSink(TransactionalSink[Any]):
-    """Writes dicts, dataclasses or named tuples, or tuples with `columns`, to a table that exists.
+    """Writes dicts, instances of a record class, or tuples with `columns`, to an existing table.
 
-    With `key`, the columns of a unique index, a row updates the one that has its key.
+    With `key`, the columns of a unique index, a row updates the one that has its key, and an
+    `ab.Change` is applied.
     """
 
     def __init__(
@@ -54,11 +56,22 @@ class PostgresSink(TransactionalSink[Any]):
     def rows(self, records: Sequence[Any]) -> list[SqlRow]:
         rows: list[SqlRow] = []
         known: dict[tuple[str, ...], tuple[str, ...]] = {}
+        key = tuple(self.key or ())
         for record in records:
-            fields = named_row(record, self._columns)
+            if not (self.key and isinstance(record, Change)):
+                op, fields, old_key = "insert", named_row(record, self._columns), None
+            else:
+                op, fields, old_key = step_for(record, self.key, self._columns)
+            if op in ("delete", "truncate"):
+                rows.append((key if old_key else (), old_key or (), (), op))
+                continue
             if (names := tuple(fields)) not in known:
                 known[names] = self._checked(names, record)
-            rows.append((known[names], tuple(fields.values())))
+            row = known[names], tuple(fields.values())
+            if old_key is not None:
+                rows.append((row[0] + key, row[1] + old_key, (), "move"))
+            else:
+                rows.append(row if op == "insert" else (*row, (), op))
         return rows
 
     def _checked(self, names: tuple[str, ...], record: object) -> tuple[str, ...]:
@@ -105,24 +118,31 @@ class _PostgresAppender(NumberedAppender):
         """JSON is encoded only once, so the rows keep it as text."""
         table = self._table.copy()
         rows: list[SqlRow] = []
-        for names, columns in sendable_runs(self._sink, plain, table):
-            run = plain[len(rows) : len(rows) + len(columns[0])]
+        for run, columns in sendable_runs(self._sink, plain, table):
+            names, action = run[0][0], run[0][3:]
             if encoded := tuple(name for name in names if name in table and table[name].is_json):
-                originals = zip(*(values for _, values in run), strict=True)
+                originals = zip(*(row[1] for row in run), strict=True)
                 kept = [
                     sent if name in encoded else original
                     for name, sent, original in zip(names, columns, originals, strict=True)
                 ]
-                run = [(names, values, encoded) for values in zip(*kept, strict=True)]
+                run = [(names, values, encoded, *action) for values in zip(*kept, strict=True)]
             rows += run
         return rows
 
     def as_record(self, row: SqlRow) -> dict[str, Any]:
         names, values, *encoded = row
-        record = dict(zip(names, values, strict=True))
+        action = encoded[1] if len(encoded) > 1 else None
+        count = len(set(names))  # an old key comes last
+        record = dict(zip(names[:count], values[:count], strict=True))
         for name in encoded[0] if encoded else ():
             record[name] = record[name] and json.loads(record[name])
-        return record
+        if action is None:
+            return record
+        if action in ("delete", "truncate"):
+            return {"op": action, "before": record or None, "after": None}
+        old_key = dict(zip(names[count:], values[count:], strict=True))
+        return {"op": "update", "before": old_key or None, "after": record}
 
     def connect(self, name: str) -> PostgresLedger:
         return PostgresLedger(self._sink, name, self._table)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from anabranch.base.dataframes import is_missing
 from anabranch.base.system.postgres import library
+from anabranch.connectors.changes import ExactText
 from anabranch.connectors.files.jsonl import to_json
 
 UNFIT = (TypeError, ValueError, ArithmeticError, RecursionError)
@@ -153,7 +154,7 @@ def _dropped_from_text(text: str, kind: str) -> str | None:
 
 
 def _json_text(value: Any, kind: str) -> str:
-    text = to_json(value)
+    text = str(value) if isinstance(value, ExactText) else to_json(value)
     if not _is_storable(text):
         raise ValueError("PostgreSQL cannot hold text with a lone surrogate")
     if kind == "jsonb" and "\\u0000" in text and _ESCAPED_NUL.search(text):

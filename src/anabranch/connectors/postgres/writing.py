@@ -19,12 +19,16 @@ from anabranch.base.system.postgres import (
 )
 from anabranch.connectors.numbered import comes_next
 from anabranch.connectors.postgres.session import Session
+from anabranch.connectors.postgres.statements import statement_for
 from anabranch.connectors.postgres.values import UNFIT, Column, sendable
 from anabranch.connectors.sink import Divert, shared_by_sinks
 
 LEDGER = "anabranch_batches"
 SqlRow = tuple[Any, ...]
-"""The names of its fields, and their values. A third item names those that are JSON text by now."""
+"""The names of its fields, and their values. A third item names those that are JSON text by now.
+
+A fourth is the action of `statements.py`, if it is not an insert.
+"""
 _COLUMNS = """
     SELECT nspname, attname, element.typname, atttypid IN ('json'::regtype, 'jsonb'::regtype),
         base.typcategory = 'A', CASE WHEN element.typname = 'varchar'
@@ -58,10 +62,10 @@ class Target(Protocol):
 
 def sendable_runs(
     sink: object, rows: list[SqlRow], table: Mapping[str, Column]
-) -> Iterator[tuple[tuple[str, ...], list[Sequence[Any]]]]:
-    """For each run of rows with the same fields, give their names and a list of values for each."""
-    for (names, *encoded), run in groupby(rows, itemgetter(slice(0, None, 2))):
-        values = list(map(itemgetter(1), run))
+) -> Iterator[tuple[list[SqlRow], list[Sequence[Any]]]]:
+    """Give each run of rows that differ only in their values, with a list of values by field."""
+    for (names, *encoded), same in groupby(rows, lambda row: (row[0], *row[2:])):
+        values = list(map(itemgetter(1), run := list(same)))
         columns: list[Sequence[Any]] = list(zip(*values, strict=True))
         for index, name in enumerate(names):
             if not (encoded and name in encoded[0]):
@@ -70,7 +74,7 @@ def sendable_runs(
                 except UNFIT:
                     _refuse_first(sink, names, values, name, table.get(name))
                     raise
-        yield names, columns
+        yield run, columns
 
 
 def _refuse_first(
@@ -168,18 +172,17 @@ class _TableWriter:
         self._columns.seen_at = time.time()
 
     def _insert(self, rows: list[SqlRow]) -> None:
-        sink, cursor = self._sink, self._session.connection.cursor()
-        for names, columns in sendable_runs(sink, rows, self._columns):
-            statement = (
-                f"INSERT INTO {quoted(*sink.table)} ({', '.join(map(quoted, names))}) "
-                f"OVERRIDING SYSTEM VALUE VALUES ({', '.join(['%s'] * len(names))})"
-            )
-            if sink.key is not None:
-                others = [quoted(name) for name in names if name not in sink.key]
-                action = "UPDATE SET " + ", ".join(f"{n} = excluded.{n}" for n in others)
-                key = ", ".join(map(quoted, sink.key))
-                statement += f" ON CONFLICT ({key}) DO {action if others else 'NOTHING'}"
-            cursor.executemany(statement, zip(*columns, strict=True))
+        sink, connection = self._sink, self._session.connection
+        runs = list(sendable_runs(sink, rows, self._columns))
+        with connection.pipeline() if len(runs) > 1 else contextlib.nullcontext():
+            for run, columns in runs:
+                names, _, *more = run[0]
+                action = more[1] if len(more) > 1 else "insert"
+                statement, order = statement_for(
+                    action, tuple(sink.table), names, tuple(sink.key or ())
+                )
+                values = zip(*(columns[index] for index in order), strict=True) if order else [()]
+                connection.cursor().executemany(statement, values)
 
 
 @dataclass

@@ -66,7 +66,8 @@ class Compiler(NodeBuilder):
                 while not named and stop > start and _must_be_live(whole_plan, stop):
                     stop -= 1
                 cut = stop if stop > start else cut
-        return cut
+        only_converts = cut == 1 and isinstance(whole_plan.steps[0], plan.IntoStep)
+        return 0 if only_converts else cut
 
     def _is_merged(self, engine: object, whole_plan: Plan) -> bool:
         """Do the steps on another engine object belong to this job? They do if it is equal.

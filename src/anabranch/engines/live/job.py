@@ -86,6 +86,8 @@ class LiveJob(Job):
 
     def _let_go(self) -> None:
         with contextlib.suppress(Error):
-            self._final = self.status()
+            was_open, self._final = self._final is None, self.status()
+            if was_open and self.lease.is_temporary:  # nobody could go on from its positions
+                self.leave_servers()
         self.lease.release()
         catch_sigterm(self.lease, False)

@@ -36,6 +36,7 @@ class Lease:
     def __init__(self, given: Owner | None, home: str | None, options: dict[str, Any]) -> None:
         self.idle = False
         """Set when its job has ended, so that the store may be opened with other options."""
+        self.is_temporary = given is None and home is None
         self._key = home or repr(options)
         self._shared = None if given else self._share(home, options)
         self.cluster: Owner = given or self._shared.cluster  # type: ignore[union-attr]

@@ -5,6 +5,8 @@ deployment that is cut short is completed by the next.
 """
 
 import contextlib
+import logging
+import os
 import pickle
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -12,8 +14,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
-from anabranch.base.errors import UsageError
-from anabranch.connectors.following import HasFirstPositions, Share
+from anabranch.base.errors import Error, UsageError
+from anabranch.connectors.following import HasFirstPositions, KeepsOnServer, Share
 from anabranch.connectors.source import Track
 from anabranch.flows.deploying.identity import strategy_name
 from anabranch.flows.deploying.laying_out import lay_out, read_mode_of
@@ -82,6 +84,9 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
             )
         if name in old and name not in replaced:
             new[name] = _keeping_workers(new[name], old[name])
+        if isinstance(source := plan[name].source, KeepsOnServer):
+            new[name].token = old[name].token if name in old else os.urandom(8).hex()
+            new[name].kept_on_server = source.kept_on_server(new[name].token)
         own = (*new[name].workers, *new[name].readers)
         new_workers[name] = [
             new_worker for new_worker in new_workers[name] if new_worker.worker in own
@@ -105,7 +110,24 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
     stored = verbs.wait(controller.apply(new, new_workers, placer.number))
     _supply(cluster, job, controller, plan, stored, tracks)
     verbs.wait(controller.start())
+    _release_dropped(job, [old[name] for name in old if name not in plan], plan)
     return kind(job, cluster, controller, plan, stored)
+
+
+def _release_dropped(job: str, dropped: list[Layout], plan: NodePlan) -> None:
+    """A dropped source's code is gone, so only one that reads the same server can clean up."""
+    sources: list[Any] = [s.source for s in plan.values() if isinstance(s.source, KeepsOnServer)]
+    for layout in (layout for layout in dropped if layout.kept_on_server):
+        same = (s for s in sources if s.kept_on_server(layout.token) == layout.kept_on_server)
+        if (source := next(same, None)) is not None:
+            with contextlib.suppress(Error):
+                source.leave_server(layout.token)
+                continue
+        logging.getLogger("anabranch").warning(
+            "The job %r has dropped a source that leaves %s. Remove that, or the server will keep "
+            "its log until the disk is full.",
+            *(job, layout.kept_on_server),
+        )
 
 
 def _prepare_source(spec: NodeSpec, old: Layout | None, cluster: Owner) -> dict[Hashable, Track]:
@@ -137,7 +159,7 @@ def _with_first_positions(
     are_new = any(new.worker in readers for new in new_workers)
     if not are_new or not isinstance(spec.source, HasFirstPositions):
         return new_workers
-    shares = [Share(job, index, len(readers)) for index in range(len(readers))]
+    shares = [Share(job, index, len(readers), layout.token) for index in range(len(readers))]
     positions = dict(zip(readers, spec.source.first_positions(shares), strict=True))
     return [new._replace(state=positions.get(new.worker, new.state)) for new in new_workers]
 
@@ -210,7 +232,7 @@ def _supply(
         for index, reader in enumerate(layout.readers):
             assert spec.source is not None
             own = [item for item in tracks[name].items() if layout.tracks[item[0]] == index]
-            share = Share(job, index, len(layout.readers))
+            share = Share(job, index, len(layout.readers), layout.token)
             read_mode, is_shared = str(layout.read_mode), spec.is_shared and has_free_host
             reading = ReaderInput(
                 spec.source, own, read_mode, share, cluster.poll_seconds, is_shared

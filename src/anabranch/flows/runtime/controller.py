@@ -1,9 +1,10 @@
 """The vat that stands for a job: it spawns the workers, and takes them through each run.
 
 A run is one graph of promises. The readers answer when all that they read is done. Then each node,
-after those that lead to it, freezes its timers and finishes its roles one by one. A run that was
-halted goes the same way, but finishes nothing. Meanwhile watermarks go round, one at a time: node
-by node and role by role, each when all that the one before caused is done.
+after those that lead to it, freezes its timers and finishes its roles one by one. Last, the
+sinks publish what they hold. A run that was halted goes the same way, but finishes nothing.
+Meanwhile watermarks go round, one at a time: node by node and role by role, each when all that the
+one before caused is done.
 """
 
 import functools
@@ -361,7 +362,11 @@ class JobController(HasOldFields):
     def _roles(self, layout: Layout) -> list[Refs]:
         return [self._find([w for w in layout.workers if w.role == r]) for r in layout.roles]
 
-    def _end(self, run_number: int, totals: list[int | None]) -> None:
+    def _end(self, run_number: int, totals: list[int | None]) -> Promise[Any]:
+        published = _call_all(list(self._refs.values()), "publish", (), None)
+        return verbs.when(published, functools.partial(self._published, run_number, totals))
+
+    def _published(self, run_number: int, totals: list[int | None], result: object) -> None:
         if None not in totals and run_number == self._run_number:
             self._state = "finished"
 

@@ -14,6 +14,7 @@ from anabranch.connectors.following import PollResult, Positions, open_follower
 from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.supply import ReaderInput, reading_name
 from anabranch.vats.core.effects import may_linger
+from anabranch.vats.core.names import NotSupplied
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import by_home, supplied
 
@@ -80,7 +81,10 @@ def _polls(job: str, reader: int, turn: int, seconds: float) -> Iterator[None]:
 
 
 def close_follower(job: str, reader: int, turn: int) -> None:
-    reading: ReaderInput = supplied(reading_name(job, reader))
+    try:
+        reading: ReaderInput = supplied(reading_name(job, reader))
+    except NotSupplied:  # then this host has no follower, and the job may have been deleted
+        return
     if reading.open:
         expected, follower = reading.open.pop()
         with contextlib.closing(follower):

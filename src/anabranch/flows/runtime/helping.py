@@ -142,8 +142,9 @@ class Helper:
         copy.local, copy.ceilings = dict(local), request.ceilings
         copy.newest.update(request.newest)
         copy.counters.counts.update(request.late)
-        for sink, memo in memos:
-            copy.outbox(sink).memo = memo
+        for sink, (shape, memo) in memos:
+            outbox = copy.outbox(sink)
+            outbox.shape, outbox.memo = shape, memo
         return copy
 
 

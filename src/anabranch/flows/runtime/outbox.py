@@ -1,19 +1,24 @@
-"""What one worker has for one sink: written in numbered batches, each after its commit."""
+"""What one worker has for one sink: written in numbered batches, each after its commit.
+
+If the sink holds batches back, the outbox also tells it when to publish them.
+"""
 
 import functools
+import logging
+import math
 import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from anabranch.base import retrying
-from anabranch.base.errors import BadRecordError
 from anabranch.base.sizes import MB
 from anabranch.base.stored import HasOldFields
-from anabranch.connectors.diverting import as_json, diverted_entry, is_temporary
+from anabranch.connectors.diverting import as_json
+from anabranch.connectors.holding import Held, shape_of
 from anabranch.connectors.sink import Appender
-from anabranch.flows.nodes import NodeSpec
-from anabranch.flows.runtime.supply import JobCode, supply_name
+from anabranch.flows.runtime import sink_effects
+from anabranch.flows.runtime.supply import supply_name
 from anabranch.flows.status.counters import Counters
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
@@ -42,6 +47,13 @@ class Sender(Appender[Any]):
 class Outbox(HasOldFields):
     _most_records = sys.maxsize
     """The limit for a batch. It falls when the sink refuses a record, and then grows again."""
+    shape: str | None = None
+    """That of the appender which made its memo, its pieces and its position."""
+    _held_records = 0
+    """Appended, and not yet published."""
+    _held_since = _publish_at = math.inf
+    _is_publishing = False
+    _awaiting_publishing: Sequence[Ref[Any]] = ()
 
     def __init__(self, job: str, node: str, writer: int, counters: Counters) -> None:
         self._job, self._node, self._writer, self._counters = job, node, writer, counters
@@ -49,9 +61,13 @@ class Outbox(HasOldFields):
         """Encoded records, their count, and the resolver to call once they are written."""
         self._writing = self._number = 0
         self.memo: Any = None
-        self._position = None
+        self._position: Any = None
 
     def encode(self, appender: Appender[Any], records: Sequence[Any]) -> bytes:
+        if (shape := shape_of(appender)) != self.shape:
+            if self._held_records or len(self._queue):
+                raise sink_effects.changed_too_early(self._node, self.shape)
+            self.shape, self.memo, self._position = shape, None, None
         data, self.memo = appender.encode(records, self.memo)
         return data
 
@@ -63,12 +79,29 @@ class Outbox(HasOldFields):
         written, resolver = verbs.promise()
         self._queue.append((data, count, resolver))
         self._counters.add(self._node, "sent", count)
-        if not self._writing:
-            self._write_next()
+        self._go_on()
         return [written]
+
+    def publish(self) -> Promise[None] | None:
+        """Have the sink show what it holds. Give the promise that it has, if it holds anything."""
+        if not self._held_records:
+            return None
+        published, resolver = verbs.promise()
+        self._awaiting_publishing = [*self._awaiting_publishing, resolver]
+        self._publish_at = -math.inf
+        self._go_on()
+        return published
+
+    def _go_on(self) -> None:
+        if not (self._writing or self._is_publishing):
+            self._write_next()
 
     def _write_next(self) -> None:
         self._writing = size = records = 0
+        if self._publish_at <= verbs.now():
+            self._is_publishing = True
+            self._write()
+            return
         for data, count, _ in self._queue:
             size, records = size + len(data), records + count
             if self._writing and (size > _BATCH_BYTES or records > self._most_records):
@@ -78,10 +111,15 @@ class Outbox(HasOldFields):
             self._write()
 
     def _write(self) -> None:
-        pieces = [data for data, _, _ in self._queue[: self._writing]]
-        batch = (self._writer, self._number, pieces, self._position)
+        address = self._job, self._node, self._writer
+        if self._is_publishing:
+            held = self._position, self.shape
+            outcome = verbs.effect(sink_effects.publish_sink, *address, *held, retries=2)
+        else:
+            pieces = [data for data, _, _ in self._queue[: self._writing]]
+            batch = (*address, self._number, pieces, self._position)
+            outcome = verbs.effect(sink_effects.write_to_sink, *batch, shape=self.shape, retries=2)
         self._counters.asked_at[self._node] = verbs.now()
-        outcome = verbs.effect(write_to_sink, self._job, self._node, *batch, retries=2)
         verbs.when(outcome, self._written, functools.partial(self._failed, self._deployment()))
 
     def _written(self, answer: tuple[Any, ...]) -> None:
@@ -92,28 +130,70 @@ class Outbox(HasOldFields):
             verbs.after(retrying.CONNECTOR.first, self._write)
         elif refusal:
             self._refused(*refusal)
+        elif self._is_publishing:
+            self._published(position)
         else:
             self._position, self._number = position, self._number + 1
             self._most_records = min(2 * self._most_records, sys.maxsize)
-            self._remove(self._writing)
+            if isinstance(position, Held) and position.seconds is not None:
+                self._held_records += self._release(self._writing)
+                self._plan_publishing(position.seconds)
+            else:
+                self._remove(self._writing)
             self._write_next()
 
     def _remove(self, pieces: int, *, written: bool = True) -> None:
-        for _, count, resolver in self._queue[:pieces]:
-            self._counters.add(self._node, "processed", count)
-            self._counters.add(self._node, "out", count if written else 0)
+        self._count(self._release(pieces), written=written)
+
+    def _release(self, pieces: int) -> int:
+        """Let the readers go on. Give the count of records."""
+        released = self._queue[:pieces]
+        del self._queue[:pieces]
+        for _, _, resolver in released:
             if resolver is not None:
                 resolver.resolve()
-        del self._queue[:pieces]
+        return sum(count for _, count, _ in released)
+
+    def _count(self, records: int, *, written: bool) -> None:
+        self._counters.add(self._node, "processed", records)
+        self._counters.add(self._node, "out", records if written else 0)
+
+    def _plan_publishing(self, seconds: float) -> None:
+        self._held_since = min(self._held_since, now := verbs.now())
+        if (due := self._held_since + seconds) < self._publish_at:
+            self._publish_at = due
+            if due > now:
+                verbs.after(due - now, self._publishing_is_due, due)
+
+    def _publishing_is_due(self, due: float) -> None:
+        if due == self._publish_at:
+            self._publish_at = -math.inf
+            self._go_on()
+
+    def _published(self, position: Any) -> None:
+        if position is None:
+            text = (
+                f"The job {self._job!r} has lost {self._held_records:,} records that the sink "
+                f"{self._node!r} had yet to publish when drop= deleted it. To lose none, start the "
+                "job as it was and stop it, before you drop a node."
+            )
+            thread.scope.notify(logging.WARNING, text)
+        self._count(self._held_records, written=position is not None)
+        self._position, self._held_records, self._is_publishing = position, 0, False
+        self._held_since = self._publish_at = math.inf
+        for resolver in self._awaiting_publishing:
+            resolver.resolve()
+        self._awaiting_publishing = ()
+        self._write_next()
 
     def _refused(self, index: int | None, entry: dict[str, Any]) -> None:
         """Halve the batch until the bad record is known, and divert that.
 
         Each step is committed before the next write, so a crash neither loses nor repeats one.
         """
-        spec = _spec(self._job, self._node)
-        if spec is None or spec.appender is None or not _can_divert(spec):  # deployed anew since
-            self._write()
+        spec = sink_effects.sink_spec(self._job, self._node)
+        if spec is None or spec.appender is None or not sink_effects.can_divert(spec):
+            self._write()  # the job has been deployed anew since
             return
         records = sum(count for _, count, _ in self._queue[: self._writing])
         if index is None and records > 1:
@@ -153,35 +233,3 @@ class Outbox(HasOldFields):
 
     def _deployment(self) -> int:
         return int(supplied(supply_name(self._job)).number)
-
-
-def write_to_sink(job: str, node: str, *batch: Any) -> tuple[Any, ...]:
-    """Give the next position, and why the sink must be waited for. If it has refused a record,
-    also give that record's index, if known, and the entry to divert."""
-    spec = _spec(job, node)
-    if spec is None or spec.appender is None:
-        return None, None
-    try:
-        return spec.appender.append(*batch), None
-    except Exception as error:
-        if is_temporary(error):
-            return None, str(error) or f"the sink {node!r} is unavailable"
-        if isinstance(error, BadRecordError) and _can_divert(spec):
-            return None, None, error.index, refused_entry(spec, error, None)
-        raise
-
-
-def refused_entry(sink: NodeSpec, error: Exception, record: Any) -> dict[str, Any]:
-    return diverted_entry(f"write({sink.label}) at {sink.line}", error, record)
-
-
-def _spec(job: str, node: str) -> NodeSpec | None:
-    supply: JobCode = supplied(supply_name(job))
-    return supply.nodes[node].spec if node in supply.nodes else None
-
-
-def _can_divert(sink: NodeSpec) -> bool:
-    return (
-        "diverted" in sink.links
-        and getattr(type(sink.appender), "split", None) is not Appender.split
-    )

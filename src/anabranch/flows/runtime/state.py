@@ -11,6 +11,7 @@ from anabranch.flows.runtime.outbox import Outbox
 from anabranch.flows.runtime.timers import KeyTimers
 from anabranch.flows.status.counters import Counters
 from anabranch.flows.timing import NEVER
+from anabranch.vats import verbs
 from anabranch.vats.containers import Dict
 from anabranch.vats.references import Promise
 from anabranch.vats.scope import thread
@@ -66,8 +67,15 @@ class WorkerState(HasOldFields):
         """Call the `resume` of a node's operation, once its promise is `ready`."""
         raise NotImplementedError
 
-    def memos(self) -> dict[str, Any]:
-        return {sink: box.memo for sink, box in self._outboxes.items() if box.memo is not None}
+    def memos(self) -> dict[str, tuple[str | None, Any]]:
+        """Give the shape and the memo of each outbox that has either."""
+        memos = {sink: (box.shape, box.memo) for sink, box in self._outboxes.items()}
+        return {sink: pair for sink, pair in memos.items() if pair != (None, None)}
+
+    def publish(self, earlier: object = None) -> Promise[Any] | None:
+        """Have its sinks show the records that they hold back."""
+        waits = [wait for box in self._outboxes.values() if (wait := box.publish()) is not None]
+        return verbs.gather(waits) if waits else None
 
     def call_backlog(self, address: str) -> None:
         """Have a later turn go on with a backlog, if it can."""

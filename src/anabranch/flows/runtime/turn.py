@@ -18,9 +18,10 @@ from anabranch.flows.context import Batch, Context, Worker
 from anabranch.flows.nodes import SIDE_PORTS
 from anabranch.flows.runtime.backlog import Backlog, FaithfulPickler, PutOff
 from anabranch.flows.runtime.blame import record_in, show
-from anabranch.flows.runtime.outbox import Sender, refused_entry
+from anabranch.flows.runtime.outbox import Sender
 from anabranch.flows.runtime.pacing import Cost, Pace
 from anabranch.flows.runtime.places import as_data
+from anabranch.flows.runtime.sink_effects import refused_entry
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode
 from anabranch.flows.runtime.turn_context import TurnContext

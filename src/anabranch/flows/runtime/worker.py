@@ -132,7 +132,7 @@ class WorkerVat(WorkerState):
         fired = self._take("on_timer", None, keys) if keys else None
         return verbs.when(verbs.gather([self._stop_keeping(), fired]), self._finish)
 
-    def retire(self, rescale: bool) -> Promise[list[NodeCounts | Any]]:
+    def retire(self, rescale: bool) -> Promise[Any]:
         """Hand the state to the node's new workers. Give the counts, which outlive this one."""
         if dropped := self.counters.counts.pop((self.node, "dropped"), 0):
             text = (
@@ -142,8 +142,11 @@ class WorkerVat(WorkerState):
             )
             thread.scope.notify(logging.WARNING, text)
         kept = verbs.gather([self._stop_keeping()])
-        moved = verbs.when(kept, self._rescale) if rescale else None
-        return verbs.gather([self.counters.counts, moved])
+        moved = verbs.when(kept, self._rescale) if rescale else kept
+        return verbs.when(verbs.when(moved, self.publish), self._final_counts)
+
+    def _final_counts(self, earlier: object) -> list[NodeCounts]:
+        return [self.counters.counts]
 
     def resume(self, name: str, origin: Hashable, payload: Any, ready: Any) -> Promise[Any] | None:
         def work(turn: Turn, own: DeployedNode) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.base import stored
 from anabranch.base.errors import UsageError
+from anabranch.base.sizes import format_size
 from anabranch.base.text import printable
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.plan import NodePlan
@@ -56,6 +57,8 @@ class NodeStatus:
     """For a source: how often input was gone before it could be read, or may have been."""
     held_since: float | None = None
     """When the time of `held_by` last moved on, or the job started, in seconds since 1970."""
+    lag: int | None = None
+    """For change capture: the bytes of WAL that its slot is behind. None if the server is down."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ class JobStatus:
             lines.append(f"  {node.name}, {node.strategy}: {counts}")
             if node.late:
                 lines.append(f"    {node.late:,} late")
+            if node.lag is not None:
+                lines.append(f"    the slot's lag: {format_size(node.lag)}")
             if node.gaps:
                 lines.append(f"    gaps in the input: {node.gaps:,}; the log says where")
             if node.watermark is not None or node.held_by:

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from anabranch.base.system.locations import PathLike
 from anabranch.connectors.files.csv.header import DELIMITER_HINT, DELIMITERS, header_line
 from anabranch.connectors.files.csv.source import allow_fields_of, check_delimiter
 from anabranch.connectors.files.output import FileSink
+from anabranch.connectors.files.partitioning import PartitionBy
 from anabranch.connectors.files.parts import Part, PartWriter, copy_bytes, encoded
 from anabranch.connectors.rows import check_columns, named_row, unexpected_field
 from anabranch.connectors.sink import Divert
@@ -43,14 +45,28 @@ class CsvSink(FileSink[object]):
         columns: Sequence[str] | None = None,
         delimiter: str = ",",
         escape_formulas: bool = False,
+        partition_by: PartitionBy | None = None,
+        roll_size: int | str | None = None,
+        roll_seconds: float | timedelta | None = None,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         on_error: Divert | None = None,
     ) -> None:
+        self.record_columns = check_columns(columns)
         super().__init__(
-            path, overwrite=overwrite, storage_options=storage_options, on_error=on_error
+            path,
+            partition_by=partition_by,
+            roll_size=roll_size,
+            roll_seconds=roll_seconds,
+            overwrite=overwrite,
+            storage_options=storage_options,
+            on_error=on_error,
         )
-        self.columns, self._delimiter = check_columns(columns), check_delimiter(delimiter)
+        in_folders = self.partitioning.fields if self.partitioning else []
+        self.columns = [
+            name for name in self.record_columns or () if name not in in_folders
+        ] or None
+        self._delimiter = check_delimiter(delimiter)
         self._escape_formulas = escape_formulas
 
     def part_writer(self, file: IO[bytes]) -> PartWriter:
@@ -62,7 +78,13 @@ class CsvSink(FileSink[object]):
     def is_ready(self, part: Part, shape: list[Any]) -> bool:
         return bool(part.shape.columns == shape and part.shape.header_columns == len(shape))
 
-    def join(self, parts: list[Part], shape: list[Any], file: IO[bytes]) -> None:
+    def distinct_shapes(self, shapes: list[Any]) -> list[Any]:
+        return [(self.common_shape(list(map(self.shape_from, shapes))), 0, 0)]
+
+    def shape_from(self, plain: Any) -> _Shape:
+        return _Shape(*plain)
+
+    def join(self, parts: Iterable[Part], shape: list[Any], file: IO[bytes]) -> None:
         if shape:
             file.write(self.encode_header(shape))
         for part in parts:

@@ -3,6 +3,7 @@
 source, int96             reading, and Spark's timestamps
 sink                      writing in a batch job
 appender, folder, lock    writing in a workflow, and keeping one schema in all its files
+rolled                    writing with partition_by=, roll_size= or roll_seconds=
 schemas                   which schemas Parquet can hold
 """
 

@@ -5,13 +5,12 @@ them is refused in its own turn. Only a conflict with another writer can be foun
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, WriteError
 from anabranch.base.system.locations import Location
 from anabranch.connectors.arrow import ColumnTypes, TableBuilder, common_types
-from anabranch.connectors.arrow.library import pa
 from anabranch.connectors.files.appending import FilePerBatch
 from anabranch.connectors.files.parquet.folder import ParquetFolder
 from anabranch.connectors.files.parquet.schemas import as_stored
@@ -20,10 +19,15 @@ from anabranch.connectors.files.parts import FileOutput
 
 class ParquetAppender(FilePerBatch):
     def __init__(
-        self, sink: FileOutput[Any], target: Location, columns: Sequence[str] | None, schema: Any
+        self,
+        sink: FileOutput[Any],
+        target: Location,
+        columns: Sequence[str] | None,
+        schema: Any,
+        schema_in_files: Any,
     ) -> None:
         super().__init__(sink, target)
-        self._columns, self._schema = columns, schema
+        self._columns, self._schema, self._schema_in_files = columns, schema, schema_in_files
         self._folder = ParquetFolder(target)
 
     def start(self, first: bool) -> None:
@@ -32,18 +36,20 @@ class ParquetAppender(FilePerBatch):
                 self._folder.clear_if_unused()  # a first deployment that failed leaves it so
             super().start(first)
             if first:
-                self._folder.begin(self._schema)
+                self._folder.begin(
+                    self._schema_in_files, is_partitioned=bool(self._sink.partition_names)
+                )
 
     def check(self, records: Sequence[Any], memo: Any) -> Any:
         if self._schema is not None:
             self._table(records)
             return memo
-        known = None if memo is None else _types_in(memo)
+        known = None if memo is None else ColumnTypes.from_data(memo)
         with contextlib.suppress(WriteError):
             types = self._with_records(known, records)
             if known is not None and types.schema == known.schema:
-                return memo if types.limits == known.limits else _memo_of(types)
-        return _memo_of(self._admit(self._with_folder(known), records))
+                return memo if types.limits == known.limits else types.as_data()
+        return self._admit(self._with_folder(known), records).as_data()
 
     def _with_records(self, known: ColumnTypes | None, records: Sequence[Any]) -> ColumnTypes:
         builder = TableBuilder(self._columns, after=known)
@@ -92,9 +98,15 @@ class ParquetAppender(FilePerBatch):
             ) from None
 
     def _add(self, file: Location, writer: int, records: list[Any]) -> None:
-        table = self._table(records)
+        table = self._table(records, builder := TableBuilder(self._columns, self._schema))
+        with self.naming_conflicts(records):
+            self._folder.add(file, table, builder.types, writer)
+
+    @contextlib.contextmanager
+    def naming_conflicts(self, records: list[Any]) -> Iterator[None]:
+        """Say which of the records the folder has refused, or that `schema=` is at fault."""
         try:
-            self._folder.add(file, table, writer)
+            yield
         except BadRecordError as error:
             if self._schema is not None:
                 raise WriteError(
@@ -103,12 +115,3 @@ class ParquetAppender(FilePerBatch):
             # This names the record.
             self._table(records, TableBuilder(self._columns, after=self._folder.types()))
             raise
-
-
-def _memo_of(types: ColumnTypes) -> tuple[bytes, list[Any]]:
-    """Arrow's own form of a schema stays readable by later versions, and a pickle may not."""
-    return types.schema.serialize().to_pybytes(), sorted(types.limits)
-
-
-def _types_in(memo: tuple[bytes, list[Any]]) -> ColumnTypes:
-    return ColumnTypes(pa.ipc.read_schema(pa.py_buffer(memo[0])), frozenset(memo[1]))

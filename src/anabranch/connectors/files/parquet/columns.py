@@ -1,7 +1,7 @@
 """Read Parquet into columns: only the fields in use, of the row groups that may match."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -30,13 +30,14 @@ class ParquetReader(ColumnReader):
         self, read_rows: Callable[[RowGroups], Batches], columns: list[str] | None
     ) -> None:
         self._read_rows, self._columns = read_rows, columns
-        self._latest: _File | None = None
+        self._latest: Footer | None = None
         """A task reads adjacent partitions, and a footer takes a while to parse."""
 
     def batches(self, partition: RowGroups, wanted: Wanted) -> Batches:
         if self._latest is None or self._latest.file != partition.file:
             with opened(partition.file) as reader:
-                self._latest = _File(reader, partition.file, self._columns)
+                in_folders = folder_fields(partition.file.folders)
+                self._latest = Footer(reader, partition.file, self._columns, in_folders)
         file = self._latest
         if not file.is_simple:
             yield from self._read_rows(partition)
@@ -49,7 +50,7 @@ class ParquetReader(ColumnReader):
                 yield from self._read(file, partition, groups, starts[groups[0]], wanted)
 
     def _read(
-        self, file: "_File", partition: RowGroups, groups: list[int], start: int, wanted: Wanted
+        self, file: "Footer", partition: RowGroups, groups: list[int], start: int, wanted: Wanted
     ) -> Batches:
         """`start` is the number of the partition's rows before these groups."""
         done, name = 0, str(partition.location)
@@ -75,10 +76,12 @@ def _without_first(count: int, batches: Batches) -> Batches:
             count = max(0, count - len(batch.records))
 
 
-class _File:
+class Footer:
     """What a file's footer and its folders say."""
 
-    def __init__(self, reader: Any, file: File, columns: list[str] | None) -> None:
+    def __init__(
+        self, reader: Any, file: File, columns: list[str] | None, in_folders: dict[str, Any]
+    ) -> None:
         self.file, self.metadata, schema = file, reader.metadata, reader.schema_arrow
         self._kinds = dict(zip(schema.names, schema.types, strict=True))
         leaves = [self.metadata.schema.column(n) for n in range(self.metadata.num_columns)]
@@ -87,15 +90,17 @@ class _File:
         has_int96 = any(leaf.physical_type == "INT96" for leaf in leaves)
         self.is_simple = len(self._kinds) == len(schema.names) and not has_int96 and not has_dots
         self._own = [name for name in columns or schema.names if name in self._kinds]
-        in_folders = folder_fields(self.file.folders)
         self._constants = {n: text for n, text in in_folders.items() if not columns or n in columns}
         if any(name not in self._kinds and name not in in_folders for name in columns or ()):
             self._constants = dict.fromkeys(columns or ()) | self._constants
-        self.added: dict[str, Value] = {
+        self._times = [name for name in self._own if may_be_unreadable(self._kinds[name])]
+
+    @cached_property
+    def added(self) -> dict[str, Value]:
+        """The fields that come first in each record. The file's own replace them."""
+        return {
             name: NONE if text is None else Same(text) for name, text in self._constants.items()
         }
-        """The fields that come first in each record. The file's own replace them."""
-        self._times = [name for name in self._own if may_be_unreadable(self._kinds[name])]
 
     def read(self, groups: list[int], wanted: Wanted) -> Iterator[Any]:
         unsure = {name for group in groups for name in self._maybe_unreadable(group)}

@@ -27,21 +27,25 @@ from anabranch.connectors.files.parquet.lock import FolderLock
 from anabranch.connectors.files.parquet.schemas import as_stored
 from anabranch.connectors.files.parts import SCHEMA_FILE
 
-_PART = re.compile(r"part-\d+\.parquet")
+_PART = re.compile(r"([^/]+=[^/]*/)*part-[\d-]+\.parquet")
 _EMPTY_PART = "part-00000.parquet"
 """Has no rows. It gives other tools the columns of `schema=` before there are records."""
 _LIMITS = b"anabranch.limits"
 _WAY_OUT = "Move it out of the folder, and deploy the job again."
 
 
+class SchemaChangedError(Exception):
+    """Another writer has changed the schema, so the file must be written again."""
+
+
 class ParquetFolder:
     def __init__(self, folder: Location) -> None:
         self._folder, self._lock = folder, FolderLock(folder)
 
-    def begin(self, schema: Any) -> None:
-        """Make a new folder readable as an empty table."""
+    def begin(self, schema: Any, *, is_partitioned: bool) -> None:
+        """Make a new folder readable as an empty table, unless its files belong in subfolders."""
         self._lock.clear()
-        if schema is not None:
+        if schema is not None and not is_partitioned:
             self._replace(_EMPTY_PART, schema, [])
         self._note(None if schema is None else ColumnTypes(schema))
 
@@ -65,33 +69,46 @@ class ParquetFolder:
         limits = frozenset((tuple(path), limit) for path, limit in pairs)
         return ColumnTypes(schema.with_metadata(metadata), limits) if schema.names else None
 
-    def add(self, file: Location, table: Any, writer: int) -> None:
+    def add(self, file: Location, table: Any, own: ColumnTypes, writer: int) -> None:
         """Write the table as this file. Raises `BadRecordError` if the folder cannot take it."""
-        own = ColumnTypes.of(table)
-        self._lock.release(writer)  # which it still holds if it was killed
         while True:
-            types = self.types()
-            if types is None or _wider(types, own) != types:
-                with self._lock.held(writer):
-                    types = self._widen(own)
-            if self._publish(file, table, types.schema):
+            schema = self.admit(own, writer)
+            with (
+                contextlib.suppress(SchemaChangedError),
+                draft_of(self._folder, file.name) as draft,
+            ):
+                with self.noticing_changes():
+                    _write(draft, schema, [table])
+                    self.move_in(draft, file, schema)
+                self._folder.sync()
                 return
 
-    def _publish(self, file: Location, table: Any, schema: Any) -> bool:
-        """Give False if another writer has changed the schema meanwhile."""
-        with draft_of(file) as draft:
-            try:
-                _write(draft, schema, [table])
-                if not self._has_schema(schema):
-                    return False
-                draft.move_to(file)
-            except FileNotFoundError:
-                if self._folder.exists():
-                    return False
-                raise
-        self._folder.sync()
+    def admit(self, own: ColumnTypes, writer: int) -> Any:
+        """Give the schema for new files, once it holds these types. Raises as `add` does."""
+        self._lock.release(writer)  # which it still holds if it was killed
+        types = self.types()
+        if types is None or _wider(types, own) != types:
+            with self._lock.held(writer):
+                types = self._widen(own)
+        return types.schema
+
+    def move_in(self, draft: Location, file: Location, schema: Any) -> None:
+        if not self._has_schema(schema):
+            raise SchemaChangedError
+        draft.move_to(file)
         # S3 moves a file by copying it, which may outlast the removal of the draft.
-        return self._folder.is_local or self._has_schema(schema)
+        if not (self._folder.is_local or self._has_schema(schema)):
+            raise SchemaChangedError
+
+    @contextlib.contextmanager
+    def noticing_changes(self) -> Iterator[None]:
+        """A writer that changes the schema removes the other writers' drafts."""
+        try:
+            yield
+        except FileNotFoundError:
+            if self._folder.exists():
+                raise SchemaChangedError from None
+            raise
 
     def _has_schema(self, schema: Any) -> bool:
         return (types := self.types()) is not None and bool(types.schema == schema)
@@ -135,13 +152,13 @@ class ParquetFolder:
         self._replace(SCHEMA_FILE, schema.with_metadata(metadata), [])
 
     def _replace(self, name: str, schema: Any, tables: Iterable[Any]) -> None:
-        with draft_of(self._folder / name, "2") as draft:
+        with draft_of(self._folder, name, "2") as draft:
             _write(draft, schema, tables)
             draft.move_to(self._folder / name)
-        self._folder.sync()
+        (self._folder / name).parent.sync()
 
     def _parts(self) -> list[str]:
-        return list(filter(_PART.fullmatch, self._folder.children()))
+        return list(filter(_PART.fullmatch, self._folder.files_below()))
 
     def _schema_of(self, name: str) -> Any:
         with self._opened(name) as reader:

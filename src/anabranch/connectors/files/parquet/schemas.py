@@ -1,6 +1,7 @@
 """Which Arrow schemas a Parquet file can hold, and what becomes of them in it."""
 
 import io
+from collections.abc import Container
 from typing import Any
 
 from anabranch.base.errors import WriteError
@@ -13,6 +14,10 @@ def fieldless_path(schema: Any) -> str | None:
     kinds = nested_types(pa.struct(schema))
     empty = (path for path, kind in kinds if pa.types.is_struct(kind) and not kind.num_fields)
     return next(map(path_name, empty), None)
+
+
+def without_columns(schema: Any, names: Container[str]) -> Any:
+    return pa.schema([field for field in schema if field.name not in names], schema.metadata)
 
 
 def writable(schema: Any) -> Any:

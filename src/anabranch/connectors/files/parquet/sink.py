@@ -1,12 +1,12 @@
 """Write Parquet in a batch job. Each task finds types of its own, and the commit widens them."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import IO, Any, NamedTuple
 
 from anabranch.base.errors import UsageError, WriteError
 from anabranch.base.extras import import_extra
-from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location, PathLike
 from anabranch.connectors.arrow import (
     ColumnTypes,
@@ -15,18 +15,31 @@ from anabranch.connectors.arrow import (
     conformed,
     to_records,
 )
+from anabranch.connectors.arrow.declared import check_schema
 from anabranch.connectors.arrow.library import pa, pq
 from anabranch.connectors.files.appending import check_folder_of_batches
 from anabranch.connectors.files.compression import suffix_compression
 from anabranch.connectors.files.output import FileSink
 from anabranch.connectors.files.parquet.appender import ParquetAppender
-from anabranch.connectors.files.parquet.schemas import as_stored, fieldless_path, writable
+from anabranch.connectors.files.parquet.rolled import (
+    ROW_GROUP,
+    RolledParquet,
+    RolledParquetAppender,
+)
+from anabranch.connectors.files.parquet.schemas import (
+    as_stored,
+    fieldless_path,
+    without_columns,
+    writable,
+)
+from anabranch.connectors.files.partitioning import PartitionBy
 from anabranch.connectors.files.parts import SCHEMA_FILE, Part, PartWriter
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.sink import Appender, Divert
 from anabranch.connectors.source import BATCH
+from anabranch.connectors.staging.rolling import Rolling
 
-_ROW_GROUP, _SAMPLE = 16 * MB, 16_384
+_SAMPLE = 16_384
 
 
 class Segment(NamedTuple):
@@ -40,7 +53,7 @@ class Segment(NamedTuple):
 
 
 class ParquetSink(FileSink[object]):
-    """Writes dicts, dataclasses or named tuples. Types are inferred, unless `schema` gives them.
+    """Writes dicts or instances of a record class. Types are inferred, unless `schema` gives them.
 
     A field that appears late is null in earlier rows. `columns` names the values of plain tuples.
     """
@@ -55,37 +68,55 @@ class ParquetSink(FileSink[object]):
         *,
         columns: Sequence[str] | None = None,
         schema: Any = None,
+        partition_by: PartitionBy | None = None,
+        roll_size: int | str | None = None,
+        roll_seconds: float | timedelta | None = None,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         on_error: Divert | None = None,
     ) -> None:
-        super().__init__(
-            path, overwrite=overwrite, storage_options=storage_options, on_error=on_error
-        )
         import_extra("pyarrow.parquet", "parquet")
-        if suffix_compression(self._target):
-            raise UsageError(f"{self}: Parquet is compressed inside. End the name in .parquet.")
-        if schema is not None and not isinstance(schema, pa.Schema):
-            raise UsageError(f"schema must be a pyarrow.Schema, not {schema!r:.60}.")
+        schema = check_schema(schema)
         self.schema = writable(schema) if schema else None
         self.columns = check_columns(columns) or check_columns(schema.names if schema else None)
+        self.record_columns = self.columns
+        super().__init__(
+            path,
+            partition_by=partition_by,
+            roll_size=roll_size,
+            roll_seconds=roll_seconds,
+            overwrite=overwrite,
+            storage_options=storage_options,
+            on_error=on_error,
+        )
+        if suffix_compression(self._target):
+            raise UsageError(f"{self}: Parquet is compressed inside. End the name in .parquet.")
         if self.schema:
             as_stored(self.schema)
 
+    def rolled_format(self, rolling: Rolling) -> RolledParquet:
+        return RolledParquet(self.columns, self.schema, self.partitioning, rolling)
+
     def appender(self) -> Appender[object]:
-        return ParquetAppender(self, check_folder_of_batches(self), self.columns, self.schema)
+        in_folders = self.partitioning.fields if self.partitioning else []
+        in_files = self.schema and without_columns(self.schema, in_folders)
+        folder = check_folder_of_batches(self)
+        plain = ParquetAppender(self, folder, self.columns, self.schema, in_files)
+        if self.rolling is None:
+            return plain
+        return RolledParquetAppender(self, plain, self.rolled_format(self.rolling))
 
     def part_writer(self, file: IO[bytes]) -> PartWriter:
         return _ParquetWriter(file, TableBuilder(self.columns, self.schema))
 
-    def commit(self, ticket: Location, receipts: list[Part]) -> None:
+    def commit_parts(self, ticket: Location, receipts: list[Part]) -> None:
         receipts = [part for part in receipts if part.shape]  # all may have been diverted
         try:
             common_types(part.shape[-1].types for part in receipts)
         except WriteError:
             self._name_conflicting_record(receipts)
             raise
-        super().commit(ticket, receipts)
+        super().commit_parts(ticket, receipts)
 
     def _name_conflicting_record(self, parts: list[Part]) -> None:
         types = None
@@ -113,7 +144,7 @@ class ParquetSink(FileSink[object]):
     def is_ready(self, part: Part, shape: Any) -> bool:
         return [segment.types.schema for segment in part.shape] == [shape]
 
-    def join(self, parts: list[Part], shape: Any, file: IO[bytes]) -> None:
+    def join(self, parts: Iterable[Part], shape: Any, file: IO[bytes]) -> None:
         if not shape.names and not self.writes_folder(self.resolved_target()):
             logging.getLogger("anabranch").warning(
                 "%s has no records, so it has no columns either. Other tools misread a table "
@@ -163,7 +194,7 @@ class _ParquetWriter(PartWriter):
     def write(self, records: Sequence[Any]) -> None:
         self._pending.append(self._builder.convert(records))
         self._pending_bytes += self._pending[-1].nbytes
-        if self._pending_bytes > _ROW_GROUP:
+        if self._pending_bytes > ROW_GROUP:
             self._write_row_group()
 
     def finish(self) -> list[Segment]:

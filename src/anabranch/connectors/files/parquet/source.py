@@ -16,6 +16,7 @@ from anabranch.connectors.files.parquet import int96
 from anabranch.connectors.files.parquet.columns import ParquetReader
 from anabranch.connectors.files.parquet.row_groups import RowGroups, opened, place_of_row
 from anabranch.connectors.files.parts import SCHEMA_FILE
+from anabranch.connectors.files.tables import refuse_tables
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH, SourceBatch, Track
 
@@ -39,14 +40,11 @@ class ParquetSource(FileSource[dict[str, Any]]):
         self._columns = check_columns(columns)
         import_extra("pyarrow.parquet", "parquet")
 
-    def files(self) -> list[File]:
-        try:
-            return super().files()
-        except ReadError:
-            found = [(location, matching_files(location)) for location in self._locations]
-            if not all(files or _is_empty_output(location) for location, files in found):
-                raise
-            return [file for _, files in found for file in files]
+    def files_at(self, location: Location) -> list[File]:
+        files = matching_files(location)
+        if not location.is_on_the_web and "::" not in location.path:
+            refuse_tables(location, files)
+        return files if files or _is_empty_output(location) else super().files_at(location)
 
     def partitions(self) -> list[RowGroups]:
         files = self.files()
@@ -79,11 +77,13 @@ class ParquetSource(FileSource[dict[str, Any]]):
         return partition.size
 
     def column_reader(self) -> ParquetReader | None:
-        return ParquetReader(self.batches, self._columns) if type(self) is ParquetSource else None
+        is_plain = type(self) is ParquetSource and self.folder_values is None
+        return ParquetReader(self.batches, self._columns) if is_plain else None
 
     def batches(self, partition: RowGroups) -> Iterator[SourceBatch | ReadError]:
         file, before = partition.file, partition.rows_before
         name, added = str(file.location), folder_fields(file.folders)
+        added = self.folder_values(added) if self.folder_values else added
         with opened(file) as reader:
             own, columns = reader.schema_arrow.names, None
             if self._columns:

@@ -1,0 +1,95 @@
+"""Write a table in a live job. Each commit notes the number of the writer's last batch.
+
+The table's schema grows when a batch is staged, in a commit of its own. So a record that does not
+go with another writer's is refused while it can still be diverted.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from anabranch.base.errors import BadRecordError, UnavailableError, UsageError
+from anabranch.base.system.locations import Location
+from anabranch.connectors.arrow.library import Misfit, pa
+from anabranch.connectors.lake.destination import BatchMark, TableLayout
+from anabranch.connectors.lake.schemas import grown_schema
+from anabranch.connectors.lake.writer import TableWriter, rows_schema
+from anabranch.connectors.staging import STAGING_FOLDER, tables
+from anabranch.connectors.staging.appender import StagedBatches, StagingAppender
+from anabranch.connectors.staging.attempts import Staged
+
+
+class TableAppender(StagingAppender):
+    def __init__(self, writer: TableWriter, overwrite: bool) -> None:
+        super().__init__(writer.table.name, writer.rolling)
+        self._writer, self._overwrite = writer, overwrite
+        self.destination = writer.table.name
+        self.shape = (
+            f"{writer.table.name} with {f'the key {writer.key}' if writer.key else 'no key'}"
+        )
+        self._layout: TableLayout | None = None
+        """As it was last seen, since a turn cannot ask. None if there was no table."""
+        self._folder: Location | None = None
+
+    def start(self, first: bool) -> None:
+        """If the table cannot be reached, the job waits for it, unless it is to be emptied."""
+        empties = first and self._overwrite
+        ignored = () if empties else (UnavailableError,)
+        with contextlib.suppress(*ignored), self.naming_errors():
+            exists = self._writer.table.layout() is not None
+            try:
+                self._layout = self._writer.make_room(None)
+            except Misfit as misfit:
+                raise UsageError(f"{self.destination} cannot be created. {misfit}") from None
+            if exists and empties:
+                self._writer.commit(partial(iter, ()), None, replaces=True)
+
+    def prepare(self, records: Sequence[Any], memo: None) -> tuple[list[Any], None]:
+        """Check the records now, while a step can still mend them."""
+        layout = self._writer.planned(self._layout)
+        self._needs_room(self._writer.fitter.fit(records, layout)[0], layout)
+        return list(records), None
+
+    def stage(self, writer: int, items: list[Any], summary: None) -> Staged:
+        self._layout = self._layout or self._writer.table.layout()
+        table, labels = self._writer.fitter.fit(items, self._writer.planned(self._layout))
+        if self._layout is None or self._needs_room(table, self._layout):
+            with _blaming_records():
+                self._layout = self._writer.make_room(table.schema)
+            if self._layout is None:
+                if self._writer.key is None:
+                    raise BadRecordError("Every value is None, so no column has a type.")
+                return Staged(b"", {}, None)  # only a truncate has no key
+            table, labels = self._writer.fitter.fit(items, self._layout)
+        # Changes are held in memory when they are applied, so all partitions count together.
+        sizes = tables.sizes_of(table, None if self._writer.key else labels)
+        return Staged(tables.as_bytes(table), sizes, None)
+
+    def _needs_room(self, table: Any, layout: TableLayout) -> bool:
+        with _blaming_records():
+            wanted = grown_schema(layout.schema, rows_schema(table.schema))
+            return bool(wanted != grown_schema(layout.schema, pa.schema([])))
+
+    def staging_folder(self) -> Location:
+        self._folder = self._folder or self._writer.table.folder() / STAGING_FOLDER
+        return self._folder
+
+    def last_published(self, batches: StagedBatches) -> int | None:
+        return self._writer.table.last_batch(batches.name)
+
+    def show(self, batches: StagedBatches, read: Callable[[], Iterator[bytes]]) -> int:
+        mark = BatchMark(batches.name, batches.numbers[-1], partial(self.is_published, batches))
+        self._layout = self._writer.table.layout()
+        return self._writer.commit(read, mark, replaces=False)
+
+    def naming_errors(self) -> contextlib.AbstractContextManager[None]:
+        return self._writer.naming_errors()
+
+
+@contextlib.contextmanager
+def _blaming_records() -> Iterator[None]:
+    try:
+        yield
+    except Misfit as misfit:
+        raise BadRecordError(str(misfit)) from None

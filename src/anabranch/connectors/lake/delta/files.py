@@ -1,0 +1,88 @@
+"""Read one Parquet file of a Delta table, as rows of the table's schema."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any
+
+from anabranch.base.chunks import cut_evenly
+from anabranch.base.errors import ReadError
+from anabranch.base.system.locations import Location
+from anabranch.columns.functions.skipping import Between, Exactly
+from anabranch.columns.records import ROWS
+from anabranch.connectors.arrow.casting import cast
+from anabranch.connectors.arrow.library import Misfit, pa, pq
+from anabranch.connectors.arrow.nesting import plain, with_leaf_types
+from anabranch.connectors.column_reader import Wanted
+from anabranch.connectors.files.finding import File
+from anabranch.connectors.files.parquet.columns import Footer
+from anabranch.connectors.lake.history import DataFile
+
+
+@dataclass
+class DeltaFile(DataFile):
+    location: Location
+    size: int
+    schema: Any
+    partition: dict[str, Any]
+    """The values of the partition columns, which the file itself lacks."""
+    facts: Mapping[str, Between | Exactly]
+    can_be_shared = True
+
+    def __post_init__(self) -> None:
+        self.name = str(self.location)
+
+    def read(
+        self, columns: list[str], wanted: Wanted, share: int, shares: int
+    ) -> Iterator[tuple[int, int, Any]]:
+        with self.location.open() as data:
+            reader = pq.ParquetFile(data, coerce_int96_timestamp_unit="us")
+            own = [name for name in reader.schema_arrow.names if name not in self.partition]
+            constants = {name: self.partition.get(name) for name in columns if name not in own}
+            footer = Footer(reader, File(self.location, self.size), columns, constants)
+            is_simple = footer.is_simple and self.partition.keys().isdisjoint(
+                reader.schema_arrow.names
+            )
+            sizes = (reader.metadata.row_group(n).num_rows for n in range(reader.num_row_groups))
+            starts = list(accumulate(sizes, initial=0))
+            mine = cut_evenly(reader.num_row_groups, shares)[share]
+            for is_skipped, run in groupby(
+                mine, lambda n: is_simple and footer.can_skip(wanted, n)
+            ):
+                if is_skipped:
+                    continue
+                groups = list(run)
+                names, first = [name for name in own if wanted.has(name)], starts[groups[0]]
+                if is_simple:
+                    batches = footer.read(groups, wanted)
+                else:
+                    batches = reader.iter_batches(ROWS, groups, names, use_threads=False)
+                for batch in batches:
+                    yield starts[mine.start], first, self._in_schema(batch, names, wanted)
+                    first += len(batch)
+
+    def _in_schema(self, batch: Any, own: list[str], wanted: Wanted) -> Any:
+        arrays = {
+            field.name: self._converted(batch[field.name], field)
+            if field.name in own
+            else pa.repeat(pa.scalar(self.partition.get(field.name), field.type), len(batch))
+            for field in self.schema
+            if wanted.has(field.name)
+        }
+        return pa.record_batch(arrays) if arrays else batch.select([])
+
+    def _converted(self, array: Any, field: Any) -> Any:
+        """An older file may lack nested fields. Spark's INT96 instants are read without a zone."""
+        if plain(array.type) == field.type:
+            return array
+        try:
+            naive = with_leaf_types(field.type, _without_zone)
+            if naive != field.type and with_leaf_types(array.type, _without_zone) == array.type:
+                return cast(array, naive, (field.name,)).cast(field.type)
+            return cast(array, field.type, (field.name,))
+        except Misfit as misfit:
+            raise ReadError(f"It does not fit its table. {misfit}", file=self.name) from None
+
+
+def _without_zone(kind: Any) -> Any:
+    return pa.timestamp(kind.unit) if pa.types.is_timestamp(kind) else kind

@@ -1,0 +1,61 @@
+"""What a table format provides, so that its tables can be read and followed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from anabranch.columns.functions.skipping import Between, Exactly
+from anabranch.connectors.column_reader import Wanted
+
+Version = Any
+"""Plain data that names a state of the table, or None for one that has had no commit."""
+
+
+class DataFile(ABC):
+    """One file of a version of the table. It is pickled to the worker that reads it."""
+
+    name: str
+    size: int
+    schema: Any
+    """The table's, in Arrow."""
+    facts: Mapping[str, Between | Exactly]
+    """What the table's log says of the values in the file."""
+    can_be_shared = False
+    """Whether `read` takes a share other than the whole."""
+
+    @abstractmethod
+    def read(
+        self, columns: list[str], wanted: Wanted, share: int, shares: int
+    ) -> Iterator[tuple[int, int, Any]]:
+        """Give record batches with at least the wanted ones of a record's `columns`.
+
+        Before each come two indexes: of the share's first row in the file, and of its own.
+        """
+
+
+class Commit(NamedTuple):
+    name: str
+    """Such as "version 7"."""
+    added: list[DataFile]
+    """Without the files that only rearrange older rows."""
+    removes_rows: bool
+
+
+class History(ABC):
+    """An open table."""
+
+    identity: str
+    """It differs between a table and one that is made anew in its place."""
+    version: Version
+    """The newest, or the one that the reader has asked for."""
+    schema: Any
+
+    @abstractmethod
+    def files_at(self, version: Version) -> list[DataFile]: ...
+
+    @abstractmethod
+    def version_after(self, version: Version) -> Version:
+        """Look for the next commit, in the table as it is now. After None comes the newest."""
+
+    @abstractmethod
+    def commit(self, version: Version) -> Commit: ...

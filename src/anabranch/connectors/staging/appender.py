@@ -1,0 +1,204 @@
+"""Stage a live job's batches, and publish them together, exactly once.
+
+Each batch becomes a hidden file beside the output. Publishing shows a run of them, notes the number
+of the last one in the output, and then removes the files. A repeat after a crash finds that number.
+"""
+
+import contextlib
+import os
+import pickle
+import time
+from abc import abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from anabranch.base import stored
+from anabranch.base.errors import BadRecordError, WriteError
+from anabranch.base.system.locations import Location
+from anabranch.connectors.holding import Held, HoldingAppender
+from anabranch.connectors.staging.attempts import Staged
+from anabranch.connectors.staging.rolling import Rolling
+
+_LARGEST_PARTITIONS = 100
+"""The position keeps the sizes of this many."""
+_FULL = 0.9
+"""Publishing at this share of `roll_size` leaves no small remainder for a second file."""
+_AT_ONCE = 8
+"""An object store answers slowly, so this many files are read or removed together."""
+
+
+class StagedBatches(NamedTuple):
+    """What a writer has staged."""
+
+    writer: int
+    name: str
+    """Random, and so different in every store."""
+    published: int | None = None
+    """The number of the last batch that it has published."""
+    shrinking: float = 1.0
+    """The bytes written for each byte staged, when it last published."""
+    took: float = 0.0
+    numbers: range = range(0)
+    size: int = 0
+    largest: tuple[tuple[str, int], ...] = ()
+    summary: Any = None
+
+
+class StagingAppender(HoldingAppender):
+    """A subclass says how records are checked, staged and shown."""
+
+    def __init__(self, shown: str, rolling: Rolling) -> None:
+        self._shown, self._rolling = shown, rolling
+        self._checked: set[str] = set()
+        """The writers for which this process has compared the output with the store."""
+
+    @abstractmethod
+    def prepare(self, records: Sequence[Any], memo: Any) -> tuple[list[Any], Any]:
+        """In the turn: check the records. Give an item to keep for each, and the next memo."""
+
+    def record_of(self, item: Any) -> Any:
+        return item
+
+    @abstractmethod
+    def stage(self, writer: int, items: list[Any], summary: Any) -> Staged:
+        """Raise `BadRecordError` now for whatever the output would refuse later. No data says
+        that the output does not exist yet, and that the records leave it so."""
+
+    @abstractmethod
+    def staging_folder(self) -> Location: ...
+
+    @abstractmethod
+    def last_published(self, batches: StagedBatches) -> int | None:
+        """Give the number that `show` last noted in the output for this writer."""
+
+    @abstractmethod
+    def show(self, batches: StagedBatches, read: Callable[[], Iterator[bytes]]) -> int:
+        """Publish what `read` gives, and note the last batch's number. Give the bytes written."""
+
+    @abstractmethod
+    def naming_errors(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
+        name, own = memo or (os.urandom(12).hex(), None)
+        items, own = self.prepare(records, own)
+        try:
+            return stored.dumps((name, items)), (name, own)
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+            raise BadRecordError(
+                f"A record cannot be kept until it is written to {self._shown}: {error}.\n"
+                "Convert it to a dict of plain values in a map step."
+            ) from error
+
+    def split(self, piece: bytes) -> list[tuple[bytes, Any]]:
+        name, items = pickle.loads(piece)
+        return [(stored.dumps((name, [item])), self.record_of(item)) for item in items]
+
+    def append(self, writer: int, number: int, pieces: list[bytes], position: Held | None) -> Held:
+        items: list[Any] = []
+        for piece in pieces:
+            name, more = pickle.loads(piece)
+            items += more
+        batches: StagedBatches = position.details if position else StagedBatches(writer, name)
+        first = batches.numbers.start if batches.numbers else number
+        batches = batches._replace(numbers=range(first, number + 1))
+        with self.naming_errors():
+            if name not in self._checked:
+                self._check_output(batches, self.last_published(batches))
+                self._checked.add(name)
+            try:
+                data, sizes, summary = self.stage(writer, items, batches.summary)
+            except BadRecordError as error:
+                raise BadRecordError(
+                    f"{error}\nThis record has already passed the job's steps, so only the sink's "
+                    "on_error=ab.divert(...) gets the job past it."
+                ) from None
+            if not data:
+                return position or Held(None, StagedBatches(writer, name))
+            put(self.staging_folder() / f"{name}-{number}", data)
+        largest = (Counter(dict(batches.largest)) + Counter(sizes)).most_common(_LARGEST_PARTITIONS)
+        size = batches.size + sum(sizes.values())
+        is_full = largest and largest[0][1] * batches.shrinking >= _FULL * self._rolling.size
+        seconds = 0.0 if is_full else self._rolling.patience(batches.took)
+        return Held(seconds, batches._replace(size=size, largest=tuple(largest), summary=summary))
+
+    def publish(self, writer: int, position: Held) -> Held:
+        batches: StagedBatches = position.details
+        last, shrinking, start = batches.numbers[-1], batches.shrinking, time.monotonic()
+        with self.naming_errors():
+            if not self.is_published(batches, self.last_published(batches)):
+                written = self.show(batches, lambda: self._read(batches))
+                shrinking = written / batches.size if written and batches.size else shrinking
+            self._remove(batches)
+        took = time.monotonic() - start
+        return Held(None, StagedBatches(writer, batches.name, last, shrinking, took))
+
+    def is_published(self, batches: StagedBatches, noted: int | None) -> bool:
+        """It may be after a crash, or by a host that was replaced while it was still at work."""
+        if noted == batches.numbers[-1]:
+            return True
+        self._check_output(batches, noted)
+        return False
+
+    def _check_output(self, batches: StagedBatches, noted: int | None) -> None:
+        if noted is not None and noted >= batches.numbers.start:
+            raise WriteError(
+                f"{self._shown} has taken more from this job than the store knows of, at batch "
+                f"{noted:,}. Nothing was written.\nThe store is an older copy. Put back the newer "
+                "one, or give the sink a new name and accept the repeats."
+            )
+        if batches.published is not None and noted != batches.published:
+            raise WriteError(
+                f"{self._shown} has lost commits: it does not know of this job's batch "
+                f"{batches.published:,}. Nothing more was written.\nIt may have been deleted, or "
+                "restored from a backup. Put back its newer data, or give the sink a new name to "
+                "go on without the lost records."
+            )
+
+    def _read(self, batches: StagedBatches) -> Iterator[bytes]:
+        folder, waiting = self.staging_folder(), deque[Future[bytes]]()
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            for number in batches.numbers:
+                waiting.append(pool.submit(self._get, folder / f"{batches.name}-{number}"))
+                if len(waiting) >= (1 if folder.is_local else _AT_ONCE):
+                    yield waiting.popleft().result()
+            yield from (future.result() for future in waiting)
+
+    def _get(self, file: Location) -> bytes:
+        try:
+            with file.open() as opened:
+                return opened.read()
+        except FileNotFoundError:
+            raise WriteError(
+                f"{file} is gone. It held records that this job had yet to publish.\nPut it back, "
+                "or give the sink a new name to go on without them."
+            ) from None
+
+    def _remove(self, batches: StagedBatches) -> None:
+        """This includes what a crash, or a host that was replaced, left of earlier batches."""
+        folder, files = self.staging_folder(), []
+        for name in folder.children():
+            owner, _, number = name.partition(".")[0].partition("-")
+            if owner == batches.name and int(number) < batches.numbers.stop:
+                files.append(folder / name)
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            list(pool.map(Location.remove, files))
+
+
+def put(file: Location, data: bytes) -> None:
+    """Write a small file durably, so that it appears whole."""
+    if not file.is_local:
+        system, path = file.filesystem()
+        file.parent.make_folder()
+        system.pipe_file(path, data)
+        return
+    if not file.parent.exists():
+        file.parent.make_folder()
+        file.parent.parent.sync()
+    draft = file.parent / f"{file.name}.{os.urandom(4).hex()}"
+    with draft.open("wb") as opened:
+        opened.write(data)
+    draft.sync()
+    draft.move_to(file)
+    file.parent.sync()
