@@ -8,6 +8,7 @@ from bench import (
     columns,
     event_time,
     federated,
+    lake,
     live,
     live_limits,
     machines,
@@ -24,9 +25,10 @@ from bench.nexmark import compare as nexmark
 BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | workflows.BENCHMARKS
 BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.BENCHMARKS
 BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS | nexmark.BENCHMARKS
-BENCHMARKS |= live_limits.BENCHMARKS | columns.BENCHMARKS
+BENCHMARKS |= live_limits.BENCHMARKS | columns.BENCHMARKS | lake.BENCHMARKS
 GROUPS = {"live": ["nexmark", *live_limits.BENCHMARKS, "latency", "overhead", "few_keys"]}
 GROUPS["columns"] = list(columns.BENCHMARKS)
+GROUPS["lake"] = list(lake.BENCHMARKS)
 
 
 def main(names):

@@ -16,7 +16,8 @@ from changing_tables import COLUMNS, apply, being_changed, make_table, random_tr
 from data_servers import Postgres
 from lakes import Delta, by_id
 from live_jobs import on
-from servers import patiently
+from manual import blocks
+from servers import ROOT, patiently
 
 import anabranch as ab
 from anabranch import engines, sinks
@@ -318,6 +319,13 @@ def test_a_partitioned_table_with_an_odd_name(postgres, reader):
     assert {name: sorted(rows) for name, rows in state.items()} == {"a.b.it's 5%": [2, 11]}
 
 
+def test_the_manuals_example(postgres, scripts):
+    postgres.run("CREATE TABLE orders (id int PRIMARY KEY, item text)")
+    page, env = ROOT / "docs/change-capture.md", {"POSTGRES_URL": postgres.url}
+    assert scripts.run("\n".join(blocks(page, "python")), env=env) == "".join(blocks(page, "text"))
+    assert slots(postgres) == 0
+
+
 def start(server, tables, url=None, **options):
     stream = ab.read_postgres_changes(url or server.url, tables, **options)
     return stream.with_engine(engines.Live("state", hosts=0)).start(sinks.jsonl("out.jsonl"))
@@ -387,19 +395,13 @@ def test_an_idle_job_lets_go_of_the_wal_and_status_shows_the_lag(postgres, monke
         patiently(lambda: os.path.getsize("out.jsonl"))
         postgres.run(fill)
         patiently(lambda: postgres.run("CHECKPOINT") or postgres.run(kept)[0][0] < 100_000)
-        patiently(lambda: job.status().nodes["source"].lag < 100_000)
+        patiently(lambda: job.status().nodes["source"].lag in range(100_000))
     postgres.run(fill)
-    with ab.Cluster("cluster", hosts=0) as cluster:
-        job = on(cluster, ab.read_postgres_changes(postgres.url, [table])).start(sinks.discard())
-        patiently(lambda: job.status().nodes["source"].records_out)
-        job.stop()
-        postgres.run(fill)
-        patiently(lambda: job.status().nodes["source"].lag > 5_000_000)
-        assert "the slot's lag: " in str(job.status())
-        assert slots(postgres) == 2
-        publications = postgres.run("SELECT count(*) FROM pg_publication")[0][0]
-        job.delete()
-    assert slots(postgres) == 1
+    patiently(lambda: job.status().nodes["source"].lag > 5_000_000)
+    assert "the slot's lag: 5" in str(job.status())
+    publications = postgres.run("SELECT count(*) FROM pg_publication")[0][0]
+    start(postgres, [table]).delete()
+    assert slots(postgres) == 0
     assert postgres.run("SELECT count(*) FROM pg_publication") == [(publications - 1,)]
 
 

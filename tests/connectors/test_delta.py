@@ -101,6 +101,13 @@ def test_keys_of_any_type_and_name_are_matched(table, key):
         assert sorted(table.rows(), key=lambda row: row["n"]) == given
 
 
+def test_a_new_column_comes_last_and_brings_the_feature_that_it_needs(table):
+    ab.stream([{"day": "a", "id": 1}]).write(table.sink(partition_by="day"))
+    ab.stream([{"day": "a", "id": 2, "at": NOON.replace(tzinfo=None)}]).write(table.sink())
+    assert table.schema().names == ["day", "id", "at"]
+    assert "timestampNtz" in table.open().protocol().reader_features
+
+
 def test_a_record_without_its_key_is_refused(table):
     bad = [{"n": 1}, {"id": None}, ab.Change("delete", "t", None, {"n": 1}, None)]
     for record in bad:

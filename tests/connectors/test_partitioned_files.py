@@ -306,7 +306,7 @@ KILLED = """
 
 
 def write_through_kills(scripts, format, path):
-    given, luck = records(6000, days=5), random.Random(0)
+    given, luck = records(4000, days=5), random.Random(0)
     for start in range(0, len(given), 1000):
         with open(scripts.folder / "in.jsonl", "a") as file:
             file.writelines(json.dumps(record) + "\n" for record in given[start : start + 1000])

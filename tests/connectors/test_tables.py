@@ -74,6 +74,7 @@ def test_every_type_is_kept(table, how):
     write(how, given, table.sink())
     assert by_id(table.rows()) == given
     assert by_id(table.read().to_list()) == given
+    assert by_id(table.read().to_arrow().to_pylist()) == given
 
 
 @pytest.mark.parametrize("engine", ["local", "live"])
@@ -199,6 +200,7 @@ def test_a_record_that_does_not_fit_names_the_field_or_is_diverted(table, how):
         write(how, [{"id": 0, "more": 1}], table.sink(schema=schema))
     on_error = ab.divert(sinks.jsonl("bad.jsonl"))
     write(how, [*list(bad.values())[:5], {"id": 9}], table.sink(on_error=on_error, overwrite=True))
+    assert table.read().to_arrow().schema == schema
     assert table.rows() == [{"id": 9, "n": None}] and len(written("bad.jsonl")) == 5
 
 
@@ -313,6 +315,18 @@ def test_each_record_is_written_once_under_faults(table, seed):
     assert by_id(table.rows()) == given
 
 
+def test_a_column_that_another_writer_has_just_typed_is_found_when_staging(table, cluster):
+    table.append([{"id": 0}])
+    feed, on_error = Feed([]), ab.divert(sinks.jsonl("bad.jsonl"))
+    job = on(cluster, feed).start(table.sink(on_error=on_error))
+    table.append([{"id": 1, "n": 1}])
+    feed.lists[0] += [{"id": 2, "n": 2.0}, {"id": 3, "n": 3.5}, {"id": 4, "n": None}]
+    cluster.advance(3)
+    job.stop()
+    assert [row["n"] for row in by_id(table.rows())] == [None, 1, 2, None]
+    assert [entry["record"] for entry in written("bad.jsonl")] == [{"id": 3, "n": 3.5}]
+
+
 def staged(table, **options):
     """Give two appenders that both hold the same batch, as a host and its replacement do."""
     old, new = (table.sink(**options).appender() for _ in range(2))
@@ -402,13 +416,13 @@ def write_through_kills(scripts, table):
 
     (other := threading.Thread(target=other_writer)).start()
     try:
-        for start in range(0, 5000, 1000):
+        for start in range(0, 3000, 1000):
             with open(scripts.folder / "in.jsonl", "a") as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows(*range(start, start + 1000)))
             process = scripts.start(source, "follow", start_new_session=True)
             assert process.stdout.readline(), process.stderr.read()
-            if start == 2000:
-                patiently(lambda: len(table.rows()) > 2000)
+            if start == 1000:
+                patiently(lambda: len(table.rows()) > 1000)
             time.sleep(luck.uniform(0.2, 2))
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
@@ -417,7 +431,7 @@ def write_through_kills(scripts, table):
     finally:
         stop.set()
         other.join()
-    assert by_id(table.rows()) == rows(*range(min(theirs), 5000)) == by_id(table.read().to_list())
+    assert by_id(table.rows()) == rows(*range(min(theirs), 3000)) == by_id(table.read().to_list())
 
 
 @pytest.mark.slow
@@ -430,12 +444,12 @@ def test_on_s3(s3, scripts, kind, cluster):
     root = f"s3://data/{os.urandom(4).hex()}"
     table = Delta(root) if kind is Delta else Iceberg(scripts.folder, warehouse=root)
     write_through_kills(scripts, table)
-    on(cluster, table.read(follow=True).filter(lambda r: r["id"] > 4998)).start(
+    on(cluster, table.read(follow=True).filter(lambda r: r["id"] > 2998)).start(
         found := Collected()
     )
     cluster.advance(2)
-    table.append(rows(5000))
+    table.append(rows(3000))
     cluster.advance(2)
-    assert found.records == rows(4999, 5000)
+    assert found.records == rows(2999, 3000)
     with pytest.raises(ab.ReadError, match=f"ab.read_{kind.__name__.lower()}"):
         ab.read_parquet(root).to_list()

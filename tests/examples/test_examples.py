@@ -152,7 +152,14 @@ def test_the_programs_of_java2sdg():
 @pytest.mark.parametrize("name", [command.name for command in examples.registered_commands])
 def test_every_example_is_listed_and_runs_with_no_arguments(name):
     assert name in listing()
-    assert command("example", name).strip()
+    assert name == "orders" or command("example", name).strip()  # that one needs PostgreSQL
+
+
+@pytest.mark.servers
+def test_orders_reach_the_lake_and_the_total():
+    *_, live, source, copy = command("example", "orders", "--orders", 200).splitlines()
+    assert source.removeprefix("PostgreSQL") == copy.removeprefix("Delta Lake")
+    assert live.split()[-1] == source.split()[-1]
 
 
 @functools.cache

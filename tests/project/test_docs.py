@@ -15,7 +15,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = [
     page
     for page in PAGES
-    if blocks(page, "python") and page.name not in ("kafka.md", "postgres.md")
+    if blocks(page, "python") and page.name not in ("kafka.md", "postgres.md", "change-capture.md")
 ]
 
 

@@ -25,7 +25,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 LIGHT = ["pandas", "parquet", "web", "zstd"]
 ISOLATED = ["hdfs-native", "ray"]
 """Their tests run with no route out: Hadoop listens everywhere, and an old Ray may call out."""
-TOOLS = ["attrs", "duckdb", "fastapi", "psutil", "pydantic", "pytest-timeout"]
+TOOLS = ["attrs", "avro", "duckdb", "fastapi", "psutil", "pydantic", "pytest-timeout", "sqlalchemy"]
 """What the chosen tests import, beyond the extra `testing`."""
 
 _SHORT, _SUITE = "project/test_dependencies.py", "engines/test_conformance.py"
@@ -55,6 +55,13 @@ TESTS = {
     "msgspec": [
         "connectors/test_json_values.py",
         "columns/test_readers.py::test_random_json_lines",
+        *_in(
+            "connectors/test_typed_records.py",
+            "csv_text_is_parsed",
+            "a_record_that_does_not_fit_names_its_field_or_is_diverted",
+            "classes_of_every_kind_nest[jsonl-options0]",
+            "classes_of_every_kind_nest[parquet-options2]",
+        ),
     ],
     "rich": _in("engines/test_local_engine.py", "a_long_job_shows_progress_on_a_terminal[2-True]"),
     "typer": _in(_SHORT, "every_command_has_help", "a_command_takes_arguments_and_options"),
@@ -71,6 +78,12 @@ TESTS = {
             "a_value_that_would_change_is_refused_or_diverted",
         ),
         "connectors/test_parquet_reading.py",
+        *_in(
+            "connectors/test_partitioned_files.py",
+            "any_text_is_one_folder_and_comes_back",
+            "columns_give_the_same_folders_as_rows",
+            "files_end_at_about_the_size",
+        ),
         "columns/test_readers.py",
         *_in("columns/test_random_functions.py", "values_types_order_and_exceptions_are_pythons"),
         *_in("columns/test_table_pipelines.py", "inline"),
@@ -91,11 +104,22 @@ TESTS = {
         "every_client_gets_and_renews_its_token",
         "a_commit_that_times_out_is_asked_about_again",
     ),
+    "fastavro": _in(
+        "connectors/test_kafka_formats.py",
+        "a_class_gives_the_schema_and_others_can_read_it",
+        "a_record_or_a_schema_that_does_not_fit_is_refused",
+    ),
+    "deltalake": _in("connectors/test_delta.py", "random_changes_in_batch_jobs"),
+    "pyiceberg": ["connectors/test_iceberg.py"],
     "psycopg": _in(
         _POSTGRES,
         "workers_read_ranges_of_one_snapshot",
         "an_upsert_keeps_the_last_and_a_failed_batch_job_writes_nothing",
         "a_job_waits_for_the_server_and_repeats_nothing",
+    )
+    + _in(
+        "connectors/test_change_capture.py",
+        "values_are_exact_in_the_copy_in_the_log_and_in_the_sinks",
     ),
     "s3fs": _in(
         "connectors/test_s3.py",

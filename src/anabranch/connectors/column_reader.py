@@ -50,6 +50,10 @@ class ColumnReader(ABC):
         """For a live job: give these fields of a `TextBatch`, or None if a line may be bad."""
         return None
 
+    def whole_table(self) -> Any:
+        """Give all the records as one Arrow table, if the source has a schema of its own."""
+        return None
+
     @abstractmethod
     def batches(self, partition: Any, wanted: Wanted) -> Iterator[SourceBatch | ReadError]:
         """Like `Source.batches`. Any of them may be a `ColumnBatch`."""

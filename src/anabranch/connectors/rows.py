@@ -18,7 +18,7 @@ def check_columns(columns: Sequence[str] | None) -> list[str] | None:
 
 def named_row(record: Any, columns: Sequence[str] | None) -> Mapping[Any, Any]:
     """Give the fields of a dict or of a record class, or of a sequence with `columns`."""
-    if isinstance(record, Mapping):
+    if type(record) is dict or isinstance(record, Mapping):
         return record
     if isinstance(record, tuple | list):
         names = columns or getattr(record, "_fields", None)

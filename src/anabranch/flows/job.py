@@ -97,10 +97,14 @@ class Job:
         now = self._cluster.open_client().now()
         with self._cluster.reading() as store, store.database.snapshot():
             status = read_job_status(store, self.name, vat_of(self.controller), self._plan, now)
+        return self._with_lags(status)
+
+    def _with_lags(self, status: JobStatus) -> JobStatus:
+        nodes = dict(status.nodes)
         for name, source, token in self._on_servers():
-            if name in status.nodes:
-                status.nodes[name] = replace(status.nodes[name], lag=source.server_lag(token))
-        return status
+            if name in nodes:
+                nodes[name] = replace(nodes[name], lag=source.server_lag(token))
+        return replace(status, nodes=nodes)
 
     def leave_servers(self) -> None:
         for _, source, token in self._on_servers():

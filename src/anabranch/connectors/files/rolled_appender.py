@@ -6,7 +6,7 @@ A file's name comes from the writer and its last batch, so publishing again give
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count, repeat
+from itertools import chain, count, repeat
 from typing import Any
 
 from anabranch.base.system.locations import Location
@@ -44,11 +44,11 @@ class RolledAppender(StagingAppender):
         self._format.stage(records, None, None)
         return memo
 
-    def record_of(self, item: tuple[str, Any]) -> Any:
-        return item[1]
+    def each_record(self, prepared: list[tuple[str, Any]]) -> Iterator[tuple[Any, Any]]:
+        return (([(folder, record)], record) for folder, record in prepared)
 
-    def stage(self, writer: int, items: list[Any], summary: Any) -> Staged:
-        folders, records = map(list, zip(*items, strict=True))
+    def stage(self, writer: int, prepared: list[Any], summary: Any) -> Staged:
+        folders, records = map(list, zip(*chain.from_iterable(prepared), strict=True))
         return self._format.stage(records, folders if self._names else None, summary)
 
     def staging_folder(self) -> Location:

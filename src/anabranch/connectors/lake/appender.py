@@ -5,19 +5,27 @@ go with another writer's is refused while it can still be diverted.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
 from anabranch.base.errors import BadRecordError, UnavailableError, UsageError
 from anabranch.base.system.locations import Location
+from anabranch.connectors.arrow import conformed
 from anabranch.connectors.arrow.library import Misfit, pa
+from anabranch.connectors.lake.change_rows import by_record, staged_rows
 from anabranch.connectors.lake.destination import BatchMark, TableLayout
 from anabranch.connectors.lake.schemas import grown_schema
 from anabranch.connectors.lake.writer import TableWriter, rows_schema
 from anabranch.connectors.staging import STAGING_FOLDER, tables
 from anabranch.connectors.staging.appender import StagedBatches, StagingAppender
 from anabranch.connectors.staging.attempts import Staged
+
+Fitted = tuple[bytes, dict[str, int], int | None]
+"""An Arrow table, its bytes by partition, and a fingerprint of the layout that it fits, if any."""
 
 
 class TableAppender(StagingAppender):
@@ -45,26 +53,47 @@ class TableAppender(StagingAppender):
             if exists and empties:
                 self._writer.commit(partial(iter, ()), None, replaces=True)
 
-    def prepare(self, records: Sequence[Any], memo: None) -> tuple[list[Any], None]:
-        """Check the records now, while a step can still mend them."""
+    def prepare(self, records: Sequence[Any], memo: None) -> tuple[Fitted, None]:
+        """Convert the records now, while a step can still mend them."""
         layout = self._writer.planned(self._layout)
-        self._needs_room(self._writer.fitter.fit(records, layout)[0], layout)
-        return list(records), None
+        table, labels = self._writer.fitter.fit(records, layout)
+        fits = None if self._needs_room(table, layout) else _fingerprint(layout)
+        return (tables.as_bytes(table), self._sizes(table, labels), fits), None
 
-    def stage(self, writer: int, items: list[Any], summary: None) -> Staged:
+    def each_record(self, prepared: Fitted) -> Iterator[tuple[Fitted, Any]]:
+        for rows, record in by_record(tables.from_bytes(prepared[0])):
+            yield (tables.as_bytes(rows), {}, None), record
+
+    def stage(self, writer: int, prepared: list[Fitted], summary: None) -> Staged:
         self._layout = self._layout or self._writer.table.layout()
-        table, labels = self._writer.fitter.fit(items, self._writer.planned(self._layout))
+        parts, sizes = [], Counter[str]()
+        for data, own_sizes, fits in prepared:
+            table = tables.from_bytes(data)
+            if self._layout is None or fits != _fingerprint(self._layout):
+                table, own_sizes = self._fit_again(table)
+            parts.append(table)
+            sizes.update(own_sizes)
+        if self._layout is None:
+            return Staged(b"", {}, None)
+        schema = self._writer.staged_schema(self._layout.schema)
+        whole = pa.concat_tables(conformed(table, schema) for table in parts).combine_chunks()
+        return Staged(tables.as_bytes(whole), sizes, None)
+
+    def _fit_again(self, table: Any) -> tuple[Any, dict[str, int]]:
+        """The table lacks some of its columns, or has changed since the turn."""
+        fit, rows = self._writer.fitter.fit_rows, staged_rows(table)
+        table, labels = fit(rows, layout := self._writer.planned(self._layout))
         if self._layout is None or self._needs_room(table, self._layout):
             with _blaming_records():
                 self._layout = self._writer.make_room(table.schema)
-            if self._layout is None:
-                if self._writer.key is None:
-                    raise BadRecordError("Every value is None, so no column has a type.")
-                return Staged(b"", {}, None)  # only a truncate has no key
-            table, labels = self._writer.fitter.fit(items, self._layout)
-        # Changes are held in memory when they are applied, so all partitions count together.
-        sizes = tables.sizes_of(table, None if self._writer.key else labels)
-        return Staged(tables.as_bytes(table), sizes, None)
+            if self._layout is None and self._writer.key is None:  # else it is only a truncate
+                raise BadRecordError("Every value is None, so no column has a type.")
+            table, labels = fit(rows, self._layout or layout)
+        return table, self._sizes(table, labels)
+
+    def _sizes(self, table: Any, labels: Any) -> dict[str, int]:
+        """Changes are held in memory when they are applied, so their partitions count together."""
+        return tables.sizes_of(table, None if self._writer.key else labels)
 
     def _needs_room(self, table: Any, layout: TableLayout) -> bool:
         with _blaming_records():
@@ -85,6 +114,11 @@ class TableAppender(StagingAppender):
 
     def naming_errors(self) -> contextlib.AbstractContextManager[None]:
         return self._writer.naming_errors()
+
+
+def _fingerprint(layout: TableLayout) -> int:
+    schema = b"" if layout.schema is None else layout.schema.serialize().to_pybytes()
+    return xxh3_64_intdigest(schema + repr(layout.partition_by).encode())
 
 
 @contextlib.contextmanager

@@ -5,10 +5,12 @@ import enum
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import BadRecordError
+from anabranch.connectors.arrow import to_records
 from anabranch.connectors.arrow.declared import declared_schema, usual_decimal
 from anabranch.connectors.arrow.library import pa
 from anabranch.connectors.changes import Change, ExactText, TableName, step_for
@@ -29,6 +31,9 @@ class Action(enum.IntEnum):
     """An update that changes the key. The row before it deletes the old key."""
     DELETE = 3
     TRUNCATE = 4
+
+
+_UPDATES = frozenset({Action.UPDATE, Action.MOVE})
 
 
 class Rows(NamedTuple):
@@ -53,10 +58,10 @@ def rows_of(records: Sequence[Any], key: list[str] | None, columns: list[str] | 
             made.declared.update(_declared_by(cls))
         return made
     table, as_text = None, dict[str, Callable[[Any], Any]]()
-    classes = set(map(type, records))
+    classes, upsert = set(map(type, records)), Action.UPSERT
     for record in records:
         if not isinstance(record, Change):
-            _add(made, key, Action.UPSERT, named_row(record, columns))
+            _add(made, key, upsert, named_row(record, columns))
             continue
         if record.table is not table:
             table, as_text = record.table, {}
@@ -66,6 +71,9 @@ def rows_of(records: Sequence[Any], key: list[str] | None, columns: list[str] | 
                 )
                 as_text = _text_writers(table)
         classes.add(type(record.after))
+        if record.op == "insert" and not as_text:
+            _add(made, key, upsert, named_row(record.after, columns))
+            continue
         op, row, old_key = step_for(record, key, columns)
         if old_key is not None:
             old = _with_texts(dict(zip(key, old_key, strict=True)), as_text)
@@ -81,11 +89,41 @@ def rows_of(records: Sequence[Any], key: list[str] | None, columns: list[str] | 
     return made
 
 
+def staged_rows(table: Any) -> Rows:
+    """Give back the rows of which a table was made. Its types are kept for new columns."""
+    declared = {field.name: field.type for field in table.schema}
+    if ACTION not in declared:
+        return Rows([*to_records(table)], declared, [], [])
+    actions, fields = list(map(Action, table[ACTION].to_pylist())), table[FIELDS].to_pylist()
+    rows: list[Any] = to_records(table.drop_columns([ACTION, FIELDS]))
+    for index, (action, listed) in enumerate(zip(actions, fields, strict=True)):
+        if listed is not None:
+            rows[index] = {name: rows[index][name] for name in json.loads(listed)}
+        elif action != Action.UPSERT:
+            rows[index] = {name: value for name, value in rows[index].items() if value is not None}
+    return Rows(rows, declared, actions, fields)
+
+
+def by_record(table: Any) -> Iterator[tuple[Any, Any]]:
+    """Give the one or two rows that each record became, with what is diverted for it."""
+    rows, _, actions, _ = staged_rows(table)
+    for index, (row, action) in enumerate(zip_longest(rows, actions)):
+        if actions[index + 1 : index + 2] == [Action.MOVE]:
+            continue
+        record: Any = row
+        if action in (Action.UPDATE, Action.MOVE):
+            before = rows[index - 1] if action == Action.MOVE else None
+            record = {"op": "update", "before": before, "after": row}
+        elif action in (Action.DELETE, Action.TRUNCATE):
+            record = {"op": action.name.lower(), "before": row or None, "after": None}
+        yield table[index - (action == Action.MOVE) : index + 1], record
+
+
 def _add(made: Rows, key: list[str], action: Action, row: Mapping[Any, Any]) -> None:
     for name in key:
         if (value := row.get(name)) is None or value != value:
             raise BadRecordError(f"The key {name!r} is missing, null or NaN in {row!r:.200}.")
-    is_update = action in (Action.UPDATE, Action.MOVE)
+    is_update = action in _UPDATES
     made.rows.append(row)
     made.actions.append(action)
     made.fields.append(_listed(tuple(row)) if is_update else None)

@@ -45,19 +45,31 @@ class Fitter:
         except Misfit as misfit:
             raise self._refusal(records, layout, misfit) from None
 
+    def fit_rows(self, rows: Rows, layout: TableLayout) -> tuple[Any, Any]:
+        """The same, for records that are rows already."""
+        try:
+            return self._checked(self._from_rows(rows, _types_in(layout)), rows, layout)
+        except Misfit as misfit:
+            raise BadRecordError(str(misfit)) from None
+
     def _fit(self, records: Sequence[Any], layout: TableLayout) -> tuple[Any, Any]:
-        known = {field.name: field.type for field in layout.schema or ()}
+        known = _types_in(layout)
         try:
             arrays, rows = self._from_columns(records, known), None
             if arrays is None:
                 arrays = self._from_rows(rows := rows_of(records, self._key, self._columns), known)
         except RecursionError:
             raise Misfit((), "cannot hold a value that is nested so deeply") from None
+        return self._checked(arrays, rows, layout)
+
+    def _checked(
+        self, arrays: dict[str, Any], rows: Rows | None, layout: TableLayout
+    ) -> tuple[Any, Any]:
         allowed = self._schema.names if self._schema else self._columns
         for name in arrays:
             if name in (ACTION, FIELDS) or (allowed and name not in allowed):
                 raise Misfit((name,), "is not among those that the sink was given")
-        schemas.check_names([*known, *arrays])
+        schemas.check_names([*_types_in(layout), *arrays])
         self._check_required(arrays, rows, layout)
         labels = self._labels(arrays, rows, layout)
         if rows is not None and self._key is not None:
@@ -171,6 +183,10 @@ class Fitter:
                     f"{misfit}\nConvert the values in a map step, or pass schema=."
                 )
         return BadRecordError(f"{misfit}\nThe record: {shown_record(records[0])}\n{_ADVICE}")
+
+
+def _types_in(layout: TableLayout) -> dict[str, Any]:
+    return {field.name: field.type for field in layout.schema or ()}
 
 
 def _is_plausible(declared: Any, values: list[Any]) -> bool:

@@ -11,6 +11,18 @@ Version = Any
 """Plain data that names a state of the table, or None for one that has had no commit."""
 
 
+class Request(NamedTuple):
+    """What to read of a file."""
+
+    columns: list[str]
+    """Those that a record has."""
+    wanted: Wanted
+    share: int
+    shares: int
+    for_kernels: bool
+    """Whether the batches go on as columns, so that text may come as dictionaries."""
+
+
 class DataFile(ABC):
     """One file of a version of the table. It is pickled to the worker that reads it."""
 
@@ -24,10 +36,8 @@ class DataFile(ABC):
     """Whether `read` takes a share other than the whole."""
 
     @abstractmethod
-    def read(
-        self, columns: list[str], wanted: Wanted, share: int, shares: int
-    ) -> Iterator[tuple[int, int, Any]]:
-        """Give record batches with at least the wanted ones of a record's `columns`.
+    def read(self, request: Request) -> Iterator[tuple[int, int, Any]]:
+        """Give record batches with at least the wanted columns.
 
         Before each come two indexes: of the share's first row in the file, and of its own.
         """

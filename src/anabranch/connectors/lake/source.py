@@ -4,18 +4,23 @@ import contextlib
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
 from anabranch.base.sizes import MB
+from anabranch.base.system.processes import cores
 from anabranch.columns.functions.skipping import drop_all
+from anabranch.connectors.arrow import conformed
 from anabranch.connectors.arrow.columns import fields_of
+from anabranch.connectors.arrow.library import pa
 from anabranch.connectors.arrow.records import batches_of_rows, read_rows
 from anabranch.connectors.column_reader import ColumnReader, Wanted
 from anabranch.connectors.following import Follower, PollResult, Positions, Share, TrackRecords
-from anabranch.connectors.lake.history import DataFile, History, Version
+from anabranch.connectors.lake.history import DataFile, History, Request, Version
 from anabranch.connectors.lake.storage import naming_errors
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH, PARTITIONS, BatchSource, Place, SourceBatch
@@ -60,13 +65,29 @@ class TableSource(BatchSource[dict[str, Any]]):
         return history
 
     def partitions(self) -> list[FileShare]:
+        return self._schema_and_shares()[1]
+
+    def whole_table(self) -> Any:
+        """Read it in this process, with a thread for each core."""
+        schema, shares = self._schema_and_shares()
+        schema = pa.schema(map(schema.field, self.columns or schema.names))
+
+        def read(share: FileShare) -> list[Any]:
+            parts = (pa.Table.from_batches([batch]) for *_, batch in self.arrow_batches(share))
+            return [conformed(part, schema) for part in parts]
+
+        with ThreadPoolExecutor(cores()) as pool:
+            parts = list(chain.from_iterable(pool.map(read, shares)))
+        return pa.concat_tables(parts or [schema.empty_table()])
+
+    def _schema_and_shares(self) -> tuple[Any, list[FileShare]]:
         with self.naming_errors():
             history = self.checked_history()
             files = [] if history.version is None else history.files_at(history.version)
         even = sum(file.size for file in files) // PARTITIONS
         size = min(max(even, _SMALLEST_SHARE), _LARGEST_SHARE)
         counts = (max(1, -(-file.size // size)) if file.can_be_shared else 1 for file in files)
-        return [
+        return history.schema, [
             FileShare(file, number, count)
             for file, count in zip(files, counts, strict=True)
             for number in range(count)
@@ -76,19 +97,23 @@ class TableSource(BatchSource[dict[str, Any]]):
         return partition.file.size // partition.shares
 
     def batches(self, partition: FileShare) -> Batches:
-        for _, first, batch in self.arrow_batches(partition, Wanted(None, (), 0)):
+        for _, first, batch in self.arrow_batches(partition):
             for start in range(0, len(batch), BATCH):
                 yield from self.as_rows(partition.file, first + start, batch.slice(start, BATCH))
 
-    def arrow_batches(self, share: FileShare, wanted: Wanted) -> Iterator[tuple[int, int, Any]]:
-        file = share.file
+    def arrow_batches(
+        self, share: FileShare, wanted: Wanted | None = None
+    ) -> Iterator[tuple[int, int, Any]]:
+        """With `wanted`, they are for the kernels."""
+        file, for_kernels, wanted = share.file, wanted is not None, wanted or Wanted(None, (), 0)
         known = [name for name in self.columns or file.schema.names if name in file.schema.names]
         names = list(filter(wanted.has, known))
+        request = Request(
+            known, wanted._replace(fields=names), share.number, share.shares, for_kernels
+        )
         with self.naming_errors():
             try:
-                for start, first, batch in file.read(
-                    known, wanted._replace(fields=names), share.number, share.shares
-                ):
+                for start, first, batch in file.read(request):
                     yield start, first, batch.select(names)
             except FileNotFoundError:
                 raise ReadError(
@@ -120,6 +145,9 @@ class _TableColumns(ColumnReader):
 
     def __init__(self, source: TableSource) -> None:
         self._source = source
+
+    def whole_table(self) -> Any:
+        return self._source.whole_table()
 
     def batches(self, partition: FileShare, wanted: Wanted) -> Batches:
         file, columns = partition.file, self._source.columns
@@ -193,7 +221,7 @@ class _TableFollower(Follower):
         files = history.files_at(at.version) if at.is_first else history.commit(at.version).added
         for index, file in list(enumerate(sorted(files, key=attrgetter("name"))))[at.file :]:
             row = at.row if index == at.file else 0
-            for _, first, table in source.arrow_batches(FileShare(file, 0, 1), Wanted(None, (), 0)):
+            for _, first, table in source.arrow_batches(FileShare(file, 0, 1)):
                 while row < first + len(table):
                     some = table.slice(row - first, self._most_rows)
                     for batch in source.as_rows(file, row, some):

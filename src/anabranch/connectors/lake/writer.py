@@ -93,13 +93,16 @@ class TableWriter:
             self.table.create(TableLayout(wanted, planned.partition_by))
         return self.table.layout()
 
+    def staged_schema(self, schema: Any) -> Any:
+        return schema if self.key is None else with_actions(schema)
+
     def commit(
         self, staged: Callable[[], Iterator[bytes]], mark: BatchMark | None, *, replaces: bool
     ) -> int:
         """Give the bytes written, or 0 if that is not known."""
 
         def read(schema: Any) -> Iterator[Any]:
-            whole = schema if self.key is None else with_actions(schema)
+            whole = self.staged_schema(schema)
             return (conformed(tables.from_bytes(data), whole) for data in staged())
 
         writing = Writing(read, self.rolling.size, mark, replaces)

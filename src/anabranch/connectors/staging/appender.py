@@ -55,14 +55,15 @@ class StagingAppender(HoldingAppender):
         """The writers for which this process has compared the output with the store."""
 
     @abstractmethod
-    def prepare(self, records: Sequence[Any], memo: Any) -> tuple[list[Any], Any]:
-        """In the turn: check the records. Give an item to keep for each, and the next memo."""
-
-    def record_of(self, item: Any) -> Any:
-        return item
+    def prepare(self, records: Sequence[Any], memo: Any) -> tuple[Any, Any]:
+        """In the turn: check the records. Give what the store keeps of them, and the next memo."""
 
     @abstractmethod
-    def stage(self, writer: int, items: list[Any], summary: Any) -> Staged:
+    def each_record(self, prepared: Any) -> Iterator[tuple[Any, Any]]:
+        """Give, for each record, what `prepare` gives for it alone, and the record to divert."""
+
+    @abstractmethod
+    def stage(self, writer: int, prepared: list[Any], summary: Any) -> Staged:
         """Raise `BadRecordError` now for whatever the output would refuse later. No data says
         that the output does not exist yet, and that the records leave it so."""
 
@@ -82,9 +83,9 @@ class StagingAppender(HoldingAppender):
 
     def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
         name, own = memo or (os.urandom(12).hex(), None)
-        items, own = self.prepare(records, own)
+        prepared, own = self.prepare(records, own)
         try:
-            return stored.dumps((name, items)), (name, own)
+            return stored.dumps((name, prepared)), (name, own)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise BadRecordError(
                 f"A record cannot be kept until it is written to {self._shown}: {error}.\n"
@@ -92,14 +93,12 @@ class StagingAppender(HoldingAppender):
             ) from error
 
     def split(self, piece: bytes) -> list[tuple[bytes, Any]]:
-        name, items = pickle.loads(piece)
-        return [(stored.dumps((name, [item])), self.record_of(item)) for item in items]
+        name, prepared = pickle.loads(piece)
+        return [(stored.dumps((name, one)), record) for one, record in self.each_record(prepared)]
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: Held | None) -> Held:
-        items: list[Any] = []
-        for piece in pieces:
-            name, more = pickle.loads(piece)
-            items += more
+        names, prepared = zip(*map(pickle.loads, pieces), strict=True)
+        name = names[0]
         batches: StagedBatches = position.details if position else StagedBatches(writer, name)
         first = batches.numbers.start if batches.numbers else number
         batches = batches._replace(numbers=range(first, number + 1))
@@ -108,7 +107,7 @@ class StagingAppender(HoldingAppender):
                 self._check_output(batches, self.last_published(batches))
                 self._checked.add(name)
             try:
-                data, sizes, summary = self.stage(writer, items, batches.summary)
+                data, sizes, summary = self.stage(writer, list(prepared), batches.summary)
             except BadRecordError as error:
                 raise BadRecordError(
                     f"{error}\nThis record has already passed the job's steps, so only the sink's "

@@ -82,7 +82,7 @@ class LiveJob(Job):
         self._let_go()
 
     def status(self) -> JobStatus:
-        return self._final or super().status()
+        return self._with_lags(self._final) if self._final else super().status()
 
     def _let_go(self) -> None:
         with contextlib.suppress(Error):

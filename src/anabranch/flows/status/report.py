@@ -58,7 +58,7 @@ class NodeStatus:
     held_since: float | None = None
     """When the time of `held_by` last moved on, or the job started, in seconds since 1970."""
     lag: int | None = None
-    """For change capture: the bytes of WAL that its slot is behind. None if the server is down."""
+    """For change capture: the bytes of WAL that its slot is behind. None if that is not known."""
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,10 @@ def to_arrow(plan: Plan, label: Label, columns: list[str] | None, schema: Any) -
     from anabranch.connectors.arrow.frames import table_of_records
 
     import_extra("pyarrow", "parquet")  # before the job runs
+    is_as_read = not (plan.steps or plan.on_error or columns or schema)
+    reader = plan.source.column_reader() if is_as_read else None
+    if reader and (table := reader.whole_table()) is not None:
+        return table
     stages = delivered(flow_of(plan).require_end(label), label)
     with BatchJob(stages) as job:
         batches = (records for _, records in job.batches_as_sent(stages, paced=False))

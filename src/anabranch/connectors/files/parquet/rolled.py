@@ -116,13 +116,15 @@ class RolledParquetAppender(RolledAppender):
     def check(self, records: Sequence[Any], memo: Any) -> Any:
         return self._parquet.check(records, memo)
 
-    def stage(self, writer: int, items: list[Any], summary: Any) -> Staged:
+    def stage(self, writer: int, prepared: list[Any], summary: Any) -> Staged:
         try:
-            staged = super().stage(writer, items, summary)
+            staged = super().stage(writer, prepared, summary)
         except WriteError as error:
             raise BadRecordError(str(error)) from None
         if staged.summary != summary:
-            with self._parquet.naming_conflicts([record for _, record in items]):
+            with self._parquet.naming_conflicts(
+                [record for pairs in prepared for _, record in pairs]
+            ):
                 self._folder.admit(ColumnTypes.from_data(staged.summary), writer)
         return staged
 

@@ -118,14 +118,10 @@ class _DeltaDestination(Destination):
 
     def grow(self, schema: Any) -> None:
         table = self._open()
+        known = list(arrow_schema(table))
+        new = deltalake.Schema.from_arrow(pa.schema([f for f in schema if f not in known]))
         with self._noticing_conflicts(table):
-            deltalake.write_deltalake(
-                table,
-                schema.empty_table(),
-                mode="append",
-                schema_mode="merge",
-                commit_properties=deltalake.CommitProperties(max_commit_retries=0),
-            )
+            table.alter.add_columns(new.fields, commit_properties=_properties(None, retries=0))
 
     def stored_type(self, kind: Any) -> Any:
         return pa.string() if kind == pa.uuid() else usual_type(kind)

@@ -10,8 +10,7 @@ from anabranch.base.extras import LazyModule
 from anabranch.base.system.locations import Reach
 from anabranch.columns.functions.skipping import Between
 from anabranch.connectors.arrow.library import conversion_errors, pa
-from anabranch.connectors.column_reader import Wanted
-from anabranch.connectors.lake.history import Commit, DataFile, History, Version
+from anabranch.connectors.lake.history import Commit, DataFile, History, Request, Version
 from anabranch.connectors.lake.iceberg.table import (
     CatalogSpec,
     IcebergAddress,
@@ -79,11 +78,9 @@ class _IcebergFile(DataFile):
                 file=self.name,
             )
 
-    def read(
-        self, columns: list[str], wanted: Wanted, share: int, shares: int
-    ) -> Iterator[tuple[int, int, Any]]:
+    def read(self, request: Request) -> Iterator[tuple[int, int, Any]]:
         reading, first = self._reading, 0
-        fields = [field for field in reading.schema.fields if wanted.has(field.name)]
+        fields = [field for field in reading.schema.fields if request.wanted.has(field.name)]
         projected = type(reading.schema)(*(fields or reading.schema.fields[:1]))
         scan = arrow_io.ArrowScan(reading.metadata, reading.io, projected, expressions.AlwaysTrue())
         for batch in scan.to_record_batches([self._task]):
