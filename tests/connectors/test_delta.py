@@ -117,6 +117,17 @@ def test_a_record_without_its_key_is_refused(table):
     assert table.rows() == [{"id": 1}] and len(written("bad")) == 3
 
 
+def test_overwriting_by_key_keeps_the_last_of_each(table):
+    table.append([{"id": 0, "n": 0}])
+    given = [{"id": 1, "n": 1}, {"id": 1, "n": 2}]
+    ab.stream(given).write(table.sink(key="id", overwrite=True))
+    assert table.rows() == given[1:]
+    with Simulator(0, faults=False) as cluster:
+        on(cluster, Feed([{"id": 2, "n": 3}])).start(table.sink(key="id", overwrite=True))
+        cluster.advance(3)
+    assert table.rows() == [{"id": 2, "n": 3}]
+
+
 def test_without_a_key_a_change_is_a_row(table):
     ab.stream([ab.Change("insert", "t", (1,), None, {"id": 1})]).write(table.sink())
     assert table.rows() == [{"op": "insert", "table": "t", "key": [1], "after": {"id": 1}}]

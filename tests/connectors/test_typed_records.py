@@ -120,6 +120,17 @@ def test_csv_text_is_parsed(cls):
         ab.read_csv("in.csv", into=cls).to_list()
 
 
+def test_csv_as_people_save_it_is_read_or_the_cause_is_named():
+    Path("in.csv").write_text('id,price,at,weight,Note\n1,"1,250.50",2026-01-02,2,x\n')
+    with pytest.raises(ab.ReadError, match="'Note', which the class spells 'note'"):
+        ab.read_csv("in.csv", into=AsDataclass).to_list()
+    options = {"columns": ["id", "price", "at", "weight", "note"], "skip_rows": 1, "into": AsStruct}
+    with pytest.raises(ab.ReadError, match="groups thousands"):
+        ab.read_csv("in.csv", **options).to_list()
+    types = {"price": lambda text: Decimal(text.replace(",", ""))}
+    assert ab.read_csv("in.csv", types=types, **options).first().price == Decimal("1250.50")
+
+
 def test_json_text_is_not_taken_for_a_number():
     put(GOOD | {"id": "1"})
     with pytest.raises(ab.ReadError, match="Expected `int`, got `str`"):

@@ -35,6 +35,8 @@ class Into:
 
     def __call__(self, record: Any) -> Any:
         try:
+            if type(record) is dict and not record.keys() >= self._names:
+                _check_spelling(self._names, tuple(record))
             return self._convert(record if self._decimal is None else self._parsed(record))
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise ReadError(f"The record does not fit {self.__name__}: {_reason(error)}") from None
@@ -51,6 +53,12 @@ class Into:
         return converted
 
     @functools.cached_property
+    def _names(self) -> frozenset[str]:
+        """A pydantic class may read its fields under other names, so none are given for one."""
+        is_pydantic = hasattr(self._cls, "__pydantic_validator__")
+        return frozenset(() if is_pydantic else annotations_of(self._cls))
+
+    @functools.cached_property
     def _convert(self) -> Convert:
         return _converter(self._cls, is_strict=self._decimal is None)
 
@@ -58,9 +66,10 @@ class Into:
     def _text_readers(self) -> dict[str, Convert]:
         declared = {name: Declared.of(kind) for name, kind in annotations_of(self._cls).items()}
         kinds = {name: own.cls for name, own in declared.items() if own.cls in _READ_AS_IN_CSV}
-        parsers = CellTypes(kinds, self._decimal or ".").converters
+        cells = CellTypes(kinds, self._decimal or ".")
+        parsers = cells.converters
         return {
-            name: functools.partial(_read_text, name, own, parsers.get(name))
+            name: functools.partial(_read_text, name, own, parsers.get(name), cells)
             for name, own in declared.items()
         }
 
@@ -101,7 +110,18 @@ class IntoChange(Into):
         return Change(change.op, table, change.key, before, after)
 
 
-def _read_text(name: str, declared: Declared, parse: Convert | None, text: str) -> Any:
+@functools.lru_cache(256)
+def _check_spelling(declared: frozenset[str], found: tuple[Any, ...]) -> None:
+    """Otherwise a field with a default would silently lose its values."""
+    missing = {name.lower(): name for name in declared.difference(found)}
+    for name in found:
+        if isinstance(name, str) and name not in declared and name.lower() in missing:
+            raise ValueError(f"it has {name!r}, which the class spells {missing[name.lower()]!r}")
+
+
+def _read_text(
+    name: str, declared: Declared, parse: Convert | None, cells: CellTypes, text: str
+) -> Any:
     if declared.is_a(str) or declared.cls is Any:
         return None if declared.is_optional and not text else text
     if not (text := text.strip()):
@@ -110,7 +130,8 @@ def _read_text(name: str, declared: Declared, parse: Convert | None, text: str) 
         return parse(text) if parse else text
     except (ValueError, ArithmeticError):
         kind = declared.cls.__name__
-        raise ValueError(f"the field {name!r} holds {text!r:.100}, which is no {kind}") from None
+        reason = f"the field {name!r} holds {text!r:.100}, which is no {kind}"
+        raise ValueError(f"{reason}.\n{cells.advice(name, text).removesuffix('.')}") from None
 
 
 def _reason(error: Exception) -> str:

@@ -1,13 +1,12 @@
 """Refuse to read the files of a Delta Lake or Iceberg table as if they were the table."""
 
+import contextlib
 from collections.abc import Iterable
 from itertools import chain
 
 from anabranch.base.errors import ReadError
 from anabranch.base.system.locations import Location
 from anabranch.connectors.files.finding import File, root_of
-
-_WHY = "Its Parquet files also hold rows that were overwritten, deleted or never committed."
 
 
 def refuse_tables(location: Location, files: Iterable[File]) -> None:
@@ -18,15 +17,22 @@ def refuse_tables(location: Location, files: Iterable[File]) -> None:
             return
         folders.add(file.location.parent)
     for folder in set(chain.from_iterable(map(_possible_tables, folders))):
-        if (folder / "_delta_log").exists():
+        if found := _table_in(folder):
+            kind, reader = found
             raise ReadError(
-                f"It is a Delta Lake table. {_WHY}\nUse ab.read_delta.", file=str(folder)
-            )
-        if any(name.endswith(".metadata.json") for name in (folder / "metadata").children()):
-            raise ReadError(
-                f"It is an Iceberg table. {_WHY}\nUse ab.read_iceberg, with the table's catalog.",
+                f"It is {kind} table, whose Parquet files also hold rows that were overwritten, "
+                f"deleted or never committed.\nUse {reader}.",
                 file=str(folder),
             )
+
+
+def _table_in(folder: Location) -> tuple[str, str] | None:
+    with contextlib.suppress(PermissionError):  # the user may have a right to the files alone
+        if (folder / "_delta_log").exists():
+            return "a Delta Lake", "ab.read_delta"
+        if any(name.endswith(".metadata.json") for name in (folder / "metadata").children()):
+            return "an Iceberg", "ab.read_iceberg, with the table's catalog"
+    return None
 
 
 def _possible_tables(folder: Location) -> Iterable[Location]:

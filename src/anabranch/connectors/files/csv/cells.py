@@ -67,9 +67,14 @@ class CellTypes:
     def _reason(self, name: str, text: str, error: Exception) -> str:
         kind = self.types[name]
         reason = f"Column {name!r} holds {text!r:.100}, which {name_of(kind)} refuses ({error})."
-        hints = self._number_hints(name, text) if kind in (int, *_FRACTIONAL) else []
-        otherwise = "Mend the file, or give types= a function that reads such values."
-        return "\n".join([reason, *(hints or [otherwise])])
+        return f"{reason}\n{self.advice(name, text)}"
+
+    def advice(self, name: str, text: str) -> str:
+        """Say what to do about a cell that does not convert."""
+        hints = self._number_hints(name, text) if self.types[name] in (int, *_FRACTIONAL) else []
+        return (
+            "\n".join(hints) or "Mend the file, or give types= a function that reads such values."
+        )
 
     def _number_hints(self, name: str, text: str) -> list[str]:
         """1,200 may be 1200 or 1.2, so it gets both."""

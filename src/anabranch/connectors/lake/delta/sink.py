@@ -1,10 +1,12 @@
 """Write a Delta table. A live job's batch number is the commit's `txn` action."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 from anabranch.base.errors import WriteError
 from anabranch.base.system.locations import Location, PathLike
@@ -120,7 +122,7 @@ class _DeltaDestination(Destination):
         table = self._open()
         known = list(arrow_schema(table))
         new = deltalake.Schema.from_arrow(pa.schema([f for f in schema if f not in known]))
-        with self._noticing_conflicts(table):
+        with self._committing(table):
             table.alter.add_columns(new.fields, commit_properties=_properties(None, retries=0))
 
     def stored_type(self, kind: Any) -> Any:
@@ -157,7 +159,7 @@ class _DeltaDestination(Destination):
         table = self._open()
         if self._is_noted(table, writing.mark) or self._layout_of(table) != layout:
             return False
-        with self._noticing_conflicts(table):
+        with self._committing(table):
             table.create_write_transaction(
                 actions,
                 "overwrite" if writing.replaces else "append",
@@ -185,10 +187,9 @@ class _DeltaDestination(Destination):
                 writing._replace(read=lambda now: iter([conformed(rows, now)]), replaces=True)
             )
             return
-        version = table.version()
-        with self._noticing_conflicts(table):
+        with self._committing(table):
             merging.merge(table, rows, key, _properties(mark, retries=None))
-        if mark is not None and table.version() == version:  # with no change, it commits nothing
+        if mark and not self._is_noted(self._open(), mark):  # with no change, it commits nothing
             self.write(writing._replace(read=lambda schema: iter(())))
 
     def _open(self) -> Any:
@@ -200,7 +201,7 @@ class _DeltaDestination(Destination):
         return mark is not None and mark.is_noted(_last_batch(table, mark.writer))
 
     @contextlib.contextmanager
-    def _noticing_conflicts(self, table: Any) -> Iterator[None]:
+    def _committing(self, table: Any) -> Iterator[None]:
         version = table.version()
         try:
             yield
@@ -208,6 +209,18 @@ class _DeltaDestination(Destination):
             if self._open().version() == version:
                 raise
             raise ConflictError(str(error).partition("\n")[0]) from None
+        if self._address.location.is_local:
+            for newer in range(version + 1, self._open().version() + 1):
+                self._sync(self._address.commit_file(newer))
+
+    def _sync(self, commit: Location) -> None:
+        """deltalake does not make local files survive a power cut, as the store's commits do."""
+        with commit.open() as file:
+            added = [action["add"]["path"] for action in map(json.loads, file) if "add" in action]
+        files = [*(self.folder() / unquote(path) for path in added), commit]
+        for location in (*files, *{file.parent for file in files}):
+            with contextlib.suppress(FileNotFoundError):  # another writer's, and elsewhere
+                location.sync()
 
 
 def _last_batch(table: Any, writer: str) -> int | None:

@@ -170,6 +170,8 @@ class _IcebergDestination(Destination):
                     addition.append_data_file(file)
             if noted:
                 transaction.set_properties(noted)
+        if location_of(table.location(), table.io.properties).is_local:
+            _sync_commit(table)
         return True
 
     def _open(self) -> Any:
@@ -206,7 +208,19 @@ def _write_files(table: Any, rows: Any) -> list[Any]:
     return list(write(table.metadata, rows, table.io))
 
 
+def _sync_commit(table: Any) -> None:
+    snapshot = table.current_snapshot()
+    added = (m for m in snapshot.manifests(table.io) if m.added_snapshot_id == snapshot.snapshot_id)
+    for path in (
+        *(m.manifest_path for m in added),
+        snapshot.manifest_list,
+        table.metadata_location,
+    ):
+        _sync(location_of(path, {}))
+
+
 def _sync(file: Location) -> None:
+    """pyiceberg does not make local files survive a power cut, as the store's commits do."""
     file.sync()
     file.parent.sync()
 

@@ -228,14 +228,11 @@ class ChangeFollower(Follower):
     def _of_copied_rows(self, changes: list[Encoded], snapshot: Snapshot) -> list[Encoded]:
         """Of the table that is partly copied, the new snapshot will give the other rows."""
         name = self._pending()[0]
-        if (progress := self._progress.get(name)) is None:
-            return changes
-        if progress.last is not None:
-            kept = snapshot.of_copied_rows(changes, self._tables[name], progress.last)
-            if kept is not None:
-                return kept
-            self._begin_again(name, "had a row's key changed while it was being copied")
-        return [change for change in changes if table_of(change) != name]
+        if self._is_followed(name) and (last := self._progress[name].last) is not None:
+            if (kept := snapshot.of_copied_rows(changes, self._tables[name], last)) is None:
+                self._begin_again(name, "had a row's key changed while it was being copied")
+            changes = changes if kept is None else kept
+        return [change for change in changes if self._is_followed(table_of(change))]
 
     # The rows that exist
 
