@@ -229,7 +229,7 @@ TableProgress                     connectors.postgres.capture.follower:TableProg
 WalPlace                          connectors.postgres.capture.wal:WalPlace
 Relation                          connectors.postgres.capture.decoding:Relation
 EncodedBatch                      connectors.source:EncodedBatch
-TablePosition                     connectors.lake.source:TablePosition
+TablePosition                     connectors.lake.following:TablePosition
 Held                              connectors.holding:Held
 StagedBatches                     connectors.staging.appender:StagedBatches
 Change                            connectors.changes:Change

@@ -285,6 +285,9 @@ def test_added_columns_come_along_and_a_default_is_reported(postgres, reader):
     (note,) = capture.notes
     postgres.run(note.partition("run: ")[2])
     assert [change.after["b"] for change in capture.catch_up()] == [7, 7]
+    postgres.run(f"ALTER TABLE {table} DROP a, ADD a int; INSERT INTO {table} VALUES (3)")
+    capture.catch_up()
+    assert "'a' of" in capture.notes[1] and len(capture.notes) == 2
 
 
 def test_tables_are_added_left_out_and_made_anew(postgres, reader, monkeypatch):
@@ -444,6 +447,30 @@ def test_a_sink_whose_key_is_not_the_tables_is_refused(postgres, reader, tmp_pat
     postgres.run(f"UPDATE {table} SET day = 'other'")
     with pytest.raises(ab.BadRecordError, match="REPLICA IDENTITY FULL"):
         ab.stream(capture.catch_up()).write(Delta(tmp_path).sink(key="day"))
+
+
+@pytest.mark.parametrize("rule", ["", "UNIQUE DEFERRABLE", "UNIQUE"])
+def test_keys_may_shift_only_if_no_two_rows_ever_share_one(postgres, reader, tmp_path, rule):
+    table, delta = postgres.table(f"id int PRIMARY KEY, place int {rule}"), Delta(tmp_path)
+    postgres.run(
+        f"ALTER TABLE {table} REPLICA IDENTITY FULL; INSERT INTO {table} VALUES (1, 1), (2, 2)"
+    )
+    changes = (capture := reader(table)).catch_up()
+    postgres.run(f"UPDATE {table} SET place = place + {-1 if rule == 'UNIQUE' else 1}")
+    stream = ab.stream(changes + capture.catch_up())
+    if rule == "UNIQUE":
+        stream.write(delta.sink(key="place"))
+        assert by_id(delta.rows()) == [{"id": 1, "place": 0}, {"id": 2, "place": 1}]
+    else:
+        with pytest.raises(ab.BadRecordError, match="may share for a moment"):
+            stream.write(delta.sink(key="place"))
+
+
+def test_a_uuid_finds_its_row_in_a_text_column(postgres):
+    table, id = postgres.table("id text PRIMARY KEY, n int"), uuid.UUID(int=1)
+    changes = [ab.Change("update", "t", (id,), None, {"id": id, "n": n}) for n in (1, 2)]
+    ab.stream(changes).write(sinks.postgres(postgres.url, table, key="id"))
+    assert postgres.run(f"SELECT * FROM {table}") == [(str(id), 2)]
 
 
 @pytest.mark.slow

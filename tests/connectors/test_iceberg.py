@@ -1,6 +1,7 @@
 """What only Iceberg has: columns by id, hidden partitions, catalogs and delete files."""
 
 import datetime
+import uuid
 
 import pyarrow as pa
 import pytest
@@ -46,6 +47,11 @@ def test_a_tables_own_partitions_are_followed(table):
         )
     ab.stream(given, partitions=5).write(table.sink())
     assert by_id(table.rows()) == given and len(table.files()) == 4
+
+
+def test_a_uuid_cannot_name_a_partition(table):
+    with pytest.raises(ab.BadRecordError, match="Convert it to text"):
+        ab.stream([{"id": 1, "p": uuid.UUID(int=1)}]).write(table.sink(partition_by="p"))
 
 
 def test_a_catalog_object_a_name_and_relative_paths(table, monkeypatch):

@@ -120,6 +120,11 @@ def test_functions_partition_records_that_have_no_fields():
     }
 
 
+def test_a_computed_partition_may_not_contradict_a_field():
+    with pytest.raises(ab.BadRecordError, match="field 'day' of its own"):
+        ab.stream(records(1)).write(sinks.jsonl("out", partition_by={"day": lambda r: r["n"]}))
+
+
 def test_csv_files_share_one_header_and_tuples_have_names():
     given = [{"k": 1, "a": 1}, {"k": 2, "b": 2}]
     ab.stream(given, partitions=2).write(sinks.csv("out", partition_by="k"))

@@ -273,6 +273,30 @@ def test_a_follower_gets_each_row_once_under_faults(table, seed):
     assert [row["id"] for row in older] == list(range(150)) and newest["more"] == 1
 
 
+def test_a_live_jobs_first_read_keeps_the_order_of_commits_and_of_rolled_files(table, cluster):
+    for n in range(6):
+        table.append(rows(n))
+    ab.stream(rows(*range(6, 3000))).write(table.sink(roll_size="4KB"))
+    on(cluster, table.read()).start(found := Collected()).wait()
+    assert found.records == rows(*range(3000)) == table.read().to_list()
+    assert len(table.files()) > 8
+
+
+def test_no_row_is_late_because_another_partition_was_read_first(table, cluster):
+    def commit(start):
+        ab.stream(rows(*range(start, start + 300))).write(table.sink(partition_by="day"))
+        cluster.advance(3)
+
+    commit(0)
+    stream = on(cluster, table.read(follow=True)).with_time(lambda row: row["id"])
+    counts = stream.window(ab.tumbling(seconds=100)).collect_to_stream(c.count())
+    job = counts.start(found := Collected())
+    cluster.advance(3)
+    commit(300)
+    assert [count for _, count in found.records] == [100] * 5
+    assert not any(node.late for node in job.status().nodes.values())
+
+
 def test_a_follower_refuses_a_delete_or_counts_it_as_a_gap(table, cluster):
     table.append(rows(1, 2))
     job = on(cluster, table.read(follow=True)).start(found := Collected())

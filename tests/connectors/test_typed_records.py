@@ -176,6 +176,41 @@ def test_classes_of_every_kind_nest(format, options):
     assert getattr(ab, f"read_{format}")("out", into=Nested).to_list() == [NESTED]
 
 
+class Level(enum.IntEnum):
+    LOW = 1
+
+
+class Counted(pydantic.BaseModel):
+    counts: dict[str, int]
+
+
+class Cat(msgspec.Struct, tag=True):
+    lives: int
+
+
+class Dog(msgspec.Struct, tag=True):
+    lives: int
+
+
+class Home(msgspec.Struct, array_like=True):
+    level: Level
+    name: str | None
+    pet: Cat | Dog
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_tags_arrays_and_folders_come_back(format):
+    given = [Home(Level.LOW, "", Dog(1))]
+    ab.stream(given).write(getattr(sinks, format)("out", partition_by=["level", "name"]))
+    assert getattr(ab, f"read_{format}")("out", into=Home).to_list() == given
+
+
+def test_pydantic_takes_a_map():
+    given = [Counted(counts={"a": 1}), Counted(counts={"b": 2})]
+    ab.stream(given).write(sinks.delta("out"))
+    assert ab.read_delta("out", into=Counted).to_list() == given
+
+
 def test_a_nested_fault_names_the_way_to_it():
     put({"id": str(NESTED.id), "colour": "red", "corner": {"x": "a"}})
     with pytest.raises(ab.ReadError, match=r"in the field 'corner': .* at `\$.x`"):

@@ -35,6 +35,8 @@ class TableName(str):
     columns: dict[str, str]
     """Each one's type in PostgreSQL's words: "int4", "numeric(12,2)" or "text[]"."""
     key: tuple[str, ...]
+    unique: tuple[tuple[str, ...], ...]
+    """The sets of columns that no two rows share, even in the middle of a statement."""
 
 
 class ExactText(str):
@@ -74,6 +76,12 @@ def step_for(change: Change[Any], key: Sequence[str], columns: Sequence[str] | N
             raise _old_key_unknown(change, key)
         return Step("update", after)
     has_moved = any(before[name] != after.get(name) for name in key)
+    if has_moved and _may_be_shared(change.table, key):
+        raise BadRecordError(
+            f"{change!r:.200} changes {list(key)}, which two rows of {change.table} may share for "
+            "a moment, as in SET n = n + 1. The copy would lose one of them.\nUse a key that has a "
+            "unique index in the source table, and is not DEFERRABLE."
+        )
     return Step("update", after, tuple(before[name] for name in key) if has_moved else None)
 
 
@@ -82,6 +90,12 @@ def _may_have_changed(table: str, key: Sequence[str]) -> bool:
     return isinstance(table, TableName) and any(
         name in table.columns and name not in table.key for name in key
     )
+
+
+def _may_be_shared(table: str, key: Sequence[str]) -> bool:
+    if not isinstance(table, TableName) or not table.columns.keys() >= set(key):
+        return False
+    return not any(set(columns) <= set(key) for columns in table.unique)
 
 
 def _old_key_unknown(change: Change[Any], key: Sequence[str]) -> BadRecordError:

@@ -32,7 +32,8 @@ def attributes_of(cls: type) -> dict[str, str] | None:
     return None
 
 
-def is_pydantic(cls: object) -> bool:
+@functools.lru_cache(256)
+def is_pydantic(cls: type) -> bool:
     return hasattr(cls, "__pydantic_validator__") and hasattr(cls, "__pydantic_fields_set__")
 
 
@@ -48,6 +49,8 @@ def fields_of(record: Any) -> dict[str, Any] | None:
     fields = {name: getattr(record, attribute) for name, attribute in attributes.items()}
     if is_pydantic(cls) and record.model_extra:
         fields |= record.model_extra
+    if tag := _tag_of(cls):
+        fields = tag | fields
     return fields
 
 
@@ -65,7 +68,15 @@ def annotations_of(cls: type) -> dict[str, Any]:
         except (NameError, TypeError):  # such as a name that only a type checker imports
             hints = {}
     attributes = attributes_of(cls) or {}
-    return {name: hints.get(attribute, Any) for name, attribute in attributes.items()}
+    tag = {name: type(value) for name, value in _tag_of(cls).items()}
+    return tag | {name: hints.get(attribute, Any) for name, attribute in attributes.items()}
+
+
+@functools.lru_cache(256)
+def _tag_of(cls: type) -> dict[str, Any]:
+    """A tagged Struct has one more field, by which msgspec tells the members of a union apart."""
+    config = getattr(cls, "__struct_config__", None)
+    return {} if config is None or config.tag is None else {config.tag_field: config.tag}
 
 
 class Declared(NamedTuple):

@@ -1,9 +1,11 @@
 """Make an instance of the user's class from each record. msgspec and pydantic do the checking."""
 
 import datetime
+import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
 from decimal import Decimal
+from itertools import takewhile
 from typing import Any
 
 from anabranch.base.errors import ReadError
@@ -45,7 +47,7 @@ class Into:
         """Convert the text of `name=value` folders. What does not fit is left to be reported."""
         converted = dict(fields)
         for name, text in fields.items():
-            if text is not None and name in self._text_readers:
+            if text and name in self._text_readers:
                 try:
                     converted[name] = self._text_readers[name](text)
                 except ValueError:
@@ -126,6 +128,8 @@ def _read_text(
         return None if declared.is_optional and not text else text
     if not (text := text.strip()):
         return None
+    if declared.is_a(enum.Enum):
+        return next((member.value for member in declared.cls if str(member.value) == text), text)
     try:
         return parse(text) if parse else text
     except (ValueError, ArithmeticError):
@@ -143,8 +147,7 @@ def _reason(error: Exception) -> str:
 
 def _converter(cls: Any, *, is_strict: bool, outer: tuple[type, ...] = ()) -> Convert:
     if hasattr(cls, "__pydantic_validator__"):
-        validate: Convert = cls.__pydantic_validator__.validate_python
-        return validate
+        return functools.partial(_validated, cls.__pydantic_validator__.validate_python)
     inside = (*outer, cls)
     annotations = annotations_of(cls)
     found = {name: _preparer(kind, is_strict, inside) for name, kind in annotations.items()}
@@ -152,11 +155,31 @@ def _converter(cls: Any, *, is_strict: bool, outer: tuple[type, ...] = ()) -> Co
     convert: Any = functools.partial(
         msgspec.convert, strict=is_strict, str_keys=True, dec_hook=_keep_instance
     )
-    if issubclass(cls, tuple):
+    if getattr(getattr(cls, "__struct_config__", None), "array_like", False):
+        convert = functools.partial(_array_like, cls, convert)
+    elif issubclass(cls, tuple):
         convert = _named_tuple_converter(cls, annotations, convert)
     else:
         convert = functools.partial(convert, type=cls)
     return (lambda record: convert(_prepared(preparers, record))) if preparers else convert
+
+
+def _validated(validate: Convert, record: Any) -> Any:
+    """A map from Arrow is a list of pairs, which pydantic does not take for a dict."""
+    try:
+        return validate(record)
+    except ValueError:
+        if (plain := _with_dicts(record)) == record:
+            raise
+    return validate(plain)
+
+
+def _with_dicts(value: Any) -> Any:
+    from anabranch.connectors.arrow.records import MapItems
+
+    if isinstance(value, dict | MapItems):
+        return {key: _with_dicts(item) for key, item in dict(value).items()}
+    return list(map(_with_dicts, value)) if isinstance(value, list) else value
 
 
 def _named_tuple_converter(cls: Any, annotations: dict[str, Any], convert: Any) -> Convert:
@@ -174,6 +197,15 @@ def _named_tuple_converter(cls: Any, annotations: dict[str, Any], convert: Any) 
         return cls(*msgspec.structs.astuple(convert(record, struct)))
 
     return named_tuple
+
+
+def _array_like(cls: Any, convert: Any, record: Any) -> Any:
+    """msgspec makes such a Struct only of a list, and sinks write its fields by name."""
+    if isinstance(record, Mapping):
+        tag = [cls.__struct_config__.tag] * (cls.__struct_config__.tag is not None)
+        present = takewhile(record.__contains__, cls.__struct_encode_fields__)
+        record = [*tag, *(record[name] for name in present)]
+    return convert(record, cls)
 
 
 def _keep_instance(cls: type, value: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from anabranch.base.dataframes import is_missing
 from anabranch.base.errors import BadRecordError, UsageError
 from anabranch.connectors.blaming import calling_user_code
+from anabranch.connectors.classes import fields_of
 from anabranch.connectors.files.folder_fields import NULL_FOLDER
 from anabranch.connectors.rows import named_row
 from anabranch.connectors.sink import Divert
@@ -78,7 +79,15 @@ class Partitioning:
 
     def _computed(self, record: Any) -> list[Any]:
         with calling_user_code(self._on_error):
-            return [function(record) for function in self._functions]
+            values = [function(record) for function in self._functions]
+        own = record if isinstance(record, Mapping) else fields_of(record) or {}
+        for name, value in zip(self.names, values, strict=True):
+            if name in own and own[name] != value:
+                raise BadRecordError(
+                    f"The record {record!r:.200} has a field {name!r} of its own, which readers "
+                    "would confuse with the partition.\nGive the partition another name."
+                )
+        return values
 
 
 def check_partition_by(by: Any) -> list[str]:

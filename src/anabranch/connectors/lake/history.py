@@ -27,6 +27,8 @@ class DataFile(ABC):
     """One file of a version of the table. It is pickled to the worker that reads it."""
 
     name: str
+    partition_name: str
+    """Empty if the table has no partitions."""
     size: int
     schema: Any
     """The table's, in Arrow."""
@@ -61,7 +63,8 @@ class History(ABC):
     schema: Any
 
     @abstractmethod
-    def files_at(self, version: Version) -> list[DataFile]: ...
+    def files_at(self, version: Version) -> list[DataFile]:
+        """Give the oldest first. A stored position counts on the same order each time."""
 
     @abstractmethod
     def version_after(self, version: Version) -> Version:

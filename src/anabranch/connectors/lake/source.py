@@ -1,13 +1,11 @@
-"""Read one version of a table, and in a live job go on with the rows of each later commit."""
+"""A table as a source: the files of one version, oldest first, as rows or as columns."""
 
 import contextlib
-import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError
@@ -19,18 +17,15 @@ from anabranch.connectors.arrow.columns import fields_of
 from anabranch.connectors.arrow.library import pa
 from anabranch.connectors.arrow.records import batches_of_rows, read_rows
 from anabranch.connectors.column_reader import ColumnReader, Wanted
-from anabranch.connectors.following import Follower, PollResult, Positions, Share, TrackRecords
-from anabranch.connectors.lake.history import DataFile, History, Request, Version
+from anabranch.connectors.following import Follower, Positions, Share
+from anabranch.connectors.lake.following import TableFollower
+from anabranch.connectors.lake.history import DataFile, History, Request
 from anabranch.connectors.lake.storage import naming_errors
 from anabranch.connectors.rows import check_columns
 from anabranch.connectors.source import BATCH, PARTITIONS, BatchSource, Place, SourceBatch
 
 Batches = Iterator[SourceBatch | ReadError]
 _SMALLEST_SHARE, _LARGEST_SHARE = 4 * MB, 32 * MB
-_TRACK = "table"
-_LOOK_EVERY = 0.5
-_MOST_COMMITS = 100
-"""One poll passes over this many commits that add no rows."""
 
 
 class FileShare(NamedTuple):
@@ -97,9 +92,15 @@ class TableSource(BatchSource[dict[str, Any]]):
         return partition.file.size // partition.shares
 
     def batches(self, partition: FileShare) -> Batches:
-        for _, first, batch in self.arrow_batches(partition):
-            for start in range(0, len(batch), BATCH):
-                yield from self.as_rows(partition.file, first + start, batch.slice(start, BATCH))
+        return self._rows_of(partition, 0)
+
+    def rows_from(self, file: DataFile, row: int) -> Batches:
+        return self._rows_of(FileShare(file, 0, 1), row)
+
+    def _rows_of(self, share: FileShare, skipped: int) -> Batches:
+        for _, first, batch in self.arrow_batches(share):
+            for start in range(max(0, skipped - first), len(batch), BATCH):
+                yield from self.as_rows(share.file, first + start, batch.slice(start, BATCH))
 
     def arrow_batches(
         self, share: FileShare, wanted: Wanted | None = None
@@ -133,7 +134,7 @@ class TableSource(BatchSource[dict[str, Any]]):
 
     def follower(self, share: Share, positions: Positions) -> Follower:
         with self.naming_errors():
-            return _TableFollower(self, positions.get(_TRACK))
+            return TableFollower(self, positions)
 
 
 def _place(file: str, first: int, index: int) -> Place:
@@ -160,104 +161,3 @@ class _TableColumns(ColumnReader):
             else:
                 rows = range(first - start, first - start + len(batch))
                 yield wanted.batch(fields, rows, partial(_place, file.name, first))
-
-
-class TablePosition(NamedTuple):
-    identity: str
-    version: Version
-    is_first: bool
-    """Whether it reads all the files of that version, and not only those that it added."""
-    file: int | None
-    """Counts them in the order of their names. None once they have all been read."""
-    row: int = 0
-
-
-class _TableFollower(Follower):
-    def __init__(self, source: TableSource, position: TablePosition | None) -> None:
-        self._source, self._history = source, source.checked_history()
-        identity, version = self._history.identity, self._history.version
-        self._stored = position
-        self._at = position or TablePosition(
-            identity, version, True, None if version is None else 0
-        )
-        if self._at.identity != identity:
-            raise ReadError(
-                f"{source} is not the table that this job has been reading: it was made anew, or "
-                "the name has changed.\nTo read it from its start, give the source a new name."
-            )
-        self._batches: Iterator[tuple[TablePosition, SourceBatch | ReadError]] | None = None
-        self._look_at, self._most_rows = 0.0, BATCH
-        self._gaps: list[str] = []
-
-    def poll(self, count: int, seconds: float) -> PollResult:
-        batches: list[SourceBatch | ReadError] = []
-        with self._source.naming_errors():
-            is_behind = self._at.file is not None or self._next_commit(seconds)
-            if self._at.file is not None:
-                batches = self._read(count)
-        ended = not is_behind and not self._source.endless
-        pieces = [TrackRecords(_TRACK, self._at, batches)] * (self._at != self._stored)
-        self._stored, gaps, self._gaps = self._at, self._gaps, []
-        return PollResult(pieces, [_TRACK] * is_behind, ended, gaps=gaps)
-
-    def _read(self, count: int) -> list[SourceBatch | ReadError]:
-        self._batches = self._batches or self._each_batch(self._at)
-        self._most_rows, batches = min(count, BATCH), []
-        while count > 0:
-            if (following := next(self._batches, None)) is None:
-                self._at, self._batches = self._at._replace(file=None, row=0), None
-                break
-            self._at, batch = following
-            batches.append(batch)
-            count -= 1 if isinstance(batch, ReadError) else len(batch.records)
-        return batches
-
-    def _each_batch(
-        self, at: TablePosition
-    ) -> Iterator[tuple[TablePosition, SourceBatch | ReadError]]:
-        """Give each batch with the position after it."""
-        assert at.version is not None and at.file is not None
-        history, source = self._history, self._source
-        files = history.files_at(at.version) if at.is_first else history.commit(at.version).added
-        for index, file in list(enumerate(sorted(files, key=attrgetter("name"))))[at.file :]:
-            row = at.row if index == at.file else 0
-            for _, first, table in source.arrow_batches(FileShare(file, 0, 1)):
-                while row < first + len(table):
-                    some = table.slice(row - first, self._most_rows)
-                    for batch in source.as_rows(file, row, some):
-                        row += 1 if isinstance(batch, ReadError) else len(batch.records)
-                        yield at._replace(file=index, row=row), batch
-
-    def _next_commit(self, seconds: float) -> bool:
-        """Move to the next commit that adds rows. Say whether there may be more to read."""
-        if self._source.is_pinned and not self._source.endless:
-            return False
-        if seconds and (wait := self._look_at - time.monotonic()) > 0:
-            time.sleep(min(wait, seconds))
-            if wait > seconds:
-                return False
-        for _ in range(_MOST_COMMITS):
-            if (version := self._history.version_after(self._at.version)) is None:
-                self._look_at = time.monotonic() + _LOOK_EVERY * bool(self._source.endless)
-                return False
-            if self._at.version is None:
-                self._at = TablePosition(self._at.identity, version, True, 0)
-                break
-            commit = self._history.commit(version)
-            if commit.removes_rows:
-                self._pass_over(commit.name)
-            has_rows = commit.added and not commit.removes_rows
-            self._at = TablePosition(self._at.identity, version, False, 0 if has_rows else None)
-            if has_rows:
-                break
-        return True
-
-    def _pass_over(self, commit: str) -> None:
-        what = f"In {self._source}, {commit} has changed or deleted rows"
-        if not self._source.skip_changes:
-            raise ReadError(
-                f"{what}, and a stream of rows cannot say that.\nPass skip_changes=True to leave "
-                "out such commits, along with any rows that they add. Or give the source a new "
-                "name, to read the table again as it is now."
-            )
-        self._gaps.append(f"{what}. That whole commit is left out.")

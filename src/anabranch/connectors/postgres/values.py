@@ -108,6 +108,8 @@ def _converted(value: Any, column: Column) -> Any:
         return _adaptable(tuple(sendable(value, Column())))
     if change := _change(value, column):
         raise ValueError(change)
+    if isinstance(value, uuid.UUID) and column.type in _TEXTS:
+        return str(value)  # the server would assign it, but not compare it
     if isinstance(value, float) and column.type == "numeric":
         return float.__repr__(value)  # the server's cast keeps only 15 digits
     if isinstance(value, datetime.datetime) and column.type == "date":

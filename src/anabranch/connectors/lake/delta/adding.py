@@ -62,6 +62,7 @@ def write_files(
             f"{quote(name, safe='')}={text}"
             for name, text in zip(names, label.split("/"), strict=False)
         ]
+        now = 0
         for first in groups:
             values = {name: partition_value(first[name][0].as_py()) for name in names}
             path = "/".join([*below, f"part-{uuid.uuid4()}.snappy.parquet"])
@@ -73,7 +74,8 @@ def write_files(
                 length = opened.tell()
             for depth in range(len(below) + 2):
                 (folder / "/".join(path.split("/")[:depth])).sync()
-            stats, now = _statistics(metadata, schema), int(time.time() * 1000)
+            # Readers order files by this time, so a partition's next file gets a later one.
+            stats, now = _statistics(metadata, schema), max(int(time.time() * 1000), now + 1)
             actions.append(transaction.AddAction(path, length, values, now, True, stats))
     return actions
 

@@ -35,6 +35,7 @@ class DeltaFile(DataFile):
 
     def __post_init__(self) -> None:
         self.name = str(self.location)
+        self.partition_name = "/".join(f"{n}={v}" for n, v in sorted(self.partition.items()))
 
     def read(self, request: Request) -> Iterator[tuple[int, int, Any]]:
         metadata, wanted = _metadata_of(self.location, self.size), request.wanted

@@ -120,8 +120,8 @@ class _IcebergDestination(Destination):
         return kind if kind == pa.uuid() else usual_type(kind)
 
     def partition_text(self, value: Any) -> str:
-        if isinstance(value, list | dict):
-            raise ValueError(f"it is a {type(value).__name__}")
+        if isinstance(value, bytes | list | dict):  # a UUID comes as bytes
+            raise ValueError("it is a UUID, bytes or nested. Convert it to text")
         if len(quote_plus(str(value), safe="")) > _LONGEST_VALUE:
             raise ValueError("it is too long for a folder's name")
         return repr(value)

@@ -70,6 +70,9 @@ class _IcebergFile(DataFile):
     def __init__(self, reading: _Reading, task: Any) -> None:
         self._reading, self._task = reading, task
         self.name, self.size = task.file.file_path, task.file.file_size_in_bytes
+        self.partition_name = "/".join(
+            str(task.file.partition[n]) for n in range(len(task.file.partition))
+        )
         self.schema, self.facts = reading.arrow_schema, _bounds(task.file, reading)
         if task.file.file_format.name != "PARQUET":
             raise ReadError(
@@ -131,11 +134,14 @@ class _IcebergHistory(History):
         return snapshot
 
     def files_at(self, version: Version) -> list[DataFile]:
-        for entry in self._entries(self._snapshot(version[0]), deletes_only=True):
+        ages: dict[str, tuple[int, int]] = {}
+        for index, entry in enumerate(self._entries(self._snapshot(version[0]))):
             if entry.status.name != "DELETED":
                 self._refuse_equality_deletes(entry.data_file)
+                ages[entry.data_file.file_path] = entry.sequence_number or 0, index
         tasks = self._table.scan(snapshot_id=version[0]).plan_files()
-        return [_IcebergFile(self._reading, task) for task in reversed(list(tasks))]  # oldest first
+        files: list[DataFile] = [_IcebergFile(self._reading, task) for task in tasks]
+        return sorted(files, key=lambda file: ages[file.name])
 
     def version_after(self, version: Version) -> Version:
         if version is None or version[0] not in self._later:
@@ -170,12 +176,9 @@ class _IcebergHistory(History):
                 removes_rows = True
         return Commit(name, added, removes_rows)
 
-    def _entries(
-        self, snapshot: Any, *, deletes_only: bool = False, own_only: bool = False
-    ) -> Iterator[Any]:
-        for manifest in snapshot.manifests(self._table.io):
-            if deletes_only and manifest.content == manifests.ManifestContent.DATA:
-                continue
+    def _entries(self, snapshot: Any, *, own_only: bool = False) -> Iterator[Any]:
+        """A snapshot lists its newest manifest first, and this gives it last."""
+        for manifest in reversed(snapshot.manifests(self._table.io)):
             if not own_only or manifest.added_snapshot_id == snapshot.snapshot_id:
                 yield from manifest.fetch_manifest_entry(self._table.io, discard_deleted=False)
 

@@ -18,6 +18,14 @@ _KEY = """
     WHERE indrelid = %s AND attrelid = indrelid AND attnum = number AND place <= indnkeyatts
         AND indimmediate AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END
     ORDER BY place"""
+_UNIQUE = """
+    SELECT array(SELECT attname::text FROM pg_attribute
+        WHERE attrelid = indrelid AND attnum = ANY((indkey::int2[])[0:indnkeyatts - 1]))
+    FROM pg_index WHERE indrelid = %s AND indisunique AND indimmediate AND indisvalid
+        AND indpred IS NULL AND indexprs IS NULL ORDER BY indexrelid"""
+_NUMBERS = """
+    SELECT attname, attnum FROM pg_attribute
+    WHERE attrelid = %s AND attnum > 0 AND NOT attisdropped"""
 _COLUMNS = """
     SELECT attname, atttypid, atttypmod FROM pg_attribute
     WHERE attrelid = %s AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum"""
@@ -52,6 +60,7 @@ class Table(NamedTuple):
     identity: str
     """The first letter of its replica identity."""
     key: list[KeyColumn]
+    unique: tuple[tuple[str, ...], ...]
 
     @property
     def key_names(self) -> tuple[str, ...]:
@@ -85,7 +94,8 @@ def _find_table(connection: Any, name: str, parts: Sequence[str]) -> Table:
         )
     key = [KeyColumn(*row) for row in connection.execute(_KEY, [oid])]
     sql = f"{'' if kind == 'p' else 'ONLY '}{quoted(*parts)}"
-    return Table(name, oid, sql, kind == "p", identity, key)
+    unique = tuple(tuple(names) for (names,) in connection.execute(_UNIQUE, [oid]))
+    return Table(name, oid, sql, kind == "p", identity, key, unique)
 
 
 def check_identity(connection: Any, table: Table) -> None:
@@ -118,14 +128,24 @@ def typed(connection: Any, columns: list[tuple[str, int, int]]) -> tuple[tuple[s
     return tuple(named)
 
 
+def column_numbers(connection: Any, table: Table) -> dict[str, int]:
+    """A column that is dropped and added again gets a new number."""
+    return dict(connection.execute(_NUMBERS, [table.oid]).fetchall())
+
+
 def unseen_changes(
-    connection: Any, table: Table, old: Mapping[str, str], new: Mapping[str, str]
+    connection: Any,
+    table: Table,
+    old: Mapping[str, str],
+    new: Mapping[str, str],
+    replaced: list[str],
 ) -> list[str]:
     """ALTER TABLE can give every row a new value, and PostgreSQL sends no change for that."""
     added = [name for name in new if name not in old]
     filled = connection.execute(_FILLED, [table.oid, added]).fetchall() if added else []
     causes = {name: "was added with a default" for (name,) in filled}
     causes |= {name: "has a new type" for name in new if old.get(name, new[name]) != new[name]}
+    causes |= dict.fromkeys(replaced, "has replaced another of its name")
     texts = []
     for name, cause in causes.items():
         update = f"UPDATE {table.sql} SET {quoted(name)} = {quoted(name)}".replace("%%", "%")

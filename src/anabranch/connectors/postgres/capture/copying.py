@@ -72,7 +72,7 @@ class Snapshot:
             .ClientCursor(self.connection)
             .mogrify(f"COPY ({query}) TO STDOUT", after or ())
         )
-        relation = Relation(table.name, columns, table.key_names, is_copied=True)
+        relation = Relation(table.name, columns, table.key_names, table.unique, is_copied=True)
         return relation, CopyOut(self.connection, command)
 
     def of_copied_rows(

@@ -31,6 +31,7 @@ class Relation(NamedTuple):
     columns: tuple[tuple[str, str], ...]
     """Names and types."""
     key: tuple[str, ...]
+    unique: tuple[tuple[str, ...], ...]
     is_copied: bool = False
     """Whether its rows are lines of COPY, and not messages."""
 
@@ -66,7 +67,7 @@ class Decoder:
     def __init__(self, relation: Relation, as_text: bool = False) -> None:
         self.table = TableName(relation.name)
         self.table.columns, self.table.key = dict(relation.columns), relation.key
-        self._key = relation.key
+        self.table.unique, self._key = relation.unique, relation.key
         self._loaders: list[tuple[str, Loader]] = [
             (name, bytes.decode if as_text else loader_for(kind)) for name, kind in relation.columns
         ]

@@ -39,6 +39,8 @@ _IDLE_SECONDS, _IDLE_BYTES = 10.0, 16 * MB
 class TableProgress(NamedTuple):
     oid: int
     columns: tuple[tuple[str, str], ...]
+    numbers: tuple[tuple[str, int], ...]
+    """Of every column that it has had."""
     key: tuple[str, ...]
     is_copied: bool = False
     last: TextKey | None = None
@@ -166,10 +168,14 @@ class ChangeFollower(Follower):
 
     def _note_columns(self, table: Table, columns: tuple[tuple[str, str], ...]) -> None:
         progress = self._progress[table.name]
-        if columns != progress.columns:
-            old, new = dict(progress.columns), dict(columns)
-            self._gaps += catalog.unseen_changes(self._control, table, old, new)
-            self._progress[table.name] = progress._replace(columns=columns)
+        numbers = catalog.column_numbers(self._control, table)
+        replaced = [
+            name for name, number in progress.numbers if numbers.get(name, number) != number
+        ]
+        old, new = dict(progress.columns), dict(columns)
+        self._gaps += catalog.unseen_changes(self._control, table, old, new, replaced)
+        numbers = dict(progress.numbers) | numbers
+        self._progress[table.name] = progress._replace(columns=columns, numbers=(*numbers.items(),))
 
     def _next_records(self, count: int, seconds: float) -> list[Encoded]:
         if self._given is not None and self._given.tables != self._progress:
@@ -223,7 +229,8 @@ class ChangeFollower(Follower):
         key = table.key_names
         if message.key is not None and set(message.key) != set(key):
             key = message.key
-        return Relation(table.name, columns, key if set(key) <= dict(columns).keys() else ())
+        key = key if set(key) <= dict(columns).keys() else ()
+        return Relation(table.name, columns, key, table.unique)
 
     def _of_copied_rows(self, changes: list[Encoded], snapshot: Snapshot) -> list[Encoded]:
         """Of the table that is partly copied, the new snapshot will give the other rows."""
@@ -260,5 +267,6 @@ class ChangeFollower(Follower):
         if self._is_followed(name):
             self._note_columns(table, relation.columns)
             return []
-        self._progress[name] = TableProgress(table.oid, relation.columns, relation.key)
+        numbers = tuple(catalog.column_numbers(self._control, table).items())
+        self._progress[name] = TableProgress(table.oid, relation.columns, numbers, relation.key)
         return [(None, decoder_for(relation).make("truncate", None, None))] if progress else []
