@@ -7,7 +7,7 @@ last, exists at a time, and it has the position.
 import contextlib
 import time
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from anabranch.base.errors import ReadError
 from anabranch.connectors.following import Follower, PollResult, Positions, TrackRecords
@@ -48,10 +48,8 @@ class TableFollower(Follower):
     def __init__(self, source: FollowedTable, positions: Positions) -> None:
         self._source, self._history = source, source.checked_history()
         identity, version = self._history.identity, self._history.version
-        stored: Iterator[tuple[Hashable, Any]] = (
-            (track, at) for track, at in positions.items() if track != _UNREAD
-        )
-        self._track, self._given = next(stored, (_WHOLE, None))
+        self._track = next((track for track in positions if track != _UNREAD), _WHOLE)
+        self._given: TablePosition | None = positions.get(self._track)
         first = TablePosition(identity, version, True, None if version is None else 0)
         self._at: TablePosition = self._given or first
         if self._at.identity != identity:
