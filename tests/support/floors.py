@@ -2,7 +2,7 @@
 
     python tests/support/floors.py              # the core and every extra
     python tests/support/floors.py --light      # the core, and the extras that need no server
-    python tests/support/floors.py kafka s3     # the core and these extras
+    python tests/support/floors.py kafka s3     # those, and these extras
 
 Each run makes a new environment. In it, indirect dependencies are at their newest, as they are for
 a user who has pinned one old library.
@@ -185,7 +185,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.extras) - set(extras()):
         parser.error(f"there is no extra {min(unknown)}")
-    chosen = ["testing", *(options.extras or (LIGHT if options.light else extras()))]
+    chosen = ["testing", *LIGHT, *(options.extras or ([] if options.light else extras()))]
     names = dependencies(chosen)
     with tempfile.TemporaryDirectory(prefix="floors-") as folder:
         python = install(folder, chosen)
