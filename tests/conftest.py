@@ -127,13 +127,20 @@ def kafka():
         yield server
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    """While it lasts, s3://data is a bucket."""
-    with s3_server(tmp_path_factory.mktemp("s3")) as environment, pytest.MonkeyPatch.context() as m:
-        for name, value in environment.items():
-            m.setenv(name, value)
+@pytest.fixture(scope="session")
+def one_s3_server(tmp_path_factory):
+    """s3fs keeps its connections, with their address, for as long as a process lives."""
+    with s3_server(tmp_path_factory.mktemp("s3")) as environment:
         yield environment
+
+
+@pytest.fixture(scope="module")
+def s3(one_s3_server):
+    """While it lasts, s3://data is a bucket."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in one_s3_server.items():
+            patch.setenv(name, value)
+        yield one_s3_server
 
 
 @pytest.fixture
