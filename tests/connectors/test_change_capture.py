@@ -39,9 +39,9 @@ def logical():
 def postgres(logical, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield logical
-    for name, process in logical.run("SELECT slot_name, active_pid FROM pg_replication_slots"):
-        logical.run("SELECT pg_terminate_backend(%s, 5000)", [process])
-        logical.run("SELECT pg_drop_replication_slot(%s)", [name])
+    logical.run("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots")
+    patiently(lambda: not logical.run("SELECT 1 FROM pg_replication_slots WHERE active"))
+    logical.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")
 
 
 class Reader:
