@@ -55,6 +55,7 @@ def only_stored_names(monkeypatch, request):
         return seal(data)
 
     monkeypatch.setattr("anabranch.vats.store.tables.seal", checking_seal)
+    monkeypatch.setattr("anabranch.vats.store.pages.seal", checking_seal)
     yield
     allowed = {"anabranch.base.stored:find"}
     if request.path.parent.name == "released":  # old pickles are passed on unopened

@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from anabranch.connectors.sink import Appender, Sink, Writer
     from anabranch.connectors.source import Source
     from anabranch.flows.callbacks import paces
+    from anabranch.flows.groups import KeyGroups
     from anabranch.flows.job import Job
     from anabranch.flows.operation import DROP, Operation
     from anabranch.flows.routing import deal, scatter
@@ -88,7 +89,7 @@ if TYPE_CHECKING:
     from anabranch.vats.authority.farfile import FarFile
     from anabranch.vats.authority.proxies import revocable
     from anabranch.vats.cluster import Cluster
-    from anabranch.vats.containers import Dict, List, Matrix, Set
+    from anabranch.vats.containers import Dict, LargeDict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
     from anabranch.vats.references import Promise, Ref
     from anabranch.vats.store.backups import backup
@@ -135,6 +136,8 @@ __all__ = [
     "Graph",
     "Job",
     "KafkaMessage",
+    "KeyGroups",
+    "LargeDict",
     "List",
     "Matrix",
     "MessageTooLargeError",
@@ -255,6 +258,7 @@ _LAZY = {
     "connectors.changes": "Change",
     "connectors.following": "PolledSource",
     "connectors.kafka.formats": "KafkaMessage",
+    "flows.groups": "KeyGroups",
     "flows.job": "Job",
     "shipping.per_worker": "per_worker",
     "streams.time.process_context": "ProcessContext",
@@ -269,7 +273,7 @@ _LAZY = {
     "vats.authority.farfile": "FarFile",
     "vats.authority.proxies": "revocable",
     "vats.cluster": "Cluster",
-    "vats.containers": "Dict List Matrix Set",
+    "vats.containers": "Dict LargeDict List Matrix Set",
     "vats.core.outcomes": "Undo",
     "vats.references": "Promise Ref",
     "vats.store.backups": "backup",

@@ -59,11 +59,13 @@ heap_object                       vats.core.heap:_object                        
 heap_method                       vats.core.heap:_method                                          vats.core.heap:_method
 heap_promise                      vats.core.heap:_promise                                         vats.core.heap:_promise
 load_each                         vats.core.outcomes:_each                                        vats.core.outcomes:_each
-empty_container                   vats.containers.tracking:_empty                                 vats.containers.tracking:_empty
+empty_container                   vats.containers.tracking:empty_container                        vats.containers.tracking:_empty
 Dict                              vats.containers.dicts:Dict                                      vats.containers.dicts:Dict
 List                              vats.containers.lists:List                                      vats.containers.lists:List
 Set                               vats.containers.sets:Set                                        vats.containers.sets:Set
 Matrix                            vats.containers.matrix:Matrix                                   vats.containers.matrix:Matrix
+LargeDict                         vats.containers.large.mapping:LargeDict
+Segment                           vats.containers.large.segments:Segment
 after                             vats.verbs:after                                                vats.verbs:after
 destroy                           vats.verbs:destroy                                              vats.verbs:destroy
 effect                            vats.verbs:effect                                               vats.verbs:effect
@@ -112,6 +114,16 @@ unless_gone                       vats.authority.makers:_unless_gone            
 
 # Workflows
 Worker                            flows.context:Worker                                            flows.strategy:Worker
+KeyGroups                         flows.groups:KeyGroups
+Route                             flows.runtime.supply:Route
+Target                            flows.runtime.rerouting:Target
+RoutingChange                     flows.runtime.rerouting:Change
+Move                              flows.runtime.moving:Move
+StatePage                         flows.runtime.views:Page
+joined_pages                      flows.runtime.views:joined_pages
+FarTimers                         flows.runtime.far_timers:FarTimers
+HeldCalls                         flows.runtime.held_calls:HeldCalls
+HeldCalls.release                 flows.runtime.held_calls:HeldCalls._release
 Batch                             flows.context:Batch                                             flows.strategy:Batch
 Strategy                          flows.strategy:Strategy                                         flows.strategy:Strategy
 Local                             flows.strategy:Local                                            flows.strategy:Local
@@ -135,6 +147,15 @@ JobController.ask                 flows.runtime.controller:JobController._ask   
 JobController.close               flows.runtime.controller:JobController._close                   _close
 JobController.closed              flows.runtime.controller:JobController._closed                  _closed
 JobController.tick                flows.runtime.controller:JobController._tick                    _tick
+JobController.close_workers       flows.runtime.controller:JobController._close_workers
+JobController.destroy_retired     flows.runtime.controller:JobController._destroy_retired
+JobController.catch_up            flows.runtime.rerouting:Rerouting._catch_up
+JobController.ask_for_round       flows.runtime.rerouting:Rerouting._ask_for_round
+JobController.moved_some          flows.runtime.rerouting:Rerouting._moved_some
+JobController.switched            flows.runtime.rerouting:Rerouting._switched
+JobController.let_leave           flows.runtime.rerouting:Rerouting._let_leave
+JobController.leave               flows.runtime.rerouting:Rerouting._leave
+JobController.end_change          flows.runtime.rerouting:Rerouting._end_change
 JobController.round_done          flows.runtime.controller:JobController._round_done              _rounded
 JobController.flush               flows.runtime.controller:JobController._flush                   _flush
 JobController.watermark_taken     flows.runtime.controller:JobController._watermark_taken         _marked
@@ -150,6 +171,10 @@ WorkerVat.resume                  flows.runtime.worker:WorkerVat.resume         
 WorkerVat.wake                    flows.runtime.worker:WorkerVat._wake                            _wake
 WorkerVat.finish_keys             flows.runtime.worker:WorkerVat._finish
 WorkerVat.rescale                 flows.runtime.worker:WorkerVat._rescale
+WorkerVat.advance_after           flows.runtime.worker:WorkerVat._advance_after
+WorkerVat.fire_last_timers        flows.runtime.worker:WorkerVat._fire_last_timers
+WorkerVat.pass_over_keys          flows.runtime.worker:WorkerVat._pass_over_keys
+WorkerVat.count_handover          flows.runtime.worker:WorkerVat._count_handover
 WorkerVat.final_counts            flows.runtime.worker:WorkerVat._final_counts
 Backlog                           flows.runtime.backlog:Backlog
 PutOff                            flows.runtime.backlog:PutOff
@@ -190,6 +215,7 @@ HotKeys                           flows.status.hotkeys:HotKeys                  
 
 # Strategies
 Keyed                             strategies.keyed:Keyed                                          strategies.keyed:Keyed
+Adaptive                          strategies.adaptive:Adaptive
 Splitting                         strategies.splitting:Splitting                                  strategies.splitting:Splitting
 Shuffle                           strategies.splitting:Shuffle                                    strategies.splitting:Shuffle
 Roles                             strategies.splitting:Roles                                      strategies.splitting:Roles
@@ -246,6 +272,7 @@ ServiceController.shrink          programs.runtime.controller:ServiceController.
 ServiceController.reopen          programs.runtime.controller:ServiceController._reopen           _reopen
 ServiceEntry                      programs.runtime.controller:ServiceEntry                        programs.runtime.steward:Door
 ProgramWorker                     programs.runtime.worker:ProgramWorker                           programs.runtime.keeper:Keeper
+ProgramWorker.move_keys           programs.runtime.worker:ProgramWorker._move_keys
 ProgramWorker.ended               programs.runtime.worker:ProgramWorker._ended                    _ended
 ProgramWorker.gathered            programs.runtime.worker:ProgramWorker._gathered                 _gathered
 ProgramWorker.work                programs.runtime.worker:ProgramWorker._work                     _work

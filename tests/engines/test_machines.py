@@ -57,7 +57,7 @@ def test_the_store_makes_a_commit_once_and_only_for_the_present_life(new_store):
         tables.claim(0, client, 0)
         with pytest.raises(Replaced):
             tables.commit(Commit(0, epoch, 2, changes=[(5, 0, 1, b"late")]))
-        assert (tables.changes(5, 0), tables.lanes(0)) == ([(0, 0, b"first")], [])
+        assert (list(tables.changes(5, 0)), tables.lanes(0)) == ([(0, 0, b"first")], [])
         assert tables.refusals() == 1
         tables.begin_run(Placement(1))
         with pytest.raises(ab.StoreInUseError, match="Another program"):

@@ -39,6 +39,9 @@ TestLocal = suite(lambda workers: s.Local(), "flat map")
 TestSingle = suite(lambda workers: s.Single(), "flat map")
 TestRepartitionedOutput = suite(s.RepartitionedOutput, "flat map")
 TestKeyed = suite(s.Keyed, *GROUPING, "join")
+TestAdaptive = suite(
+    lambda n: s.Adaptive(n, merge_every=0.01, check_every=0.001, min_records=1), *GROUPING, "join"
+)
 TestShuffle = suite(lambda n: s.Shuffle(n, merge_every=0.01), "flat map", *GROUPING)
 TestPartialKey = suite(lambda n: s.PartialKey(n, merge_every=0.01), *GROUPING)
 TestWChoices = suite(lambda n: s.WChoices(n, merge_every=0.02), *GROUPING)

@@ -15,6 +15,7 @@ _FLAT = frozenset({str, bytes, int, float, bool, type(None)})
 _SAMPLE = 32
 _DEPTH = 6
 _POINTER = 8
+Kinds = tuple[type, ...]
 
 
 def parse_size(name: str, size: int | str) -> int:
@@ -35,30 +36,37 @@ def format_size(size: int) -> str:
     return f"{size} bytes"
 
 
-def weigh(items: Collection[object], sample: int = _SAMPLE, depth: int = _DEPTH) -> int:
-    """Estimate the bytes that the items and all they hold take, from an even sample of them."""
+def weigh(
+    items: Collection[object], sample: int = _SAMPLE, depth: int = _DEPTH, skip: Kinds = ()
+) -> int:
+    """Estimate the bytes that the items and all they hold take, from an even sample of them.
+
+    Instances of `skip` are left out.
+    """
     count = len(items)
     if not count:
         return 0
     step = max(1, count // sample)
     picked = items[::step] if isinstance(items, list) else list(islice(items, 0, None, step))
     narrower = max(2, sample // 4)
-    total = sum(_weigh_one(item, narrower, depth) for item in picked)
+    total = sum(_weigh_one(item, narrower, depth, skip) for item in picked)
     return (total // len(picked) + _POINTER) * count
 
 
-def _weigh_one(item: object, sample: int, depth: int) -> int:
+def _weigh_one(item: object, sample: int, depth: int, skip: Kinds) -> int:
+    if isinstance(item, skip):
+        return 0
     size = sys.getsizeof(item, 64)
     if type(item) in _FLAT or not depth or isinstance(item, type):
         return size
     parts: Iterable[Collection[object]]
     if isinstance(item, dict):
-        parts = (item.keys(), item.values())
+        parts = (dict.keys(item), dict.values(item))
     elif isinstance(item, list | tuple | set | frozenset):
         parts = (item,)
-    elif isinstance(nbytes := getattr(item, "nbytes", None), int):
+    elif hasattr(type(item), "nbytes") and isinstance(nbytes := getattr(item, "nbytes", None), int):
         return max(size, nbytes)
     else:
         slots = (getattr(item, name, None) for name in getattr(type(item), "__slots__", ()))
         parts = (list(chain(getattr(item, "__dict__", {}).values(), slots)),)
-    return size + sum(weigh(part, sample, depth - 1) for part in parts)
+    return size + sum(weigh(part, sample, depth - 1, skip) for part in parts)

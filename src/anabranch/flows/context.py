@@ -1,6 +1,6 @@
 """What an operation's callbacks and a strategy's hooks are given, and can do.
 
-These are interfaces. `runtime/turn_context.py` and `deploying/placing.py` implement them.
+These are interfaces. `runtime/turn_context.py` and `placing.py` implement them.
 """
 
 from abc import ABC, abstractmethod
@@ -147,6 +147,28 @@ class Context(ABC):
     @abstractmethod
     def discard_output(self) -> None:
         """Drop what the operation has emitted in this hook."""
+
+    def fetch_timers(self, keys: list[Any]) -> None:  # noqa: B027
+        """Say that this hook may use these keys' timers, so that they are loaded together."""
+
+    def next_keys(self, states: Mapping[Any, Any]) -> list[Any]:
+        """In `finish` or `rescale`: give some of the keys. The hook is then called again for more.
+
+        In `rescale`, keys that have only a timer come too. In a hook that is not marked with
+        `ab.paces`, all keys come at once.
+        """
+        raise NotImplementedError
+
+    def reroute(self, groups: list[Worker], why: str) -> None:
+        """In a worker: ask for key groups to move, so that they are as in these `KeyGroups`.
+
+        Nothing happens if the job is already moving some, or has since `ctx.deployment` was made.
+        """
+        raise NotImplementedError
+
+    def note(self, text: str) -> None:
+        """Add a line to the node's `decisions` in the job's status."""
+        raise NotImplementedError
 
 
 class Deploying(ABC):

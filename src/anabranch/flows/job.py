@@ -1,17 +1,20 @@
 """A workflow that has been deployed."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from anabranch.base.errors import NoSuchVatError, StuckError, TimedOutError, UsageError
 from anabranch.connectors.following import KeepsOnServer
+from anabranch.flows.job_state import StateRef
 from anabranch.flows.plan import NodePlan
+from anabranch.flows.rescaling import plan_rescale
 from anabranch.flows.runtime.controller import StoredJob
 from anabranch.flows.runtime.pushing import Pushed, Pusher
 from anabranch.flows.runtime.supply import supply_name
-from anabranch.flows.status.report import JobStatus, read_job_status
+from anabranch.flows.status.report import JobStatus, read_job_status, vats_of_job
 from anabranch.flows.strategy import Strategy
 from anabranch.vats import verbs
 from anabranch.vats.core.pending import is_settled, mark_observed, set_awaited_vat
@@ -32,6 +35,9 @@ class Job:
         self._cluster, self.controller = cluster, controller
         self._plan, self._stored = plan, stored
         self._outcome: Any = None
+        cluster.later_dependents[vat_of(controller)] = functools.partial(
+            vats_of_job, vat_of(controller)
+        )
         self._pushers = [
             Pusher(
                 spec.source, cluster, stored.refs[reader.number], stored.deployments, spec.has_idle
@@ -67,15 +73,40 @@ class Job:
         finished, timers stay, and deploying it again goes on from here."""
         self._drain(timeout)
 
-    def state(self, name: str) -> Ref[Any]:
+    def rescale(self, step: str, *, workers: int, timeout: float | None = None) -> None:
+        """Give a step this many workers while the job runs, and return when its keys have moved.
+
+        It stays so at later starts, until the code asks for other `workers=`. After a time-out or
+        a kill, the keys go on moving.
+        """
+        if step not in self._plan:
+            known = (name for name, layout in self._stored.layouts.items() if layout.workers)
+            names = ", ".join(map(repr, known)) or "none"
+            raise UsageError(f"The job has no step {step!r}. Those that have workers: {names}.")
+        while not self._wait(self._ask_to_rescale(step, workers), timeout):
+            self._wait(self.controller.changed(), timeout)
+
+    def _ask_to_rescale(self, step: str, workers: int) -> Promise[bool]:
+        with self._cluster.deploying:
+            stored: StoredJob = self._wait(self.controller.stored())
+            if stored.deployments != self._stored.deployments:
+                raise UsageError("The job has been deployed again. Use the Job that that gave.")
+            target = plan_rescale(self._plan[step], workers, stored, self._cluster)
+            version = stored.layouts[step].version
+            return self.controller.rescale(step, version, stored.next_worker, target)
+
+    def _wait(self, promise: Promise[Any], timeout: float | None = None) -> Any:
+        self.watch(promise)
+        return wait_for(promise, timeout)
+
+    def state(self, name: str) -> StateRef:
         """Give a read-only reference to a node's state. Its `get(key, default=None)` gives a
-        promise of the key's state, as committed."""
+        promise of the key's state, as committed. Its `items()` gives each (key, state)."""
         keyed = [n for n, s in self._plan.items() if type(s.strategy).locate is not Strategy.locate]
         if name not in keyed:
             known = ", ".join(map(repr, keyed)) or "none"
             raise UsageError(f"No node {name!r} keeps state by key. Those that do: {known}.")
-        view: Ref[Any] = verbs.wait(self.controller.view(name))
-        return view
+        return StateRef(verbs.wait(self.controller.view(name)), self.controller, self._wait)
 
     def delete(self) -> None:
         """Remove the job and all its state from the store. What it has written stays.
@@ -88,6 +119,7 @@ class Job:
         wait_for(self.controller.destroy_workers(), None)
         verbs.wait(verbs.destroy(self.controller))
         self._cluster.dependents.pop(vat_of(self.controller), None)
+        self._cluster.later_dependents.pop(vat_of(self.controller), None)
         supplies = by_home[home_of(self.controller)]
         for name in [name for name in list(supplies) if name[:1] == supply_name(self.name)]:
             del supplies[name]

@@ -1,7 +1,7 @@
 """What the store keeps about each node of a job."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from anabranch.base.stored import HasOldFields
@@ -74,6 +74,14 @@ class Layout(HasOldFields):
     """These two are for a source that `KeepsOnServer`."""
     first_format: int = 1
     """The store's format when the node was first deployed."""
+    asked: int | None = None
+    """The `workers` that its strategy had. A rescaled node keeps its count until that changes."""
+    version: int = 0
+    """Of its routing. It is unique in the job, and grows when keys move or workers change."""
+    generation: int | None = None
+    """See `DeployedNode`. None until it is rescaled."""
+    passing: tuple[Worker, ...] = ()
+    """During a rescale: first the workers that are joining, and then those that are leaving."""
     identity: NodeIdentity | None = None
     """None if it was last deployed under format 1, which has the next two instead."""
     options: int = 0
@@ -82,6 +90,15 @@ class Layout(HasOldFields):
     @property
     def has_state(self) -> bool:
         return self.lasting or self.counted_by is not None
+
+    @property
+    def all_workers(self) -> list[Worker]:
+        return [*self.workers, *self.passing]
+
+    def routed_as(self, other: "Layout") -> "Layout":
+        """Give a copy that has the other's workers."""
+        names = ("workers", "passing", "deployment", "count", "version", "generation")
+        return replace(self, **{name: getattr(other, name) for name in names})
 
 
 class NewWorker(NamedTuple):

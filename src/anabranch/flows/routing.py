@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from anabranch.base.errors import UnroutableKeyError
 from anabranch.base.keys import stable_hash, stable_hashes
 from anabranch.flows.context import Context
+from anabranch.flows.groups import KeyGroups
 
 W = TypeVar("W")
 
@@ -16,8 +17,11 @@ def scatter(
     """Split a batch by the stable hash of each record's key. Give the parts that are not empty."""
     count = len(workers)
     parts: list[list[Any]] = [[] for _ in workers]
+    slots = parts
+    if isinstance(workers, KeyGroups) and workers.owners is not None:
+        count, slots = workers.groups, list(map(parts.__getitem__, workers.owners))
     for record, code in zip(batch, hashes_of(batch, keys_of(batch, key)), strict=True):
-        parts[code % count].append(record)
+        slots[code % count].append(record)
     return [(worker, part) for worker, part in zip(workers, parts, strict=True) if part]
 
 

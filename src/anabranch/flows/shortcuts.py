@@ -15,6 +15,9 @@ from anabranch.flows.operation import Operation
 
 COMBINED, IN_TIME_ORDER = "combined states", "in the order of time"
 """The ports on which the operation gets what a shortcut gives."""
+PASSED_ON = "passed on"
+"""An empty batch on the port `COMBINED` reaches no hook. Its answer says that the sender's earlier
+batches have run. A worker that passes records on sends it after them, on this port."""
 
 
 class Combiner(Protocol):

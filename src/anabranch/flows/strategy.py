@@ -1,5 +1,6 @@
 """How an operation is spread over workers: the hooks of a strategy, and the two simplest."""
 
+from collections.abc import Callable
 from typing import Any
 
 from anabranch.base.awaiting import PlainMethods
@@ -7,6 +8,7 @@ from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
 from anabranch.flows.callbacks import is_stateful, paces
 from anabranch.flows.context import Batch, Context, Deploying, Worker
+from anabranch.flows.groups import KeyGroups
 from anabranch.shipping.hints import signature_of
 
 MAX_WORKERS = 1024
@@ -28,6 +30,9 @@ class Strategy(PlainMethods):
     rescale: Any = None
     """`rescale(ctx, state, role)` lets the number of workers change. It runs in each old worker,
     with nothing in flight, and sends what it has to the new `ctx.deployment`."""
+    moves_groups = False
+    """Promises that each key's state is the entry of that key in the worker that `key_groups` has
+    for it. The runtime can then move keys while the job runs."""
 
     def __init__(self, workers: int | None = None) -> None:
         if workers is not None:
@@ -76,6 +81,22 @@ class Strategy(PlainMethods):
     def locate(self, deployment: Any, key: Any) -> Worker:
         """For `job.state`: give the worker whose state, a dict, has this key."""
         raise UsageError(f"{self} does not keep a key's state in one place, so it cannot be read.")
+
+    def key_groups(self, deployment: Any) -> KeyGroups | None:
+        """For `moves_groups`: give the workers that keep the keys."""
+        return KeyGroups(deployment)
+
+    def with_key_groups(self, deployment: Any, groups: KeyGroups) -> Any:
+        """For `moves_groups`: give the deployment with these in place of its `key_groups`."""
+        return groups
+
+    def key_of(self, operation: Any, port: str) -> Callable[[Any], Any] | None:
+        """For `moves_groups`: say how the records sent to a port are keyed, if they are."""
+        return operation.key  # type: ignore[no-any-return]
+
+    def paged_state(self, state: Any, role: str) -> Any:
+        """Give a worker's state in the form to go on with, at its first turn of each deployment."""
+        return state
 
     def finish(self, ctx: Context, state: Any, role: str) -> Any:
         """At the end of input, once nothing is in flight in the node. Give the next state."""

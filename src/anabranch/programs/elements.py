@@ -1,7 +1,7 @@
 """State elements: how each kind of field is kept, so that a commit saves only what changed.
 
-A partitioned field lies in a `Dict` of pieces. A task *borrows* an object of the field's own type
-that holds just its keys, so the user's code meets exactly the type that it declared.
+A partitioned field lies in a `LargeDict` of pieces. A task *borrows* an object of the field's own
+type that holds just its keys, so the user's code meets exactly the type that it declared.
 """
 
 import operator
@@ -12,10 +12,13 @@ from typing import Any
 
 from anabranch.base.keys import PLAIN
 from anabranch.programs.fields import Field
-from anabranch.vats.containers import Dict, Matrix, Set
+from anabranch.vats.containers import Dict, LargeDict, Matrix, Set
+from anabranch.vats.containers.large.mapping import as_large, entries_of
 from anabranch.vats.containers.tracking import is_mutable, restored
 
 _ABSENT: Any = object()
+_BUDGET_PER_CELL = 16 * 110
+"""A cell takes about 110 bytes, and a matrix in memory gets a 16th of the budget."""
 KeyedPieces = Iterable[tuple[Any, Any]]
 
 
@@ -58,34 +61,49 @@ class Partitioned(Element):
         return whole
 
     def new_shard(self) -> Any:
-        return Dict()
+        return LargeDict()
 
-    def pieces(self, shard: Any) -> list[tuple[Any, Any]]:
-        return list(dict.items(shard))
+    def paged(self, shard: Any, budget: int | None) -> Any:
+        """Give the shard in the form to go on with. Store format 1 had a `Dict`."""
+        return as_large(shard)
+
+    def count(self, shard: Any) -> int:
+        return len(self.joined(self.pieces(shard)) if type(self) is Partitioned else shard)
+
+    def pieces(self, shard: Any, keys: list[Any] | None = None) -> list[tuple[Any, Any]]:
+        """Give those of these keys, or all. They must not be changed."""
+        keys = list(shard) if keys is None else keys
+        return list(zip(keys, entries_of(shard).values_of(keys), strict=True))
+
+    def next_keys(self, shard: Any, cursor: int | None) -> tuple[list[Any], int | None]:
+        return shard.next_keys(cursor)  # type: ignore[no-any-return]
 
     def put(self, shard: Any, pieces: KeyedPieces) -> None:
         shard.update(pieces)
 
     def remove(self, shard: Any, keys: Iterable[Any]) -> None:
+        entries_of(shard).make_recent(keys := restored(list(keys)))
         for key in keys:
             shard.pop(key, None)
 
     def borrow(self, shard: Any, keys: list[Any]) -> Any:
-        held: Any = super(Dict, shard)  # reads that mark nothing
+        (entries := entries_of(shard)).make_recent(keys)
+        held: Any = super(Dict, entries.recent)  # reads that mark nothing
         present = list(filter(held.__contains__, keys))
         return self.joined(zip(present, map(held.get, present), strict=True))
 
     def give_back(self, shard: Any, keys: list[Any], borrowed: Any) -> list[Any]:
         """Give the keys that were inserted, if the element is `ordered`."""
         pieces = self.by_key(borrowed)
-        held: Any = super(Dict, shard)
+        recent = entries_of(shard).recent
+        held: Any = super(Dict, recent)
         self.remove(shard, list(filter(held.__contains__, filterfalse(pieces.__contains__, keys))))
         changed = map(operator.is_not, map(held.get, pieces, repeat(_ABSENT)), pieces.values())
         if not PLAIN.issuperset(map(type, pieces.values())):
             changed = map(operator.or_, changed, map(is_mutable, pieces.values()))
         flags = list(changed)
         to_save = pieces if all(flags) else dict(compress(pieces.items(), flags))
-        shard._take(to_save)  # noqa: SLF001
+        recent._take(to_save)  # noqa: SLF001
         return []
 
     def borrow_to_write(self, shard: Any, keys: list[Any]) -> Any:
@@ -97,13 +115,17 @@ class Partitioned(Element):
 
 
 class _UntrackedShard(Dict[Any, Any]):
-    """What a shard is during a batch whose keys are already marked: copying them out and back
-    would cost more than the calls do."""
+    """What a shard's recent entries are during a batch whose keys are already marked: copying
+    them out and back would cost more than the calls do."""
 
     __slots__ = ()
     __contains__, __getitem__ = dict.__contains__, dict.__getitem__
     __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
     get, pop, setdefault = dict.get, dict.pop, dict.setdefault  # type: ignore[assignment]
+
+
+def is_lent_in_place(borrowed: Any) -> bool:
+    return type(borrowed) is _UntrackedShard
 
 
 class _PartitionedMapping(Partitioned):
@@ -135,15 +157,16 @@ class _PartitionedMapping(Partitioned):
         marked = shard.edit(keys)[0]
         if self.ordered or not self._is_plain or marked is not keys:
             return self.borrow(shard, marked)
-        shard.__class__ = _UntrackedShard
-        return shard
+        (recent := entries_of(shard).recent).__class__ = _UntrackedShard
+        return recent
 
     def give_back(self, shard: Any, keys: list[Any], borrowed: Any) -> list[Any]:
-        if borrowed is shard:
-            gone = list(filterfalse(shard.__contains__, keys))
-            shard.__class__ = Dict
+        if is_lent_in_place(borrowed):
+            gone = list(filterfalse(borrowed.__contains__, keys))
+            borrowed.__class__ = Dict
             for key in gone:
-                (shard._log or shard._open_log()).remove(key)  # noqa: SLF001
+                (borrowed._log or borrowed._open_log()).remove(key)  # noqa: SLF001
+            entries_of(shard).note_removed(gone)
             return []
         order = list(borrowed) if self.ordered else []
         dict.pop(borrowed, _ABSENT, None)
@@ -165,7 +188,8 @@ class _PartitionedSet(Partitioned):
 
 
 class _PartitionedMatrix(Partitioned):
-    """A Matrix saves by cells, so tasks use the shard itself."""
+    """A Matrix saves by cells, so tasks use the shard itself. One that outgrows its part of the
+    budget becomes a `LargeDict` of rows, as other shards are."""
 
     keyed = ("row",)
 
@@ -179,22 +203,48 @@ class _PartitionedMatrix(Partitioned):
     def new_shard(self) -> Any:
         return Matrix()
 
-    def pieces(self, shard: Any) -> list[tuple[Any, Any]]:
-        return list(self.split(shard))
+    def paged(self, shard: Any, budget: int | None) -> Any:
+        if type(shard) is Matrix and budget is not None and len(shard) * _BUDGET_PER_CELL > budget:
+            return LargeDict(self.split(shard))
+        return shard
+
+    def count(self, shard: Any) -> int:
+        if type(shard) is Matrix:
+            return len(shard)
+        total, cursor = 0, None
+        while True:
+            keys, cursor = shard.next_keys(cursor)
+            total += sum(len(row) for _, row in self.pieces(shard, keys))
+            if cursor is None:
+                return total
+
+    def pieces(self, shard: Any, keys: list[Any] | None = None) -> list[tuple[Any, Any]]:
+        if type(shard) is not Matrix:
+            return super().pieces(shard, keys)
+        return [(index, shard.row(index)) for index in (shard.rows() if keys is None else keys)]
+
+    def next_keys(self, shard: Any, cursor: int | None) -> tuple[list[Any], int | None]:
+        return (shard.rows(), None) if type(shard) is Matrix else super().next_keys(shard, cursor)
 
     def put(self, shard: Any, pieces: KeyedPieces) -> None:
+        if type(shard) is not Matrix:
+            super().put(shard, pieces)
+            return
         for index, row in pieces:
             for column, value in row.items():
                 shard[index, column] = value
 
     def remove(self, shard: Any, keys: Iterable[Any]) -> None:
-        self.put(shard, [(index, dict.fromkeys(shard.row(index), 0)) for index in keys])
+        if type(shard) is Matrix:
+            self.put(shard, [(index, dict.fromkeys(shard.row(index), 0)) for index in keys])
+        else:
+            super().remove(shard, keys)
 
     def borrow(self, shard: Any, keys: list[Any]) -> Any:
-        return shard
+        return shard if type(shard) is Matrix else super().borrow(shard, list(dict.fromkeys(keys)))
 
     def give_back(self, shard: Any, keys: list[Any], borrowed: Any) -> list[Any]:
-        return []
+        return [] if borrowed is shard else super().give_back(shard, keys, borrowed)
 
 
 _PARTITIONED: dict[type, type[Partitioned]] = {

@@ -14,7 +14,9 @@ from anabranch.base.errors import UsageError
 from anabranch.flows.context import Batch, Context, Deploying, Worker
 from anabranch.flows.routing import deal, keys_of, scatter
 from anabranch.flows.strategy import Strategy
+from anabranch.strategies.paging import may_page
 from anabranch.vats.containers import Dict, List
+from anabranch.vats.containers.large.mapping import as_large, look_at
 
 _OTHER = {"left": "right", "right": "left"}
 _SHORT = 16
@@ -38,8 +40,15 @@ def _no_key(record: Any) -> None:
 
 
 def _store(shelf: Dict[Any, Any], side: Any, records: list[Any], items: Iterable[Any]) -> None:
-    for key, group in _by_key(side, records, items).items():
-        shelf[key] = appended(shelf.get(key, []), group)
+    groups = _by_key(side, records, items)
+    keys, get, put = shelf.edit(list(groups))
+    for key, group in zip(keys, groups.values(), strict=True):
+        put(key, appended(get(key, []), group))
+
+
+def _with_stored(shelf: Any, groups: dict[Any, list[Any]]) -> Iterable[tuple[list[Any], Any]]:
+    """Pair each key's group with what the shelf has for that key."""
+    return zip(groups.values(), look_at(shelf, list(groups), ()), strict=True)
 
 
 class JoinMatrix(Strategy):
@@ -71,8 +80,13 @@ class JoinMatrix(Strategy):
     def process(self, ctx: Context, batch: Batch, shelves: Any, role: str) -> None:
         side, other = ctx.operation, shelves[_OTHER[batch.port]]
         _store(shelves[batch.port], side, batch, map(side.keep, batch))
-        for key, records in _by_key(side, batch, batch).items():
-            side.meet(records, dict.get(other, key, ()), ctx)
+        for records, stored in _with_stored(other, _by_key(side, batch, batch)):
+            side.meet(records, stored, ctx)
+
+    def paged_state(self, shelves: Any, role: str) -> Any:
+        if may_page(self):
+            shelves.update({side: as_large(shelves[side]) for side in _OTHER})
+        return shelves
 
 
 class JoinBiclique(Strategy):
@@ -109,13 +123,17 @@ class JoinBiclique(Strategy):
             self._store_and_probe(ctx, batch, state, role)
             return
         side, records = ctx.operation.on(_OTHER[role]), [record for _, _, record in batch]
-        for key, probes in _by_key(side, records, batch).items():
-            stored = dict.get(state["shelf"], key, ())
+        for probes, stored in _with_stored(state["shelf"], _by_key(side, records, batch)):
             passed = probes[0][1] if role == "right" else math.inf
             kept = [item for number, item in stored if number <= passed]
             side.meet([record for _, _, record in probes], kept, ctx)
         if role == "left":
             sender, state["seen"][sender], _ = batch[-1]
+
+    def paged_state(self, state: Any, role: str) -> Any:
+        if may_page(self):
+            state["shelf"] = as_large(state["shelf"])
+        return state
 
     def _store_and_probe(self, ctx: Context, batch: Batch, state: Any, role: str) -> None:
         side, me = ctx.operation, ctx.worker

@@ -1,6 +1,6 @@
 """Strategies that split a key's state over workers, and the key merging that adds it up again."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -8,6 +8,8 @@ from anabranch.base.checks import require_seconds
 from anabranch.base.errors import UsageError
 from anabranch.flows.callbacks import has, is_stateful, paces
 from anabranch.flows.context import Batch, Context, Deploying, Worker
+from anabranch.flows.groups import KeyGroups
+from anabranch.flows.operation import DROP
 from anabranch.flows.routing import deal, scatter
 from anabranch.flows.strategy import Strategy
 from anabranch.strategies.keyed import MOVED, Keyed, States
@@ -30,6 +32,7 @@ class Splitting(Keyed):
     """
 
     roles = ("splitter", "keeper")
+    moves_groups = True
 
     def __init__(
         self, workers: int | None = None, *, merge: bool = True, merge_every: float = 1
@@ -61,7 +64,21 @@ class Splitting(Keyed):
         return Roles(splitters, super().deploy(ctx) if self.merge else [])
 
     def keepers(self, ctx: Context) -> list[Worker]:
-        return list(ctx.deployment.keepers)
+        keepers: list[Worker] = ctx.deployment.keepers
+        return keepers and KeyGroups(keepers)
+
+    def paged_state(self, states: Any, role: str) -> Any:
+        is_soon_sent_on = self.merge and role == "splitter"
+        return states if is_soon_sent_on else super().paged_state(states, role)
+
+    def key_groups(self, deployment: Roles) -> KeyGroups | None:
+        return KeyGroups(deployment.keepers) if deployment.keepers else None
+
+    def with_key_groups(self, deployment: Roles, groups: KeyGroups) -> Roles:
+        return deployment._replace(keepers=groups)
+
+    def key_of(self, operation: Any, port: str) -> Callable[[Any], Any] | None:
+        return itemgetter(0) if port == PARTIAL else super().key_of(operation, port)
 
     def deliver(self, ctx: Context, batch: Batch) -> None:
         for worker, part in self.route(ctx, batch, ctx.deployment.splitters):
@@ -70,10 +87,13 @@ class Splitting(Keyed):
     @paces
     def process(self, ctx: Context, batch: Batch, states: States, role: str) -> None:
         if batch.port == PARTIAL:
-            for ctx.key, state in batch:
-                if ctx.key in states:
-                    state = ctx.operation.merge(states[ctx.key], state)
-                states[ctx.key] = state
+            keys, get, put = states.edit([key for key, _ in batch])
+            ctx.fetch_timers(keys)
+            paced = ctx.pace(zip(keys, batch, strict=True))
+            for ctx.key, (_, state) in paced:
+                if (earlier := get(ctx.key, DROP)) is not DROP:
+                    state = ctx.operation.merge(earlier, state)
+                put(ctx.key, state)
                 ctx.operation.report(state, ctx)
             return
         super().process(ctx, batch, states, role)
@@ -101,6 +121,7 @@ class Splitting(Keyed):
             return Strategy.locate(self, deployment, key)
         return super().locate(deployment.keepers, key)
 
+    @paces
     def rescale(self, ctx: Context, states: States, role: str) -> None:
         if role == "splitter":
             self.on_timer(ctx, [], states, role)
@@ -115,6 +136,7 @@ class Shuffle(Splitting):
     """Round robin for each sender. It also runs stateless operations, which need no merging."""
 
     requires = ("react",)
+    moves_groups = True
 
     def route(self, ctx: Context, batch: Batch, workers: list[Worker]) -> Any:
         return deal(batch, workers, ctx)
@@ -139,6 +161,7 @@ class Shuffle(Splitting):
             return ctx.operation.apply(batch, ctx)  # type: ignore[no-any-return]
         return super().process(ctx, batch, states, role)
 
+    @paces
     def finish(self, ctx: Context, states: Any, role: str) -> None:
         if states is not None:
             super().finish(ctx, states, role)

@@ -1,5 +1,6 @@
 """The conformance suite for strategies: under faults, the answer of one worker."""
 
+import contextlib
 import operator
 import random
 from collections import Counter
@@ -11,6 +12,7 @@ import pytest
 import anabranch as ab
 from anabranch import operations as ops
 from anabranch import sources
+from anabranch.flows.groups import moves_groups
 from anabranch.testing.collected import Collected
 from anabranch.testing.simulator.simulator import Simulator
 
@@ -123,6 +125,19 @@ class StrategySuite:
                     job.stop()
                 sim.restart(hosts=luck.randint(1, 3))
             self._flow(case, 4, inputs, out).deploy(sim).wait()
+        _compare(case, inputs, out)
+
+    def test_it_goes_on_with_little_memory_and_other_workers(self, case: str, seed: int) -> None:
+        """If it has `moves_groups`, or no state, it is rescaled while it runs."""
+        inputs, out, luck = _inputs(case, seed), Collected(), random.Random(seed)
+        strategy = self.make_strategy(4)
+        is_movable = moves_groups(strategy) or not strategy.keeps_state(_CASES[case].operation())
+        with Simulator(seed, memory=500 if is_movable else None) as sim:
+            job = self._flow(case, 4, inputs, out).deploy(sim)
+            for workers in luck.sample((1, 2, 3, 6), 2) if is_movable else ():
+                with contextlib.suppress(ab.UsageError):  # it may have no workers, or just one
+                    job.rescale("tested", workers=workers)
+            job.wait()
         _compare(case, inputs, out)
 
     def test_it_ends_on_empty_input(self, case: str) -> None:

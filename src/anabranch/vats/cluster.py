@@ -21,6 +21,7 @@ from anabranch.base.errors import (
     TimedOutError,
     UsageError,
 )
+from anabranch.base.sizes import MB, format_size, parse_size
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Placement, host_name
 from anabranch.vats.core.pending import is_settled
@@ -40,6 +41,7 @@ from anabranch.vats.supplies import Supplies, by_home
 
 T = TypeVar("T")
 MAX_HOSTS = 64
+_LEAST_MEMORY = MB
 _RAY_GRACE = 60.0
 _LINGER = 10.0
 """How long closing waits for the answers to calls that are already safe in the store."""
@@ -52,6 +54,7 @@ class Cluster(Owner):
     this process. A host that is silent for `turn_timeout` seconds is replaced. `ab.once` keys are
     kept for `keep_once` seconds. `labels` gives hosts, by name, labels for workflows to ask for.
     With `on="ray"`, or an `engines.Ray`, hosts are actors, on machines that have their labels.
+    `memory`, such as "256MB", is how much state each host keeps in memory.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Cluster(Owner):
         turn_timeout: float = 30,
         keep_once: float = 24 * 3600,
         labels: Labels | None = None,
+        memory: int | str | None = None,
     ) -> None:
         super().__init__(labels)
         if hosts is not None:
@@ -70,7 +74,9 @@ class Cluster(Owner):
         patience = require_seconds("turn_timeout", turn_timeout)
         if patience < 1:
             raise UsageError(f"turn_timeout must be at least 1 second, not {turn_timeout!r}.")
-        limits = Limits(once_seconds=require_seconds("keep_once", keep_once))
+        limits = Limits(
+            once_seconds=require_seconds("keep_once", keep_once), memory=parse_memory(memory)
+        )
         self.place = place = place_of(store)
         self._pid, home = os.getpid(), place.home
         if home in clients:
@@ -92,6 +98,7 @@ class Cluster(Owner):
             database = undo.enter_context(contextlib.closing(place.open()))
             database.check()
             upgrade(database, home)
+            database.allow_shrinking()
             self._store = Store(database)
             self.fleet: Fleet
             if on is not None:
@@ -273,6 +280,16 @@ class Cluster(Owner):
         if info != self._published:
             self._published = info
             self._ownership.publish_hosts(info)
+
+
+def parse_memory(memory: int | str | None) -> int | None:
+    size = None if memory is None else parse_size("memory", memory)
+    if size is not None and size < _LEAST_MEMORY:
+        raise UsageError(
+            f"memory={memory!r} is {format_size(size)}, which is too little to work with. Give "
+            f'each host at least {format_size(_LEAST_MEMORY)}, such as memory="256MB".'
+        )
+    return size
 
 
 def _check_hosts(hosts: int, least: int) -> None:

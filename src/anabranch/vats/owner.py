@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -40,8 +40,12 @@ class Owner:
         self._labels = _check_labels(labels or {})
         self.dependents: dict[int, list[int]] = {}
         """For a vat, those that its answers wait for, so that a wait can say if one is stuck."""
+        self.later_dependents: dict[int, Callable[[Store], list[int]]] = {}
+        """For a vat that spawns more of them: how to find them all."""
         self._checked: weakref.WeakSet[type] = weakref.WeakSet()
         self._read_lock = threading.RLock()
+        self.deploying = threading.RLock()
+        """Held while the numbers of a job's new workers are being chosen."""
         self._naming = threading.RLock()
         self._unwritten: dict[str, tuple[int, str]] = {}
         """Names whose vats are on their way to the store."""
@@ -174,7 +178,9 @@ class Owner:
         with self.reading() as store:
             if vat in self.dependents:
                 held = {held for held, _ in store.holds()}
-                vat = next((other for other in self.dependents[vat] if other in held), vat)
+                find = self.later_dependents.get(vat) if held else None
+                others = [*self.dependents[vat], *(find(store) if find else ())]
+                vat = next((other for other in others if other in held), vat)
             hold = store.hold(vat) if vat > 0 else None
             label = store.describe(vat) if hold else None
         if hold is not None:

@@ -52,6 +52,8 @@ class Stage:
     """"crash" or "scale"; or "stop" or "restart", after which the job starts with `edits`."""
     hosts: int = 1
     edits: tuple[Edit, ...] = ()
+    rescales: tuple[int, ...] = ()
+    """A seed for each step that is given other workers while the records are on their way."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Case:
     readers: int | None = None
     gains_follow: bool = False
     """Whether the job first runs to the end of the first stage, and only then follows its input."""
+    memory: int | None = None
 
     @property
     def columns(self):

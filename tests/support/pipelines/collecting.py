@@ -43,13 +43,16 @@ def needs_of(draw, key, splits):
 
 
 def keyed_strategy(draw):
-    return draw.pick("", *(f", strategy=s.Keyed({workers})" for workers in (1, 2, 3)))
+    keyed = (f", strategy=s.Keyed({workers})" for workers in (1, 2, 3))
+    eager = "merge_every=0.01, check_every=0.001, min_records=1"
+    return draw.pick("", *keyed, f", strategy=s.Adaptive({draw.pick(2, 3)}, {eager})")
 
 
 def any_strategy(draw):
     """Give the option `strategy`, and whether it splits keys."""
     if draw.chance(0.55):
-        return keyed_strategy(draw), False
+        strategy = keyed_strategy(draw)
+        return strategy, "Adaptive" in strategy
     kind, workers = draw.pick(*SPLITTING), draw.pick(2, 3)
     if draw.chance(0.2):
         draw.note(f"step{draw.label} can be split")

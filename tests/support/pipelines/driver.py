@@ -5,8 +5,10 @@ output is a JSON Lines file or folder. One whose name ends in a table format is 
 each record as text.
 """
 
+import contextlib
 import json
 import os
+import random
 import signal
 import time
 from collections import Counter
@@ -225,8 +227,8 @@ def check_all(expected, **results):
 class LiveRun:
     """One job through all its starts. `expected` has each output's order and final records."""
 
-    def __init__(self, expected, hosts, readers):
-        self.expected, self.hosts, self.readers = expected, hosts, readers
+    def __init__(self, expected, hosts, readers, memory):
+        self.expected, self.hosts, self.readers, self.memory = expected, hosts, readers, memory
         self.collected, self.job = Collected(), None
 
     def start(self, pipeline, follow):
@@ -243,6 +245,18 @@ class LiveRun:
 
     def stop(self):
         self.job.stop(self.patience)
+
+    def rescale(self, seed):
+        """Mostly without waiting for the end, so that what comes next meets a move."""
+        luck, nodes = random.Random(seed), self.job.status().nodes
+        names = [name for name, node in nodes.items() if node.workers]
+        self.advance(luck.choice((0, 0.01, 0.1)))
+        for name in luck.sample(names, len(names)):
+            with contextlib.suppress(ab.UsageError):  # as for a step that has one worker
+                with contextlib.suppress(ab.TimedOutError):
+                    seconds = luck.choice((0.005, 0.03, 0.2, 5))
+                    self.job.rescale(name, workers=luck.randint(1, 4), timeout=seconds)
+                return
 
     def expect(self, due):
         """Wait for these records while the input stays open. No others may come yet."""
@@ -283,11 +297,13 @@ class LiveRun:
 class Simulated(LiveRun):
     patience, patience_with_faults, pause = 60, 600, 0.25
 
-    def __init__(self, expected, hosts, readers, seed, faults, shares=False):
+    def __init__(self, expected, hosts, readers, memory, seed, faults, shares=False):
         """With `shares`, results have parts in common, which a later step's state then shares."""
-        super().__init__(expected, hosts, readers)
+        super().__init__(expected, hosts, readers, memory)
         slow_checks = seed % 10 == 9 and not shares
-        self.cluster = Simulator(seed, hosts=hosts, faults=faults, check_aliases=slow_checks)
+        self.cluster = Simulator(
+            seed, hosts=hosts, faults=faults, check_aliases=slow_checks, memory=memory
+        )
         self.faults = faults
 
     def engine(self):
@@ -333,7 +349,7 @@ class OnProcesses(LiveRun):
     patience, pause = 60, 0.05
 
     def engine(self):
-        return engines.Live("store", hosts=self.hosts, readers=self.readers)
+        return engines.Live("store", hosts=self.hosts, readers=self.readers, memory=self.memory)
 
     def advance(self, seconds):
         time.sleep(seconds)

@@ -35,7 +35,7 @@ def _expression(code):
 
 @EDITS.entry(weight=3)
 def other_workers(tree, luck, notes):
-    for call in _calls(tree, "Keyed", "Shuffle", "RepartitionedOutput", *_CHOOSING):
+    for call in _calls(tree, "Keyed", "Adaptive", "Shuffle", "RepartitionedOutput", *_CHOOSING):
         call.args[0] = ast.Constant((call.args[0].value + luck.choice((0, 1))) % 4 + 1)
 
 

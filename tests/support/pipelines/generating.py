@@ -63,6 +63,8 @@ def _case(target, seed, luck):
     if live:
         hosts, readers = luck.choice((1, 2, 2, 3)), luck.choice((None, None, 1, 2))
         case = replace(case, faults=luck.random() < 0.8, hosts=hosts, readers=readers)
+        budgets = (None, 1 << 20) if target == "processes" else (None, None, 300, 3000, 30_000)
+        case = replace(case, memory=luck.choice(budgets))
     case = _extended(luck, INPUTS, 0, lambda choice: replace(case, source=choice))
     for number in range(1, count + 1):
         case = _extended(
@@ -105,4 +107,5 @@ def _stage(luck):
         name = EDITS.pick(luck)
         edits.append(Edit(name, luck.randrange(1000), name not in ONE_WAY and luck.random() < 0.4))
     pause = luck.choice((0, 0.01, 0.05, 0.2, 0.3, 0.6))
-    return Stage(pause, interruption, luck.randint(1, 3), tuple(edits))
+    rescales = tuple(luck.randrange(1000) for _ in range(luck.choice((0, 0, 1, 1, 2))))
+    return Stage(pause, interruption, luck.randint(1, 3), tuple(edits), rescales)

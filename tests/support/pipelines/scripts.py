@@ -11,7 +11,7 @@ from pipelines.edits import MAY_BE_REFUSED, edited
 from pipelines.pipeline import build
 
 IMPORTS = """\
-import asyncio, json, os, signal, tempfile, time, zlib
+import asyncio, contextlib, json, os, random, signal, tempfile, time, zlib
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -67,6 +67,7 @@ def _live(pipeline):
             lines += [start(-1, follow=False), "run.finish()", "run.stop()"]
         if number == 0:
             lines.append(start(-1, follow=True))
+        lines += [f"run.rescale({seed})" for seed in stage.rescales]
         if stage.pause:
             lines.append(f"run.advance({stage.pause})")
         if stage.interruption:
@@ -83,7 +84,7 @@ def _live(pipeline):
 
     for code, name in versions.items():
         yield "\n" + code.replace("def version(", f"def {name}(") + "\n"
-    options = f"expected, hosts={case.hosts}, readers={case.readers}"
+    options = f"expected, hosts={case.hosts}, readers={case.readers}, memory={case.memory}"
     if case.target == "processes":
         yield f"with OnProcesses({options}) as run:"
     else:

@@ -37,6 +37,7 @@ def _with(items, index, item):
 def _settings(case):
     yield replace(case, faults=False)
     yield replace(case, gains_follow=False)
+    yield replace(case, memory=None)
     yield replace(case, readers=None)
     yield replace(case, hosts=1)
     yield replace(case, partitions=1)
@@ -61,6 +62,7 @@ def _stages(case):
             yield replace(case, stages=_without(case.stages, index), rows=rows)
         simpler = [replace(stage, interruption=None, edits=()), replace(stage, pause=0)]
         simpler += [replace(stage, edits=_without(stage.edits, n)) for n in range(len(stage.edits))]
+        simpler += [replace(stage, rescales=stage.rescales[:n]) for n in range(len(stage.rescales))]
         if stage.interruption == "restart":
             simpler.append(replace(stage, interruption="stop"))
         for other in simpler:

@@ -21,6 +21,7 @@ def check(scenario):
     """Raise if the service breaks a promise. Give counts of what the run has covered."""
     programs, covered = [SteppedProgram(source) for source in scenario.versions], Counter()
     options = {"faults": False, "check_aliases": False, "max_steps": 200_000}
+    options["memory"] = (None, 200, 2000)[scenario.seed % 3]
     with Simulator(scenario.seed, hosts=scenario.hosts, **options) as sim:
         client = Client(sim, scenario)
         check_start(programs[0].plain, client.state, scenario.workers)

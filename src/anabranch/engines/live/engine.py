@@ -27,6 +27,7 @@ from anabranch.streams.engine import Engine
 from anabranch.streams.plan import Label, Plan
 from anabranch.streams.planning.whole_plans import PlanEngine
 from anabranch.streams.registry import resolve
+from anabranch.vats.cluster import parse_memory
 from anabranch.vats.owner import Owner
 from anabranch.vats.store.place import place_of
 
@@ -41,6 +42,7 @@ class Live(PlanEngine):
     gives records back always starts afresh.
 
     `readers` share each source. By default a bounded one has one, which keeps it in order.
+    `memory`, such as "256MB", is how much state each host keeps in memory.
     """
 
     name = "live"
@@ -54,18 +56,21 @@ class Live(PlanEngine):
         cluster: Owner | None = None,
         readers: int | None = None,
         turn_timeout: float | None = None,
+        memory: int | str | None = None,
     ) -> None:
         super().__init__()
         if cluster is not None and not isinstance(cluster, Owner):
             raise UsageError(f"cluster takes an ab.Cluster or a Simulator, not {cluster!r:.60}.")
-        if cluster is not None and (store, hosts, turn_timeout) != (None, None, None):
-            raise UsageError("A cluster has its own store, hosts and turn_timeout. Leave them out.")
+        if cluster is not None and (store, hosts, turn_timeout, memory) != (None,) * 4:
+            raise UsageError(
+                "A cluster has its own store, hosts, turn_timeout and memory. Leave them out."
+            )
         for argument, count, least in (("hosts", hosts, 0), ("readers", readers, 1)):
             require_count(argument, least if count is None else count, least)
         self._job_name, self._cluster, self.readers = Workflow(name).name, cluster, readers
         place = None if store is None else place_of(store)
         self._home = None if place is None else str(store) if place.is_shared else place.home
-        given = {"hosts": hosts, "turn_timeout": turn_timeout}
+        given = {"hosts": hosts, "turn_timeout": turn_timeout, "memory": parse_memory(memory)}
         self._options = {key: value for key, value in given.items() if value is not None}
         self._jobs: weakref.WeakSet[LiveJob] = weakref.WeakSet()
         self.capabilities = frozenset({"processes"} if hosts != 0 else ())  # type: ignore[misc]

@@ -3,7 +3,6 @@
 Those in event time take (key, seconds, form, record).
 """
 
-import functools
 import math
 import pickle
 from collections.abc import Callable
@@ -93,7 +92,7 @@ class _Ordering(_InEventTime, TimeOrdered):
                     ctx.wake_at(due, key, flush=self.must_flush(held))
             self.emit(out, ctx)
             return
-        due_of = functools.partial(dict.get, ctx.deadlines)
+        due_of = ctx.deadlines.get
         newest, its_key = watermark, None
         for key, (_, time, form, given) in keyed:
             if time < watermark:

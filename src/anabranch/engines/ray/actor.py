@@ -160,9 +160,7 @@ class _ActorTransport:
     # Called by the host's threads
 
     def receive(self, seconds: float) -> list[Any]:
-        if self._for_owner:
-            self._outbox.put(self._for_owner)
-            self._for_owner = []
+        self._tell_owner()
         arrivals = _drain(self._inbox, seconds)
         while self._new_actors:
             peer, actor = self._new_actors.popleft()
@@ -177,6 +175,13 @@ class _ActorTransport:
             self._for_owner.append(output)
         elif sender := self._senders.get(output.receiver):
             sender.send(output)
+        if type(output) is Heartbeat:
+            self._tell_owner()
+
+    def _tell_owner(self) -> None:
+        if self._for_owner:
+            self._outbox.put(self._for_owner)
+            self._for_owner = []
 
     def wake(self) -> None:
         self._inbox.put([])

@@ -20,11 +20,11 @@ from anabranch.connectors.source import Track
 from anabranch.flows.deploying.identity import strategy_name
 from anabranch.flows.deploying.laying_out import lay_out, read_mode_of
 from anabranch.flows.deploying.matching import check_nodes, must_be_replaced
-from anabranch.flows.deploying.placing import WorkerPlacer
 from anabranch.flows.deploying.side_outputs import with_stored_names
 from anabranch.flows.job import Job, job_vat_name, wait_for
 from anabranch.flows.layout import Layout, NewWorker
 from anabranch.flows.nodes import NodeSpec
+from anabranch.flows.placing import WorkerPlacer
 from anabranch.flows.plan import NodePlan
 from anabranch.flows.runtime.backlog import addresses
 from anabranch.flows.runtime.controller import JobController, StoredJob
@@ -32,6 +32,7 @@ from anabranch.flows.runtime.supply import (
     DeployedNode,
     JobCode,
     ReaderInput,
+    Route,
     reading_name,
     supply_name,
 )
@@ -50,6 +51,11 @@ Tracks = dict[str, dict[Hashable, Track]]
 def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: type[J]) -> J:
     if not isinstance(cluster, Owner):
         raise UsageError(f"deploy takes an ab.Cluster or a Simulator, not {cluster!r:.60}.")
+    with cluster.deploying:
+        return _deploy(job, plan, cluster, drop, kind)
+
+
+def _deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: type[J]) -> J:
     client = cluster.open_client()
     bind_late_names()
     for spec in plan.values():
@@ -69,11 +75,12 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
     placer = WorkerPlacer(hosts, client.placement, stored.next_worker)
     new, new_workers = {}, {}
     for name, spec in plan.items():
-        count = spec.strategy.workers or (old[name].count if name in old else len(hosts))
+        count = _count_of(spec, old.get(name), len(hosts))
         new[name], new_workers[name] = lay_out(plan, spec, count, placer)
     check_nodes(plan, new, old, dropped)
     replaced = [n for n in plan if n in old and must_be_replaced(plan[n], new[n], old[n])]
     draining = [name for name in replaced if old[name].workers]
+    kept = [name for name in plan if name in old and name not in replaced]
     as_before = {name: _with_old_strategy(plan[name], old[name]) for name in draining}
     for name in plan:
         new[name].first_format = old[name].first_format if name in old else FORMAT
@@ -83,7 +90,7 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
                 "polled" if old[name].read_mode == "polled" else new[name].read_mode
             )
         if name in old and name not in replaced:
-            new[name] = _keeping_workers(new[name], old[name])
+            new[name] = new[name].routed_as(old[name])
         if isinstance(source := plan[name].source, KeepsOnServer):
             new[name].token = old[name].token if name in old else os.urandom(8).hex()
             new[name].kept_on_server = source.kept_on_server(new[name].token)
@@ -103,11 +110,13 @@ def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: 
         others = {
             name: own_workers for name, own_workers in new_workers.items() if name not in draining
         }
-        stored = verbs.wait(controller.apply(layouts, others, placer.number))
+        stored = verbs.wait(controller.apply(layouts, others, placer.number, kept + draining))
         _supply(cluster, job, controller, plan | as_before, stored, tracks)
+        wait_for(controller.changed(), None)
         wait_for(controller.stop(), None)
         new_workers = {name: new_workers[name] for name in draining}
-    stored = verbs.wait(controller.apply(new, new_workers, placer.number))
+        kept = [name for name in plan if name not in draining]
+    stored = verbs.wait(controller.apply(new, new_workers, placer.number, kept))
     _supply(cluster, job, controller, plan, stored, tracks)
     verbs.wait(controller.start())
     _release_dropped(job, [old[name] for name in old if name not in plan], plan)
@@ -164,8 +173,12 @@ def _with_first_positions(
     return [new._replace(state=positions.get(new.worker, new.state)) for new in new_workers]
 
 
-def _keeping_workers(new: Layout, old: Layout) -> Layout:
-    return replace(new, workers=old.workers, deployment=old.deployment)
+def _count_of(spec: NodeSpec, old: Layout | None, hosts: int) -> int:
+    """A node that was rescaled stays so, until the code asks for another number."""
+    asked = spec.strategy.workers
+    if old is not None and asked in (None, old.asked):
+        return old.count
+    return asked or hosts
 
 
 def _sample(track: Track) -> list[Any]:
@@ -226,9 +239,10 @@ def _supply(
     has_free_host = _busy_readers(plan, stored.layouts) < len(cluster.hosts())
     for name, spec in plan.items():
         layout = stored.layouts[name]
-        workers = {worker.number: stored.refs[worker.number] for worker in layout.workers}
-        deployment, generation = pickle.loads(layout.deployment), min(workers, default=-1)
-        nodes[name] = DeployedNode(spec, deployment, layout.count, workers, generation, ways[name])
+        version, deployment, count, workers, generation = Route.of(layout, stored.refs)
+        nodes[name] = DeployedNode(
+            spec, pickle.loads(deployment), count, workers, generation, ways[name], version
+        )
         for index, reader in enumerate(layout.readers):
             assert spec.source is not None
             own = [item for item in tracks[name].items() if layout.tracks[item[0]] == index]

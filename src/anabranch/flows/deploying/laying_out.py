@@ -8,9 +8,9 @@ from anabranch.base.errors import UsageError
 from anabranch.connectors.source import Source
 from anabranch.flows.callbacks import has
 from anabranch.flows.deploying.identity import identity_of, strategy_name
-from anabranch.flows.deploying.placing import DeployContext, WorkerPlacer
 from anabranch.flows.layout import READER, Layout, NewWorker
 from anabranch.flows.nodes import NodeSpec
+from anabranch.flows.placing import DeployContext, WorkerPlacer
 from anabranch.flows.plan import NodePlan, awaited_nodes, upstream
 from anabranch.flows.runtime.pushing import Pushed
 from anabranch.flows.shortcuts import combines
@@ -44,6 +44,7 @@ def lay_out(
         pickled_strategy=pickled,
         shown=repr(strategy),
         count=count,
+        asked=strategy.workers,
         workers=[new_worker.worker for new_worker in ctx.new_workers],
         readers=[new_worker.worker for new_worker in readers],
         deployment=deployment,

@@ -11,14 +11,14 @@ import functools
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from anabranch.base.stored import HasOldFields
 from anabranch.flows.context import Worker
 from anabranch.flows.layout import READER, Layout, NewWorker
 from anabranch.flows.runtime.helping import Helper
 from anabranch.flows.runtime.reader import ReaderVat
+from anabranch.flows.runtime.rerouting import Refs, Rerouting
 from anabranch.flows.runtime.ticks import Ticks
 from anabranch.flows.runtime.views import StateView
 from anabranch.flows.runtime.watermarks import (
@@ -37,7 +37,6 @@ from anabranch.vats.containers import Dict
 from anabranch.vats.references import Promise, Ref, vat_of
 from anabranch.vats.scope import thread
 
-Refs = list[Ref[Any]]
 _MOST_HELPERS = 4
 
 
@@ -57,12 +56,18 @@ class TimedNode(NamedTuple):
     timings: dict[str, Timing]
 
 
-class JobController(HasOldFields):
+class JobController(Rerouting):
     _pauses_on_failure = True
     _ticks: Ticks | None = None
     _helpers: Sequence[Ref[Any]] = ()
     _heard_at = NEVER
     """The time of the last report or tick. Rounds go by it, or each would be cause for another."""
+    _steady_run = -1
+    """Equals the run's number once the run before has drained."""
+    _open: frozenset[str] = frozenset()
+    """The nodes that this run has yet to close."""
+    _finishing: frozenset[str] = frozenset()
+    _change_goes_first = False
 
     def __init__(self, job: str) -> None:
         self._job, self._state = job, "stopped"
@@ -86,9 +91,22 @@ class JobController(HasOldFields):
         return StoredJob(layouts, dict(self._refs), self._next_worker, self._deployments, views)
 
     def apply(
-        self, layouts: dict[str, Layout], new_workers: dict[str, list[NewWorker]], next_worker: int
+        self,
+        layouts: dict[str, Layout],
+        new_workers: dict[str, list[NewWorker]],
+        next_worker: int,
+        same_workers: Collection[str] = (),
     ) -> StoredJob:
-        """Take new layouts. Workers that are not in them retire before the next run."""
+        """Take new layouts. Workers that are not in them retire before the next run.
+
+        The nodes in `same_workers` keep those that they have now, which a change may have altered.
+        """
+        self._cancel_planned_change()
+        for node, layout in layouts.items():
+            if node in same_workers:
+                layouts[node] = layout.routed_as(self._layouts[node])
+            elif self._versions:  # it must be newer than any route that a vat still has
+                layout.version = self._new_version()
         for node, own_workers in new_workers.items():
             for worker, slot, state in own_workers:
                 cls = ReaderVat if worker in layouts[node].readers else WorkerVat
@@ -98,11 +116,11 @@ class JobController(HasOldFields):
         for node, old in self._layouts.items():
             if old.counted_by and node in self._had_enough:
                 self._warn_of_lifted_limit(node, old, layouts.get(node))
-            kept = (*layouts[node].workers, *layouts[node].readers) if node in layouts else ()
+            kept = (*layouts[node].all_workers, *layouts[node].readers) if node in layouts else ()
             moves = node in layouts and not old.stateless
             self._retiring += [
                 (w, moves and w.role != READER)
-                for w in (*old.workers, *old.readers)
+                for w in (*old.all_workers, *old.readers)
                 if w not in kept
             ]
         self._layouts = Dict(layouts)
@@ -132,7 +150,7 @@ class JobController(HasOldFields):
         return self._run
 
     def destroy_workers(self) -> Promise[Any]:
-        self._timed = {}
+        self._timed, self._steady_run = {}, -1
         vats = [*self._refs.values(), *self._views.values(), *self._helpers]
         return verbs.gather(map(verbs.destroy, vats))
 
@@ -151,7 +169,8 @@ class JobController(HasOldFields):
 
     def view(self, node: str) -> Ref[Any]:
         if node not in self._views:
-            self._views[node] = verbs.spawn(StateView, self._job, node)
+            route = self._route(node) if node in self._layouts else None
+            self._views[node] = verbs.spawn(StateView, self._job, node, route)
         return self._views[node]
 
     def report(self, reader: int, reports: dict[str, TimeReport]) -> Promise[Any] | None:
@@ -181,13 +200,18 @@ class JobController(HasOldFields):
         for reader in self._readers:
             reader.halt()
         self._readers, self._timed = [], {}
-        drained = verbs.when(verbs.gather([self._run, self._round]), self._retire, self._retire)
+        change = self._change_under_way() if self._retiring else None
+        before = verbs.gather([self._run, self._round, change])
+        drained = verbs.when(before, self._retire, self._retire)
         self._run = verbs.when(drained, functools.partial(callback, self._run_number))
         return self._run
 
     def _stopped(self, run_number: int, result: object) -> None:
         if run_number == self._run_number and self._state == "running":
             self._state = "stopped"
+        if run_number == self._run_number:
+            self._steady_run, self._finishing = run_number, frozenset()
+            self._start_round()
 
     def _retire(self, result: object) -> Promise[Any] | None:
         """One at a time, from the last, so that state has moved before more is sent its way."""
@@ -198,22 +222,26 @@ class JobController(HasOldFields):
         return verbs.when(answer, functools.partial(self._remove_retired, worker))
 
     def _remove_retired(self, worker: Worker, answer: list[Any]) -> Promise[Any] | None:
+        self._destroy_retired(worker, answer)
+        return self._retire(None)
+
+    def _destroy_retired(self, worker: Worker, answer: list[Any]) -> None:
         self._retired = dict(Counter(self._retired) + Counter(answer[0]))
         verbs.destroy(self._refs.pop(worker.number))
-        return self._retire(None)
 
     def _begin(self, run_number: int, result: object) -> Promise[Any] | None:
         if run_number != self._run_number:
             return None
         layouts, self._satisfied = dict(self._layouts), set()
         self._readers = [ref for x in layouts.values() for ref in self._find(x.readers)]
+        self._steady_run, self._rerouted_roles = run_number, {}
+        self._open, self._finishing = frozenset(layouts), frozenset()
         self._begin_time(layouts)
         for node, shape in list(self._had_enough.items()):
             if node in layouts and layouts[node].shape == shape:
                 self.enough(node)
         for node, layout in layouts.items():
-            for ref in self._find(layout.workers):
-                ref.start(self._marks.reached.get(node, (NEVER,))[0], self._goes_by_clock(node))
+            self._start_workers(node, self._find(layout.all_workers))
             for ref in self._combining_senders(node):
                 ref.raise_ceiling(node, self._deployments, self._marks.reached[node][0])
         done: dict[str, Promise[Any]] = {}
@@ -234,7 +262,13 @@ class JobController(HasOldFields):
             done[node] = verbs.when(
                 verbs.gather(before), functools.partial(self._close, node, self._roles(layout))
             )
+        if self._change is not None:
+            self._start_round()
         return verbs.when(verbs.gather(done.values()), functools.partial(self._end, run_number))
+
+    def _start_workers(self, node: str, workers: Refs) -> None:
+        for ref in workers if node in self._open else ():
+            ref.start(self._marks.reached.get(node, (NEVER,))[0], self._goes_by_clock(node))
 
     def _ask(self, run_number: int, node: str, what: str, totals: list[int | None]) -> Any:
         if run_number != self._run_number or None in totals:
@@ -250,17 +284,28 @@ class JobController(HasOldFields):
         total = _total(totals)
         self._timed.pop(node, None)
         self._marks.closing(node)
-        chain = verbs.when(verbs.gather([self._round]), functools.partial(_freeze, roles))
+        self._open -= {node}
         # A job that is deployed again with no new input must not emit its results again.
-        if total is not None and total != self._finished_at.get(node):
+        finishes = total is not None and total != self._finished_at.get(node)
+        if total is not None and finishes:
             self._finished_at[node] = total
-            if node in self._marks.reached:
-                chain = verbs.when(chain, functools.partial(self._flush, node, roles))
-            for refs in roles:
-                chain = verbs.when(chain, functools.partial(_call_all, refs, "finish", ()))
+            self._finishing |= {node}
+        quiet = verbs.gather([self._round, self._change_under_way() if finishes else None])
+        chain = verbs.when(quiet, functools.partial(self._close_workers, node, roles, finishes))
         return verbs.when(chain, functools.partial(self._closed, node, total))
 
+    def _close_workers(
+        self, node: str, roles: list[Refs], finishes: bool, result: object
+    ) -> Promise[Any]:
+        chain = _freeze(roles := self._rerouted_roles.get(node, roles), None)
+        if finishes and node in self._marks.reached:
+            chain = verbs.when(chain, functools.partial(self._flush, node, roles))
+        for refs in roles if finishes else ():
+            chain = verbs.when(chain, functools.partial(_call_all, refs, "finish", ()))
+        return chain
+
     def _closed(self, node: str, total: int | None, result: object) -> int | None:
+        self._finishing -= {node}
         if total is not None:
             self._note_emitted(node, times_in(result))
             self._marks.ended(node)
@@ -312,15 +357,33 @@ class JobController(HasOldFields):
         self._start_round()
 
     def _start_round(self) -> None:
+        """Watermarks and a change take turns."""
+        if self._round is None:
+            may_begin = self._is_steady()
+            chain = self._round_of_change(may_begin=may_begin) if self._change_goes_first else None
+            self._change_goes_first = chain is None
+            if chain is None:
+                chain = self._round_of_watermarks()
+            if chain is None:
+                chain = self._round_of_change(may_begin=may_begin)
+                self._change_goes_first = False
+            if chain is not None:
+                self._round = verbs.when(chain, self._round_done)
+        self._plan_tick()
+
+    def _is_steady(self) -> bool:
+        """No run is draining, and no node is finishing."""
+        return self._steady_run == self._run_number and not self._finishing
+
+    def _round_of_watermarks(self) -> Promise[Any] | None:
         chain, now = None, self._heard_at
-        for node, timed in self._timed.items() if self._round is None else ():
+        for node, timed in self._timed.items():
             mark = self._marks.target(timed.stampers, now).low if timed.stampers else now
             reached, following = self._marks.reached[node]
             if mark > reached and mark >= following:
-                chain = self._mark(chain, node, timed, mark)
-        if chain is not None:
-            self._round = verbs.when(chain, self._round_done)
-        self._plan_tick()
+                roles = self._rerouted_roles.get(node, timed.roles)
+                chain = self._mark(chain, node, timed._replace(roles=roles), mark)
+        return chain
 
     def _round_done(self, result: object) -> None:
         self._round = None
@@ -357,10 +420,7 @@ class JobController(HasOldFields):
     def _combining_senders(self, node: str) -> Refs:
         names = self._layouts[node].combined_by if node in self._layouts else ()
         layouts = [self._layouts[name] for name in names if name in self._layouts]
-        return self._find([worker for x in layouts for worker in (*x.workers, *x.readers)])
-
-    def _roles(self, layout: Layout) -> list[Refs]:
-        return [self._find([w for w in layout.workers if w.role == r]) for r in layout.roles]
+        return self._find([worker for x in layouts for worker in (*x.all_workers, *x.readers)])
 
     def _end(self, run_number: int, totals: list[int | None]) -> Promise[Any]:
         published = _call_all(list(self._refs.values()), "publish", (), None)
@@ -370,9 +430,6 @@ class JobController(HasOldFields):
         if None not in totals and run_number == self._run_number:
             self._state = "finished"
 
-    def _find(self, workers: list[Worker]) -> Refs:
-        return [self._refs[worker.number] for worker in workers]
-
     def _summarise(self) -> Any:
         marks = {node: (mark, "", 0.0) for node, (mark, _) in self._marks.reached.items()}
         for node, timed in self._timed.items():
@@ -380,10 +437,10 @@ class JobController(HasOldFields):
             marks[node] = max(target.low, marks[node][0]), target.holder, target.since
         vats = {number: vat_of(ref) for number, ref in dict.items(self._refs)}
         outline = {
-            node: (x.shown, x.before, [(w.role, vats[w.number]) for w in x.workers])
+            node: (x.shown, x.before, [(w.role, vats[w.number]) for w in x.all_workers])
             for node, x in dict.items(self._layouts)
         }
-        return self._state, self._retired, marks, outline, list(vats.values())
+        return self._state, self._retired, marks, outline, list(vats.values()), *self._decisions
 
 
 def _call_all(refs: Refs, method: str, arguments: tuple[Any, ...], result: object) -> Promise[Any]:

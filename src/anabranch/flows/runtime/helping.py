@@ -16,7 +16,7 @@ from anabranch.flows.context import Worker
 from anabranch.flows.runtime.entering import enter
 from anabranch.flows.runtime.outbox import Sender
 from anabranch.flows.runtime.state import WorkerState
-from anabranch.flows.runtime.supply import DeployedNode, JobCode, reading_name, supply_name
+from anabranch.flows.runtime.supply import DeployedNode, JobCode, Routes, reading_name, supply_name
 from anabranch.flows.runtime.turn import Turn
 from anabranch.flows.runtime.waiting import Pickles
 from anabranch.flows.runtime.watermarks import Times
@@ -40,6 +40,7 @@ class Request(NamedTuple):
     newest: Times
     late: NodeCounts
     """How many late records it has counted, which says whether to warn of more."""
+    routes: Routes
 
 
 class Prepared(NamedTuple):
@@ -62,13 +63,16 @@ def request_of(reader: WorkerState, deployment: int, pieces: list[TrackRecords])
     newest = {mark: reader.newest[mark] for mark in marks if mark in reader.newest}
     late = {key: count for key, count in reader.counters.counts.items() if key[1] == "late"}
     settings, ceilings = _settings(reader), dict(reader.ceilings)
-    return Request(reader.node, reader.identity, deployment, settings, ceilings, newest, late)
+    known = settings, ceilings, newest, late, dict(reader.routes)
+    return Request(reader.node, reader.identity, deployment, *known)
 
 
 def still_holds(prepared: Prepared, reader: WorkerState, supply: JobCode) -> bool:
     """Would the reader, as it is now, have done the same?"""
     request, lowest = prepared.request, prepared.lowest
     if request.deployment != supply.number or not _has_settings(reader, request.settings):
+        return False
+    if request.routes != dict(reader.routes):
         return False
     for mark, time in lowest.items():
         if (
@@ -119,7 +123,7 @@ class Helper:
             return None
 
     def _prepare(self, request: Request, pieces: list[TrackRecords]) -> Prepared | None:
-        supply: JobCode = supplied(supply_name(self._job))
+        supply: JobCode = supplied(supply_name(self._job)).routed(request.routes)
         source = supplied(reading_name(self._job, request.reader.number)).source
         copy, ticks = self._copy_of_reader(request), thread.scope.host.clock.ticks
         turn, start, count = _HelperTurn(copy, supply), ticks(), 0

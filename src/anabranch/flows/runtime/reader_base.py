@@ -7,6 +7,7 @@ have come. `reader.py` decides when and how to read.
 import functools
 import logging
 from collections.abc import Hashable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from anabranch.connectors.following import PollResult, Positions
@@ -22,7 +23,7 @@ from anabranch.flows.runtime.watermarks import ReaderTimes, TimeReport, Times, t
 from anabranch.flows.runtime.worker import WorkerVat
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict, Set
-from anabranch.vats.references import Ref
+from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
@@ -46,6 +47,8 @@ class ReadTurn(NamedTuple):
 class ReaderBase(WorkerVat):
     _ahead: ReadAhead | None = None
     """None unless other hosts may help it."""
+    _catching_up: tuple[int, Ref[Any]] | None = None
+    """A turn's number, and the resolver to call when that and those before it are done."""
 
     def __init__(self, job: str, node: str, identity: Worker, positions: Positions | None) -> None:
         super().__init__(job, node, identity, None)
@@ -60,6 +63,13 @@ class ReaderBase(WorkerVat):
         self._loading: set[Hashable] | None = None
         self._reported: dict[str, TimeReport] = {}
         self._reporting_since: float | None = None
+
+    def catch_up(self) -> Promise[Any] | None:
+        if self._turns_done == self._turns_started:
+            return None
+        done, resolver = verbs.promise()
+        self._catching_up = self._turns_started, resolver
+        return done
 
     def _go_on(self) -> None:
         """Read more, if there is room."""
@@ -119,7 +129,8 @@ class ReaderBase(WorkerVat):
     def _turn_done(self, read_turn: ReadTurn, answer: Any, go_on: bool = True) -> None:
         self._throttle.finished(read_turn.records, verbs.now() - read_turn.at)
         # A record right at the watermark makes its node emit at once. Those times have no track.
-        times = {(node, at[1]): t for (node, at), t in times_in(answer).items() if at is not None}
+        stamped = sorted(times_in(answer).items(), key=itemgetter(1))  # so that the newest stays
+        times = {(node, at[1]): time for (node, at), time in stamped if at is not None}
         self._early[read_turn.number] = read_turn, times
         timings = self._node().spec.timings if self.node in self._supply().nodes else {}
         while self._turns_done + 1 in self._early:
@@ -137,6 +148,9 @@ class ReaderBase(WorkerVat):
                     self._loading = Set(read_turn.behind)
                 else:
                     self._loading.difference_update(set(self._loading).difference(read_turn.behind))
+        if self._catching_up is not None and self._turns_done >= self._catching_up[0]:
+            self._catching_up[1].resolve()
+            self._catching_up = None
         if self._loaded is not None and self._loading == set():
             self._loaded.resolve(self._total)
             self._loaded = None

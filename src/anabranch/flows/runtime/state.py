@@ -1,19 +1,23 @@
 """What a worker keeps in the store besides its strategy's state. A turn reads and changes it."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from anabranch.base.stored import HasOldFields
 from anabranch.flows.context import Worker
 from anabranch.flows.runtime.backlog import Backlog
+from anabranch.flows.runtime.held_calls import HeldCalls
 from anabranch.flows.runtime.outbox import Outbox
+from anabranch.flows.runtime.supply import DeployedNode, Routes
 from anabranch.flows.runtime.timers import KeyTimers
 from anabranch.flows.status.counters import Counters
 from anabranch.flows.timing import NEVER
 from anabranch.vats import verbs
-from anabranch.vats.containers import Dict
-from anabranch.vats.references import Promise
+from anabranch.vats.containers import Dict, LargeDict
+from anabranch.vats.containers.large.mapping import entries_of
+from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
 
 
@@ -22,6 +26,10 @@ class WorkerState(HasOldFields):
     """Its strategy's."""
     suspect_records = 0
     """For a reader: its host has died in one of this many next records."""
+    routes: Routes = MappingProxyType({})
+    """Of the nodes whose keys or workers have moved since the code was supplied."""
+    _held: Mapping[str, HeldCalls] = MappingProxyType({})
+    """By the node that the calls are for."""
 
     def __init__(self, job: str, node: str, identity: Worker) -> None:
         self.job, self.node, self.identity = job, node, identity
@@ -57,6 +65,42 @@ class WorkerState(HasOldFields):
         backlog = self.backlogs.get(address)
         most = thread.scope.host.limits.step_bytes
         return backlog is not None and (len(backlog.batches) > 0 or backlog.bytes_in_flight > most)
+
+    def call(self, node: str, receiver: Ref[Any], method: str, *arguments: Any) -> Promise[Any]:
+        """Call one of a node's workers, after any calls for that node that are held."""
+        if node in self._held:
+            return self._held[node].call(receiver, method, arguments)
+        return getattr(receiver, method)(*arguments)  # type: ignore[no-any-return]
+
+    def held_calls(self, node: str) -> HeldCalls:
+        if node not in self._held:
+            self._held = {**self._held, node: HeldCalls()}
+        return self._held[node]
+
+    def most_records(self) -> int | None:
+        """Say how many records' states a hook should load at once, if there is a limit."""
+        if type(self.state) is LargeDict:
+            entries = entries_of(self.state)
+            if entries.older or thread.scope.host.limits.memory is not None:
+                return entries.batch_size()
+        return None
+
+    def expect_timers(self, keys: list[Any]) -> None:
+        for timers in (self.timers, self.deadlines):
+            if timers.far is not None:
+                timers.far.expect(keys)
+
+    def limit_timers(self, *, keep_none: bool = False) -> None:
+        if self.timers.due or self.deadlines.due or self.timers.far or self.deadlines.far:
+            groups = entries_of(self.state).groups if type(self.state) is LargeDict else 1
+            for timers in (self.timers, self.deadlines):
+                timers.limit_memory(thread.scope.host.limits.memory, groups, keep_none=keep_none)
+
+    def without_moved(
+        self, turn: Any, node: DeployedNode, port: str, records: list[Any]
+    ) -> list[Any]:
+        """Pass on the records whose keys have moved to other workers, and give the others."""
+        return records
 
     def outbox(self, sink: str) -> Outbox:
         if sink not in self._outboxes:

@@ -1,16 +1,37 @@
 """What a deployment supplies to its workers: the code of each node, and where its workers are."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+import pickle
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from anabranch.connectors.following import Share
 from anabranch.connectors.source import Source, Track
+from anabranch.flows.layout import Layout
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.runtime.pacing import Cost
 from anabranch.vats.local_classes import LocalClass
 from anabranch.vats.references import Ref
 from anabranch.vats.supplies import CodeName
+
+
+class Route(NamedTuple):
+    """Where a node's workers are. One that is newer than the supplied code is kept in the vats."""
+
+    version: int
+    deployment: bytes
+    count: int  # type: ignore[assignment]
+    workers: dict[int, Ref[Any]]
+    generation: int
+
+    @classmethod
+    def of(cls, layout: Layout, refs: Mapping[int, Ref[Any]]) -> "Route":
+        workers = {worker.number: refs[worker.number] for worker in layout.all_workers}
+        generation = min(workers, default=-1) if layout.generation is None else layout.generation
+        return cls(layout.version, layout.deployment, layout.count, workers, generation)
+
+
+Routes = Mapping[str, Route]
 
 
 @dataclass
@@ -23,8 +44,21 @@ class DeployedNode:
     """Changes when the node gets new workers, so that senders forget how they routed to it."""
     addresses: dict[str, str]
     """For each input: where its batches wait. See `backlog.py`."""
+    version: int = 0
     costs: dict[str, Cost] = field(default_factory=dict)
     """In a host: what each hook has cost lately."""
+    rerouted: "dict[int, DeployedNode]" = field(default_factory=dict)
+    """In a host: its copies for the last few routes."""
+
+    def routed(self, route: Route) -> "DeployedNode":
+        if route.version <= self.version:
+            return self
+        if route.version not in self.rerouted:
+            if len(self.rerouted) > 2:
+                del self.rerouted[min(self.rerouted)]
+            fields = route._asdict() | {"deployment": pickle.loads(route.deployment)}
+            self.rerouted[route.version] = replace(self, **fields, rerouted={})
+        return self.rerouted[route.version]
 
 
 class JobCode(NamedTuple):
@@ -34,6 +68,13 @@ class JobCode(NamedTuple):
     next_worker: int
     controller: Ref[Any]
     classes: list[LocalClass]
+
+    def routed(self, routes: Routes) -> "JobCode":
+        if not routes:
+            return self
+        nodes = self.nodes
+        newer = {name: nodes[name].routed(route) for name, route in routes.items() if name in nodes}
+        return self._replace(nodes=nodes | newer)
 
     def at(self, address: str) -> tuple[DeployedNode, str | None] | None:
         """Give the node and the input that have this address. A worker's own is its node's name."""

@@ -4,12 +4,10 @@ import functools
 import math
 import operator
 import pickle
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from anabranch.base.chunks import cut_evenly
-from anabranch.base.errors import Error, MessageTooLargeError, ShippingError
-from anabranch.base.sizes import KB, MB, format_size
+from anabranch.base.sizes import KB
 from anabranch.connectors.diverting import write_good_records
 from anabranch.connectors.sink import Appender
 from anabranch.connectors.source import SourceBatch, sliced
@@ -18,8 +16,10 @@ from anabranch.flows.context import Batch, Context, Worker
 from anabranch.flows.nodes import SIDE_PORTS
 from anabranch.flows.runtime.backlog import Backlog, FaithfulPickler, PutOff
 from anabranch.flows.runtime.blame import record_in, show
+from anabranch.flows.runtime.key_passes import KeyPass
 from anabranch.flows.runtime.outbox import Sender
 from anabranch.flows.runtime.pacing import Cost, Pace
+from anabranch.flows.runtime.parcels import Parcel, pickled, why_unsendable
 from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.sink_effects import refused_entry
 from anabranch.flows.runtime.state import WorkerState
@@ -27,32 +27,20 @@ from anabranch.flows.runtime.supply import DeployedNode, JobCode
 from anabranch.flows.runtime.turn_context import TurnContext
 from anabranch.flows.runtime.waiting import Pickles
 from anabranch.flows.runtime.watermarks import Times, times_in
-from anabranch.flows.shortcuts import COMBINED, Combiner, allows_shortcuts, combines
+from anabranch.flows.shortcuts import COMBINED, PASSED_ON, Combiner, allows_shortcuts, combines
 from anabranch.flows.strategy import Strategy
 from anabranch.vats import verbs
 from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.core.records import Limits
 from anabranch.vats.references import Promise
-from anabranch.vats.scope import MAX_MESSAGE, Pickler, thread
+from anabranch.vats.scope import Pickler, thread
 
 _LARGEST_BATCH = 5000
-_MESSAGE_BYTES = 4 * MB
-_LARGEST_RECORD = MAX_MESSAGE - 64 * KB
-"""A message needs room for its port and its origin too."""
 _UNKNOWN = Cost(seconds=1)
 _SMALLEST_PIECE = 1000
 _UNCOUNTED = 64
 """Output that is less than this part of the limit is not counted as in flight."""
 _PARCEL_BYTES = 128 * KB
-
-
-class _Parcel:
-    """Small batches for one worker, which share a message."""
-
-    def __init__(self, port: str | None, origin: Hashable) -> None:
-        self.port, self.origin = port, origin
-        self.pickles: list[bytes] = []
-        self.count = self.size = 0
 
 
 class Turn:
@@ -71,6 +59,9 @@ class Turn:
         self.lowest: Times | None = None
         """If it is wanted: the least time that was stamped, and was not late."""
         self.satisfied = False
+        self.key_pass: KeyPass | None = None
+        self._within_node: set[int] = set()
+        """The `id` of each promise for work that is still to be done in the worker's own node."""
         host = thread.scope.host
         self.is_suspect: bool = host.is_suspect or worker.suspect_records > 0
         """If so, each record gets a turn for each node, so that the one at fault can be named."""
@@ -78,7 +69,7 @@ class Turn:
         self._ticks: Callable[[], float] = host.clock.ticks
         self._ends_at = self._ticks() + host.limits.turn_seconds
         self._bytes_written = 0
-        self._parcels: dict[tuple[str, int], _Parcel] = {}
+        self._parcels: dict[tuple[str, int], Parcel] = {}
         self._combiners: dict[tuple[str, Hashable], Combiner] = {}
 
     # Running hooks
@@ -164,12 +155,22 @@ class Turn:
             return verbs.gather([*self.promises, self.times] if self.times else self.promises)
         return next(iter(self.promises), None)
 
+    def output(self) -> list[Promise[Any]]:
+        """Give the promises for what has left the worker's own node."""
+        return [promise for promise in self.promises if id(promise) not in self._within_node]
+
     def _run_batch(
         self, node: DeployedNode, hook: str, port: str | None, records: list[Any]
     ) -> None:
         """Run it in slices, and put off what the turn has no room for."""
         function, worker, read = getattr(node.spec.strategy, hook), self.worker, self.read
-        may_stop, piece, start = is_paced(function, node.spec.operation), records, 0
+        if hook == "process" and port is not None:
+            given, records = records, worker.without_moved(self, node, port, records)
+            if not records and (given or port in (COMBINED, PASSED_ON)):
+                return
+        may_stop, start = is_paced(function, node.spec.operation), 0
+        most = worker.most_records() if may_stop and hook != "deliver" else None
+        piece = records if most is None or len(records) <= most else records[:most]
         while True:
             usual, size = node.costs.get(hook, _UNKNOWN), self._bytes_sent()
             pace = Pace(self._ticks, len(piece), usual, self._limits) if may_stop else None
@@ -185,7 +186,9 @@ class Turn:
             node.costs[hook] = pace.cost(self._bytes_sent() - size)
             if (start := start + pace.taken) >= len(records):
                 break
-            piece = records[start : start + pace.taken * max(2, _SMALLEST_PIECE // pace.taken)]
+            piece = records[start : start + pace.taken * max(2, _SMALLEST_PIECE // pace.taken)][
+                :most
+            ]
             self.read = sliced(read, start, len(records))
             is_full = self._ticks() >= self._ends_at or self._has_too_much(
                 self._address(node, port)
@@ -244,6 +247,8 @@ class Turn:
         for data, locate in pieces:
             promise, resolver = verbs.promise()
             self.promises.append(promise)
+            if node.spec.name == self.worker.node:
+                self._within_node.add(id(promise))
             places = thread.scope.dumps(locate)
             added.append(PutOff(hook, port, self.origin, data, places, resolver, self.is_suspect))
         batches = self._backlog(address := self._address(node, port)).batches
@@ -335,7 +340,7 @@ class Turn:
         self, ctx: Context, node: DeployedNode, worker: Worker, port: str | None, records: list[Any]
     ) -> None:
         for batch in _batches(records):
-            for piece, data in _pickled(batch):
+            for piece, data in pickled(batch):
                 if data is None:
                     self._refuse(ctx, node, port, piece[0])
                     continue
@@ -346,13 +351,13 @@ class Turn:
                 if is_full or not allows_shortcuts(node.spec.strategy):
                     self._post_parcel(node.spec.name, worker.number)
 
-    def _parcel(self, node: DeployedNode, worker: Worker, port: str | None) -> _Parcel:
+    def _parcel(self, node: DeployedNode, worker: Worker, port: str | None) -> Parcel:
         address = node.spec.name, worker.number
         parcel = self._parcels.get(address)
         if parcel is not None and (parcel.port, parcel.origin) != (port, self.origin):
             self._post_parcel(*address)
         if address not in self._parcels:
-            self._parcels[address] = _Parcel(port, self.origin)
+            self._parcels[address] = Parcel(port, self.origin)
         return self._parcels[address]
 
     def _post_parcel(self, node: str, worker: int) -> None:
@@ -364,7 +369,9 @@ class Turn:
     ) -> None:
         """Send pickled records to a worker."""
         receiver = self.supply.nodes[node].workers[worker]
-        self.promises.append(receiver.process(port, data, origin))
+        self.promises.append(self.worker.call(node, receiver, "process", port, data, origin))
+        if node == self.worker.node:
+            self._within_node.add(id(self.promises[-1]))
         self.worker.counters.add(node, "sent", count)
 
     def append(self, sink: str, data: bytes, count: int) -> None:
@@ -374,7 +381,7 @@ class Turn:
 
     def _refuse(self, ctx: Context, node: DeployedNode, port: str | None, record: Any) -> None:
         """Divert a record that cannot be sent, if the node has somewhere to. Otherwise raise."""
-        spec, error = node.spec, _why_unsendable(record)
+        spec, error = node.spec, why_unsendable(record)
         if spec.appender and "diverted" in spec.links:
             self.divert(node, [refused_entry(spec, error, record)])
         elif spec.on_unsendable and port in spec.inputs:
@@ -387,30 +394,3 @@ def _batches(records: list[Any]) -> list[list[Any]]:
     if len(records) <= _LARGEST_BATCH:
         return [records] if records else []
     return [records[n : n + _LARGEST_BATCH] for n in range(0, len(records), _LARGEST_BATCH)]
-
-
-def _pickled(records: list[Any]) -> Iterator[tuple[list[Any], bytes | None]]:
-    """Cut the records into pieces of a good size for a message. None is for one that cannot go."""
-    try:
-        data = thread.scope.dumps(records)
-    except Exception:
-        data = None
-    if data is not None and len(data) <= (_MESSAGE_BYTES if len(records) > 1 else _LARGEST_RECORD):
-        yield records, data
-    elif len(records) == 1:
-        yield records, None
-    else:
-        parts = min(len(records), 2 * len(data) // _MESSAGE_BYTES if data else 2)
-        del data
-        for run in cut_evenly(len(records), parts):
-            yield from _pickled(records[run.start : run.stop])
-
-
-def _why_unsendable(record: Any) -> Error:
-    try:
-        size = len(thread.scope.pack(record, "The record", "record"))
-    except Error as error:
-        return error
-    if size > _LARGEST_RECORD // 2:
-        return MessageTooLargeError(f"The record takes {format_size(size)}, which is too much.")
-    return ShippingError("The record cannot be sent: it is nested too deeply to pickle.")

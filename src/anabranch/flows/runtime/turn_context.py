@@ -6,13 +6,16 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
+from anabranch.base import stored
 from anabranch.base.checks import require_seconds
 from anabranch.base.errors import UsageError
 from anabranch.base.seconds import plus
 from anabranch.connectors.source import Place, SourceBatch
 from anabranch.flows.context import NO_KEY, Context, Worker
+from anabranch.flows.groups import KeyGroups, moves_groups
 from anabranch.flows.nodes import SIDE_PORTS
 from anabranch.flows.runtime.blame import show
+from anabranch.flows.runtime.key_passes import KeyPass
 from anabranch.flows.runtime.pacing import Pace
 from anabranch.flows.runtime.state import WorkerState
 from anabranch.flows.runtime.supply import DeployedNode, JobCode
@@ -38,6 +41,7 @@ class TurnLike(Protocol):
     times: Times
     lowest: Times | None
     satisfied: bool
+    key_pass: KeyPass | None
 
     def forward(self, node: DeployedNode, port: str, records: list[Any]) -> None: ...
 
@@ -81,7 +85,7 @@ class TurnContext(Context):
         self._own().timers.set(self._timer_key(key), due)
 
     def cancel_timer(self, key: Any = NO_KEY) -> None:
-        self._own().timers.due.pop(self._timer_key(key), None)
+        self._own().timers.cancel(self._timer_key(key))
 
     @property
     def watermark(self) -> float:
@@ -176,11 +180,11 @@ class TurnContext(Context):
 
     @property
     def timers(self) -> Mapping[Any, float]:
-        return self._own().timers.due
+        return self._own().timers.as_mapping()
 
     @property
     def deadlines(self) -> Mapping[Any, float]:
-        return self._own().deadlines.due
+        return self._own().deadlines.as_mapping()
 
     @property
     def last_deadline(self) -> float:
@@ -209,6 +213,30 @@ class TurnContext(Context):
     def discard_output(self) -> None:
         for records in self.emitted.values():
             records.clear()
+
+    def fetch_timers(self, keys: list[Any]) -> None:
+        self._turn.worker.expect_timers(keys)
+
+    def next_keys(self, states: Mapping[Any, Any]) -> list[Any]:
+        if self._turn.key_pass is None:
+            raise UsageError("ctx.next_keys is for the hooks finish and rescale.")
+        return self._turn.key_pass.next_keys(states)
+
+    def reroute(self, groups: list[Worker], why: str) -> None:
+        node, strategy = self._node, self._node.spec.strategy
+        current = strategy.key_groups(node.deployment) if moves_groups(strategy) else None
+        if current is None or self._turn.worker.node != node.spec.name:
+            raise UsageError("ctx.reroute is for the workers of a strategy that has moves_groups.")
+        if not isinstance(groups, KeyGroups) or (groups, groups.groups) != (
+            current,
+            current.groups,
+        ):
+            raise UsageError("ctx.reroute takes what `moved` of the node's KeyGroups gives.")
+        deployment = stored.dumps(strategy.with_key_groups(node.deployment, groups))
+        self._turn.supply.controller.reroute(node.spec.name, node.version, deployment, str(why))
+
+    def note(self, text: str) -> None:
+        self._turn.worker.counters.note(self._node.spec.name, str(text), verbs.now())
 
     def _output(self, port: str | None) -> list[Any]:
         records = self._only if port is None else self.emitted.get(port)

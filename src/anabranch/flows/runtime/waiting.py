@@ -26,6 +26,9 @@ def unpickled(data: Pickles) -> list[Any]:
 
 
 class WaitingBatches:
+    size = 0
+    """The bytes of their pickles."""
+
     def __init__(self) -> None:
         self._data: Dict[int, Pickles] = Dict()
         self._taken: Dict[int, int] = Dict()
@@ -42,7 +45,7 @@ class WaitingBatches:
     def add(self, records: list[Any], data: Pickles, time_of: TimeOf) -> None:
         """`records` are those in `data`, sorted by time."""
         left = self._loaded(time_of)
-        self._count += 1
+        self._count, self.size = self._count + 1, self.size + sum(map(len, data))
         self._data[self._count], left[self._count] = data, records
 
     def earliest(self, time_of: TimeOf) -> float:
@@ -65,7 +68,8 @@ class WaitingBatches:
                 del records[:count]
                 self._taken[number] = self._taken.get(number, 0) + count
             if not records:
-                del left[number], self._data[number], self._taken[number]
+                self.size -= sum(map(len, self._data.pop(number)))
+                del left[number], self._taken[number]
         taken.sort(key=time_of)
         return taken
 

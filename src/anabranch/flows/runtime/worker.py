@@ -8,21 +8,26 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from anabranch.base.errors import UsageError
-from anabranch.flows.callbacks import has, is_paced
+from anabranch.base.sizes import MB
+from anabranch.flows.callbacks import is_paced
 from anabranch.flows.context import Worker
-from anabranch.flows.operation import DROP
+from anabranch.flows.groups import moves_groups
 from anabranch.flows.runtime.backlog import Backlog
 from anabranch.flows.runtime.blame import show
-from anabranch.flows.runtime.state import WorkerState
-from anabranch.flows.runtime.supply import DeployedNode, JobCode, supply_name
+from anabranch.flows.runtime.key_passes import KeyPass
+from anabranch.flows.runtime.moving import MovingWorker
+from anabranch.flows.runtime.supply import DeployedNode, JobCode, Routes, supply_name
+from anabranch.flows.runtime.timers import KeyTimers
 from anabranch.flows.runtime.turn import Turn
 from anabranch.flows.runtime.waiting import Pickles, WaitingBatches, unpickled
 from anabranch.flows.runtime.watermarks import times_in
-from anabranch.flows.shortcuts import COMBINED, IN_TIME_ORDER, TimeOrdered, allows_shortcuts
+from anabranch.flows.shortcuts import IN_TIME_ORDER, TimeOrdered, allows_shortcuts
 from anabranch.flows.status.counters import NodeCounts
 from anabranch.flows.timing import NEVER
 from anabranch.vats import verbs
-from anabranch.vats.containers.tracking import as_key
+from anabranch.vats.containers import LargeDict
+from anabranch.vats.containers.large.mapping import as_large, entries_of
+from anabranch.vats.containers.large.positions import END
 from anabranch.vats.core.names import NotSupplied
 from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, expected
 from anabranch.vats.references import Promise
@@ -30,9 +35,11 @@ from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
 _TIMERS_AT_ONCE = 5000
+_MOST_WAITING, _BUDGET_PER_WAITING_BYTE = 32 * MB, 128
+"""For the pickles of batches that wait for the watermark. Their records take far more."""
 
 
-class WorkerVat(WorkerState):
+class WorkerVat(MovingWorker):
     """Each method that runs a hook answers once all that it caused is done."""
 
     _pauses_on_failure = True
@@ -41,9 +48,27 @@ class WorkerVat(WorkerState):
     """Resolves when all that the watermark has made due is done."""
     _announced: float | None = None
     """If its watermark can go by the clock: where the controller expects it to have work."""
+    _handovers = 0
+    _handed_over: Promise[Any] | None = None
+    """Resolves when the operation has had the batches that were too many to keep."""
+    _last_timers: KeyTimers | None = None
+    """At the end of input: those that have yet to fire."""
+    _prepared_in = 0
+    _born_in: int | None = None
+    """For a worker that a rescale has added: the number of the deployment at the time."""
 
-    def __init__(self, job: str, node: str, identity: Worker, state: Any) -> None:
+    def __init__(
+        self,
+        job: str,
+        node: str,
+        identity: Worker,
+        state: Any,
+        routes: Routes | None = None,
+        born_in: int | None = None,
+    ) -> None:
         super().__init__(job, node, identity)
+        if routes is not None:
+            self.routes, self._born_in = routes, born_in
         self.state = state
         self._timers_enabled = False
         self._timer_due = math.inf
@@ -63,7 +88,7 @@ class WorkerVat(WorkerState):
         self.counters.add(self.node, "load", len(records))
         if (node := self._supply().nodes.get(self.node)) is None:
             self.counters.add(self.node, "dropped", len(records))
-        elif isinstance(data, tuple) and port == "in" and _is_time_ordered(node):
+        elif isinstance(data, tuple) and port == "in" and not self._move and _is_time_ordered(node):
             return self._keep(node.spec.operation, records, data, origin)
         return self._take("process", port, records, origin)
 
@@ -98,16 +123,11 @@ class WorkerVat(WorkerState):
         """Combine no more records that this watermark makes late for a node. Answer when that
         node's workers have had what was sent before."""
         self.ceilings[name], node = (deployment, watermark), self._supply().nodes.get(name)
-        workers = node.workers.values() if node else ()
-        return verbs.gather([worker.process(COMBINED, [], None) for worker in workers])
+        return self.ask_for_all_sent(node) if node else verbs.gather([])
 
-    def look_up(self, key: Any, default: Any) -> Any:
-        operation = self._supply().nodes[self.node].spec.operation
-        if (state := dict.get(self.state, as_key(key), DROP)) is not DROP and has(
-            operation, "view"
-        ):
-            state = operation.view(thread.scope.copy(state))
-        return default if state is DROP else state
+    def catch_up(self) -> Promise[Any] | None:
+        """Answer when all that it has set going so far is done."""
+        return verbs.gather([self._timer_work, self._waking])
 
     def start(self, watermark: float, goes_by_clock: bool = False) -> None:
         self._timers_enabled, self.watermark = True, max(watermark, self.watermark)
@@ -117,9 +137,14 @@ class WorkerVat(WorkerState):
 
     def advance(self, watermark: float) -> Promise[list[Any]]:
         """Wake the keys that are due. Answer first with the next watermark that would matter."""
+        if self._handovers and self._handed_over is not None:  # or their records would be late
+            return verbs.when(self._handed_over, functools.partial(self._advance_after, watermark))
         self.watermark, node = max(watermark, self.watermark), self._supply().nodes.get(self.node)
         following = node.spec.operation.next_watermark(self.watermark) if node else watermark
         return verbs.gather([following, self._timer_work, self._start_waking()])
+
+    def _advance_after(self, watermark: float, result: object) -> Promise[list[Any]]:
+        return self.advance(watermark)
 
     def freeze(self) -> Promise[list[Any]]:
         """Let no more timers fire. Answer first with the watermark that would flush it."""
@@ -128,9 +153,22 @@ class WorkerVat(WorkerState):
 
     def finish(self) -> Promise[Any]:
         """At the end of input, each timer that is set fires once, without waiting."""
+        if self.timers.far is not None:
+            self._last_timers, self.timers = self.timers, KeyTimers()
+            return self._fire_last_timers(None)
         keys = self.timers.take(math.inf, len(self.timers.due))
         fired = self._take("on_timer", None, keys) if keys else None
         return verbs.when(verbs.gather([self._stop_keeping(), fired]), self._finish)
+
+    def _fire_last_timers(self, earlier: Any) -> Promise[Any]:
+        timers, times = self._last_timers, times_in(earlier)
+        if timers is None or timers.earliest() is None:
+            self._last_timers = None
+            return verbs.when(verbs.gather([self._stop_keeping(), times]), self._finish)
+        keys = timers.take(math.inf, _TIMERS_AT_ONCE)
+        timers.limit_memory(thread.scope.host.limits.memory, 1)
+        fired = self._take("on_timer", None, keys) if keys else None
+        return verbs.when(verbs.gather([times, fired]), self._fire_last_timers)
 
     def retire(self, rescale: bool) -> Promise[Any]:
         """Hand the state to the node's new workers. Give the counts, which outlive this one."""
@@ -162,19 +200,29 @@ class WorkerVat(WorkerState):
         return self._take_turn(lambda turn, own: turn.divert(turn.supply.nodes[sink], [entry]))
 
     def _finish(self, earlier: list[Any]) -> Promise[Any]:
+        return self._pass_over_keys("finish", 0, earlier)
+
+    def _rescale(self, earlier: object) -> Promise[Any]:
+        return self._pass_over_keys("rescale", 0, None)
+
+    def _pass_over_keys(self, name: str, cursor: int, earlier: Any) -> Promise[Any]:
+        """Call a hook until `ctx.next_keys` has given all, each time when its output is done."""
+        following = END
+
         def work(turn: Turn, node: DeployedNode) -> None:
-            state = turn.run(node, None, node.spec.strategy.finish, self.state, self.identity.role)
-            self.state = self.state if state is None else state
+            nonlocal following
+            if (hook := getattr(node.spec.strategy, name)) is not None:
+                paced = getattr(hook, "paces", False)
+                turn.key_pass = keys = KeyPass(self, cursor, paced=paced, timers=name == "rescale")
+                state = turn.run(node, None, hook, self.state, self.identity.role)
+                self.state = self.state if state is None or name == "rescale" else state
+                following = keys.following
 
-        finished = self._take_turn(work)
-        self.timers.due.clear()
-        return verbs.gather([earlier, finished])
-
-    def _rescale(self, earlier: object) -> Promise[Any] | None:
-        def work(turn: Turn, node: DeployedNode) -> None:
-            turn.run(node, None, node.spec.strategy.rescale, self.state, self.identity.role)
-
-        return self._take_turn(work)
+        done = verbs.gather([times_in(earlier), self._take_turn(work)])
+        if following != END:
+            return verbs.when(done, functools.partial(self._pass_over_keys, name, following))
+        self.timers = KeyTimers()
+        return done
 
     def _drop(self, backlog: Backlog) -> int:
         """Its node is gone. Give the count of its records."""
@@ -206,7 +254,20 @@ class WorkerVat(WorkerState):
                 self.last_deadline = max(self.last_deadline, time_of(records[-1]))
             if time_of(records[0]) == self.watermark:  # no other watermark need come
                 done.append(self._start_waking())
+            if _is_too_much(self._waiting) and self._waiting.earliest(time_of) > self.watermark:
+                done.append(self._hand_over_waiting())
         return verbs.gather(done) if done else None
+
+    def _hand_over_waiting(self) -> Promise[Any]:
+        """With their keys, the records can leave memory."""
+        done, self._handovers = verbs.gather([self._stop_keeping()]), self._handovers + 1
+        self._handed_over = verbs.when(
+            verbs.gather([self._handed_over, done]), self._count_handover
+        )
+        return done
+
+    def _count_handover(self, results: object) -> None:
+        self._handovers -= 1
 
     def _stop_keeping(self) -> Promise[Any] | None:
         """Give the records that wait to the operation, which then keeps them with their keys."""
@@ -227,8 +288,10 @@ class WorkerVat(WorkerState):
         is_due = node is not None and bool(self._waiting)
         if is_due and (records := self._waiting.take(self.watermark, node.spec.operation.time_of)):  # type: ignore[union-attr]
             done = self._take("process", IN_TIME_ORDER, records)
-        elif (keys := self.deadlines.take(self.watermark, _TIMERS_AT_ONCE)) or earlier is None:
-            done = self._take("on_watermark", None, keys)
+        elif earlier is None or _is_due(self.deadlines, self.watermark):
+            done = self._take(
+                "on_watermark", None, self.deadlines.take(self.watermark, _TIMERS_AT_ONCE)
+            )
         else:
             self._announce_all()
             return verbs.gather([earlier, answer])
@@ -259,9 +322,25 @@ class WorkerVat(WorkerState):
 
     def _supply(self) -> JobCode:
         supply: JobCode = supplied(supply_name(self.job))
-        if self.identity.number >= supply.next_worker:  # this host has yet to hear of it
+        is_unknown = self._born_in is None and self.identity.number >= supply.next_worker
+        if is_unknown or supply.number < (self._born_in or 0):  # this host has yet to hear of it
             raise NotSupplied(f"The workflow {self.job!r} is being deployed.")
-        return supply
+        return supply.routed(self.routes)
+
+    def _prepare_state(self, node: DeployedNode) -> None:
+        if self.state is None or self._prepared_in == (number := self._supply().number):
+            return
+        strategy, self._prepared_in = node.spec.strategy, number
+        self.state = strategy.paged_state(self.state, self.identity.role)
+        groups = strategy.key_groups(node.deployment) if moves_groups(strategy) else None
+        if groups is not None and self.identity.role == groups[0].role:
+            self.state = as_large(self.state)
+            if not isinstance(self.state, LargeDict):
+                raise UsageError(
+                    f"{strategy} has moves_groups, so its states need an ab.LargeDict."
+                )
+            if not (entries_of(self.state).table.number or self.timers.far or self.deadlines.far):
+                entries_of(self.state).set_groups(groups.groups)
 
     def _take(
         self, hook: str, port: str | None, records: list[Any], origin: Hashable = None
@@ -283,6 +362,8 @@ class WorkerVat(WorkerState):
     def _run_turn(self, work: Callable[[Turn], None]) -> Turn:
         turn = Turn(self, self._supply())
         try:
+            if self._prepared_in != turn.supply.number and self.node in turn.supply.nodes:
+                self._prepare_state(turn.supply.nodes[self.node])
             work(turn)
             turn.send_rest()
         except PASS_THROUGH:
@@ -291,6 +372,8 @@ class WorkerVat(WorkerState):
             undo = Undo(f"the job {self.job!r} met an error")
             is_query = any(node.spec.kind == "caller" for node in turn.supply.nodes.values())
             raise (expected(undo) if is_query else undo) from error
+        self.limit_timers()
+        self._note_output(turn)
         if self._announced is not None:
             self._announce(self.deadlines.earliest())
         return turn
@@ -316,7 +399,7 @@ class WorkerVat(WorkerState):
     # Timers
 
     def _schedule_timer(self) -> None:
-        if self._timers_enabled and self.timers.due:
+        if self._timers_enabled and (self.timers.due or self.timers.far):
             due = self.timers.earliest()
             if due is not None and due < self._timer_due:
                 self._timer_due = due
@@ -333,6 +416,8 @@ class WorkerVat(WorkerState):
             if keys and (done := self._take("on_timer", None, keys)) is not None:
                 done = verbs.when(done, self._report_times)
                 self._timer_work = verbs.when(verbs.gather([self._timer_work, done]), len)
+            if self.timers.far is not None:
+                self.limit_timers()
             self._schedule_timer()
 
     def _report_times(self, answer: Any) -> None:
@@ -346,7 +431,17 @@ class WorkerVat(WorkerState):
             self.counters.hot_keys(),
             self.counters.troubles,
             self.counters.asked_at,
+            *self.counters.decisions,
         )
+
+
+def _is_due(timers: KeyTimers, until: float) -> bool:
+    return (time := timers.earliest()) is not None and time <= until
+
+
+def _is_too_much(waiting: WaitingBatches) -> bool:
+    memory = thread.scope.host.limits.memory
+    return bool(waiting.size > (memory // _BUDGET_PER_WAITING_BYTE if memory else _MOST_WAITING))
 
 
 def _is_time_ordered(node: DeployedNode) -> bool:

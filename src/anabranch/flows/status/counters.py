@@ -15,9 +15,18 @@ from anabranch.vats.scope import thread
 NodeCounts = dict[tuple[str, str], int]
 """By (node, what): in, out, late, sent to its workers, or processed by them."""
 _SAMPLE, _LONGEST_GAP = 16, 10_000
+Decision = tuple[float, str, str]
+"""When, at which node, and what."""
+_MOST_DECISIONS = 20
+
+
+def with_decision(earlier: Sequence[Decision], node: str, text: str, now: float) -> list[Decision]:
+    return [*earlier, (now, node, text[:500])][-_MOST_DECISIONS:]
 
 
 class Counters:
+    decisions: Sequence[Decision] = ()
+
     def __init__(self) -> None:
         self.counts: NodeCounts = {}
         self.troubles: dict[str, str] = {}
@@ -29,6 +38,9 @@ class Counters:
 
     def add(self, node: str, what: str, count: int) -> None:
         self.counts[node, what] = self.counts.get((node, what), 0) + count
+
+    def note(self, node: str, text: str, now: float) -> None:
+        self.decisions = with_decision(self.decisions, node, text, now)
 
     def note_trouble(self, job: str, node: str, trouble: str | None) -> None:
         if trouble and node not in self.troubles:
@@ -57,6 +69,8 @@ class Counters:
         """Add what a helper has counted."""
         for (node, what), count in other.counts.items():
             self.add(node, what, count)
+        for now, node, text in other.decisions:
+            self.note(node, text, now)
         for node, shares in other.hot_keys().items():
             weighted = {key: share * other.counts[node, "in"] for key, share in shares.items()}
             rest = other.counts[node, "in"] - sum(weighted.values())

@@ -3,7 +3,10 @@
 import dataclasses
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from anabranch.base import stored
@@ -59,6 +62,8 @@ class NodeStatus:
     """When the time of `held_by` last moved on, or the job started, in seconds since 1970."""
     lag: int | None = None
     """For change capture: the bytes of WAL that its slot is behind. None if that is not known."""
+    decisions: Sequence[tuple[float, str]] = ()
+    """The last ten rescales and changes of routing: when, in seconds since 1970, what and why."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,8 @@ class JobStatus:
             if node.hottest_keys:
                 keys = ", ".join(f"{key} {share:.0%}" for key, share in node.hottest_keys)
                 lines.append(f"    hottest keys: {keys}")
+            for at, text in node.decisions:
+                lines.append(f"    {time.strftime('%F %T UTC', time.gmtime(at))}: {text}")
             if node.advice:
                 lines.append(f"    {node.advice}")
         return "\n".join(map(printable, lines))
@@ -116,13 +123,20 @@ def read_jobs(store: Store) -> list[JobStatus]:
         ]
 
 
+def vats_of_job(controller: int, store: Store) -> list[int]:
+    summary = store.summary(controller)
+    return list(summary[4]) if summary else []
+
+
 def read_job_status(
     store: Store, name: str, controller: int, plan: NodePlan, now: float
 ) -> JobStatus:
     if (summary := store.summary(controller)) is None:
         raise UsageError(f"The job {name!r} was deleted.")
-    (state, retired, marks, outline, vats), placement = summary, store.placement()
-    summaries: dict[int, Any] = {vat: store.summary(vat) or ({}, {}, {}, {}) for vat in vats}
+    (state, retired, marks, outline, vats, *moves), placement = summary, store.placement()
+    whole: dict[int, Any] = {vat: store.summary(vat) or ({}, {}, {}, {}) for vat in vats}
+    summaries = {vat: own[:4] for vat, own in whole.items()}
+    decisions = sorted(chain(moves, *(own[4:] for own in whole.values())), key=itemgetter(0))
     total: Counter[tuple[str, str]] = Counter(retired)
     for counts, *_ in summaries.values():
         total.update(counts)
@@ -159,6 +173,7 @@ def read_job_status(
             before,
             total[node, "gaps"],
             since[0] if holder and since and since[0] else None,
+            decisions=[(at, text) for at, own, text in decisions if own == node][-10:],
         )
     holds = map(store.hold, (controller, *vats))
     if hold := next(filter(None, holds), None):

@@ -8,12 +8,19 @@ from typing import Any
 
 from anabranch.base.keys import PLAIN, stable_hash
 from anabranch.programs.compiled import CompiledProgram
-from anabranch.programs.elements import DefaultDictReplica, Partitioned, tracked, untracked
+from anabranch.programs.elements import (
+    DefaultDictReplica,
+    Partitioned,
+    is_lent_in_place,
+    tracked,
+    untracked,
+)
 from anabranch.programs.runtime.frames import CallFrame, pack
 from anabranch.programs.runtime.guards import END, Guard
 from anabranch.programs.runtime.loading import LoadedMethod, LoadedProgram
 from anabranch.vats.bulk import CallOutcome, Singles
-from anabranch.vats.containers import Dict
+from anabranch.vats.containers import Dict, LargeDict
+from anabranch.vats.containers.large.mapping import as_large, look_at
 from anabranch.vats.containers.tracking import Container, is_mutable, restored
 from anabranch.vats.scope import thread
 from anabranch.vats.verbs import now
@@ -33,7 +40,7 @@ class WorkerShare:
     def __init__(self, index: int) -> None:
         self.index, self.count = index, 1
         self.fields: Dict[str, Any] = Dict()
-        self.orders: Dict[str, Dict[Any, int]] = Dict()
+        self.orders: Dict[str, LargeDict[Any, int]] = Dict()
         """When each key was inserted, for the fields that are read whole."""
         self.clock = 0
 
@@ -58,11 +65,22 @@ class Executor:
         self.code = LoadedProgram(graph)
         self.elements, self._own = graph.elements, share
         self._attributes = vars(self.code.instance)
-        for name, replica in dict.items(share.fields):
+        self._budget = thread.scope.host.limits.memory
+        for name, order in list(dict.items(share.orders)):
+            if (paged := as_large(order)) is not order:  # store format 1 had a Dict
+                share.orders[name] = paged
+        for name, replica in list(dict.items(share.fields)):
+            if isinstance(element := self.elements.get(name), Partitioned):
+                self._page(element)
             if type(replica) is DefaultDictReplica and name in self.elements:
                 replica.default_factory = getattr(
                     self.elements[name].factory(), "default_factory", None
                 )
+
+    def _page(self, element: Partitioned) -> None:
+        shard = self._own.fields[element.name]
+        if (paged := element.paged(shard, self._budget)) is not shard:
+            self._own.fields[element.name] = paged
 
     def start(
         self, method: LoadedMethod, calls: Sequence[Any], kwargs: Any, routed: bool, wanted: bool
@@ -186,8 +204,10 @@ class Executor:
                 own.fields[name] = tracked(element.factory() if value is END else value)
         elif type(lent) is not _Unroutable:
             shard = own.fields[name]
-            keys = keys if lent is shard else restored(keys)
+            keys = keys if lent is shard or is_lent_in_place(lent) else restored(keys)
             inserted = element.give_back(shard, keys, lent)
+            if lent is shard:
+                self._page(element)
             if name in own.orders:
                 own.clock, order = max(own.clock, int(now() * 1e9)), own.orders[name]
                 for key in keys:
@@ -206,20 +226,16 @@ class Executor:
         given = method.functions[number](self.code.instance, *arguments)
         match task.gather.how:
             case "count":
-                return len(
-                    element.joined(element.pieces(fields[name]))
-                    if type(element) is Partitioned
-                    else fields[name]
-                )
+                if isinstance(element, Partitioned):
+                    return element.count(fields[name])
+                return len(fields[name])
             case "clear":
                 fields[name].clear()
-                self._own.orders.get(name, {}).clear()
+                if name in self._own.orders:
+                    self._own.orders[name].clear()
             case "whole":
                 assert isinstance(element, Partitioned)
-                order = self._own.orders.get(name, {})
-                return [
-                    (dict.get(order, k, 0), k, piece) for k, piece in element.pieces(fields[name])
-                ]
+                return self.entries(element, None)
             case "copies":
                 return [untracked(fields[name])]
             case "assign":
@@ -227,6 +243,13 @@ class Executor:
             case "map":
                 return list(map(untracked, given(fields[name])))
         return None
+
+    def entries(self, element: Partitioned, keys: list[Any] | None) -> list[tuple[int, Any, Any]]:
+        """Give (when it was inserted, key, piece) for these keys, or for all."""
+        pieces = element.pieces(self._own.fields[element.name], keys)
+        order = self._own.orders.get(element.name, {})
+        inserted = look_at(order, [key for key, _ in pieces], 0)
+        return [(when, *piece) for when, piece in zip(inserted, pieces, strict=True)]
 
     def resume(self, method: LoadedMethod, frame: CallFrame, parts: list[Any]) -> CallFrame:
         """Put the workers' answers together, and give the frame of the task that follows."""

@@ -20,7 +20,7 @@ from anabranch.programs.runtime.frames import pack, unpack
 from anabranch.programs.runtime.loading import LoadedMethod, ProgramCode, RouteStamp, supply_name
 from anabranch.vats import verbs
 from anabranch.vats.bulk import CallOutcome
-from anabranch.vats.containers import Dict, List
+from anabranch.vats.containers import LargeDict, List
 from anabranch.vats.core.outcomes import Undo
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
@@ -238,7 +238,7 @@ class ProgramWorker(HasOldFields):
                     own.fields[name] = tracked(element.factory())
                 continue
             if element.ordered and element.has_order:
-                own.orders.setdefault(name, Dict())
+                own.orders.setdefault(name, LargeDict())
             if name not in own.fields:
                 own.fields[name] = element.new_shard()
                 first = [] if name in known else list(element.split(element.factory()))
@@ -249,26 +249,31 @@ class ProgramWorker(HasOldFields):
         """Send each key to its new owner. A worker that is being removed sends its replicas too."""
         own, sent = self._own, []
         for name, element in self._executor().elements.items():
-            if not isinstance(element, Partitioned):
-                if own.index >= len(peers):
-                    sent.append(
-                        peers[own.index % len(peers)].merge(name, untracked(own.fields[name]))
-                    )
-                continue
-            order = own.orders.get(name, {})
-            entries = [
-                (dict.get(order, k, 0), k, piece) for k, piece in element.pieces(own.fields[name])
-            ]
-            for worker, moving in _by_owner(entries, len(peers)).items():
-                if worker != own.index:
-                    for start in range(0, len(moving), _MOVED_AT_ONCE):
-                        sent.append(
-                            peers[worker].take(name, moving[start : start + _MOVED_AT_ONCE])
-                        )
-                    element.remove(own.fields[name], [key for _, key, _ in moving])
-                    for _, key, _ in moving:
-                        order.pop(key, None)
+            if isinstance(element, Partitioned):
+                sent.append(self._move_keys(name, peers, None, None))
+            elif own.index >= len(peers):
+                sent.append(peers[own.index % len(peers)].merge(name, untracked(own.fields[name])))
         return verbs.gather(sent)
+
+    def _move_keys(
+        self, name: str, peers: list[Ref[Any]], cursor: int | None, earlier: object
+    ) -> Promise[Any]:
+        """Send a batch of a field's keys, and the next when those have arrived."""
+        own, executor, sent = self._own, self._executor(), []
+        element = executor.elements.get(name)
+        if not isinstance(element, Partitioned):  # a deployment has removed it since
+            return verbs.gather([])
+        keys, cursor = element.next_keys(own.fields[name], cursor)
+        for worker, moving in _by_owner(executor.entries(element, keys), len(peers)).items():
+            if worker != own.index:
+                for start in range(0, len(moving), _MOVED_AT_ONCE):
+                    sent.append(peers[worker].take(name, moving[start : start + _MOVED_AT_ONCE]))
+                element.remove(own.fields[name], [key for _, key, _ in moving])
+                for _, key, _ in moving if name in own.orders else ():
+                    own.orders[name].pop(key, None)
+        if cursor is None:
+            return verbs.gather(sent)
+        return verbs.when(verbs.gather(sent), partial(self._move_keys, name, peers, cursor))
 
     def take(self, name: str, entries: list[tuple[int, Any, Any]]) -> None:
         element = self._executor().elements[name]

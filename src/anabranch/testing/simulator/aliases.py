@@ -12,7 +12,8 @@ from typing import Any
 from anabranch.base.errors import AliasError
 from anabranch.base.usercode import is_users
 from anabranch.shipping.culprit import parts_of
-from anabranch.vats.containers import Dict, List, tracking
+from anabranch.vats.containers import Dict, LargeDict, List, tracking
+from anabranch.vats.containers.large.mapping import entries_of
 from anabranch.vats.containers.tracking import Container, is_mutable
 from anabranch.vats.core.heap import ROOT
 from anabranch.vats.core.vat import Vat
@@ -60,6 +61,8 @@ def check_aliases(vat: Vat) -> None:
 def _entries(container: Container) -> Iterator[tuple[Any, Any]]:
     if isinstance(container, Dict):
         yield from dict.items(container)
+    elif isinstance(container, LargeDict):
+        yield from dict.items(entries_of(container).recent)
     elif isinstance(container, List):
         yield from enumerate(tracking.snapshot_of(container)[0])
 

@@ -124,6 +124,8 @@ class SimulatedHost:
                     yield None
                 yield None
                 host.committed()
+                if commit.dropped_tables or commit.destroyed:
+                    store.tidy(idle=False)
             yield from self._emit(host)
             if self.replaced and not world.faults:
                 raise Replaced

@@ -5,10 +5,11 @@ import math
 import os
 import random
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import StuckError
+from anabranch.base.sizes import parse_size
 from anabranch.testing.simulator.aliases import check_aliases
 from anabranch.testing.simulator.driver import SimulatedDriver
 from anabranch.testing.simulator.network import Network
@@ -34,7 +35,7 @@ class Simulator(Owner):
 
     Without a `seed` it takes `ANABRANCH_SEED`, or a random one. A wait that takes more than
     `max_steps` events fails. Leaving the `with` block calls `drain`, and an error that leaves it
-    gains a note of the seed.
+    gains a note of the seed. `memory` may be tiny, so that a small test has its state in pages.
     """
 
     simulated, poll_seconds = True, 0.0
@@ -49,6 +50,7 @@ class Simulator(Owner):
         keep_once: float = 24 * 3600,
         max_steps: int = 1_000_000,
         labels: Labels | None = None,
+        memory: int | str | None = None,
     ) -> None:
         super().__init__(labels)
         if seed is None:
@@ -59,6 +61,8 @@ class Simulator(Owner):
         """What the cluster has logged."""
         self._world = World(seed, faults)
         self._limits = self._world.limits(require_seconds("keep_once", keep_once))
+        if memory is not None:
+            self._limits = replace(self._limits, memory=parse_size("memory", memory))
         self._check_aliases = check_aliases
         self._home = f"simulator {next(_numbers)}"
         self._store = Store(SQLite(None))

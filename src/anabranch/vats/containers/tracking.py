@@ -44,7 +44,7 @@ class Container:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy in a message is a container of its own."""
         state = self._as_change(self._snapshot()), getattr(self, "__dict__", None)
-        return _empty, (type(self),), state
+        return empty_container, (type(self),), state
 
     def __setstate__(self, state: tuple[Any, dict[str, Any] | None]) -> None:
         self._apply(state[0])
@@ -75,6 +75,10 @@ class Container:
         """Repeat a change, without noting it."""
         raise NotImplementedError
 
+    def _saved_size(self) -> int:
+        """Count the rows of its snapshot."""
+        return len(self)
+
     def _snapshot(self) -> tuple[Sequence[Any], ...]:
         """Give the entries in order, as columns that later changes leave alone."""
         raise NotImplementedError
@@ -84,7 +88,7 @@ class Container:
         raise NotImplementedError
 
 
-def _empty(cls: type[Container]) -> Container:
+def empty_container(cls: type[Container]) -> Container:
     return cls.__new__(cls)
 
 
@@ -108,6 +112,10 @@ def take_change(container: Container, whole: bool) -> Any:
 
 def apply_change(container: Container, change: Any) -> None:
     container._apply(change)
+
+
+def saved_size(container: Container) -> int:
+    return container._saved_size()
 
 
 def snapshot_of(container: Container) -> tuple[Sequence[Any], ...]:

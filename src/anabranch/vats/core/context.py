@@ -1,11 +1,14 @@
 """What the vats of one host share: the group that is being built, and the way out."""
 
 from collections import deque
+from collections.abc import Callable
 
 from anabranch.vats.core.messages import DONE, SETTLE, Message, Outcome, VatIds
 from anabranch.vats.core.outcomes import error_of, unobserved
 from anabranch.vats.core.records import Clock, Commit, Incarnation, Limits, Notice, Reader
 from anabranch.vats.scope import Scope
+
+_PAGES_OF_AN_EPOCH = 1 << 36
 
 
 class HostContext(Scope):
@@ -19,7 +22,15 @@ class HostContext(Scope):
         """What this group sent to this host. If the group runs it too, it is never written."""
         self.is_suspect = False
         """Whether the host has died in the turn that is now being run again."""
+        self.on_progress: Callable[[], object] = lambda: None
+        """Called during long work of our own, so that the host is not taken to be stuck."""
+        self._next_page = incarnation.epoch * _PAGES_OF_AN_EPOCH
         self.begin(1)
+
+    def take_page_numbers(self, count: int) -> int:
+        """Give the first of some numbers that no page has had."""
+        self._next_page += count
+        return self._next_page - count
 
     def begin(self, number: int) -> None:
         """Start a group, dropping whatever is left of the last."""

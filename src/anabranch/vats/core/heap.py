@@ -9,13 +9,15 @@ import io
 import pickle
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from anabranch.base import stored
 from anabranch.base.errors import StateError, UsageError
 from anabranch.base.stored import MissingCode
-from anabranch.vats.containers import tracking
+from anabranch.vats.containers import LargeDict, tracking
+from anabranch.vats.containers.large.mapping import entries_of
+from anabranch.vats.containers.large.segments import Pages
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.names import FindingUnpickler, class_name
 from anabranch.vats.references import Promise, caller_of, promise_id
@@ -29,13 +31,18 @@ _METHODS = (types.MethodType, types.BuiltinMethodType)
 class Heap:
     """Its methods run with the vat as the thread's scope."""
 
-    def __init__(self) -> None:
+    def __init__(self, pages: Callable[[], Pages]) -> None:
         self.objects: dict[int, Any] = {}
         """The root, what is exported, and what pending callbacks need."""
         self.exported: set[int] = set()
         self.versions: dict[str, int] = {}
         """The `state_version` that each class had when it was saved, where that is not 0."""
         self.containers: dict[int, weakref.ref[Container]] = {}
+        self.large: set[int] = set()
+        """The numbers of those that are a `LargeDict`."""
+        self.tables: set[int] = set()
+        """The tables of pages that the store has for those."""
+        self._pages = pages
         self.changed: set[int] = set()
         self._unsaved: set[int] = set()
         self._counter = 0
@@ -113,11 +120,12 @@ class Heap:
 
     def dump(self, objects: bytes) -> tuple[Any, ...]:
         numbers = self._counter, self._pins, [*self.exported], [*self._cited]
-        return *numbers, self.versions, objects
+        return *numbers, self.versions, objects, *sorted(self.tables)
 
     def load(self, state: tuple[Any, ...], changes: Iterable[bytes]) -> dict[str, type]:
         """Give the classes that were met, by their stored names."""
-        self._counter, self._pins, exported, cited, self.versions, objects = state
+        self._counter, self._pins, exported, cited, self.versions, objects, *tables = state
+        self.tables = set(tables)
         self.exported, self._cited = set(exported), set(cited)
         classes: dict[str, type] = {}
         self.objects = FindingUnpickler(io.BytesIO(objects), classes).load()
@@ -140,6 +148,12 @@ class Heap:
                 found.append(container)
             else:
                 self.containers.pop(number, None)
+        return found
+
+    def large_containers(self) -> list[LargeDict[Any, Any]]:
+        found: list[Any] = self.live(self.large)
+        if len(found) < len(self.large):
+            self.large &= self.containers.keys()
         return found
 
     def forget_saved(self) -> None:
@@ -189,6 +203,9 @@ class Heap:
     def _adopt(self, container: Container, number: int) -> None:
         tracking.adopt(container, number, self.changed)
         self.containers[number] = weakref.ref(container)
+        if isinstance(container, LargeDict):
+            self.large.add(number)
+            entries_of(container).table.pages = self._pages()
 
     def _let_go(self, number: int) -> None:
         thing = self.objects[number]

@@ -17,15 +17,16 @@ import functools
 import json
 import math
 import pickle
+from collections.abc import Callable
 
-from anabranch.base.errors import DamagedStoreError, PoisonError, StateError
+from anabranch.base.errors import DamagedStoreError, PoisonError, StateError, StoreError
 from anabranch.base.stored import MissingCode
 from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.effects import Effects, Finished
 from anabranch.vats.core.lanes import Backlog, LaneReceiver, LaneSender
 from anabranch.vats.core.loaded import LoadedVats
 from anabranch.vats.core.messages import Packet
-from anabranch.vats.core.outcomes import Undo
+from anabranch.vats.core.outcomes import StoreAway, Undo
 from anabranch.vats.core.records import (
     BLAME_LIMIT,
     OWN_DEATH,
@@ -87,6 +88,10 @@ class Host:
         for peer in self._senders:
             self.reconnected(peer)
 
+    def report_progress_to(self, listener: Callable[[], object]) -> None:
+        """It is called now and then while a large vat is being loaded."""
+        self._context.on_progress = listener
+
     # Input
 
     def receive(self, packet: Packet) -> None:
@@ -134,6 +139,8 @@ class Host:
         outer = thread.scope
         try:
             return self._work()
+        except StoreAway as away:
+            raise StoreError(str(away.__cause__)) from away.__cause__
         finally:
             thread.scope = outer
 
@@ -182,12 +189,14 @@ class Host:
         if ticks < self._careful_until or self._crashes.blame:
             self._record_step()
         try:
-            if not (self._recorded or ticks < self._careful_until or self._crashes.blame):
+            is_careful = self._recorded or ticks < self._careful_until or self._crashes.blame
+            if not (is_careful or self.loaded.budget.stops_turns):
                 self._run_turns(ticks + self._budget)
             self._saving_since = self._clock.ticks()
             self.loaded.save(compact=True)
         except _FAILURES:
             self._roll_back()
+            self.loaded.hold_unflushable()
             until = self._clock.ticks() + self._limits.careful_seconds
             self._careful_until = max(self._careful_until, until)
             self._attend(ticks)
@@ -195,7 +204,9 @@ class Host:
         group = context.group
         if self._recorded or self.loaded.touched or self._backlog.taken or context.local:
             return self._build_commit()
-        if group.timers or group.effects or group.acknowledged or group.forget_once_before:
+        if group.timers or group.effects or group.holds:
+            return self._build_commit()
+        if group.acknowledged or group.forget_once_before:
             return self._build_commit()
         return self._build_commit() if any(receiver.taken for receiver in self._rotation) else None
 

@@ -10,15 +10,16 @@ replaces it.
 """
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from anabranch.base.errors import DamagedStoreError
-from anabranch.base.sizes import KB
+from anabranch.base.sizes import KB, MB
 from anabranch.vats.containers import tracking
 from anabranch.vats.containers.tracking import Container
+from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.heap import EntryPickler, Heap
-from anabranch.vats.core.records import Commit, Limits
+from anabranch.vats.core.records import Commit
 
 _FIRST_PART = -(1 << 31)
 """Parts of a snapshot are numbered up from here, so that they sort before the changes."""
@@ -26,11 +27,17 @@ _ROW_BYTES = 200
 """What replaying a row costs, beyond its size."""
 _PART_ENTRIES = 16_384
 _STRETCH = 256 * KB
+_READ_PER_SECOND = 400 * MB
 
 
 class Journal:
-    def __init__(self, vat: int, heap: Heap, limits: Limits) -> None:
-        self._vat, self._heap, self._limits = vat, heap, limits
+    def __init__(self, vat: int, heap: Heap, context: HostContext) -> None:
+        self._vat, self._heap, self._limits = vat, heap, context.limits
+        self._ticks, self._on_progress = context.clock.ticks, context.on_progress
+        self.is_outdated = False
+        """Set when most entries have left the containers, to have a new generation begin."""
+        self._seconds = 0.0
+        """What pickling this generation took, which is about what unpickling it will."""
         self._generation = self._number = 0
         self._snapshot_bytes = self._log_bytes = 0
         self._most_entries = self._uncounted = 0
@@ -44,7 +51,11 @@ class Journal:
 
     @property
     def compacting(self) -> bool:
-        return bool(self._unwritten or self._obsolete)
+        return bool(self._unwritten or self._obsolete or self.is_outdated)
+
+    @property
+    def replay_seconds(self) -> float:
+        return 0.0 if self.is_outdated else self._seconds + self.size / _READ_PER_SECOND
 
     @property
     def size(self) -> int:
@@ -55,14 +66,11 @@ class Journal:
         """How many rows the log has, so that a lost one is noticed."""
         return self._rows.total()
 
-    def replay(self, current: int, rows: list[tuple[int, int, bytes]], count: int) -> list[bytes]:
+    def replay(
+        self, current: int, rows: Iterable[tuple[int, int, bytes]], count: int
+    ) -> Iterator[bytes]:
         """Give the blobs to apply, from the rows of generation `current` and later."""
-        if len(rows) != count:
-            raise DamagedStoreError(
-                f"The store is damaged: its state has {len(rows)} rows, not {count}. "
-                "Restore a backup."
-            )
-        blobs, self._generation = [], current
+        self._generation = current
         for generation, number, data in rows:
             self._generation, self._number = generation, max(0, number + 1)
             self._mark(generation, number, len(data))
@@ -71,8 +79,15 @@ class Journal:
             else:
                 self._log_bytes += len(data) + _ROW_BYTES
             if number >= 0 or generation == current:
-                blobs.append(data)
-        return blobs
+                start = self._ticks()
+                yield data
+                self._seconds += self._ticks() - start
+                self._on_progress()
+        if self.rows != count:
+            raise DamagedStoreError(
+                f"The store is damaged: its state has {self.rows} rows, not {count}. "
+                "Restore a backup."
+            )
 
     def restart(self, group: Commit) -> None:
         """Drop the whole log in this commit, which must then write every container."""
@@ -80,7 +95,9 @@ class Journal:
         self._next_generation()
         self._finish(group)
 
-    def append(self, changes: bytes, group: Commit) -> None:
+    def append(self, changes: bytes, seconds: float, group: Commit) -> None:
+        """`seconds` is how long the changes took to pickle."""
+        self._seconds += seconds
         if changes:
             group.changes.append((self._vat, self._generation, self._number, changes))
             self._mark(self._generation, self._number, len(changes))
@@ -89,19 +106,22 @@ class Journal:
             else:
                 self._snapshot_bytes = len(changes)
             self._number += 1
-        if not self.compacting and self.size and self._is_wasteful():
+        is_free = not (self._unwritten or self._obsolete)
+        if is_free and (self.is_outdated or (self.size and self._is_wasteful())):
             self._next_generation()
             self._unwritten.extend(
-                (c, tracking.snapshot_of(c)) for c in self._heap.live() if len(c)
+                (c, tracking.snapshot_of(c)) for c in self._heap.live() if tracking.saved_size(c)
             )
             if not self._unwritten:
                 self._finish(group)
         # Parts outpace the changes, so that a snapshot ends under any load.
         goal = self._snapshot_bytes + max(self._limits.snapshot_part_bytes, 2 * len(changes))
         if self._unwritten:
+            start = self._ticks()
             self._write_part(goal, max(_PART_ENTRIES, len(changes) // 4), group)
+            self._seconds += self._ticks() - start
         if self._obsolete:
-            for _ in range(min(len(self._obsolete), 2 + 2 * len(changes) // _STRETCH)):
+            for _ in range(min(len(self._obsolete), 4 + 2 * len(changes) // _STRETCH)):
                 mark = self._obsolete.popleft()
             group.pruned.append((self._vat, *mark))
 
@@ -128,12 +148,13 @@ class Journal:
         self._uncounted += 16
         if self._uncounted < len(self._heap.containers) or self.size < self._limits.log_bytes:
             return False
-        self._uncounted, entries = 0, sum(map(len, self._heap.live()))
+        self._uncounted, entries = 0, sum(map(tracking.saved_size, self._heap.live()))
         self._most_entries = max(self._most_entries, entries)
         return entries < self._most_entries // 4
 
     def _next_generation(self) -> None:
         self._generation += 1
+        self.is_outdated, self._seconds = False, 0.0
         self._number = self._snapshot_bytes = self._log_bytes = self._most_entries = 0
         self._position, self._part, self._stride = 0, _FIRST_PART, 1
 

@@ -11,7 +11,9 @@ from anabranch.base.errors import DamagedStoreError, Error, NoSuchVatError, Pois
 from anabranch.base.sizes import KB
 from anabranch.base.stored import PREFIX, MissingCode
 from anabranch.vats.core import messages as m
+from anabranch.vats.core.budget import Budget
 from anabranch.vats.core.context import HostContext
+from anabranch.vats.core.flushing import Flush
 from anabranch.vats.core.messages import DONE, Message
 from anabranch.vats.core.migration import migrate, outdated
 from anabranch.vats.core.names import NotSupplied, find
@@ -36,12 +38,15 @@ class LoadedVats:
         """In memory, the least recently used first."""
         self.touched: dict[int, Vat] = {}
         self.compacting: dict[int, Vat] = {}
+        """Those that have a part of a snapshot or a flush to write with each commit."""
+        self.budget = Budget(context)
         self.resuming = False
         """Whether the group lifts a hold. Kept messages must then go before any others."""
         self.full = False
         """Whether the group must end: it lifts a hold, or has run as many vats as memory takes."""
         self._used: dict[int, float] = {}
         self._holds: set[int] = set()
+        self._unflushable: dict[int, Undo] = {}
         self._gone: dict[int, m.Outcome] = {}
         """The answer for calls to some vats that no longer exist, or never did."""
 
@@ -140,7 +145,17 @@ class LoadedVats:
             self.touched.update(self.compacting)
         for vat in self.touched.values():
             thread.scope = vat
+            if compact and vat.flush is not None:
+                self._go_on_flushing(vat, vat.flush)
             save(vat, self._context)
+
+    def _go_on_flushing(self, vat: Vat, flush: Flush) -> None:
+        try:
+            flush.go_on()
+        except Undo as error:  # no message is at fault, so none could be given up
+            self._unflushable[vat.id] = error
+            raise
+        vat.journal.is_outdated |= flush.is_done and flush.written > 0
 
     def committed(self, ticks: float) -> None:
         for id, hold in self._context.group.holds.items():
@@ -148,7 +163,8 @@ class LoadedVats:
         for id, vat in self.touched.items():
             self.vats.move_to_end(id)
             self._used[id] = ticks
-            if vat.journal.compacting:
+            self.budget.note_commit(vat)
+            if vat.journal.compacting or vat.flush is not None:
                 self.compacting[id] = vat
             else:
                 self.compacting.pop(id, None)
@@ -156,12 +172,25 @@ class LoadedVats:
         self.resuming = self.full = False
         if len(self.vats) > self._context.limits.resident_vats:
             self.evict(ticks)
+        elif self._context.limits.memory is not None:
+            self._make_room()
+
+    def _make_room(self) -> None:
+        for id in self.budget.make_room(self.vats, self._used):
+            self._forget(id)
+        self.compacting.update((id, self.vats[id]) for id in self.budget.flushing)
 
     def roll_back(self) -> None:
         """Forget the vats that ran. They come back from the store, as after a crash."""
         for id in list(self.touched):
             self._forget(id)
         self.resuming = self.full = False
+
+    def hold_unflushable(self) -> None:
+        """After a roll-back: put to sleep the vat whose flush has failed, if that was the cause."""
+        while self._unflushable:
+            id, error = self._unflushable.popitem()
+            self.hold(id, "asleep", error)
 
     def evict(self, ticks: float) -> None:
         limits, leaving = self._context.limits, list[int]()
@@ -174,6 +203,7 @@ class LoadedVats:
                 leaving.append(id)
         for id in leaving:
             self._forget(id)
+        self._make_room()
 
     def _is_for_host(self, message: Message) -> bool:
         return message[0] in (m.CREATE, m.RESUME) or (message[0] == m.DESTROY and not message[4])
@@ -223,9 +253,8 @@ class LoadedVats:
             thread.scope = vat = Vat(id, row, context)
             count, state = pickle.loads(row.state)
             changes = context.store.changes(id, row.generation)
-            stale = outdated(
-                vat.heap, vat.heap.load(state, vat.journal.replay(row.generation, changes, count))
-            )
+            classes = vat.heap.load(state, vat.journal.replay(row.generation, changes, count))
+            stale = outdated(vat.heap.versions, classes)
         except Exception as error:
             if (
                 type(error) is StoreError
@@ -236,7 +265,7 @@ class LoadedVats:
         vat.state = row.state
         self.vats[id] = self.touched[id] = vat
         if stale:
-            migrate(vat.heap, stale)
+            migrate(vat.heap.objects, stale)
             vat.journal.restart(context.group)
             vat.end_turn()
         return vat
@@ -289,6 +318,7 @@ class LoadedVats:
             del vat.heap, vat.journal, vat.promises  # they point back at it, and would wait for gc
         for table in (self.vats, self.touched, self.compacting, self._used):
             table.pop(id, None)
+        self.budget.forget(id)
 
 
 def _pauses_on_failure(row: VatRow) -> bool:

@@ -2,27 +2,27 @@
 
 import io
 import pickle
+from collections.abc import Mapping
 from typing import Any
 
 from anabranch.vats.containers import tracking
 from anabranch.vats.containers.tracking import Container
-from anabranch.vats.core.heap import Heap
 from anabranch.vats.core.outcomes import Undo
 from anabranch.vats.references import Promise
 
 
-def outdated(heap: Heap, classes: dict[str, type]) -> dict[type, int]:
+def outdated(versions: Mapping[str, int], classes: dict[str, type]) -> dict[type, int]:
     """Give the stored version of each class whose code has another."""
-    stored = {cls: heap.versions.get(name, 0) for name, cls in classes.items()}
-    return {cls: version for cls, version in stored.items() if version != _version(cls)}
+    stored = {cls: versions.get(name, 0) for name, cls in classes.items()}
+    return {cls: version for cls, version in stored.items() if version != version_of(cls)}
 
 
-def migrate(heap: Heap, stored: dict[type, int]) -> None:
+def migrate(objects: object, stored: dict[type, int]) -> None:
     """Call `migrate` on each instance, those inside an object before it. Raises `Undo`."""
-    for thing in reversed(_instances(heap, stored)):
+    for thing in reversed(_instances(objects, stored)):
         cls = type(thing)
-        versions = f"state_version {stored[cls]} in the store and {_version(cls)} in the code"
-        if stored[cls] > _version(cls):
+        versions = f"state_version {stored[cls]} in the store and {version_of(cls)} in the code"
+        if stored[cls] > version_of(cls):
             raise Undo(f"{cls.__qualname__} has {versions}. Run the newer code.")
         if not hasattr(cls, "migrate"):
             raise Undo(f"{cls.__qualname__} has {versions}. Add migrate(self, from_version).")
@@ -32,12 +32,12 @@ def migrate(heap: Heap, stored: dict[type, int]) -> None:
             raise Undo(f"{cls.__qualname__}.migrate({stored[cls]}) failed") from error
 
 
-def _version(cls: type) -> int:
+def version_of(cls: type) -> int:
     version = getattr(cls, "state_version", 0)
     return version if type(version) is int else 0
 
 
-def _instances(heap: Heap, classes: dict[type, int]) -> list[Any]:
+def _instances(objects: object, classes: dict[type, int]) -> list[Any]:
     found = []
 
     class Walker(pickle.Pickler):
@@ -48,5 +48,5 @@ def _instances(heap: Heap, classes: dict[type, int]) -> list[Any]:
                 return list, (), None, iter(tracking.snapshot_of(thing))
             return (int, ()) if isinstance(thing, Promise) else NotImplemented
 
-    Walker(io.BytesIO(), 5).dump(heap.objects)
+    Walker(io.BytesIO(), 5).dump(objects)
     return found

@@ -33,6 +33,10 @@ class Fatal(BaseException):
     """Ends the host, wherever it is raised. The simulator's stand-in for a crash."""
 
 
+class StoreAway(Fatal):
+    """A turn could not reach the store. The host ends with the `StoreError` that is its cause."""
+
+
 class Terminated(SystemExit):
     """SIGTERM, which like Ctrl-C may arrive during a turn where there are no host processes."""
 

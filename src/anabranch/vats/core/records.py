@@ -1,6 +1,6 @@
 """What the core reads from a store, and what it asks a driver to do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -38,6 +38,10 @@ class Limits:
     log_bytes: int = 32 * KB
     """Changes are not compacted before they take this much."""
     snapshot_part_bytes: int = 256 * KB
+    memory: int | None = None
+    """The bytes that a host's vats may take."""
+    replay_seconds: float = 1.5
+    """A vat whose log would take longer to read moves its large containers' entries to pages."""
     effects: int = 32
     once_seconds: float = 24 * 3600.0
     client_calls: int = 20_000
@@ -142,6 +146,13 @@ class Commit:
     """(vat, the generation whose snapshot is now whole)"""
     pruned: list[tuple[int, int, int]] = field(default_factory=list)
     """(vat, generation, number): the changes before this one go."""
+    pages: dict[int, bytes] = field(default_factory=dict)
+    segments: list[tuple[int, int, int, int]] = field(default_factory=list)
+    """(first page, last page, vat, table) of those that the pages make."""
+    merged: list[tuple[int, int]] = field(default_factory=list)
+    """(first page, last page) of the segments that go."""
+    dropped_tables: list[tuple[int, int]] = field(default_factory=list)
+    """(vat, table)"""
     promises: list[tuple[int, int, bool, bytes | None]] = field(default_factory=list)
     """(vat, number, whether it is pending, data)"""
     timers: dict[tuple[int, int], tuple[float, Message] | None] = field(default_factory=dict)
@@ -156,7 +167,7 @@ class Commit:
     @property
     def size(self) -> int:
         """The bytes of its messages, state and promises."""
-        size = 0
+        size = sum(map(len, self.pages.values()))
         for _, batch in self.batches:
             size += len(batch.data)
         for row in (*self.saved, *self.changes, *self.promises):
@@ -176,8 +187,10 @@ class Reader(Protocol):
 
     def describe(self, vat: int) -> str: ...
 
-    def changes(self, vat: int, generation: int) -> list[tuple[int, int, bytes]]:
+    def changes(self, vat: int, generation: int) -> Iterator[tuple[int, int, bytes]]:
         """Give (generation, number, data) from a generation on, in order."""
+
+    def pages(self, numbers: Sequence[int]) -> dict[int, bytes]: ...
 
     def promises(self, vat: int) -> list[tuple[int, bytes]]: ...
 

@@ -10,11 +10,13 @@ from typing import Any
 
 from anabranch.base.errors import NoSuchVatError, StateError
 from anabranch.base.sizes import KB, MB, format_size
+from anabranch.vats.containers.large.mapping import entries_of, note_counts
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.heap import ROOT
 from anabranch.vats.core.names import class_name
 from anabranch.vats.core.outcomes import error_of, unobserved
+from anabranch.vats.core.paging import VatPages
 from anabranch.vats.core.records import Notice
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.references import Promise
@@ -29,8 +31,11 @@ _INSTEAD = {dict: "ab.Dict", list: "ab.List", set: "ab.Set"}
 def save(vat: Vat, context: HostContext) -> None:
     """Raises `StateError`. The vat must be the thread's scope."""
     heap, group = vat.heap, context.group
+    for large in heap.large_containers() if heap.large else ():
+        entries_of(large).drop_table_if_outdated()
+        note_counts(large)
     try:
-        objects = heap.dump_objects()
+        objects, start = heap.dump_objects(), context.clock.ticks()
         changes = heap.dump_changes() if heap.changed else b""
     except Exception as error:
         raise StateError(
@@ -44,7 +49,13 @@ def save(vat: Vat, context: HostContext) -> None:
             "Keep large state in ab.Dict or ab.List, and fill it over several calls."
         )
     if heap.containers or vat.journal.size or vat.journal.compacting:
-        vat.journal.append(changes, group)
+        vat.journal.append(changes, context.clock.ticks() - start, group)
+    if heap.large or heap.tables:
+        if len(changes) > max(MB, context.limits.memory or MAX_SAVE):
+            _refuse_large_values(vat, VatPages(vat.id, context))
+        tables = {entries_of(large).table.number for large in heap.large_containers()} - {0}
+        group.dropped_tables += [(vat.id, table) for table in heap.tables - tables]
+        heap.tables = tables
     state = pickle.dumps((vat.journal.rows, heap.dump(objects)), 5)
     if state != vat.state:
         if len(state) > LARGE >= len(vat.state):
@@ -59,6 +70,17 @@ def save(vat: Vat, context: HostContext) -> None:
             errors = [error for error in errors if not isinstance(error, NoSuchVatError)]
         context.notices += map(unobserved, errors)
         group.promises += [(vat.id, *row) for row in vat.promises.take_rows()]
+
+
+def _refuse_large_values(vat: Vat, pages: VatPages) -> None:
+    for large in vat.heap.large_containers():
+        for key, value in dict.items(entries_of(large).recent):
+            if (size := _size(value, (Container, Promise), vat.root) or 0) > pages.largest_value:
+                raise StateError(
+                    f"{pages.too_large(vat)}: that of the key {key!r:.80} takes "
+                    f"{format_size(size)}. The call was undone.\n"
+                    "Raise memory=, or spread the value over more keys."
+                )
 
 
 def _why(vat: Vat, error: Exception) -> str:

@@ -5,6 +5,7 @@ Nothing here takes effect until the context's group commits. A turn that raises 
 """
 
 import difflib
+import functools
 import pickle
 from collections.abc import Callable
 from types import CoroutineType
@@ -23,6 +24,7 @@ from anabranch.base.stored import MissingCode
 from anabranch.vats.core import messages as m
 from anabranch.vats.core import promises as p
 from anabranch.vats.core.context import HostContext
+from anabranch.vats.core.flushing import Flush
 from anabranch.vats.core.heap import ROOT, Heap
 from anabranch.vats.core.journal import Journal
 from anabranch.vats.core.messages import DONE, Message, Outcome
@@ -37,6 +39,7 @@ from anabranch.vats.core.outcomes import (
     not_a_reference,
     refusal,
 )
+from anabranch.vats.core.paging import VatPages
 from anabranch.vats.core.records import Effect, Notice, OnceRow, VatRow
 from anabranch.vats.references import PING, Once, Promise, Ref, address_of, caller_for, promise_id
 from anabranch.vats.scope import Scope, why_unpicklable, within_limit
@@ -59,12 +62,13 @@ class Vat(Scope):
     """Implements `Caller`. Its methods run with itself as the thread's scope."""
 
     in_turn = True
+    flush: Flush | None = None
 
     def __init__(self, id: int, row: VatRow, context: HostContext) -> None:
         super().__init__(context.home)
         self.id, self.name, self.class_name = id, row.name, row.class_name
-        self.heap = Heap()
-        self.journal = Journal(id, self.heap, context.limits)
+        self.heap = Heap(functools.partial(VatPages, id, context))
+        self.journal = Journal(id, self.heap, context)
         self.promises = p.Promises(self, context.store.promises(id) if row.born else ())
         self.state = b""
         """As it was last saved."""

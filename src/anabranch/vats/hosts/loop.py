@@ -1,6 +1,7 @@
 """The main loop of a host that has a process to itself: a child process, or a Ray actor.
 
 It takes input and sends heartbeats only between groups of turns, so a stuck turn silences it.
+Loading a large vat does not.
 """
 
 import gc
@@ -49,7 +50,7 @@ class Transport(Protocol):
     def send(self, output: Packet | Notice | Heartbeat) -> None:
         """Send a packet to its receiver, and anything else to the owner, without blocking.
 
-        It may be kept back until the next `receive` begins.
+        All but a heartbeat may be kept back until the next `receive` begins.
         """
 
     def wake(self) -> None:
@@ -78,6 +79,13 @@ class HostLoop:
         self._runner = Runner(
             start.incarnation, store, start.limits, transport.send, transport.wake
         )
+        self._runner.host.report_progress_to(self._show_progress)
+        self._shown_at = -math.inf
+
+    def _show_progress(self) -> None:
+        if time.monotonic() > self._shown_at + HEARTBEAT_SECONDS:
+            self._shown_at = time.monotonic()
+            self._transport.send(Heartbeat(self._runner.trouble, self._runner.meters))
 
     def stop(self) -> None:
         """Have `run` make the last commit and return."""

@@ -1,6 +1,8 @@
 """Drive one host against a real store and clock, with threads for its effects."""
 
+import contextlib
 import logging
+import math
 import os
 import queue
 import threading
@@ -22,6 +24,7 @@ CLOCK = Clock(time.time, time.monotonic)
 EFFECTS_GRACE = 5.0
 """How long a clean stop waits for effects that are running."""
 _READ_TIMEOUT = 10.0
+_TIDY_SECONDS = 1.0
 
 
 def claim(
@@ -62,6 +65,8 @@ class Runner:
         self._store, self._emit, self._wake = store, emit, wake
         self._commit: Commit | None = None
         self._retry_at = 0.0
+        self._committed_at = time.monotonic()
+        self._tidy_at = self._committed_at + _TIDY_SECONDS
         self._stop_by: float | None = None
         self._launches: queue.SimpleQueue[Effect | None] = queue.SimpleQueue()
         self._threads, self._most_effects = 0, limits.effects
@@ -72,7 +77,9 @@ class Runner:
             return max(0.0, self._retry_at - time.monotonic())
         if self._stop_by is not None:
             return 0.01
-        return 0.0 if self._finished else self.host.delay()
+        if self._finished:
+            return 0.0
+        return min(self.host.delay(), max(0.0, self._tidy_at - time.monotonic()))
 
     def step(self) -> None:
         """Run one group, commit it, and let its output go. Raises `Replaced`."""
@@ -91,6 +98,19 @@ class Runner:
                 self._launch(output)
             else:
                 self._emit(output)
+        if self._commit is None and self._stop_by is None and time.monotonic() >= self._tidy_at:
+            self._tidy()
+
+    def _tidy(self) -> None:
+        """Every second while there are commits, and until all is tidy after the last."""
+        start, has_more = time.monotonic(), False
+        idle = start >= self._committed_at + _TIDY_SECONDS
+        with contextlib.suppress(StoreError):  # the next commit says what is wrong
+            has_more = self._store.tidy(idle=idle)
+        if has_more:
+            self._tidy_at = start + (time.monotonic() - start) * (1 if idle else 5)
+        else:
+            self._tidy_at = math.inf if idle else start + _TIDY_SECONDS
 
     def stop(self) -> None:
         """Take no more turns. A later `step` makes the last commit, and sets `stopped`."""
@@ -117,7 +137,8 @@ class Runner:
             self.stopped = self._stop_by is not None
         else:
             self._commit = self.trouble = None
-            self.stopped = commit.last
+            self.stopped, self._committed_at = commit.last, start
+            self._tidy_at = min(self._tidy_at, start + _TIDY_SECONDS)
             commits, size, seconds = self.meters
             self.meters = Meters(
                 commits + 1, size + commit.size, seconds + time.monotonic() - start

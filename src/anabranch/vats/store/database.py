@@ -26,8 +26,14 @@ class Database(Protocol):
     format: int
     """Of the store, when this connection was made."""
 
-    def set_format(self, sql: Cursor, format: int) -> None:
-        """In a transaction."""
+    def raise_format(self, sql: Cursor, format: int) -> None:
+        """In a transaction: add what this format has and the one before had not."""
+
+    def allow_shrinking(self) -> None:
+        """For the owner, before any host starts. It may rewrite the store, once."""
+
+    def shrink(self, least: int) -> bool:
+        """Give some free room back to the disk, if there are this many bytes. Say if it did."""
 
     def query(self, sql: str, *values: Any) -> list[Any]: ...
 

@@ -14,6 +14,7 @@ from psycopg import pq
 from anabranch.base import retrying
 from anabranch.base.errors import StoreError
 from anabranch.vats.store.database import Cursor, Fill
+from anabranch.vats.store.postgres_tables import added_in
 from anabranch.vats.store.schema import require_readable
 
 _SILENCE = 5
@@ -50,8 +51,16 @@ class Postgres:
             self.close()
             raise
 
-    def set_format(self, sql: Cursor, format: int) -> None:
+    def raise_format(self, sql: Cursor, format: int) -> None:
+        for statement in added_in(format):
+            sql.execute(statement)
         sql.execute("UPDATE anabranch_format SET version = ?", (format,))
+
+    def allow_shrinking(self) -> None:
+        """The server's autovacuum frees the room of deleted rows."""
+
+    def shrink(self, least: int) -> bool:
+        return False
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         def run() -> Any:

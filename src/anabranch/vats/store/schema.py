@@ -64,8 +64,19 @@ CREATE INDEX held_by_host ON held (host, number);
 """
 
 
-ADDED_IN = {2: "CREATE TABLE names (name TEXT PRIMARY KEY);"}
-"""The statement that makes each later format of the one before."""
+_FORMAT_2 = """
+CREATE TABLE names (name TEXT PRIMARY KEY);
+
+CREATE TABLE pages (number INTEGER PRIMARY KEY, data BLOB NOT NULL);
+
+CREATE TABLE segments (
+    first INTEGER PRIMARY KEY, last INTEGER NOT NULL, vat INTEGER NOT NULL,
+    container INTEGER NOT NULL);
+CREATE INDEX segments_by_vat ON segments (vat, container);
+"""
+
+ADDED_IN = {2: _FORMAT_2}
+"""The statements that make each later format of the one before."""
 
 
 def tables(format: int) -> str:
@@ -81,13 +92,17 @@ def require_readable(version: int, home: str | None) -> None:
 
 
 def table_names(format: int) -> list[str]:
-    return re.findall(r"CREATE TABLE (\w+)", tables(format))
+    return names_in(tables(format))
 
 
-def blob_columns() -> list[tuple[str, str]]:
+def names_in(statements: str) -> list[str]:
+    return re.findall(r"CREATE TABLE (\w+)", statements)
+
+
+def blob_columns(format: int = FORMAT) -> list[tuple[str, str]]:
     """Give the (table, column) of each place that holds pickles."""
     return [
         (table, column)
-        for table, columns in re.findall(r"CREATE TABLE (\w+) ([^;]*)", tables(FORMAT))
+        for table, columns in re.findall(r"CREATE TABLE (\w+) ([^;]*)", tables(format))
         for column in re.findall(r"(\w+) BLOB", columns)
     ]

@@ -12,12 +12,14 @@ from anabranch.base.errors import DamagedStoreError, StoreError
 from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location
 from anabranch.vats.store.database import Cursor, Fill
-from anabranch.vats.store.schema import FORMAT, require_readable, tables
+from anabranch.vats.store.schema import ADDED_IN, FORMAT, require_readable, tables
 
 FILE, COPY = "store.sqlite", ".copy"
 _APPLICATION = int.from_bytes(b"anab")
 _DURABLE = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON"
 """The last two matter on macOS, where a plain fsync leaves the data in the drive's cache."""
+_SHRINKABLE = "PRAGMA auto_vacuum = INCREMENTAL"
+_SHRUNK_AT_ONCE = 4 * MB
 _CHECKED_UP_TO = 256 * MB
 """Checking the structure reads the whole file. In a larger one, damage is found when it is met."""
 
@@ -66,8 +68,28 @@ class SQLite:
                 fill(connection.execute("BEGIN"))
                 connection.commit()
 
-    def set_format(self, sql: Cursor, format: int) -> None:
+    def raise_format(self, sql: Cursor, format: int) -> None:
+        for statement in ADDED_IN[format].split(";"):
+            sql.execute(statement)
         sql.execute(f"PRAGMA user_version = {format}")
+
+    def allow_shrinking(self) -> None:
+        if self.query("PRAGMA auto_vacuum") == [(0,)]:  # as format 1 made it
+            with contextlib.suppress(sqlite3.Error):  # without room for a copy, try next time
+                self._connection.executescript(f"{_SHRINKABLE}; VACUUM")
+
+    def shrink(self, least: int) -> bool:
+        [(free, pages, size, mode)] = self.query(
+            "SELECT * FROM pragma_freelist_count, pragma_page_count, pragma_page_size, "
+            "pragma_auto_vacuum"
+        )
+        if not mode or free * size < least or 4 * free < pages:
+            return False
+        with self as sql:
+            for _ in range(_SHRUNK_AT_ONCE // size):  # Python runs only the pragma's first step
+                sql.execute("PRAGMA incremental_vacuum(1)")
+        self.query("PRAGMA wal_checkpoint(PASSIVE)")
+        return True
 
     def query(self, sql: str, *values: Any) -> list[Any]:
         try:
@@ -156,8 +178,8 @@ class SQLite:
 
 def _lay_out(connection: sqlite3.Connection, format: int) -> None:
     connection.executescript(
-        f"BEGIN; PRAGMA application_id = {_APPLICATION}; PRAGMA user_version = {format}; "
-        f"{tables(format)} COMMIT"
+        f"{_SHRINKABLE}; BEGIN; PRAGMA application_id = {_APPLICATION}; "
+        f"PRAGMA user_version = {format}; {tables(format)} COMMIT"
     )
 
 

@@ -5,14 +5,18 @@ import functools
 import hashlib
 import math
 import pickle
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anabranch.base.errors import StoreError, StoreInUseError
+from anabranch.base.sizes import MB
 from anabranch.vats.core.messages import SLOTS, Message, Placement, describe_vat, host_name
 from anabranch.vats.core.records import Commit, Effect, Hold, MessageBatch, OnceRow, VatRow
 from anabranch.vats.store.database import Cursor, Database, seal, unseal
+from anabranch.vats.store.pages import delete_unowned_pages, read_pages, write_pages
 
 _ONCE_KEYS_AT_A_TIME = 50_000
+_LOG_BYTES_AT_A_TIME = 4 * MB
 
 
 class Replaced(Exception):
@@ -181,6 +185,12 @@ class Store:
             sql.execute("UPDATE cluster SET refused = refused + 1")
         raise Replaced
 
+    def tidy(self, *, idle: bool) -> bool:
+        """Free some room that nothing uses. Say if there may be more. Any host may do it."""
+        # A busy store would soon need a little free room again.
+        least = MB if idle else 256 * MB
+        return delete_unowned_pages(self.database) or self.database.shrink(least)
+
     def _write(self, commit: Commit, sql: Cursor) -> None:
         host = commit.host
         for lane in commit.lanes:
@@ -198,6 +208,7 @@ class Store:
                 "INSERT INTO batches VALUES (?, ?, ?, ?, ?)", (host, peer, first, last, seal(data))
             )
         self._write_state(sql, commit)
+        write_pages(sql, commit)
         self._write_waiting(sql, commit)
         if commit.destroyed:
             for table in ("vats", "changes", "promises", "timers", "once"):
@@ -294,13 +305,26 @@ class Store:
         row = _first(self._query("SELECT name, class FROM vats WHERE vat = ?", vat))
         return describe_vat(vat, *row or ())
 
-    def changes(self, vat: int, generation: int) -> list[tuple[int, int, bytes]]:
-        rows = self._query(
-            "SELECT generation, number, data FROM changes WHERE vat = ? AND generation >= ? "
-            "ORDER BY generation, number",
-            *(vat, generation),
+    def changes(self, vat: int, generation: int) -> Iterator[tuple[int, int, bytes]]:
+        later = (
+            "SELECT generation, number, data FROM changes WHERE vat = ? "
+            "AND (generation, number) > (?, ?) ORDER BY generation, number LIMIT ?"
         )
-        return [(generation, n, unseal(data, "its state")) for generation, n, data in rows]
+        after, count = (generation, -(1 << 62)), 16
+        while True:
+            rows = self._query(later, vat, *after, count)
+            for own_generation, number, data in rows:
+                yield own_generation, number, unseal(data, "its state")
+            if len(rows) < count:
+                return
+            largest = max(len(row[2]) for row in rows)
+            after, count = (
+                rows[-1][:2],
+                max(1, min(4 * count, 256, _LOG_BYTES_AT_A_TIME // largest)),
+            )
+
+    def pages(self, numbers: Sequence[int]) -> dict[int, bytes]:
+        return read_pages(self.database, numbers)
 
     def promises(self, vat: int) -> list[tuple[int, bytes]]:
         rows = self._query("SELECT number, data FROM promises WHERE vat = ? ORDER BY number", vat)

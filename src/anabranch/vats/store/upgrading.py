@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from anabranch.base import stored
 from anabranch.base.errors import StoreVersionError
 from anabranch.vats.store.database import Database
-from anabranch.vats.store.schema import ADDED_IN, FORMAT, blob_columns
+from anabranch.vats.store.schema import FORMAT, blob_columns
 
 
 def upgrade(database: Database, home: str) -> None:
@@ -33,8 +33,7 @@ def upgrade(database: Database, home: str) -> None:
             )
     with database.transaction() as sql:
         for newer in range(database.format + 1, FORMAT + 1):
-            sql.execute(ADDED_IN[newer])
-            database.set_format(sql, newer)
+            database.raise_format(sql, newer)
         sql.execute("DELETE FROM names")
         sql.executemany("INSERT INTO names VALUES (?)", zip(stored.names))
 
@@ -50,7 +49,7 @@ def _unknown_names(database: Database, foreign: set[str]) -> set[str]:
 
 
 def _blobs(database: Database) -> Iterator[bytes]:
-    for table, column in blob_columns():
+    for table, column in blob_columns(database.format):
         for (blob,) in database.scan(f"SELECT {column} FROM {table}"):
             if isinstance(blob, bytes):  # damage is reported where it is met
                 yield blob

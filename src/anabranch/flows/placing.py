@@ -1,5 +1,6 @@
 """Number the workers that a strategy asks for, and choose a host for each."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from anabranch.base.errors import UsageError
@@ -18,6 +19,10 @@ class WorkerPlacer:
         self.hosts, self._placement, self.number = hosts, placement, number
         self._slots: dict[Worker, int] = {}
         self._next = number
+
+    def keep(self, worker: Worker, slot: int) -> None:
+        """Go on as though this worker, which exists, had just been placed."""
+        self._slots[worker], self._next = slot, slot + 1
 
     def place(
         self,
@@ -54,7 +59,12 @@ def _spellings(labels: dict[str, str]) -> set[str]:
 
 
 class DeployContext(Deploying):
-    def __init__(self, spec: NodeSpec, count: int, placer: WorkerPlacer) -> None:
+    def __init__(
+        self, spec: NodeSpec, count: int, placer: WorkerPlacer, existing: Mapping[Worker, int] = {}
+    ) -> None:
+        """`spawn` gives the `existing` workers, which come with their slots, before new ones."""
+        self.all_workers: list[Worker] = []
+        self._existing = dict(existing)
         self.operation = spec.operation
         self.workers = count
         self.hosts = placer.hosts
@@ -74,7 +84,13 @@ class DeployContext(Deploying):
         roles = self._spec.strategy.roles
         if (role := role or next(iter(roles), None)) not in roles:
             raise UsageError(f"{role!r} is not one of the strategy's roles, {roles}.")
-        if len(self.new_workers) >= 4 * MAX_WORKERS:
+        if len(self.all_workers) >= 4 * MAX_WORKERS:
             raise UsageError(f"A node can have at most {4 * MAX_WORKERS:,} workers.")
-        self.new_workers.append(self._placer.place(str(role), state, host, label, near, away_from))
-        return self.new_workers[-1].worker
+        if worker := next((old for old in self._existing if old.role == role), None):
+            self._placer.keep(worker, self._existing.pop(worker))
+        else:
+            new = self._placer.place(str(role), state, host, label, near, away_from)
+            self.new_workers.append(new)
+            worker = new.worker
+        self.all_workers.append(worker)
+        return worker
