@@ -9,6 +9,7 @@ from bench import (
     event_time,
     federated,
     lake,
+    large_state,
     live,
     live_limits,
     machines,
@@ -26,8 +27,10 @@ BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | w
 BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.BENCHMARKS
 BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS | nexmark.BENCHMARKS
 BENCHMARKS |= live_limits.BENCHMARKS | columns.BENCHMARKS | lake.BENCHMARKS
+BENCHMARKS |= large_state.BENCHMARKS
 GROUPS = {"live": ["nexmark", *live_limits.BENCHMARKS, "latency", "overhead", "few_keys"]}
 GROUPS["columns"] = list(columns.BENCHMARKS)
+GROUPS["state"] = list(large_state.BENCHMARKS)
 GROUPS["lake"] = list(lake.BENCHMARKS)
 
 

@@ -3,8 +3,12 @@
 Never edit a recording, nor replace it with one that later code made. See support/record_stores.py.
 """
 
+import contextlib
 import importlib
 import os
+import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +27,7 @@ ON_HOSTS = (
     "mixed/halfway",
 )
 IN_POSTGRESQL = ("mixed/halfway",)
+WITH_KEYS = tuple(f"{name}/halfway" for name in ("mixed", "windows", "event_time", "joins"))
 CENTURIES = 1e10
 """A recording's `once` keys must not have expired."""
 
@@ -56,8 +61,8 @@ def marks_of(path):
     return [] if path.stem == "halfway" else [pytest.mark.slow]
 
 
-def finish(program, store, hosts):
-    with ab.Cluster(store, hosts=hosts, keep_once=CENTURIES) as cluster:
+def finish(program, store, hosts, **options):
+    with ab.Cluster(store, hosts=hosts, keep_once=CENTURIES, **options) as cluster:
         program.finish(cluster)
         assert not cluster.status().held_vats
 
@@ -72,6 +77,46 @@ def test_a_recorded_store_is_finished(restored):
 def test_a_recorded_store_is_finished_by_host_processes(restored):
     """The simulator recorded with three hosts."""
     finish(*restored, hosts=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", cases(WITH_KEYS))
+def test_its_keys_go_to_pages_and_to_other_workers(restored, monkeypatch):
+    """The keys would be lost if they were not in the groups that routing takes them to be in."""
+    start = ab.Job.__init__
+
+    def start_and_rescale(job, *arguments):
+        start(job, *arguments)
+        for name, node in job.status().nodes.items():
+            if node.strategy.startswith("Keyed"):
+                job.rescale(name, workers=len(node.workers) + 2)
+                rescaled.append(name)
+
+    rescaled = []
+    monkeypatch.setattr(ab.Job, "__init__", start_and_rescale)
+    monkeypatch.setattr("anabranch.vats.cluster._LEAST_MEMORY", 1)
+    finish(*restored, hosts=0, memory=2000)
+    assert rescaled
+
+
+KILLED_UPGRADE = """
+import os, sys, anabranch as ab
+from anabranch.vats.store.sqlite import SQLite
+method, step = getattr(SQLite, sys.argv[2]), sys.argv[3]
+setattr(SQLite, sys.argv[2], lambda *a: (step == "after" and method(*a), os.kill(os.getpid(), 9)))
+ab.Cluster(sys.argv[1], hosts=0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", cases(IN_POSTGRESQL))
+def test_an_upgrade_that_is_killed_is_made_again(restored):
+    for moment in (("raise_format", "after"), ("allow_shrinking", "before")):
+        command = [sys.executable, "-c", KILLED_UPGRADE, restored[1], *moment]
+        assert subprocess.call(command) == -9
+    finish(*restored, hosts=0)
+    with contextlib.closing(sqlite3.connect(restored[1] / "store.sqlite")) as database:
+        assert database.execute("PRAGMA auto_vacuum").fetchall() == [(2,)]
 
 
 @pytest.mark.servers

@@ -8,11 +8,10 @@ from collections.abc import Collection
 from typing import Any
 
 from anabranch.base.errors import DamagedStoreError, StoreError
-from anabranch.base.keys import PLAIN
 from anabranch.base.sizes import MB, format_size
 from anabranch.base.stored import MissingCode
 from anabranch.vats.containers import LargeDict
-from anabranch.vats.containers.large.segments import Pickled, Sizes, Versions
+from anabranch.vats.containers.large.segments import Pickled, Sizes, Versions, are_plain
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.migration import migrate, version_of
@@ -77,11 +76,10 @@ class VatPages:
 
     def pickle_values(self, values: list[Any]) -> Pickled:
         pickler = _ValuePickler()
-        pickles: list[bytes | None] = [
-            pickle.dumps(value, 5) if type(value) in PLAIN else pickler.dumps(value)
-            for value in values
-        ]
-        for index, data in enumerate(pickles):
+        dumps: Any = pickle.dumps if are_plain(values) else pickler.dumps
+        pickles: list[bytes | None] = list(map(dumps, values))
+        has_large = max(map(len, filter(None, pickles)), default=0) > self.largest_value
+        for index, data in enumerate(pickles) if has_large else ():
             if data is not None and len(data) > self.largest_value:
                 pickles[index] = None
                 text = f"{self.too_large(thread.scope)}. It stays in memory, beyond the budget."

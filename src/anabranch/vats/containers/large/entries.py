@@ -153,8 +153,9 @@ class Entries:
     def _note_added(self, keys: list[Any]) -> None:
         if self._index is not None:
             self._index.added += keys
-            if len(self._index.added) > 2 * len(self.recent) + 2 * MOST_AT_ONCE:
-                self._index = None  # the pass has been given up
+            noted = self._index.size + len(self._index.added)
+            if noted > 4 * (len(self.recent) + len(self.deleted) + MOST_AT_ONCE):
+                self._index = None  # most of its keys are gone, or the pass was given up
 
     # Flushing
 

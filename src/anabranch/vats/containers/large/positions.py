@@ -3,8 +3,10 @@
 A key's group is its stable hash modulo the number of groups. Changing this strands saved state.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 from anabranch.base.errors import UnroutableKeyError
@@ -13,11 +15,11 @@ from anabranch.base.keys import fingerprint, stable_hash, stable_hashes
 _BITS = 53
 END = 1 << _BITS
 """All positions are below it."""
-_BUCKET_KEYS = 32
+_BUCKET_KEYS = 64
 
 
 def group_width(groups: int) -> int:
-    return END // groups
+    return END >> (groups - 1).bit_length()
 
 
 def positions_of(keys: list[Any], groups: int) -> list[int]:
@@ -26,7 +28,8 @@ def positions_of(keys: list[Any], groups: int) -> list[int]:
     except UnroutableKeyError:  # a strategy may give a timer any key
         codes = list(map(_any_hash, keys))
     width = group_width(groups)
-    return [code % groups * width + code // groups % width for code in codes]
+    shift = 65 - width.bit_length()
+    return [code % groups * width + (code >> shift) for code in codes]
 
 
 def _any_hash(key: Any) -> int:
@@ -51,9 +54,12 @@ class PositionIndex:
     def __init__(self, keys: Iterable[Any], groups: int) -> None:
         self.added = list(keys)
         """Keys that have yet to be filed. They may repeat, or be gone again."""
+        self.size = 0
+        """How many have been filed."""
         self._groups = groups
         self._shift = _BITS - (len(self.added) // _BUCKET_KEYS).bit_length()
-        self._buckets: dict[int, list[Any]] = defaultdict(list)
+        self._keys: dict[int, list[Any]] = defaultdict(list)
+        self._positions: dict[int, array[int]] = defaultdict(lambda: array("q"))
 
     def between(
         self, start: int, stop: int, count: int, is_there: Callable[[Any], bool]
@@ -64,16 +70,21 @@ class PositionIndex:
         for number in range(start >> self._shift, ((stop - 1) >> self._shift) + 1):
             if len(found) >= count:
                 return first_of(found, count, number << self._shift)
-            if number in self._buckets:
-                keys = self._buckets[number] = [*filter(is_there, {*self._buckets[number]})]
-                placed = zip(keys, positions_of(keys, self._groups), strict=True)
-                found |= {key: position for key, position in placed if start <= position < stop}
+            if keys := self._keys.get(number):
+                placed = compress(
+                    zip(keys, self._positions[number], strict=True), map(is_there, keys)
+                )
+                if number << self._shift < start or (number + 1) << self._shift > stop:
+                    found.update(pair for pair in placed if start <= pair[1] < stop)
+                else:
+                    found.update(placed)
         return first_of(found, count, stop)
 
     def _file_added(self) -> None:
-        buckets, shift = self._buckets, self._shift
+        filed_keys, filed_positions, shift = self._keys, self._positions, self._shift
         while self.added:
-            keys = self.added[-50_000:]
+            self.size += len(keys := self.added[-50_000:])
             del self.added[-50_000:]
             for key, position in zip(keys, positions_of(keys, self._groups), strict=True):
-                buckets[position >> shift].append(key)
+                filed_keys[number := position >> shift].append(key)
+                filed_positions[number].append(position)

@@ -9,11 +9,11 @@ import pickle
 from array import array
 from bisect import bisect_right
 from collections.abc import Collection
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, pairwise, repeat
 from operator import add
 from typing import Any, NamedTuple, Protocol
 
-from anabranch.base.keys import stable_hash
+from anabranch.base.keys import PLAIN, stable_hash
 from anabranch.vats.containers.tracking import restored
 
 DELETED = b""
@@ -21,11 +21,12 @@ DELETED = b""
 Versions = tuple[tuple[str, int], ...]
 """The name and the `state_version` of each class in some values."""
 
+_SIMPLE = PLAIN | {float}
 _KEYS_PER_WORD = 5
 _ENTRY_BYTES = 14
 """What a page spends on an entry besides its key and its value."""
-_LEAST_ENTRY = 60
-"""Small entries count as this large, since a look-up unpickles all the keys of a page."""
+_MOST_ENTRIES = 64
+"""In one page, since a look-up unpickles all its keys."""
 MASKS = [sum({1 << (stable_hash(n) >> 6 * bit & 63) for bit in range(5)}) for n in range(4096)]
 """A key sets the bits `MASKS[position >> 8 & 4095]` of the filter's word `position % words`."""
 
@@ -96,8 +97,9 @@ class Rows(NamedTuple):
         return Rows._make(column[start:stop] for column in self)
 
     def extend(self, other: "Rows") -> None:
-        for column, more in zip(self, other, strict=True):
-            column += more
+        self.keys.extend(other.keys)
+        self.positions.extend(other.positions)
+        self.values.extend(other.values)
 
 
 class Head:
@@ -122,22 +124,33 @@ class Head:
         return range(first + self.index_of(start), first + self.index_of(stop - 1) + 1)
 
 
-def cuts_of(rows: Rows, size: int, pages: Pages) -> list[int]:
-    """Give the indexes, from 0 to the end, that cut the rows into runs of about this many bytes."""
-    keys, positions, values = rows
-    sample = keys[:: len(keys) // 32 + 1]
-    extra = len(pages.dumps(sample)) // len(sample) + _ENTRY_BYTES
-    sizes = map(max, map(add, map(len, values), repeat(extra)), repeat(_LEAST_ENTRY))
-    totals, cuts = list(accumulate(sizes, initial=0)), [0]
-    while (start := cuts[-1]) < len(keys):
-        stop = max(start + 1, bisect_right(totals, totals[start] + size, start) - 1)
-        cuts.append(bisect_right(positions, positions[stop - 1], stop))
+def _extra_bytes(rows: Rows, pages: Pages) -> int:
+    """Estimate what each entry takes besides its value."""
+    sample = rows.keys[:: len(rows.keys) // 32 + 1]
+    return len(pages.dumps(sample)) // len(sample) + _ENTRY_BYTES
+
+
+def size_of(rows: Rows, pages: Pages) -> int:
+    return sum(map(len, rows.values)) + len(rows.keys) * _extra_bytes(rows, pages)
+
+
+def _page_cuts(rows: Rows, pages: Pages) -> list[int]:
+    """Give the index at which each page starts, and the end."""
+    sizes = map(add, map(len, rows.values), repeat(_extra_bytes(rows, pages)))
+    totals, cuts, size = list(accumulate(sizes, initial=0)), [0], pages.sizes.page
+    positions, count = rows.positions, len(rows.positions)
+    while (start := cuts[-1]) < count:
+        most = min(start + _MOST_ENTRIES, count)
+        stop = bisect_right(totals, totals[start] + size, start + 2, most + 1) - 1
+        while stop < count and positions[stop] == positions[stop - 1]:
+            stop += 1
+        cuts.append(stop)
     return cuts
 
 
 def write_segment(rows: Rows, versions: Versions, table: int, pages: Pages) -> tuple[Segment, Head]:
     keys, positions, values = rows
-    cuts = cuts_of(rows, pages.sizes.page, pages)
+    cuts = _page_cuts(rows, pages)
     words = len(keys) // _KEYS_PER_WORD | 1
     bloom = [0] * words
     for position in positions:
@@ -145,8 +158,8 @@ def write_segment(rows: Rows, versions: Versions, table: int, pages: Pages) -> t
     starts = array("q", map(positions.__getitem__, cuts[:-1]))
     written = [pickle.dumps((versions, starts.tobytes(), array("Q", bloom).tobytes()), 5)]
     packed = array("q", positions).tobytes()
-    dumps: Any = _dumps_plain if restored(keys) is keys else pages.dumps
-    for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+    dumps: Any = pickle.dumps if are_plain(keys) else pages.dumps
+    for start, stop in pairwise(cuts):
         written.append(dumps((keys[start:stop], packed[8 * start : 8 * stop], values[start:stop])))
     first, size = pages.write(table, written), sum(map(len, written))
     segment = Segment(first, first + len(written) - 1, len(keys), values.count(DELETED), size)
@@ -164,5 +177,9 @@ def read_rows(numbers: range, pages: Pages) -> Rows:
     return Rows(restored(keys), positions.tolist(), values)
 
 
-def _dumps_plain(page: object) -> bytes:
-    return pickle.dumps(page, 5)
+def are_plain(values: list[Any]) -> bool:
+    """Are they built-in values, or flat tuples and lists of those? Any pickler will do for them."""
+    kinds = set(map(type, values))
+    if kinds <= {tuple, list}:
+        kinds = set(map(type, chain.from_iterable(values)))
+    return kinds <= _SIMPLE

@@ -20,8 +20,8 @@ from anabranch.vats.containers.large.segments import (
     Rows,
     Segment,
     Versions,
-    cuts_of,
     read_rows,
+    size_of,
     write_segment,
 )
 from anabranch.vats.containers.tracking import restored
@@ -184,11 +184,9 @@ class Table:
         """Cut all that a shard has into shards of even size."""
         if not rows.keys:
             return []
-        cuts = cuts_of(rows, self.pages.sizes.shard, self.pages)
-        even = (n * len(rows.keys) // (len(cuts) - 1) for n in range(len(cuts) - 1))
-        cuts = sorted(
-            {len(rows.keys), *(bisect_left(rows.positions, rows.positions[n]) for n in even)}
-        )
+        count, positions = size_of(rows, self.pages) // self.pages.sizes.shard + 1, rows.positions
+        starts = (positions[n * len(positions) // count] for n in range(count))
+        cuts = sorted({len(positions), *(bisect_left(positions, start) for start in starts)})
         return [(rows.positions[a] if a else shard, rows.cut(a, b)) for a, b in pairwise(cuts)]
 
     # Shards. The range of one that is removed goes to the one before. One always starts at 0.

@@ -1,0 +1,45 @@
+"""The large-state job in Flink SQL, with RocksDB. This runs in Flink's own environment."""
+
+import tempfile
+from pathlib import Path
+
+from pyflink.common import Configuration
+from pyflink.table import EnvironmentSettings, TableDescriptor, TableEnvironment
+
+from bench.nexmark.commands import serve
+from bench.nexmark.flink_sql import SETTINGS, insert
+
+ROCKSDB = {
+    "state.backend.type": "rocksdb",
+    "execution.checkpointing.incremental": "true",
+    "execution.checkpointing.checkpoints-after-tasks-finish.enabled": "false",
+    "state.backend.rocksdb.use-bloom-filter": "true",
+    "state.backend.rocksdb.memory.partitioned-index-filters": "true",
+}
+
+
+def configuration(checkpoints, memory):
+    settings = SETTINGS | ROCKSDB | {"taskmanager.memory.managed.size": memory}
+    settings["execution.checkpointing.dir"] = Path(checkpoints).as_uri()
+    configured = Configuration()
+    for name, value in settings.items():
+        configured.set_string(name, value)
+    return configured
+
+
+def seconds(folder, memory):
+    """No Python runs for a record."""
+    with tempfile.TemporaryDirectory() as checkpoints:
+        options = EnvironmentSettings.new_instance()
+        options = options.with_configuration(configuration(checkpoints, memory)).build()
+        tables = TableEnvironment.create(options)
+        tables.execute_sql(
+            "CREATE TABLE visits (k STRING) "
+            f"WITH ('connector' = 'filesystem', 'path' = '{folder}', 'format' = 'csv')"
+        )
+        query = "SELECT k, COUNT(*), MAX(LPAD(k, 200, 'x')) FROM visits GROUP BY k"
+        return insert(tables.sql_query(query), TableDescriptor.for_connector("blackhole"))
+
+
+if __name__ == "__main__":
+    serve(seconds)
