@@ -192,7 +192,7 @@ def adaptive():
                 f"{kind.__name__}, {name}": lambda kind=kind, keys=keys: counted(kind(), keys)
                 for kind in (s.Keyed, s.Adaptive)
             }
-            keyed, ours = race(contenders, count, rounds=3 if least < 1 else 1).values()
+            keyed, ours = race(contenders, count, rounds=5 if least < 1 else 1).values()
             ratio(f"Adaptive / Keyed, {name}", keyed / ours, at_least=least)
 
 

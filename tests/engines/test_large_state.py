@@ -43,10 +43,11 @@ VISITS = """
     with visits.start(sinks.jsonl("out.jsonl")) as job:
         print("started", flush=True)
         job.rescale("visits", workers=int(sys.argv[2]))
-        job.cluster.scale(int(sys.argv[2]) % 2 + 2) if sys.argv[3] != "follow" else None
+        job.cluster.scale(3)
         job.wait()
         states = ab.stream(job.state("visits").items()).with_engine("inline")
-        print(len(job.status().nodes["visits"].workers), states.map(lambda s: len(s[1])).collect(ab.collectors.sum()))
+        total = states.map(lambda state: len(state[1])).collect(ab.collectors.sum())
+        print(len(job.status().nodes["visits"].workers), total)
 """
 
 
@@ -58,9 +59,10 @@ def test_ten_times_the_budget_equals_plain_python_through_kills_and_rescales(new
         lines += (more := [f"{luck.randrange(40_000)} {len(lines) + n}" for n in range(50_000)])
         with path.open("a") as file:
             file.write("\n".join(more) + "\n")
+        least = len(lines) - 45_000
         process = scripts.start(VISITS, new_store, workers, "follow", stderr=subprocess.DEVNULL)
         assert process.stdout.readline() == "started\n"
-        eventually(lambda n=len(lines): lines_in(out) > n - 45_000, 90)
+        eventually(lambda least=least: lines_in(out) > least, 90)
         for victim in [psutil.Process(process.pid), *psutil.Process(process.pid).children()]:
             victim.kill()
         process.wait()

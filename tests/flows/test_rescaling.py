@@ -90,7 +90,7 @@ def test_no_record_becomes_late_and_no_window_closes_twice(seed):
         until(sim, lambda: len(out.records) >= len(expected))
         assert sum(node.late for node in job.status().nodes.values()) == 0
         job.stop()
-    assert sorted((w.start, key, n) for w, (key, n) in out.records) == sorted(
+    assert sorted((w.start, key, n) for (w, key), n in out.records) == sorted(
         (*pair, n) for pair, n in expected.items()
     )
 

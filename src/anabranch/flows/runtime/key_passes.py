@@ -10,6 +10,8 @@ from anabranch.vats.containers.large.mapping import entries_of
 from anabranch.vats.containers.large.positions import END
 from anabranch.vats.scope import thread
 
+_MOVED_AT_ONCE = 2000
+
 
 def keys_and_timers(worker: WorkerState, start: int, stop: int) -> tuple[list[Any], int]:
     """Give some of the keys that have a state or a timer, and the position to go on from."""
@@ -17,7 +19,7 @@ def keys_and_timers(worker: WorkerState, start: int, stop: int) -> tuple[list[An
     far = [timers.far.due for timers in (worker.timers, worker.deadlines) if timers.far]
     found: dict[Any, int] = {}
     for entries in map(entries_of, (worker.state, *far)):
-        own, stop = entries.keys_between(start, stop, entries.batch_size())
+        own, stop = entries.keys_between(start, stop, min(entries.batch_size(), _MOVED_AT_ONCE))
         found |= own
     return [key for key, position in found.items() if position < stop], stop
 

@@ -9,7 +9,9 @@ from anabranch.vats.containers.large.mapping import entries_of
 from anabranch.vats.containers.large.positions import END
 from anabranch.vats.core.outcomes import Undo
 
-_COMMIT_BYTES, _SHARD_COST = 4 * MB, 2000
+_COMMIT_BYTES, _URGENT_BYTES = MB, 4 * MB
+"""Turns wait while a part is written, so it is small, unless they are waiting for room anyway."""
+_SHARD_COST = 2000
 
 
 class Flush:
@@ -28,9 +30,9 @@ class Flush:
     def is_done(self) -> bool:
         return not self._left
 
-    def go_on(self) -> None:
+    def go_on(self, *, urgent: bool) -> None:
         """With the vat as the thread's scope. Raises `Undo`."""
-        room = _COMMIT_BYTES
+        room = _URGENT_BYTES if urgent else _COMMIT_BYTES
         while self._left and room > 0:
             entries = entries_of(self._left[0])
             try:

@@ -151,7 +151,7 @@ class LoadedVats:
 
     def _go_on_flushing(self, vat: Vat, flush: Flush) -> None:
         try:
-            flush.go_on()
+            flush.go_on(urgent=self.budget.stops_turns or self._context.limits.memory is None)
         except Undo as error:  # no message is at fault, so none could be given up
             self._unflushable[vat.id] = error
             raise

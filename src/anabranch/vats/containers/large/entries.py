@@ -172,7 +172,7 @@ class Entries:
         be."""
         table, recent = self.table, self.recent
         shard, stop = table.shard_at(start)
-        positions, stop = self._in_memory_between(start, stop, 4 * self.batch_size())
+        positions, stop = self._in_memory_between(start, stop, 2 * self.batch_size())
         if stop == END:
             self._index = None
         keys = list(filter(dict.keys(recent).__contains__, positions)) if values else []
