@@ -80,8 +80,9 @@ class Layout(HasOldFields):
     """Of its routing. It is unique in the job, and grows when keys move or workers change."""
     generation: int | None = None
     """See `DeployedNode`. None until it is rescaled."""
-    passing: tuple[Worker, ...] = ()
-    """During a rescale: first the workers that are joining, and then those that are leaving."""
+    joining: tuple[Worker, ...] = ()
+    leaving: tuple[Worker, ...] = ()
+    """Further workers during a rescale: the new ones before its switch, and the old ones after."""
     identity: NodeIdentity | None = None
     """None if it was last deployed under format 1, which has the next two instead."""
     options: int = 0
@@ -93,11 +94,11 @@ class Layout(HasOldFields):
 
     @property
     def all_workers(self) -> list[Worker]:
-        return [*self.workers, *self.passing]
+        return [*self.workers, *self.joining, *self.leaving]
 
     def routed_as(self, other: "Layout") -> "Layout":
         """Give a copy that has the other's workers."""
-        names = ("workers", "passing", "deployment", "count", "version", "generation")
+        names = ("workers", "joining", "leaving", "deployment", "count", "version", "generation")
         return replace(self, **{name: getattr(other, name) for name in names})
 
 

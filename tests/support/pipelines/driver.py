@@ -5,7 +5,6 @@ output is a JSON Lines file or folder. One whose name ends in a table format is 
 each record as text.
 """
 
-import contextlib
 import json
 import os
 import random
@@ -252,11 +251,17 @@ class LiveRun:
         names = [name for name, node in nodes.items() if node.workers]
         self.advance(luck.choice((0, 0.01, 0.1)))
         for name in luck.sample(names, len(names)):
-            with contextlib.suppress(ab.UsageError):  # as for a step that has one worker
-                with contextlib.suppress(ab.TimedOutError):
-                    seconds = luck.choice((0.005, 0.03, 0.2, 5))
-                    self.job.rescale(name, workers=luck.randint(1, 4), timeout=seconds)
-                return
+            try:
+                seconds = luck.choice((0.005, 0.03, 0.2, 5))
+                self.job.rescale(name, workers=luck.randint(1, 4), timeout=seconds)
+            except ab.UsageError as error:
+                if "runs under" in str(error) or "one file" in str(error):
+                    continue
+                raise
+            except ab.TimedOutError as error:
+                if type(error) is ab.StuckError:
+                    raise
+            return
 
     def expect(self, due):
         """Wait for these records while the input stays open. No others may come yet."""

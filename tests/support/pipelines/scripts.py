@@ -11,7 +11,7 @@ from pipelines.edits import MAY_BE_REFUSED, edited
 from pipelines.pipeline import build
 
 IMPORTS = """\
-import asyncio, contextlib, json, os, random, signal, tempfile, time, zlib
+import asyncio, json, os, random, signal, tempfile, time, zlib
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 from pathlib import Path

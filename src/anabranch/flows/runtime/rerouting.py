@@ -134,7 +134,7 @@ class Rerouting(HasOldFields):
             self._refs[worker.number] = verbs.spawn(WorkerVat, *born, host=slot)
         generation = self._route(node).generation
         joining = tuple(new.worker for new in target.joining)
-        self._lay_out(node, passing=joining, version=self._new_version(), generation=generation)
+        self._lay_out(node, joining=joining, version=self._new_version(), generation=generation)
         self._start_workers(node, self._find(joining))
         route, workers = self._route(node), self._find(self._layouts[node].all_workers)
         return verbs.gather(ref.begin_move(route, target.deployment) for ref in workers)
@@ -159,7 +159,7 @@ class Rerouting(HasOldFields):
         if (node := self._change.node) not in self._layouts:
             self._ask_for_round(_END, None)
             return
-        route = Route.of(replace(self._layout_after(version), passing=()), self._refs)
+        route = Route.of(self._layout_after(version), self._refs)
         switched = [ref.switch(node, route) for ref in self._all_vats()]
         if node in self._views:
             switched.append(self._views[node].switch(verbs.export(self), route))
@@ -182,7 +182,8 @@ class Rerouting(HasOldFields):
         return replace(
             layout,
             workers=list(target.workers),
-            passing=tuple(worker for worker in layout.workers if worker not in target.workers),
+            joining=(),
+            leaving=tuple(worker for worker in layout.workers if worker not in target.workers),
             deployment=target.deployment,
             count=target.count,
             version=version,
@@ -195,8 +196,8 @@ class Rerouting(HasOldFields):
         node, retired = self._change.node, []
         if node in self._layouts:
             layout = self._layouts[node]
-            self._lay_out(node, passing=())
-            for worker in layout.passing:
+            self._lay_out(node, leaving=())
+            for worker in layout.leaving:
                 frozen = self._refs[worker.number].freeze()
                 leave = functools.partial(self._leave, node, worker, not layout.stateless)
                 retired.append(verbs.when(frozen, leave))

@@ -26,7 +26,9 @@ class Route(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout, refs: Mapping[int, Ref[Any]]) -> "Route":
-        workers = {worker.number: refs[worker.number] for worker in layout.all_workers}
+        workers = {
+            worker.number: refs[worker.number] for worker in (*layout.workers, *layout.joining)
+        }
         generation = min(workers, default=-1) if layout.generation is None else layout.generation
         return cls(layout.version, layout.deployment, layout.count, workers, generation)
 
@@ -47,18 +49,20 @@ class DeployedNode:
     version: int = 0
     costs: dict[str, Cost] = field(default_factory=dict)
     """In a host: what each hook has cost lately."""
-    rerouted: "dict[int, DeployedNode]" = field(default_factory=dict)
-    """In a host: its copies for the last few routes."""
+    rerouted: "list[tuple[Route, DeployedNode]]" = field(default_factory=list)
+    """In a host: its copies for the last few routes. A turn that was undone may have left one, so
+    a version does not identify it."""
 
     def routed(self, route: Route) -> "DeployedNode":
         if route.version <= self.version:
             return self
-        if route.version not in self.rerouted:
-            if len(self.rerouted) > 2:
-                del self.rerouted[min(self.rerouted)]
-            fields = route._asdict() | {"deployment": pickle.loads(route.deployment)}
-            self.rerouted[route.version] = replace(self, **fields, rerouted={})
-        return self.rerouted[route.version]
+        for known, node in self.rerouted:
+            if known == route:
+                return node
+        fields = route._asdict() | {"deployment": pickle.loads(route.deployment)}
+        node = replace(self, **fields, rerouted=[])
+        self.rerouted = [(route, node), *self.rerouted[:2]]
+        return node
 
 
 class JobCode(NamedTuple):
