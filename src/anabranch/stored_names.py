@@ -171,10 +171,9 @@ WorkerVat.resume                  flows.runtime.worker:WorkerVat.resume         
 WorkerVat.wake                    flows.runtime.worker:WorkerVat._wake                            _wake
 WorkerVat.finish_keys             flows.runtime.worker:WorkerVat._finish
 WorkerVat.rescale                 flows.runtime.worker:WorkerVat._rescale
-WorkerVat.advance_after           flows.runtime.worker:WorkerVat._advance_after
+WorkerVat.stop_keeping            flows.runtime.worker:WorkerVat._stop_keeping
 WorkerVat.fire_last_timers        flows.runtime.worker:WorkerVat._fire_last_timers
 WorkerVat.pass_over_keys          flows.runtime.worker:WorkerVat._pass_over_keys
-WorkerVat.count_handover          flows.runtime.worker:WorkerVat._count_handover
 WorkerVat.final_counts            flows.runtime.worker:WorkerVat._final_counts
 Backlog                           flows.runtime.backlog:Backlog
 PutOff                            flows.runtime.backlog:PutOff

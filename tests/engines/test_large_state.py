@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 import psutil
 import pytest
-from live_jobs import count, on, same, written
+from live_jobs import Feed, count, on, same, written
 from servers import eventually
 
 import anabranch as ab
@@ -193,3 +193,47 @@ def test_a_programs_partitioned_fields_go_to_pages_and_move_to_other_workers():
             assert bytes_in(sim, "pages") > 1000
             assert ab.wait(ab.gather(map(shop.look, range(60)))) == list(map(plain.look, range(60)))
             assert ab.wait(shop.sizes()) == plain.sizes()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_records_that_wait_in_chunks_keep_the_order_of_their_ties(seed):
+    luck, out = random.Random(seed), Collected()
+    records = [("k", luck.randrange(6) + n // 40, n) for n in range(200)]
+    with Simulator(seed, memory=20_000, check_aliases=False) as sim:
+        stream = on(sim, Feed(records))
+        options = {"initial": int, "time": TIME, "lateness": 6, "name": "n"}
+        job = stream.stateful_map(KEY, lambda n, record: (n, record), **options).start(out)
+        sim.advance(0.3)
+        sim.faults, records[:] = False, [*records, ("k", 100, 0)]
+        if seed:
+            job.rescale("n", workers=2)
+        while len(out.records) < 200:
+            sim.advance(0.5)
+        job.stop()
+    assert out.records == sorted(records[:200], key=TIME)
+
+
+PEAK = """
+    import os, re, sys
+    import anabranch as ab
+    from anabranch import engines
+
+    numbers = ab.stream(range(int(sys.argv[2])), partitions=1)
+    numbers = numbers.with_engine(engines.Live("state", hosts=1, memory="4MB"))
+    if sys.argv[1] == "waiting":
+        timed = numbers.with_time(float, lateness=1e6).map(lambda n: (n % 100, os.urandom(2000)))
+        stream = timed.stateful_map(lambda pair: pair[0], lambda n, _: (n + 1, n), initial=int)
+    else:
+        grow = lambda _, n: (os.urandom(1 if n % 50 else 1_000_000), n)
+        stream = numbers.stateful_map(int, grow, initial=int)
+    with stream.start() as job:
+        job.wait()
+        status = open(f"/proc/{job.cluster.hosts()[0].pid}/status").read()
+        print(int(re.search(r"VmHWM:\\s*(\\d+)", status)[1]) // 1024)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "count"), [("waiting", 100_000), ("a few large", 10_000)])
+def test_a_host_takes_less_memory_than_its_200_mb_of_state(scripts, kind, count):
+    assert int(scripts.run(PEAK, kind, count)) < 200

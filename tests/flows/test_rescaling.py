@@ -253,3 +253,56 @@ def test_adaptive_moves_groups_off_a_busy_worker():
         assert max(loads) < 40
         assert dict(job.state("n").items()) == Counter(feed.lists[0])
         job.stop()
+
+
+@pytest.mark.slow
+def test_a_scripts_own_strategy_moves_its_keys_on_host_processes(scripts):
+    """The class is sent by value, and the copy must say `moves_groups` itself too."""
+    printed = scripts.run("""
+        import anabranch as ab
+        from anabranch import engines, strategies
+
+        class Own(strategies.Keyed):
+            moves_groups = True
+
+            def process(self, ctx, batch, states, role):
+                super().process(ctx, batch, states, role)
+
+        keys = ab.stream(range(300)).with_engine(engines.Live("state", hosts=1))
+        options = {"initial": int, "strategy": Own(2), "name": "n"}
+        counts = keys.stateful_map(int, lambda n, _: (n + 1, n), **options)
+        with counts.start() as job:
+            job.wait()
+            job.rescale("n", workers=5)
+            print(ab.wait(ab.gather(map(job.state("n").get, range(300)))) == [1] * 300)
+    """)
+    assert printed == "True\n"
+
+
+class IgnoresGroups(s.Keyed):
+    moves_groups = True
+
+    def deliver(self, ctx, batch):
+        for worker, part in ab.scatter(batch, ctx.operation.key, list(ctx.deployment)):
+            ctx.send(worker, part)
+
+
+def test_a_strategy_that_routes_past_its_groups_pauses_the_job():
+    with Simulator(1, faults=False) as sim:
+        job = counting(feed := Feed([]), IgnoresGroups(2), None).deploy(sim)
+        job.rescale("n", workers=5)
+        feed.lists[0] += range(50)
+        with pytest.raises(ab.UsageError, match="does not have its group"):
+            job.wait(10)
+
+
+def test_adaptive_does_not_split_a_key_whose_result_depends_on_ties():
+    events = [("hot", n / 10, n) for n in range(200)]
+
+    def firsts(stream, **options):
+        windows = stream.window(ab.sliding(4, every=2), time=TIME)
+        return sorted(windows.group_by(KEY, c.min(lambda event: 0), **options))
+
+    with Simulator(1, faults=False, check_aliases=False) as sim:
+        found = firsts(on(sim, ab.stream(events)), strategy=s.Adaptive(3, **EAGER))
+    assert found == firsts(ab.stream(events).with_engine("inline"))

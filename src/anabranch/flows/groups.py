@@ -25,9 +25,12 @@ class KeyGroups(list[Worker]):
     """For each group, the index of its worker. None until a group has moved."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
+        if not isinstance(workers, Sequence) or set(map(type, workers)) != {Worker}:
+            raise UsageError(
+                f"KeyGroups takes a list of workers, not {workers!r:.80}.\nA strategy with "
+                "moves_groups and another deployment needs key_groups and with_key_groups."
+            )
         super().__init__(workers)
-        if not workers:
-            raise UsageError("KeyGroups needs at least one worker.")
         self.groups = getattr(workers, "groups", -(-_LEAST_GROUPS // len(self)) * len(self))
         self.owners = getattr(workers, "owners", None)
 

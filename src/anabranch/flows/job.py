@@ -83,8 +83,22 @@ class Job:
             known = (name for name, layout in self._stored.layouts.items() if layout.workers)
             names = ", ".join(map(repr, known)) or "none"
             raise UsageError(f"The job has no step {step!r}. Those that have workers: {names}.")
-        while not self._wait(self._ask_to_rescale(step, workers), timeout):
-            self._wait(self.controller.changed(), timeout)
+        self._require_open()
+        while not self._wait_for_change(self._ask_to_rescale(step, workers), timeout, "It goes on"):
+            self._wait_for_change(self.controller.changed(), timeout, "This one has not begun")
+
+    def _wait_for_change(self, promise: Promise[bool], timeout: float | None, what: str) -> bool:
+        try:
+            return bool(self._wait(promise, timeout))
+        except TimedOutError as error:
+            if type(error) is TimedOutError and not is_settled(promise):
+                text = f"A rescale is still under way, after {timeout} s. {what}."
+                raise TimedOutError(text) from None
+            raise
+
+    def _require_open(self) -> None:
+        if self._cluster.closed:
+            raise UsageError(f"The job {self.name!r} has let go of its store. Start it again.")
 
     def _ask_to_rescale(self, step: str, workers: int) -> Promise[bool]:
         with self._cluster.deploying:
@@ -105,7 +119,10 @@ class Job:
         keyed = [n for n, s in self._plan.items() if type(s.strategy).locate is not Strategy.locate]
         if name not in keyed:
             known = ", ".join(map(repr, keyed)) or "none"
-            raise UsageError(f"No node {name!r} keeps state by key. Those that do: {known}.")
+            has_workers = name in self._plan and self._plan[name].strategy.roles
+            hint = "\nIts strategy has no locate hook." if has_workers else ""
+            raise UsageError(f"No node {name!r} keeps state by key. Those that do: {known}.{hint}")
+        self._require_open()
         return StateRef(verbs.wait(self.controller.view(name)), self.controller, self._wait)
 
     def delete(self) -> None:

@@ -37,6 +37,8 @@ class Operation:
     have a watermark themselves. Its records must then have kept their times on the way."""
     shape: str | None = None
     """What its state means. A job that has state of another shape is refused."""
+    merges_in_any_order = True
+    """If not, as when `merge` keeps the first of a tie, `Adaptive` does not split its keys."""
     holds: bool | None = None
     """Whether it emits only at watermarks or at the end. By default, if it has either callback."""
 

@@ -36,8 +36,10 @@ def plan_rescale(spec: NodeSpec, count: int, job: StoredJob, cluster: Owner) -> 
     placer = WorkerPlacer(cluster.hosts(), cluster.open_client().placement, job.next_worker)
     ctx = DeployContext(spec, count, placer, slots)
     deployment = strategy.deploy(ctx)
-    if ctx.all_workers == layout.workers and len(layout.workers) == 1:
-        raise UsageError(f"The {spec} runs under {strategy}, which always has one worker.")
+    if ctx.all_workers == layout.workers:
+        raise UsageError(
+            f"The {spec} runs under {strategy}, which makes the same workers as before."
+        )
     if spec.appender and spec.appender.single:
         raise UsageError(f"The {spec} writes one file, so it needs one worker.")
     if old is not None and (new := strategy.key_groups(deployment)) is not None:

@@ -32,6 +32,8 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
     if isinstance(own.get("__dict__"), property):
         namespace["__dict__"] = own["__dict__"]
     attributes, _ = cloudpickle._class_getstate(cls)
+    # cloudpickle leaves out those that a base has too, but `vars` of the copy should show them.
+    attributes |= {name: own[name] for name in own if _repeats_a_base(cls, name)}
     attributes.pop("__msgspec_cache__", None)  # msgspec leaves it on any class that it has decoded
     if annotations := annotations_of(cls):  # since Python 3.14 they are not among the attributes
         attributes["__annotations__"] = annotations
@@ -52,6 +54,11 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
     ]
     state = first, attributes, enums.member_states(cls) if isinstance(cls, enum.EnumType) else []
     return empty_class, (identity, create, *header, *details), state, None, None, fill_class
+
+
+def _repeats_a_base(cls: type, name: str) -> bool:
+    inherited = (vars(base)[name] for base in cls.__bases__ if name in vars(base))
+    return not name.startswith("_") and any(value is vars(cls)[name] for value in inherited)
 
 
 class _Assignment:

@@ -91,7 +91,7 @@ class Adaptive(Splitting):
 
     def advise(self, operation: Any, hottest: float, workers: int) -> str | None:
         if hottest > _HOT / workers and not _can_split(operation):
-            return "Adaptive would split the hottest key, if the operation had merge and no timers."
+            return "Adaptive can split a key only if it has no timers, and merges in any order."
         return None
 
     # Hot keys. A sender's `ctx.local` stays empty while there is no sign of one.
@@ -175,7 +175,8 @@ def _even_out(ctx: Context, groups: KeyGroups, rates: dict[int, float]) -> None:
 
 
 def _can_split(operation: Any) -> bool:
-    return has(operation, "merge") and not has(operation, "on_timer")
+    can_merge = has(operation, "merge") and getattr(operation, "merges_in_any_order", True)
+    return can_merge and not has(operation, "on_timer")
 
 
 def _sample(items: list[Any]) -> list[Any]:

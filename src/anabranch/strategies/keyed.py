@@ -1,8 +1,10 @@
 """Key grouping: each key's state lives in one worker."""
 
+import copy
 from operator import itemgetter, length_hint
 from typing import Any
 
+from anabranch.base.keys import stable_hash
 from anabranch.flows.callbacks import has, paces
 from anabranch.flows.context import Batch, Context, Deploying, Worker
 from anabranch.flows.groups import KeyGroups
@@ -33,7 +35,7 @@ class Keyed(Strategy):
         return as_large(states) if may_page(self) else states
 
     def keepers(self, ctx: Context) -> list[Worker]:
-        return KeyGroups(ctx.deployment)
+        return copy.copy(ctx.deployment) if isinstance(ctx.deployment, list) else [*ctx.deployment]
 
     def deliver(self, ctx: Context, batch: Batch) -> None:
         for worker, part in scatter(batch, ctx.operation.key, ctx.deployment):
@@ -94,8 +96,10 @@ class Keyed(Strategy):
         remove_all(states, dropped)
 
     def locate(self, deployment: Any, key: Any) -> Worker:
-        groups = deployment if isinstance(deployment, KeyGroups) else KeyGroups(deployment)
-        return groups.owner(groups.group_of(key))
+        if isinstance(deployment, KeyGroups):
+            return deployment.owner(deployment.group_of(key))
+        worker: Worker = deployment[stable_hash(key) % len(deployment)]
+        return worker
 
     @paces
     def finish(self, ctx: Context, states: States, role: str) -> None:

@@ -65,7 +65,7 @@ class Splitting(Keyed):
 
     def keepers(self, ctx: Context) -> list[Worker]:
         keepers: list[Worker] = ctx.deployment.keepers
-        return keepers and KeyGroups(keepers)
+        return keepers
 
     def paged_state(self, states: Any, role: str) -> Any:
         is_soon_sent_on = self.merge and role == "splitter"

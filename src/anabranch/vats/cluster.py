@@ -283,6 +283,8 @@ class Cluster(Owner):
 
 
 def parse_memory(memory: int | str | None) -> int | None:
+    if isinstance(memory, float):
+        raise UsageError(f'memory takes whole bytes, or a size such as "256MB", not {memory!r}.')
     size = None if memory is None else parse_size("memory", memory)
     if size is not None and size < _LEAST_MEMORY:
         raise UsageError(

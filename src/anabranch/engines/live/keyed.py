@@ -129,6 +129,7 @@ class Collecting(Combinable):
             self.merge = None  # type: ignore[assignment]
             self.why_no = {"merge": f"The collector {self.collector.name} {IN_ORDER}"}
         self.can_combine = not self.collector.ordered
+        self.merges_in_any_order = self.collector.commutative
 
     def on(self, port: str) -> Any:
         return Merging(self) if port == COMBINED else self

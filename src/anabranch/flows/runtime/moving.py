@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from anabranch.base.errors import UsageError
 from anabranch.base.keys import stable_hashes
 from anabranch.base.sizes import MB
 from anabranch.flows.callbacks import has
@@ -175,14 +176,15 @@ class MovingWorker(WorkerState):
     def without_moved(
         self, turn: Turn, node: DeployedNode, port: str, records: list[Any]
     ) -> list[Any]:
-        move, operation = self._move, node.spec.operation
+        move = self._move
+        if move is None and records and node.version:
+            self._check_owner(node, port, records[-1])
         if move is None or not move.leaving:
             return records
         if not records and port == COMBINED:
             for number in dict.fromkeys(move.leaving.values()):
                 turn.post(self.node, number, PASSED_ON, (), None, 0)
-        has_view = port in node.spec.inputs or port == COMBINED
-        key = node.spec.strategy.key_of(operation.on(port) if has_view else operation, port)
+        key = _key_function(node, port)
         if key is None or not (records and move.cursor):
             return records
         staying, parts = list[Any](), defaultdict[int, list[Any]](list)
@@ -193,6 +195,24 @@ class MovingWorker(WorkerState):
                 assert data is not None  # they have come in a message
                 turn.post(self.node, number, port, (data,), self._via(turn.origin), len(piece))
         return staying
+
+    def _check_owner(self, node: DeployedNode, port: str, record: Any) -> None:
+        """A user's `deliver` that ignores the groups would give a key a second state."""
+        strategy = node.spec.strategy
+        if strategy.deliver.__module__.startswith("anabranch.") or not moves_groups(strategy):
+            return
+        groups, key = strategy.key_groups(node.deployment), _key_function(node, port)
+        is_keeper = groups is not None and self.identity in groups and port in node.spec.inputs
+        if (
+            groups
+            and key
+            and is_keeper
+            and groups.owner(groups.group_of(key(record))) != self.identity
+        ):
+            raise UsageError(
+                f"{strategy} has sent the key {key(record)!r:.80} to a worker that does not have "
+                "its group.\nPass the KeyGroups itself to ab.scatter, and not a list made of it."
+            )
 
     def _gone_to(self, keys: list[Any]) -> list[int | None]:
         """For each key, give its new worker if it has left."""
@@ -261,6 +281,11 @@ class MovingWorker(WorkerState):
 
     def _schedule_timer(self) -> None:
         raise NotImplementedError
+
+
+def _key_function(node: DeployedNode, port: str) -> Callable[[Any], Any] | None:
+    operation, has_view = node.spec.operation, port in node.spec.inputs or port == COMBINED
+    return node.spec.strategy.key_of(operation.on(port) if has_view else operation, port)
 
 
 def _shown(node: DeployedNode, states: list[Any]) -> list[Any]:

@@ -190,9 +190,8 @@ class Turn:
                 :most
             ]
             self.read = sliced(read, start, len(records))
-            is_full = self._ticks() >= self._ends_at or self._has_too_much(
-                self._address(node, port)
-            )
+            is_full = self._ticks() >= self._ends_at or thread.scope.host.has_used_its_memory
+            is_full = is_full or self._has_too_much(self._address(node, port))
             if is_full and self._ends_at < math.inf:
                 if self._put_off(node, hook, port, records[start:], first=True):
                     break

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from anabranch.base.errors import UsageError
-from anabranch.base.sizes import MB
 from anabranch.flows.callbacks import is_paced
 from anabranch.flows.context import Worker
 from anabranch.flows.groups import moves_groups
@@ -35,8 +34,6 @@ from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
 _TIMERS_AT_ONCE = 5000
-_MOST_WAITING, _BUDGET_PER_WAITING_BYTE = 32 * MB, 128
-"""For the pickles of batches that wait for the watermark. Their records take far more."""
 
 
 class WorkerVat(MovingWorker):
@@ -48,9 +45,6 @@ class WorkerVat(MovingWorker):
     """Resolves when all that the watermark has made due is done."""
     _announced: float | None = None
     """If its watermark can go by the clock: where the controller expects it to have work."""
-    _handovers = 0
-    _handed_over: Promise[Any] | None = None
-    """Resolves when the operation has had the batches that were too many to keep."""
     _last_timers: KeyTimers | None = None
     """At the end of input: those that have yet to fire."""
     _prepared_in = 0
@@ -88,7 +82,7 @@ class WorkerVat(MovingWorker):
         self.counters.add(self.node, "load", len(records))
         if (node := self._supply().nodes.get(self.node)) is None:
             self.counters.add(self.node, "dropped", len(records))
-        elif isinstance(data, tuple) and port == "in" and not self._move and _is_time_ordered(node):
+        elif isinstance(data, tuple) and port == "in" and self._keeps_batches(node):
             return self._keep(node.spec.operation, records, data, origin)
         return self._take("process", port, records, origin)
 
@@ -137,14 +131,9 @@ class WorkerVat(MovingWorker):
 
     def advance(self, watermark: float) -> Promise[list[Any]]:
         """Wake the keys that are due. Answer first with the next watermark that would matter."""
-        if self._handovers and self._handed_over is not None:  # or their records would be late
-            return verbs.when(self._handed_over, functools.partial(self._advance_after, watermark))
         self.watermark, node = max(watermark, self.watermark), self._supply().nodes.get(self.node)
         following = node.spec.operation.next_watermark(self.watermark) if node else watermark
         return verbs.gather([following, self._timer_work, self._start_waking()])
-
-    def _advance_after(self, watermark: float, result: object) -> Promise[list[Any]]:
-        return self.advance(watermark)
 
     def freeze(self) -> Promise[list[Any]]:
         """Let no more timers fire. Answer first with the watermark that would flush it."""
@@ -237,6 +226,10 @@ class WorkerVat(MovingWorker):
 
     # Event time
 
+    def _keeps_batches(self, node: DeployedNode) -> bool:
+        """Not during a move, once all that waited has gone to its keys."""
+        return _is_time_ordered(node) and (self._move is None or bool(self._waiting))
+
     def _keep(
         self, operation: TimeOrdered, records: list[Any], data: Pickles, origin: Hashable
     ) -> Promise[Any] | None:
@@ -254,27 +247,16 @@ class WorkerVat(MovingWorker):
                 self.last_deadline = max(self.last_deadline, time_of(records[-1]))
             if time_of(records[0]) == self.watermark:  # no other watermark need come
                 done.append(self._start_waking())
-            if _is_too_much(self._waiting) and self._waiting.earliest(time_of) > self.watermark:
-                done.append(self._hand_over_waiting())
         return verbs.gather(done) if done else None
 
-    def _hand_over_waiting(self) -> Promise[Any]:
-        """With their keys, the records can leave memory."""
-        done, self._handovers = verbs.gather([self._stop_keeping()]), self._handovers + 1
-        self._handed_over = verbs.when(
-            verbs.gather([self._handed_over, done]), self._count_handover
-        )
-        return done
-
-    def _count_handover(self, results: object) -> None:
-        self._handovers -= 1
-
-    def _stop_keeping(self) -> Promise[Any] | None:
+    def _stop_keeping(self, earlier: Any = None) -> Promise[Any] | None:
         """Give the records that wait to the operation, which then keeps them with their keys."""
-        node, records = self._supply().nodes.get(self.node), list[Any]()
-        while node and self._waiting:
-            records += self._waiting.take(math.inf, node.spec.operation.time_of)
-        return self._take("process", "in", records) if records else None
+        node = self._supply().nodes.get(self.node)
+        if node is None or not self._waiting:
+            return None if earlier is None else verbs.gather([times_in(earlier)])
+        records = self._waiting.take(math.inf, node.spec.operation.time_of)
+        done = verbs.gather([times_in(earlier), self._take("process", "in", records)])
+        return verbs.when(done, self._stop_keeping)
 
     def _start_waking(self) -> Promise[Any]:
         """One waking follows another, so that each answers for all that came before it."""
@@ -437,11 +419,6 @@ class WorkerVat(MovingWorker):
 
 def _is_due(timers: KeyTimers, until: float) -> bool:
     return (time := timers.earliest()) is not None and time <= until
-
-
-def _is_too_much(waiting: WaitingBatches) -> bool:
-    memory = thread.scope.host.limits.memory
-    return bool(waiting.size > (memory // _BUDGET_PER_WAITING_BYTE if memory else _MOST_WAITING))
 
 
 def _is_time_ordered(node: DeployedNode) -> bool:

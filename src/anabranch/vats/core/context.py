@@ -38,6 +38,13 @@ class HostContext(Scope):
         self.outboxes: dict[int, list[Message]] = {}
         self.notices: list[Notice] = []
         self.local.clear()
+        self.expected_bytes = 0
+        """About what the entries of large containers will add to the commit."""
+
+    @property
+    def has_used_its_memory(self) -> bool:
+        """Then the group should end, so that the budget is checked."""
+        return self.limits.memory is not None and self.expected_bytes > self.limits.memory // 8
 
     def send(self, message: Message) -> None:
         peer = self.incarnation.placement.peer_of(message[1])

@@ -5,6 +5,7 @@ one object again after a restart.
 """
 
 import enum
+import functools
 import io
 import pickle
 import types
@@ -42,7 +43,7 @@ class Heap:
         """The numbers of those that are a `LargeDict`."""
         self.tables: set[int] = set()
         """The tables of pages that the store has for those."""
-        self._pages = pages
+        self._make_pages = pages
         self.changed: set[int] = set()
         self._unsaved: set[int] = set()
         self._counter = 0
@@ -53,6 +54,10 @@ class Heap:
         """Objects that a container's entry refers to. They stay for as long as it does."""
         self._loose: dict[int, weakref.ref[Any]] = {}
         self._loading: list[Container] = []
+
+    @functools.cached_property
+    def pages(self) -> Pages:
+        return self._make_pages()
 
     def take_numbers(self, count: int = 1) -> int:
         """Give the first of some numbers that nothing in this vat has had."""
@@ -205,7 +210,8 @@ class Heap:
         self.containers[number] = weakref.ref(container)
         if isinstance(container, LargeDict):
             self.large.add(number)
-            entries_of(container).table.pages = self._pages()
+            table = entries_of(container).table
+            table.pages, table.has_budget = self.pages, self.pages.has_budget
 
     def _let_go(self, number: int) -> None:
         thing = self.objects[number]

@@ -43,7 +43,7 @@ class LoadedVats:
         self.resuming = False
         """Whether the group lifts a hold. Kept messages must then go before any others."""
         self.full = False
-        """Whether the group must end: it lifts a hold, or has run as many vats as memory takes."""
+        """Whether the group must end: it lifts a hold, or has used as much as memory takes."""
         self._used: dict[int, float] = {}
         self._holds: set[int] = set()
         self._unflushable: dict[int, Undo] = {}
@@ -66,6 +66,8 @@ class LoadedVats:
                 return True
         thread.scope = vat
         vat.run(message)
+        if self._context.expected_bytes:
+            self.full |= self._context.has_used_its_memory
         return True
 
     def is_held(self, vat: int) -> bool:

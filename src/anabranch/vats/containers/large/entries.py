@@ -64,6 +64,8 @@ class Entries:
 
     def make_recent(self, keys: Collection[Any]) -> None:
         """After this, `recent` alone has the truth about these keys, and may be changed."""
+        if self.table.has_budget:
+            self.table.pages.note_use(len(keys))
         if not self.older and self._index is None:
             return
         missing = list(filterfalse(dict.keys(self.recent).__contains__, keys))
@@ -127,6 +129,7 @@ class Entries:
             value for value, _ in zip(reversed(dict.values(self.recent)), range(3), strict=False)
         ]
         size = max(weigh(newest, sample=8) // 3, 3 * table.size // max(1, table.entries), 1)
+        size = max(size, 2 * table.pages.bytes_per_key)
         return max(1, min(MOST_AT_ONCE, table.pages.sizes.batch // size))
 
     def keys_between(self, start: int, stop: int, count: int) -> tuple[dict[Any, int], int]:
