@@ -292,8 +292,9 @@ def test_a_strategy_that_routes_past_its_groups_pauses_the_job():
         job = counting(feed := Feed([]), IgnoresGroups(2), None).deploy(sim)
         job.rescale("n", workers=5)
         feed.lists[0] += range(50)
-        with pytest.raises(ab.UsageError, match="does not have its group"):
-            job.wait(10)
+        until(sim, lambda: job.status().state == "paused")
+        assert "does not have its group" in job.status().error
+        sim.close()
 
 
 def test_adaptive_does_not_split_a_key_whose_result_depends_on_ties():

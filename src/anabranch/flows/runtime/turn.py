@@ -38,6 +38,7 @@ from anabranch.vats.scope import Pickler, thread
 _LARGEST_BATCH = 5000
 _UNKNOWN = Cost(seconds=1)
 _SMALLEST_PIECE = 1000
+_FEWEST_PUT_OFF = 100
 _UNCOUNTED = 64
 """Output that is less than this part of the limit is not counted as in flight."""
 _PARCEL_BYTES = 128 * KB
@@ -230,6 +231,8 @@ class Turn:
     ) -> bool:
         """Give False if the records cannot be stored, and so must run in this turn."""
         size = 1 if self.is_suspect else _LARGEST_BATCH
+        if hook != "deliver" and (most := self.worker.most_records()) is not None:
+            size = min(size, max(_FEWEST_PUT_OFF, 4 * most))  # or the rest is pickled at each turn
         read = self.read.records
         is_read = len(records) == len(read) and all(map(operator.is_, records, read))
         batch = as_data(self.read)._replace(records=records) if is_read else SourceBatch(records)

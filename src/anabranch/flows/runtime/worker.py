@@ -125,6 +125,7 @@ class WorkerVat(MovingWorker):
 
     def start(self, watermark: float, goes_by_clock: bool = False) -> None:
         self._timers_enabled, self.watermark = True, max(watermark, self.watermark)
+        self._take_turn(lambda turn, node: None)  # so that its state is prepared before any record
         self._announced = math.inf if goes_by_clock else None
         self._announce_all()
         self._schedule_timer()

@@ -17,6 +17,7 @@ from anabranch.base import stored
 from anabranch.base.errors import StateError, UsageError
 from anabranch.base.stored import MissingCode
 from anabranch.vats.containers import LargeDict, tracking
+from anabranch.vats.containers.large.entries import Entries
 from anabranch.vats.containers.large.mapping import entries_of
 from anabranch.vats.containers.large.segments import Pages
 from anabranch.vats.containers.tracking import Container
@@ -116,12 +117,23 @@ class Heap:
     def dump_changes(self) -> bytes:
         """Give all that changed in containers as one blob. Pickling it may adopt more of them."""
         pickler = EntryPickler(self)
+        for large in self.large_containers() if self.large and self.pages.has_budget else ():
+            self._dump_recent(entries_of(large), pickler)
         while self.changed:
             numbers = sorted(self.changed)
             self.changed.clear()
             pickler.dump([(c, self._take_change(c)) for c in self.live(numbers)])
             pickler.clear_memo()
         return pickler.file.getvalue()
+
+    def _dump_recent(self, entries: Entries, pickler: Pickler) -> None:
+        """These go apart, so that their size is known."""
+        adoption, start = tracking.adoption_of(entries.recent), pickler.file.tell()
+        if adoption is not None and adoption[0] in self.changed:
+            self.changed.remove(adoption[0])
+            pickler.dump([(entries.recent, self._take_change(entries.recent))])
+            pickler.clear_memo()
+            entries.note_saved(pickler.file.tell() - start)
 
     def dump(self, objects: bytes) -> tuple[Any, ...]:
         numbers = self._counter, self._pins, [*self.exported], [*self._cited]
@@ -210,8 +222,7 @@ class Heap:
         self.containers[number] = weakref.ref(container)
         if isinstance(container, LargeDict):
             self.large.add(number)
-            table = entries_of(container).table
-            table.pages, table.has_budget = self.pages, self.pages.has_budget
+            entries_of(container).attach(self.pages)
 
     def _let_go(self, number: int) -> None:
         thing = self.objects[number]

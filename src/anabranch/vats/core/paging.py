@@ -25,8 +25,6 @@ _PAGE = 3950
 """With its checksum, a page fits one of SQLite's, and two fit one of PostgreSQL's."""
 _SHARD, _BATCH = 4 * MB, 16 * MB
 _LARGEST_PAGE = 900 * MB
-_FIRST_BATCH = 16
-"""Under a budget, batches start small, until the size of their entries is known."""
 
 
 class VatPages:
@@ -44,18 +42,10 @@ class VatPages:
         self.largest_value = (
             _LARGEST_PAGE if memory is None else min(max(memory, MB), _LARGEST_PAGE)
         )
-        self.bytes_per_key = 0 if memory is None else self.sizes.batch // _FIRST_BATCH
-        self._keys_used = 0
         self._outdated: dict[Versions, dict[type, int]] = {}
 
-    def note_use(self, keys: int) -> None:
-        self._keys_used += keys
-        self._context.expected_bytes += keys * self.bytes_per_key
-
-    def note_saved(self, size: int) -> None:
-        if self._keys_used:  # it falls slowly, since large values may be rare
-            self.bytes_per_key = max(size // self._keys_used, self.bytes_per_key * 3 // 4)
-            self._keys_used = 0
+    def expect(self, size: int) -> None:
+        self._context.expected_bytes += size
 
     def read(self, numbers: Collection[int]) -> dict[int, bytes]:
         """What it raises passes through the user's `except Exception`."""

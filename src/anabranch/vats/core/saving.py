@@ -51,7 +51,6 @@ def save(vat: Vat, context: HostContext) -> None:
     if heap.containers or vat.journal.size or vat.journal.compacting:
         vat.journal.append(changes, context.clock.ticks() - start, group)
     if heap.large or heap.tables:
-        heap.pages.note_saved(len(changes))
         if len(changes) > max(MB, context.limits.memory or MAX_SAVE):
             _refuse_large_values(vat, VatPages(vat.id, context))
         tables = {entries_of(large).table.number for large in heap.large_containers()} - {0}

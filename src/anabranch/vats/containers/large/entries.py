@@ -11,12 +11,14 @@ from typing import Any
 from anabranch.base.sizes import weigh
 from anabranch.vats.containers.dicts import Dict, remove_all
 from anabranch.vats.containers.large.positions import END, PositionIndex, first_of, positions_of
-from anabranch.vats.containers.large.segments import DELETED, Rows
+from anabranch.vats.containers.large.segments import DELETED, Pages, Rows
 from anabranch.vats.containers.large.table import Table
 from anabranch.vats.containers.sets import Set
 
 MOST_AT_ONCE = 5000
 _FEW_DELETED = 16
+_FIRST_BATCH = 16
+"""Under a budget, batches start small, until the size of their entries is known."""
 
 
 class Entries:
@@ -33,6 +35,8 @@ class Entries:
         """Some of those, unchanged. It is not saved."""
         self.groups = 1
         self._index: PositionIndex | None = None
+        self._bytes_per_key = self._keys_used = 0
+        """Under a budget: what each key that was used has lately added to a commit."""
 
     def __len__(self) -> int:
         return len(self.recent) + self.older
@@ -47,6 +51,17 @@ class Entries:
         table = self.table
         self.recent, self.deleted, table.shards, counts = header
         self.older, self.groups, table.number, table.entries, table.size = counts
+
+    def attach(self, pages: Pages) -> None:
+        self.table.pages = pages
+        if pages.has_budget:
+            self._bytes_per_key = pages.sizes.batch // _FIRST_BATCH + 1
+
+    def note_saved(self, size: int) -> None:
+        """Hear how many bytes the changes of `recent` have taken in a commit."""
+        if self._keys_used:  # it falls slowly, since large values may be rare
+            self._bytes_per_key = max(size // self._keys_used, self._bytes_per_key * 3 // 4, 1)
+            self._keys_used = 0
 
     def set_groups(self, groups: int) -> None:
         """Only while it has no pages, since their order depends on it."""
@@ -64,8 +79,9 @@ class Entries:
 
     def make_recent(self, keys: Collection[Any]) -> None:
         """After this, `recent` alone has the truth about these keys, and may be changed."""
-        if self.table.has_budget:
-            self.table.pages.note_use(len(keys))
+        if self._bytes_per_key:
+            self._keys_used += len(keys)
+            self.table.pages.expect(len(keys) * self._bytes_per_key)
         if not self.older and self._index is None:
             return
         missing = list(filterfalse(dict.keys(self.recent).__contains__, keys))
@@ -129,7 +145,7 @@ class Entries:
             value for value, _ in zip(reversed(dict.values(self.recent)), range(3), strict=False)
         ]
         size = max(weigh(newest, sample=8) // 3, 3 * table.size // max(1, table.entries), 1)
-        size = max(size, 2 * table.pages.bytes_per_key)
+        size = max(size, 2 * self._bytes_per_key)
         return max(1, min(MOST_AT_ONCE, table.pages.sizes.batch // size))
 
     def keys_between(self, start: int, stop: int, count: int) -> tuple[dict[Any, int], int]:

@@ -54,14 +54,9 @@ class Pages(Protocol):
 
     sizes: Sizes
     has_budget: bool
-    bytes_per_key: int
-    """What each key that was used has lately added to a commit."""
 
-    def note_use(self, keys: int) -> None:
-        """Hear that a turn is about to change this many entries."""
-
-    def note_saved(self, size: int) -> None:
-        """Hear how many bytes the changes since the last call took."""
+    def expect(self, size: int) -> None:
+        """Hear that a turn is about to add about this many bytes to the commit."""
 
     def read(self, numbers: Collection[int]) -> dict[int, bytes]: ...
 

@@ -35,7 +35,6 @@ Sought = tuple[Any, int, Iterator[Head]]
 class Table:
     pages: Pages
     """It has these once a vat has saved it."""
-    has_budget = False
 
     def __init__(self) -> None:
         self.number = 0
