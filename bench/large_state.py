@@ -50,17 +50,13 @@ def large_state():
         write_keys(keys := Path(home, "keys"), "a", KEYS, 7919)
         write_keys(keys, "b", KEYS // 2, 104_729)
         inverse = pow(104_729, -1, KEYS)
-        with peer(flink_python(), "bench.flink_rocksdb", JVM_ARGS=JVM_OPTIONS) as flink:
-            theirs = flink.call("seconds", str(keys), "512m")
         with program(home) as answer:
             answer()
             ours, peaks, records, counts = answer()
         assert records == KEYS + KEYS // 2
         assert counts == [1 + (key * inverse % KEYS < KEYS // 2) for key in range(100)]
         size = Path(home, "state/store.sqlite").stat().st_size
-        print(f"  Flink SQL with RocksDB {records / theirs:,.0f} records/s")
         print(f"  anabranch {records / ours:,.0f} records/s, and a store of {size / MB:,.0f} MB")
-        ratio("uniform keys / Flink with RocksDB", theirs / ours, at_least=1)
         ratio("the larger host's peak memory", max(peaks) / MB, at_most=512, unit="MB")
 
         write_keys(keys, "c", KEYS // 4, 15_485_863)
@@ -73,6 +69,13 @@ def large_state():
                 time.sleep(seconds)
         print("  first answers:", *(f"{wait:.2f} s" for wait in waits))
         ratio("first answer after kill -9", max(waits), at_most=3, unit="s")
+
+        for path in keys.glob("c*"):
+            path.unlink()
+        with peer(flink_python(), "bench.flink_rocksdb", JVM_ARGS=JVM_OPTIONS) as flink:
+            theirs = flink.call("seconds", str(keys), "512m")
+        print(f"  Flink SQL with RocksDB {records / theirs:,.0f} records/s")
+        ratio("uniform keys / Flink with RocksDB", theirs / ours, at_least=1)
 
 
 def hot_set():

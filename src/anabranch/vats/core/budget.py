@@ -21,7 +21,7 @@ from anabranch.vats.references import Promise
 
 _FLUSH_FROM = 0.75
 """This share of the budget. Turns go on meanwhile, until all of it is used."""
-_VAT_BYTES, _CONTAINER_BYTES, _SLOT_BYTES, _CELL_BYTES = 4 * KB, 400, 50, 110
+_VAT_BYTES, _CONTAINER_BYTES, _SLOT_BYTES, _CELL_BYTES = 4 * KB, 400, 90, 110
 _UNPICKLED = 4
 """Objects are taken to be this many times as large as their pickles."""
 _SAMPLE = 16

@@ -27,6 +27,7 @@ _ROW_BYTES = 200
 """What replaying a row costs, beyond its size."""
 _PART_ENTRIES = 16_384
 _STRETCH = 256 * KB
+_HURRIED = 16
 _READ_PER_SECOND = 400 * MB
 
 
@@ -95,8 +96,14 @@ class Journal:
         self._next_generation()
         self._finish(group)
 
-    def append(self, changes: bytes, seconds: float, group: Commit) -> None:
-        """`seconds` is how long the changes took to pickle."""
+    @property
+    def holds_a_copy(self) -> bool:
+        """Is a snapshot under way? It keeps its entries in memory, even if they are flushed."""
+        return bool(self._unwritten)
+
+    def append(self, changes: bytes, seconds: float, group: Commit, *, flushing: bool) -> None:
+        """`seconds` is how long the changes took to pickle. While `flushing`, a snapshot hurries,
+        and no other begins."""
         self._seconds += seconds
         if changes:
             group.changes.append((self._vat, self._generation, self._number, changes))
@@ -106,7 +113,7 @@ class Journal:
             else:
                 self._snapshot_bytes = len(changes)
             self._number += 1
-        is_free = not (self._unwritten or self._obsolete)
+        is_free = not (self._unwritten or self._obsolete or flushing)
         if is_free and (self.is_outdated or (self.size and self._is_wasteful())):
             self._next_generation()
             self._unwritten.extend(
@@ -115,7 +122,8 @@ class Journal:
             if not self._unwritten:
                 self._finish(group)
         # Parts outpace the changes, so that a snapshot ends under any load.
-        goal = self._snapshot_bytes + max(self._limits.snapshot_part_bytes, 2 * len(changes))
+        least = self._limits.snapshot_part_bytes * (_HURRIED if flushing else 1)
+        goal = self._snapshot_bytes + max(least, 2 * len(changes))
         if self._unwritten:
             start = self._ticks()
             self._write_part(goal, max(_PART_ENTRIES, len(changes) // 4), group)

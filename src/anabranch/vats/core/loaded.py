@@ -147,7 +147,7 @@ class LoadedVats:
             self.touched.update(self.compacting)
         for vat in self.touched.values():
             thread.scope = vat
-            if compact and vat.flush is not None:
+            if compact and vat.flush is not None and not vat.journal.holds_a_copy:
                 self._go_on_flushing(vat, vat.flush)
             save(vat, self._context)
 

@@ -49,7 +49,8 @@ def save(vat: Vat, context: HostContext) -> None:
             "Keep large state in ab.Dict or ab.List, and fill it over several calls."
         )
     if heap.containers or vat.journal.size or vat.journal.compacting:
-        vat.journal.append(changes, context.clock.ticks() - start, group)
+        flushing = vat.flush is not None and not vat.flush.is_done
+        vat.journal.append(changes, context.clock.ticks() - start, group, flushing=flushing)
     if heap.large or heap.tables:
         if len(changes) > max(MB, context.limits.memory or MAX_SAVE):
             _refuse_large_values(vat, VatPages(vat.id, context))
