@@ -73,8 +73,9 @@ def large_state():
         for path in keys.glob("c*"):
             path.unlink()
         with peer(flink_python(), "bench.flink_rocksdb", JVM_ARGS=JVM_OPTIONS) as flink:
-            theirs = flink.call("seconds", str(keys), "512m")
-        print(f"  Flink SQL with RocksDB {records / theirs:,.0f} records/s")
+            theirs = flink.call("seconds", str(keys), "512m", limit := 1.5 * ours)
+        bound, theirs = ("", theirs) if theirs else ("was stopped, below ", limit)
+        print(f"  Flink SQL with RocksDB {bound}{records / theirs:,.0f} records/s")
         ratio("uniform keys / Flink with RocksDB", theirs / ours, at_least=1)
 
 

@@ -294,7 +294,7 @@ def test_a_strategy_that_routes_past_its_groups_pauses_the_job():
         feed.lists[0] += range(50)
         until(sim, lambda: job.status().state == "paused")
         assert "does not have its group" in job.status().error
-        sim.close()
+        job.delete()
 
 
 def test_adaptive_does_not_split_a_key_whose_result_depends_on_ties():

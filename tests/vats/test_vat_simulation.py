@@ -102,7 +102,7 @@ def no_epoch_check(monkeypatch):
             return self._write(commit, Overwriting(sql))
 
     def uncounted(self, generation, rows, count):
-        return replay(self, generation, rows, len(rows))
+        return replay(self, generation, rows := list(rows), len(rows))
 
     monkeypatch.setattr(Store, "commit", lax)
     monkeypatch.setattr(Journal, "replay", uncounted)

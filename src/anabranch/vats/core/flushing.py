@@ -10,7 +10,7 @@ from anabranch.vats.containers.large.positions import END
 from anabranch.vats.core.outcomes import Undo
 
 _COMMIT_BYTES, _URGENT_BYTES = MB, 4 * MB
-"""Turns wait while a part is written, so it is small, unless they are waiting for room anyway."""
+"""Turns wait while a part is written, so it is small, unless the flush is urgent."""
 _SHARD_COST = 2000
 
 

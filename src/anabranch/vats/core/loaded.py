@@ -152,8 +152,10 @@ class LoadedVats:
             save(vat, self._context)
 
     def _go_on_flushing(self, vat: Vat, flush: Flush) -> None:
+        # The log keeps all that comes until the flush ends, and a restart would have to read it.
+        is_log_long = vat.journal.replay_seconds > self._context.limits.replay_seconds / 3
         try:
-            flush.go_on(urgent=self.budget.stops_turns or self._context.limits.memory is None)
+            flush.go_on(urgent=is_log_long or self.budget.stops_turns)
         except Undo as error:  # no message is at fault, so none could be given up
             self._unflushable[vat.id] = error
             raise
