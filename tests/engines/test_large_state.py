@@ -76,9 +76,10 @@ def test_ten_times_the_budget_equals_plain_python_through_kills_and_rescales(new
 
 
 PROFILES = """
-    import collections, dataclasses, decimal
+    import collections, dataclasses, decimal, functools
     import anabranch as ab
     from anabranch import engines
+    from anabranch.vats import cluster
 
     @dataclasses.dataclass
     class Profile:
@@ -89,19 +90,50 @@ PROFILES = """
         profile.pages["home"] += 1
         return profile, key
 
-    live = engines.Live("state", hosts=1, turn_timeout=2)
-    keys = ab.stream(range(400_000)).with_engine(live)
+    # The size of its log alone exceeds this, however fast the machine is.
+    cluster.Limits = functools.partial(cluster.Limits, replay_seconds=0.001)
+    live = engines.Live("state", hosts=1)
+    keys = ab.stream(range(50_000)).with_engine(live)
     with keys.stateful_map(int, visit, initial=Profile, name="profiles").start() as job:
         job.wait()
         print(ab.wait(job.state("profiles").get(0)).pages["home"])
         with job.cluster.reading() as store:
-            print(store.database.query("SELECT COUNT(*) > 1000 FROM pages")[0][0])
+            print(store.database.query("SELECT COUNT(*) > 100 FROM pages")[0][0])
 """
 
 
 @pytest.mark.slow
-def test_a_job_without_a_budget_restarts_although_its_state_is_slow_to_load(scripts):
+def test_state_that_would_be_slow_to_load_goes_to_pages_without_a_budget(scripts):
     assert [scripts.run(PROFILES).split() for _ in range(2)] == [["1", "1"]] * 2
+
+
+SLOW_TO_LOAD = """
+    import time
+    import anabranch as ab
+
+    class Slow:
+        def __reduce__(self):
+            return time.sleep, (0.1,)
+
+    class Shelf:
+        def __init__(self):
+            self.things = ab.List()
+
+        def add(self):
+            self.things.append(Slow())
+            return len(self.things)
+
+    with ab.Cluster("state", hosts=1) as cluster:
+        for _ in range(30):
+            ab.wait(cluster.spawn(Shelf, name="shelf").add())
+    with ab.Cluster("state", hosts=1, turn_timeout=2) as cluster:
+        print(ab.wait(cluster.find("shelf").add()), cluster.hosts()[0].restarts)
+"""
+
+
+@pytest.mark.slow
+def test_loading_may_take_longer_than_turn_timeout(scripts):
+    assert scripts.run(SLOW_TO_LOAD).split() == ["31", "0"]
 
 
 def events(keys, seconds):
