@@ -123,8 +123,8 @@ def waited(state, line):
 
 
 def rescaling():
-    """How long records wait, at 2,000 a second, while a million keys of 200 bytes move."""
-    keys, stopping = 1_000_000, threading.Event()
+    """How long records wait, at 2,000 a second, while 2 million keys of 200 bytes move."""
+    keys, stopping = 2_000_000, threading.Event()
 
     def send():
         luck = random.Random(1)
@@ -134,7 +134,7 @@ def rescaling():
 
     with folder() as home:
         write_keys(path := Path(home, "keys"), "all", keys, 7919, keys)
-        live = engines.Live(Path(home, "state"), hosts=2, memory="64MB")
+        live = engines.Live(Path(home, "state"), hosts=2, memory="256MB")
         lines = ab.read_text(path, follow=True).with_engine(live)
         waits = lines.stateful_map(key_of_line, waited, initial=tuple, name="visits").filter(bool)
         with waits.start(sinks.jsonl(out := Path(home, "waits"))) as job:

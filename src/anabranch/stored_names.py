@@ -146,7 +146,7 @@ JobController.remove_retired      flows.runtime.controller:JobController._remove
 JobController.ask                 flows.runtime.controller:JobController._ask                     _ask
 JobController.close               flows.runtime.controller:JobController._close                   _close
 JobController.closed              flows.runtime.controller:JobController._closed                  _closed
-JobController.tick                flows.runtime.controller:JobController._tick                    _tick
+JobController.tick                flows.runtime.rounds:Rounds._tick                               _tick
 JobController.close_workers       flows.runtime.controller:JobController._close_workers
 JobController.destroy_retired     flows.runtime.controller:JobController._destroy_retired
 JobController.catch_up            flows.runtime.rerouting:Rerouting._catch_up
@@ -156,14 +156,14 @@ JobController.switched            flows.runtime.rerouting:Rerouting._switched
 JobController.let_leave           flows.runtime.rerouting:Rerouting._let_leave
 JobController.leave               flows.runtime.rerouting:Rerouting._leave
 JobController.end_change          flows.runtime.rerouting:Rerouting._end_change
-JobController.round_done          flows.runtime.controller:JobController._round_done              _rounded
-JobController.flush               flows.runtime.controller:JobController._flush                   _flush
-JobController.watermark_taken     flows.runtime.controller:JobController._watermark_taken         _marked
+JobController.round_done          flows.runtime.rounds:Rounds._round_done                         _rounded
+JobController.flush               flows.runtime.rounds:Rounds._flush                              _flush
+JobController.watermark_taken     flows.runtime.rounds:Rounds._watermark_taken                    _marked
 JobController.end                 flows.runtime.controller:JobController._end                     _end
 JobController.published           flows.runtime.controller:JobController._published
 StoredJob                         flows.runtime.controller:StoredJob                              flows.controller:Stored
-TimedNode                         flows.runtime.controller:TimedNode                              flows.controller:Timed
-call_all                          flows.runtime.controller:_call_all                              flows.controller:_tell
+TimedNode                         flows.runtime.rounds:TimedNode                                  flows.controller:Timed
+call_all                          flows.runtime.rounds:call_all                                   flows.controller:_tell
 freeze_all                        flows.runtime.controller:_freeze                                flows.controller:_freeze
 total_read                        flows.runtime.controller:_total                                 flows.controller:_total
 WorkerVat                         flows.runtime.worker:WorkerVat                                  flows.worker:WorkerVat

@@ -129,7 +129,7 @@ class Adaptive(Splitting):
         for code in hashes_of(sample, sample):
             group = code % groups.groups
             counts[group] = counts.get(group, 0) + len(keys) / len(sample)
-        if (seconds := now() - since) > self.check_every / 2:
+        if (seconds := now() - since) > self.check_every:
             ctx.send(groups[0], [(ctx.worker, seconds, counts)], LOADS)
             ctx.local["counted"] = now(), {}
 
@@ -142,7 +142,8 @@ class Adaptive(Splitting):
             heard[worker] = earlier_seconds + seconds, total
         records = sum(total.total() for _, total in heard.values())
         is_enough = records >= _RECORDS_FOR_A_MOVE * self.min_records * len(groups)
-        if is_enough and now() - since >= self.check_every:
+        # A keeper that gets no records does not report.
+        if is_enough and (len(heard) >= len(groups) or now() - since >= 1.5 * self.check_every):
             del ctx.local["heard"]
             rates = {
                 group: count / seconds

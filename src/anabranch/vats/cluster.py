@@ -23,8 +23,8 @@ from anabranch.base.errors import (
 )
 from anabranch.base.sizes import MB, format_size, parse_size
 from anabranch.vats.core.client import Client
-from anabranch.vats.core.messages import Placement, host_name
-from anabranch.vats.core.pending import is_settled
+from anabranch.vats.core.messages import RESUME, SHORTEN_LOGS, Placement, host_name
+from anabranch.vats.core.pending import is_settled, mark_observed
 from anabranch.vats.core.records import Limits, Notice
 from anabranch.vats.hosts.fleet import Fleet
 from anabranch.vats.hosts.in_process import InProcessHost
@@ -45,6 +45,7 @@ _LEAST_MEMORY = MB
 _RAY_GRACE = 60.0
 _LINGER = 10.0
 """How long closing waits for the answers to calls that are already safe in the store."""
+_PREPARING_SECONDS, _ANSWER_SECONDS = 15.0, 3.0
 
 
 class Cluster(Owner):
@@ -152,6 +153,7 @@ class Cluster(Owner):
         placement = Placement(int(hosts))
         with self.reading() as store:
             store.refusals()  # if the store is away, say so now, with the hosts still running
+        self._prepare_restart()
 
         def move() -> None:
             progress = self._retrying(lambda: self._store.halt(client.address))
@@ -165,6 +167,17 @@ class Cluster(Owner):
             except BaseException:  # the store is whole, but it has no hosts
                 self.close(wait=False)
                 raise
+
+    def _prepare_restart(self) -> None:
+        """Have the hosts move state to pages while they work, so that the next ones read little."""
+        client, deadline = self._client, time.monotonic() + _PREPARING_SECONDS
+        with contextlib.suppress(TimedOutError, StuckError):  # a host may have no machine
+            while (left := deadline - time.monotonic()) > 0:
+                answers: Any = client.ask_hosts(SHORTEN_LOGS)
+                mark_observed(answers)
+                if all(client.wait(answers, min(left, _ANSWER_SECONDS))):
+                    return
+                time.sleep(0.02)
 
     def _retrying(self, work: Callable[[], T]) -> T:
         while True:
@@ -269,7 +282,7 @@ class Cluster(Owner):
         if self.fleet.has_new_code():
             with self.reading() as store:
                 if any(state == "asleep" for _, state in store.holds()):
-                    self._resuming = self._client.resume_all()
+                    self._resuming = self._client.ask_hosts(RESUME)
 
     def _do_chores(self) -> None:
         with contextlib.suppress(StoreError, UsageError):

@@ -115,7 +115,7 @@ class Owner:
         client = self.open_client()
         if ref is not None and not isinstance(ref, Ref):
             raise UsageError(f"resume takes a reference, not {ref!r}. See cluster.find(name).")
-        promise: Any = client.resume_all() if ref is None else client.ask(m.RESUME, vat_of(ref), ())
+        promise: Any = client.ask(m.RESUME, vat_of(ref), ()) if ref else client.ask_hosts(m.RESUME)
         set_awaited_vat(promise, 0)
         client.wait(promise, None)
 

@@ -3,13 +3,11 @@
 A run is one graph of promises. The readers answer when all that they read is done. Then each node,
 after those that lead to it, freezes its timers and finishes its roles one by one. Last, the
 sinks publish what they hold. A run that was halted goes the same way, but finishes nothing.
-Meanwhile watermarks go round, one at a time: node by node and role by role, each when all that the
-one before caused is done.
+Meanwhile watermarks go round (`rounds.py`), and workers may change (`rerouting.py`).
 """
 
 import functools
 import logging
-import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -18,20 +16,16 @@ from anabranch.flows.context import Worker
 from anabranch.flows.layout import READER, Layout, NewWorker
 from anabranch.flows.runtime.helping import Helper
 from anabranch.flows.runtime.reader import ReaderVat
-from anabranch.flows.runtime.rerouting import Refs, Rerouting
-from anabranch.flows.runtime.ticks import Ticks
+from anabranch.flows.runtime.rerouting import Refs
+from anabranch.flows.runtime.rounds import Rounds, TimedNode, call_all
 from anabranch.flows.runtime.views import StateView
 from anabranch.flows.runtime.watermarks import (
-    StampingNode,
-    TimeOrigin,
-    TimeReport,
-    Times,
     Watermarks,
     times_in,
 )
 from anabranch.flows.runtime.worker import WorkerVat
 from anabranch.flows.status.counters import NodeCounts
-from anabranch.flows.timing import NEVER, Timing
+from anabranch.flows.timing import NEVER
 from anabranch.vats import verbs
 from anabranch.vats.containers import Dict
 from anabranch.vats.references import Promise, Ref, vat_of
@@ -48,26 +42,14 @@ class StoredJob(NamedTuple):
     views: Sequence[Ref[Any]] = ()
 
 
-class TimedNode(NamedTuple):
-    """A node that takes watermarks."""
-
-    stampers: list[str]
-    roles: list[Refs]
-    timings: dict[str, Timing]
-
-
-class JobController(Rerouting):
+class JobController(Rounds):
     _pauses_on_failure = True
-    _ticks: Ticks | None = None
     _helpers: Sequence[Ref[Any]] = ()
-    _heard_at = NEVER
-    """The time of the last report or tick. Rounds go by it, or each would be cause for another."""
     _steady_run = -1
     """Equals the run's number once the run before has drained."""
     _open: frozenset[str] = frozenset()
     """The nodes that this run has yet to close."""
     _finishing: frozenset[str] = frozenset()
-    _change_goes_first = False
 
     def __init__(self, job: str) -> None:
         self._job, self._state = job, "stopped"
@@ -161,27 +143,11 @@ class JobController(Rerouting):
         self._helpers = [*self._helpers, *(verbs.spawn(Helper, self._job, host=n) for n in slots)]
         return self._helpers[:count]
 
-    def expect(self, node: str, worker: int, watermark: float) -> None:
-        """Hear at which watermark a worker next has work."""
-        if self._ticks is not None:
-            self._ticks.expect(node, worker, watermark)
-            self._plan_tick()
-
     def view(self, node: str) -> Ref[Any]:
         if node not in self._views:
             route = self._route(node) if node in self._layouts else None
             self._views[node] = verbs.spawn(StateView, self._job, node, route)
         return self._views[node]
-
-    def report(self, reader: int, reports: dict[str, TimeReport]) -> Promise[Any] | None:
-        """Answer when the watermark that is going round is done."""
-        self._marks.hear(reader, reports, verbs.now())
-        self._advance()
-        return self._round
-
-    def timers_emitted(self, node: str, times: Times) -> None:
-        self._note_emitted(node, times)
-        self._advance()
 
     def enough(self, node: str) -> None:
         """It holds in later runs too, while the node keeps its shape."""
@@ -301,7 +267,7 @@ class JobController(Rerouting):
         if finishes and node in self._marks.reached:
             chain = verbs.when(chain, functools.partial(self._flush, node, roles))
         for refs in roles if finishes else ():
-            chain = verbs.when(chain, functools.partial(_call_all, refs, "finish", ()))
+            chain = verbs.when(chain, functools.partial(call_all, refs, "finish", ()))
         return chain
 
     def _closed(self, node: str, total: int | None, result: object) -> int | None:
@@ -312,118 +278,12 @@ class JobController(Rerouting):
             self._advance()
         return total
 
-    # Watermarks
-
-    def _begin_time(self, layouts: dict[str, Layout]) -> None:
-        stamping: dict[str, StampingNode] = {}
-        for node, layout in layouts.items():
-            origins: list[TimeOrigin] = [worker.number for worker in layout.readers] or [node]
-            for name, timing in layout.timings.items():
-                links = layouts[name].time_links
-                own = stamping.setdefault(name, StampingNode([], [], links.earlier, timing.idle))
-                own.origins.extend(origins)
-                own.awaited.extend(origins if node in links.waits_for else ())
-        self._timed = {
-            node: TimedNode(x.stampers[:], self._roles(x), dict(x.timings))
-            for node, x in layouts.items()
-            if x.stampers is not None
-        }
-        time_from = {node: timed.stampers[:] for node, timed in self._timed.items()}
-        self._marks.begin(stamping, time_from, verbs.now())
-        self._ticks = Ticks()
-        self._heard_at = NEVER
-
-    def _goes_by_clock(self, node: str) -> bool:
-        """Can time alone move the node's watermark?"""
-        return node in self._timed and (not self._timed[node].stampers or self._marks.has_idle)
-
-    def _plan_tick(self) -> None:
-        time_from = {
-            n: timed.stampers for n, timed in self._timed.items() if self._goes_by_clock(n)
-        }
-        ticks, now = self._ticks, verbs.now()
-        if ticks and self._round is None and ticks.plan(time_from, self._marks, now):
-            verbs.after(ticks.planned - now, self._tick, self._run_number, ticks.planned)
-
-    def _tick(self, run_number: int, planned: float | None = None) -> None:
-        if run_number == self._run_number and self._ticks and planned == self._ticks.planned:
-            self._ticks.planned = math.inf
-            for reader in self._readers if self._marks.has_idle else ():
-                reader.interrupt()  # only a reader can say that its source is still quiet
-            self._advance()
-
-    def _advance(self) -> None:
-        self._heard_at = verbs.now()
-        self._start_round()
-
-    def _start_round(self) -> None:
-        """Watermarks and a change take turns."""
-        if self._round is None:
-            may_begin = self._is_steady()
-            chain = self._round_of_change(may_begin=may_begin) if self._change_goes_first else None
-            self._change_goes_first = chain is None
-            if chain is None:
-                chain = self._round_of_watermarks()
-            if chain is None:
-                chain = self._round_of_change(may_begin=may_begin)
-                self._change_goes_first = False
-            if chain is not None:
-                self._round = verbs.when(chain, self._round_done)
-        self._plan_tick()
-
     def _is_steady(self) -> bool:
         """No run is draining, and no node is finishing."""
         return self._steady_run == self._run_number and not self._finishing
 
-    def _round_of_watermarks(self) -> Promise[Any] | None:
-        chain, now = None, self._heard_at
-        for node, timed in self._timed.items():
-            mark = self._marks.target(timed.stampers, now).low if timed.stampers else now
-            reached, following = self._marks.reached[node]
-            if mark > reached and mark >= following:
-                roles = self._rerouted_roles.get(node, timed.roles)
-                chain = self._mark(chain, node, timed._replace(roles=roles), mark)
-        return chain
-
-    def _round_done(self, result: object) -> None:
-        self._round = None
-        self._start_round()
-
-    def _flush(self, node: str, roles: list[Refs], frozen: list[list[float]]) -> Promise[Any]:
-        layout = self._layouts.get(node)
-        clocks, timings = (layout.time_links.clocks, dict(layout.timings)) if layout else ((), {})
-        reached, newest = self._marks.reached[node][0], self._marks.newest(clocks)
-        mark = max([reached, newest, *(answer[0] for answer in frozen)])
-        return self._mark(None, node, TimedNode([], roles, timings), mark)
-
-    def _mark(self, chain: Any, node: str, timed: TimedNode, mark: float) -> Promise[Any]:
-        if senders := self._combining_senders(node):
-            chain = _call_after(chain, senders, "raise_ceiling", (node, self._deployments, mark))
-        for refs in timed.roles:
-            chain = _call_after(chain, refs, "advance", (mark,))
-            chain = verbs.when(
-                chain, functools.partial(self._watermark_taken, node, timed.timings, mark)
-            )
-        return verbs.gather([chain])
-
-    def _watermark_taken(
-        self, node: str, timings: Any, mark: float, answers: list[list[Any]]
-    ) -> None:
-        if answers:
-            self._marks.reached[node] = mark, min(answer[0] for answer in answers)
-            self._marks.emitted(node, timings, times_in(answers), verbs.now())
-
-    def _note_emitted(self, node: str, times: Times) -> None:
-        if node in self._layouts:
-            self._marks.emitted(node, self._layouts[node].timings, times, verbs.now())
-
-    def _combining_senders(self, node: str) -> Refs:
-        names = self._layouts[node].combined_by if node in self._layouts else ()
-        layouts = [self._layouts[name] for name in names if name in self._layouts]
-        return self._find([worker for x in layouts for worker in (*x.all_workers, *x.readers)])
-
     def _end(self, run_number: int, totals: list[int | None]) -> Promise[Any]:
-        published = _call_all(list(self._refs.values()), "publish", (), None)
+        published = call_all(list(self._refs.values()), "publish", (), None)
         return verbs.when(published, functools.partial(self._published, run_number, totals))
 
     def _published(self, run_number: int, totals: list[int | None], result: object) -> None:
@@ -443,17 +303,8 @@ class JobController(Rerouting):
         return self._state, self._retired, marks, outline, list(vats.values()), *self._decisions
 
 
-def _call_all(refs: Refs, method: str, arguments: tuple[Any, ...], result: object) -> Promise[Any]:
-    return verbs.gather(getattr(ref, method)(*arguments) for ref in refs)
-
-
-def _call_after(chain: Any, refs: Refs, method: str, arguments: tuple[Any, ...]) -> Promise[Any]:
-    call = functools.partial(_call_all, refs, method, arguments)
-    return call(None) if chain is None else verbs.when(chain, call)
-
-
 def _freeze(roles: list[Refs], result: object) -> Promise[Any]:
-    return _call_all([ref for refs in roles for ref in refs], "freeze", (), None)
+    return call_all([ref for refs in roles for ref in refs], "freeze", (), None)
 
 
 def _total(totals: list[int | None]) -> int | None:

@@ -28,6 +28,8 @@ _SAMPLE = 16
 _WEIGHING_SHARE = 0.02
 """Of the host's time."""
 _BUSY_SECONDS = 1.0
+_SHORT_LOG = 0.05
+"""Of `replay_seconds`."""
 
 
 @dataclass(slots=True)
@@ -84,6 +86,17 @@ class Budget:
             elif emptied := [own for own in large if entries_of(own).has_many_deleted()]:
                 self._start_flush(vat, Flush(emptied, values=False, cached=False))
 
+    def shorten_logs(self, vats: Iterable[Vat]) -> bool:
+        """Before a planned restart: flush each vat whose log is slow to read. Say if none is."""
+        are_short, longest = True, _SHORT_LOG * self._limits.replay_seconds
+        for vat in vats:
+            can_flush = vat.heap.large and self._usage.get(vat.id, _Usage()).patience == 1
+            if vat.flush is None and can_flush and vat.journal.replay_seconds > longest:
+                self._start_flush(vat, Flush(vat.heap.large_containers(), values=True, cached=True))
+            if vat.flush is not None or vat.journal.is_outdated or vat.journal.holds_a_copy:
+                are_short = False
+        return are_short
+
     def make_room(self, vats: Mapping[int, Vat], used: Mapping[int, float]) -> list[int]:
         """Drop caches and start flushes. Give the vats that should leave, of `vats`, which has
         the least recently used first."""
@@ -122,7 +135,8 @@ class Budget:
         return leaving
 
     def _start_flush(self, vat: Vat, flush: Flush) -> None:
-        vat.flush, self._usage[vat.id].log_size = flush, vat.journal.size
+        vat.flush = flush
+        self._usage.setdefault(vat.id, _Usage()).log_size = vat.journal.size
         self.flushing.add(vat.id)
 
     def _end_flush(self, vat: Vat, flush: Flush, usage: _Usage) -> None:

@@ -289,11 +289,11 @@ class Client(Scope):
         self._track(self.destroying, vat, promise)
         return promise
 
-    def resume_all(self) -> Promise[Any]:
+    def ask_hosts(self, kind: int) -> Promise[list[Any]]:
         with self.lock:
             promises: list[Promise[Any]] = [self._new_promise() for _ in self._lanes]
             for host, promise in enumerate(promises):
-                self._enqueue((m.RESUME, 0, self.address, promise._id), 0, host)
+                self._enqueue((kind, 0, self.address, promise._id), 0, host)
         return self.gather(promises)
 
     def promise(self) -> tuple[Promise[Any], Ref[Any]]:

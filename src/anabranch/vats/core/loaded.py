@@ -210,13 +210,18 @@ class LoadedVats:
         self._make_room()
 
     def _is_for_host(self, message: Message) -> bool:
-        return message[0] in (m.CREATE, m.RESUME) or (message[0] == m.DESTROY and not message[4])
+        if message[0] == m.DESTROY:
+            return not message[4]
+        return message[0] in (m.CREATE, m.RESUME, m.SHORTEN_LOGS)
 
     def _serve(self, message: Message) -> None:
         kind, id, asker, promise = message[:4]
-        group = self._context.group
+        group, outcome = self._context.group, DONE
         if kind == m.CREATE:
             group.created[id] = VatRow(message[4], message[5], False, message[6])
+        elif kind == m.SHORTEN_LOGS:
+            outcome = True, pickle.dumps(self.budget.shorten_logs(self.vats.values()))
+            self.compacting.update((id, self.vats[id]) for id in self.budget.flushing)
         else:
             if kind == m.DESTROY:
                 self._destroy(id)
@@ -225,7 +230,7 @@ class LoadedVats:
             group.holds.update(dict.fromkeys(held))
             self.resuming = bool(held)
             self.full |= self.resuming
-        self._context.answer(asker, promise, DONE)
+        self._context.answer(asker, promise, outcome)
 
     def _row(self, id: int) -> VatRow | None:
         group = self._context.group

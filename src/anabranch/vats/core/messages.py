@@ -25,7 +25,8 @@ CREATE = 4  # name, class name, the constructor's call
 WAKE = 5
 DESTROY = 6  # object's number
 RESUME = 7  # a target of 0 means every vat of the host
-_KINDS = ("", "an answer", "a callback", "a time-out", "spawn", "spawn", "destroy", "resume")
+SHORTEN_LOGS = 8  # for a host, and only from the owner. Answered with whether they are short now
+_KINDS = ("", "an answer", "a callback", "a time-out", "spawn", "spawn", "destroy", "resume", "")
 
 SLOTS = 1 << 10
 GATEWAY, NOWHERE = SLOTS, 2 * SLOTS
