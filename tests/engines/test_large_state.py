@@ -91,7 +91,7 @@ PROFILES = """
         return profile, key
 
     # The size of its log alone exceeds this, however fast the machine is.
-    cluster.Limits = functools.partial(cluster.Limits, replay_seconds=0.001)
+    cluster.Limits = functools.partial(cluster.Limits, replay_seconds=0.0001)
     live = engines.Live("state", hosts=1)
     keys = ab.stream(range(50_000)).with_engine(live)
     with keys.stateful_map(int, visit, initial=Profile, name="profiles").start() as job:
@@ -269,3 +269,39 @@ PEAK = """
 @pytest.mark.parametrize(("kind", "count"), [("waiting", 100_000), ("a few large", 10_000)])
 def test_a_host_takes_less_memory_than_its_200_mb_of_state(scripts, kind, count):
     assert int(scripts.run(PEAK, kind, count)) < 200
+
+
+SPARE_TIME = """
+    import functools, sys, time
+    import anabranch as ab
+    from anabranch.vats import cluster
+
+    class Ledger:
+        def __init__(self):
+            self.entries = ab.LargeDict((n, str(n) * 100) for n in range(20_000))
+
+        def get(self, key):
+            return self.entries[key]
+
+    def has_pages():
+        with running.reading() as store:
+            return bool(store.database.query("SELECT 1 FROM pages LIMIT 1"))
+
+    is_scaled = sys.argv[1] == "scaled"
+    # The log's size alone takes 0.02 s to read.
+    cluster.Limits = functools.partial(cluster.Limits, replay_seconds=0.3 if is_scaled else 0.015)
+    with ab.Cluster("state", hosts=1) as running:
+        ab.wait((ledger := running.spawn(Ledger)).get(1))
+        if is_scaled:
+            running.scale(2)
+        deadline = time.monotonic() + (0 if is_scaled else 60)
+        while not has_pages() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        print(has_pages(), ab.wait(ledger.get(7)) == "7" * 100)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["idle", "scaled"])
+def test_a_long_log_goes_to_pages_when_the_host_is(when, scripts):
+    assert scripts.run(SPARE_TIME, when).split() == ["True", "True"]

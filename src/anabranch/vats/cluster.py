@@ -43,9 +43,9 @@ T = TypeVar("T")
 MAX_HOSTS = 64
 _LEAST_MEMORY = MB
 _RAY_GRACE = 60.0
+_SHORTENING_SECONDS, _ANSWER_SECONDS = 15.0, 3.0
 _LINGER = 10.0
 """How long closing waits for the answers to calls that are already safe in the store."""
-_PREPARING_SECONDS, _ANSWER_SECONDS = 15.0, 3.0
 
 
 class Cluster(Owner):
@@ -153,7 +153,7 @@ class Cluster(Owner):
         placement = Placement(int(hosts))
         with self.reading() as store:
             store.refusals()  # if the store is away, say so now, with the hosts still running
-        self._prepare_restart()
+        self._shorten_logs()
 
         def move() -> None:
             progress = self._retrying(lambda: self._store.halt(client.address))
@@ -168,14 +168,14 @@ class Cluster(Owner):
                 self.close(wait=False)
                 raise
 
-    def _prepare_restart(self) -> None:
+    def _shorten_logs(self) -> None:
         """Have the hosts move state to pages while they work, so that the next ones read little."""
-        client, deadline = self._client, time.monotonic() + _PREPARING_SECONDS
-        with contextlib.suppress(TimedOutError, StuckError):  # a host may have no machine
-            while (left := deadline - time.monotonic()) > 0:
+        client, deadline = self._client, time.monotonic() + _SHORTENING_SECONDS
+        with contextlib.suppress(TimedOutError):  # a host may have no machine
+            while time.monotonic() < deadline:
                 answers: Any = client.ask_hosts(SHORTEN_LOGS)
                 mark_observed(answers)
-                if all(client.wait(answers, min(left, _ANSWER_SECONDS))):
+                if all(client.wait(answers, _ANSWER_SECONDS)):
                     return
                 time.sleep(0.02)
 

@@ -1,7 +1,8 @@
 """Decide what leaves a host's memory: to keep within `memory=`, and to keep restarts quick.
 
 A restart reads a vat's log, and none of its pages. So even without a budget, a vat whose log has
-become slow to read is flushed. Its entries then stay in memory as well.
+become slow to read is flushed. Its entries then stay in memory as well. Flushing takes longer than
+most turns do, so without a budget it waits until the host has time to spare, up to a limit.
 """
 
 import heapq
@@ -28,8 +29,8 @@ _SAMPLE = 16
 _WEIGHING_SHARE = 0.02
 """Of the host's time."""
 _BUSY_SECONDS = 1.0
-_SHORT_LOG = 0.05
-"""Of `replay_seconds`."""
+_SHORT_LOG, _OVERDUE_LOG = 0.05, 8
+"""Times `replay_seconds`."""
 
 
 @dataclass(slots=True)
@@ -81,21 +82,24 @@ class Budget:
             self._weigh(vat, usage)
         if vat.flush is None and vat.heap.large:
             large = vat.heap.large_containers()
-            if vat.journal.replay_seconds > self._limits.replay_seconds * usage.patience:
+            if self._is_log_longer(vat, _OVERDUE_LOG if self._limits.memory is None else 1):
                 self._start_flush(vat, Flush(large, values=True, cached=True))
             elif emptied := [own for own in large if entries_of(own).has_many_deleted()]:
                 self._start_flush(vat, Flush(emptied, values=False, cached=False))
 
-    def shorten_logs(self, vats: Iterable[Vat]) -> bool:
-        """Before a planned restart: flush each vat whose log is slow to read. Say if none is."""
-        are_short, longest = True, _SHORT_LOG * self._limits.replay_seconds
-        for vat in vats:
-            can_flush = vat.heap.large and self._usage.get(vat.id, _Usage()).patience == 1
-            if vat.flush is None and can_flush and vat.journal.replay_seconds > longest:
+    def shorten_logs(self, vats: Iterable[Vat], *, thoroughly: bool) -> bool:
+        """Flush each vat whose log is slow to read. Say if there is none."""
+        are_short = True
+        for vat in (vat for vat in vats if vat.heap.large and vat.id in self._usage):
+            if vat.flush is None and self._is_log_longer(vat, _SHORT_LOG if thoroughly else 1):
                 self._start_flush(vat, Flush(vat.heap.large_containers(), values=True, cached=True))
             if vat.flush is not None or vat.journal.is_outdated or vat.journal.holds_a_copy:
                 are_short = False
         return are_short
+
+    def _is_log_longer(self, vat: Vat, factor: float) -> bool:
+        longest = factor * self._limits.replay_seconds * self._usage[vat.id].patience
+        return vat.journal.replay_seconds > longest
 
     def make_room(self, vats: Mapping[int, Vat], used: Mapping[int, float]) -> list[int]:
         """Drop caches and start flushes. Give the vats that should leave, of `vats`, which has
@@ -135,8 +139,7 @@ class Budget:
         return leaving
 
     def _start_flush(self, vat: Vat, flush: Flush) -> None:
-        vat.flush = flush
-        self._usage.setdefault(vat.id, _Usage()).log_size = vat.journal.size
+        vat.flush, self._usage[vat.id].log_size = flush, vat.journal.size
         self.flushing.add(vat.id)
 
     def _end_flush(self, vat: Vat, flush: Flush, usage: _Usage) -> None:

@@ -45,6 +45,7 @@ HostOutput = Packet | Effect | Notice
 _CAREFUL_WITH_EFFECTS = 5
 _FAILURES = (Undo, MissingCode, StateError, DamagedStoreError)
 _TIDY_SECONDS = 1.0
+_BUSY_SHARE = 0.3
 _LONG_GROUP, _LONGEST_GROUP = 0.04, 0.1
 
 
@@ -77,6 +78,8 @@ class Host:
         self._next_tidy = self._active_at = ticks
         self._budget = limits.group_seconds
         self._saving_since = ticks
+        self._group_since, self._busy_seconds = ticks, 0.0
+        """What groups and their commits have taken since the last tidying."""
         self.effects.look_ahead()
 
         self._crashes = _CrashBlame(incarnation)
@@ -158,6 +161,7 @@ class Host:
         saving = ticks - self._saving_since
         spread = max(min(10 * saving, _LONG_GROUP), min(2 * saving, _LONGEST_GROUP))
         self._budget = max(self._limits.group_seconds, spread)
+        self._busy_seconds += ticks - self._group_since
         self._deletable.clear()
         self._active_at, self._next_tidy = ticks, min(self._next_tidy, ticks + _TIDY_SECONDS)
         answered = [receiver for receiver in self._rotation if receiver.taken]
@@ -182,6 +186,7 @@ class Host:
 
     def _work(self) -> Commit | None:
         context, ticks = self._context, self._clock.ticks()
+        self._group_since = ticks
         if self._recorded:
             self._take_step(*self._recorded)
             return self._build_commit()
@@ -232,6 +237,9 @@ class Host:
             lull = min(ticks - self._active_at, self._limits.once_seconds / 8)
             self._next_tidy = ticks + max(_TIDY_SECONDS, lull)
             self.loaded.evict(ticks)
+            if self._busy_seconds < _BUSY_SHARE * _TIDY_SECONDS:
+                self.loaded.shorten_logs(thoroughly=False)
+            self._busy_seconds = 0.0
             context.group.acknowledged = list(self._deletable.items())
             expired = now - self._limits.once_seconds
             if self.incarnation.host == 0 and self._store.has_once_before(expired):

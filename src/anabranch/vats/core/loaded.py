@@ -179,6 +179,11 @@ class LoadedVats:
         elif self._context.limits.memory is not None:
             self._make_room()
 
+    def shorten_logs(self, *, thoroughly: bool) -> bool:
+        are_short = self.budget.shorten_logs(self.vats.values(), thoroughly=thoroughly)
+        self.compacting.update((id, self.vats[id]) for id in self.budget.flushing)
+        return are_short
+
     def _make_room(self) -> None:
         for id in self.budget.make_room(self.vats, self._used):
             self._forget(id)
@@ -220,8 +225,7 @@ class LoadedVats:
         if kind == m.CREATE:
             group.created[id] = VatRow(message[4], message[5], False, message[6])
         elif kind == m.SHORTEN_LOGS:
-            outcome = True, pickle.dumps(self.budget.shorten_logs(self.vats.values()))
-            self.compacting.update((id, self.vats[id]) for id in self.budget.flushing)
+            outcome = True, pickle.dumps(self.shorten_logs(thoroughly=True))
         else:
             if kind == m.DESTROY:
                 self._destroy(id)
