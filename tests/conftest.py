@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 from data_servers import Kafka, Postgres
+from edited_code import load  # noqa: F401
 from hypothesis import HealthCheck, settings
 from servers import ROOT, s3_server, unavailable
 

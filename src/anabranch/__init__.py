@@ -14,6 +14,7 @@ from anabranch.base import plugins
 from anabranch.base.errors import (
     AliasError,
     BadRecordError,
+    CancelledError,
     CollectionError,
     CompileError,
     DamagedStoreError,
@@ -88,17 +89,22 @@ if TYPE_CHECKING:
     from anabranch.streams.windows import Window, session, sliding, tumbling
     from anabranch.vats.authority.farfile import FarFile
     from anabranch.vats.authority.proxies import revocable
+    from anabranch.vats.awaitables import Lock, sleep, start, step
     from anabranch.vats.cluster import Cluster
     from anabranch.vats.containers import Dict, LargeDict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
+    from anabranch.vats.core.policy import policy
     from anabranch.vats.references import Promise, Ref
+    from anabranch.vats.schedules import every
     from anabranch.vats.store.backups import backup
     from anabranch.vats.verbs import (
         after,
+        cancel,
         destroy,
         effect,
         effect_key,
         export,
+        first,
         gather,
         now,
         once,
@@ -120,6 +126,7 @@ __all__ = [
     "Appender",
     "BadRecordError",
     "ByKeyCollector",
+    "CancelledError",
     "Change",
     "Cluster",
     "Collection",
@@ -139,6 +146,7 @@ __all__ = [
     "KeyGroups",
     "LargeDict",
     "List",
+    "Lock",
     "Matrix",
     "MessageTooLargeError",
     "MissingExtraError",
@@ -180,6 +188,7 @@ __all__ = [
     "after",
     "assign_replicas",
     "backup",
+    "cancel",
     "collectors",
     "compile",
     "connect",
@@ -190,7 +199,9 @@ __all__ = [
     "effect",
     "effect_key",
     "engines",
+    "every",
     "export",
+    "first",
     "gather",
     "last_report",
     "monitor",
@@ -201,6 +212,7 @@ __all__ = [
     "partial",
     "partitioned",
     "per_worker",
+    "policy",
     "promise",
     "read",
     "read_coherence",
@@ -220,9 +232,12 @@ __all__ = [
     "serve",
     "session",
     "sinks",
+    "sleep",
     "sliding",
     "sources",
     "spawn",
+    "start",
+    "step",
     "strategies",
     "stream",
     "timeout",
@@ -277,8 +292,11 @@ _LAZY = {
     "vats.core.outcomes": "Undo",
     "vats.references": "Promise Ref",
     "vats.store.backups": "backup",
-    "vats.verbs": "after destroy effect effect_key export gather now once promise send spawn "
-    "timeout wait when",
+    "vats.awaitables": "Lock sleep start step",
+    "vats.core.policy": "policy",
+    "vats.schedules": "every",
+    "vats.verbs": "after cancel destroy effect effect_key export first gather now once promise "
+    "send spawn timeout wait when",
     "monitoring.dashboard": "dashboard",
     "web.client.references": "connect",
     "monitoring.metrics": "monitor",

@@ -20,6 +20,7 @@ ShippingError                     base.errors:ShippingError                     
 ReadError                         base.errors:ReadError                                           base.errors:ReadError
 WriteError                        base.errors:WriteError                                          base.errors:WriteError
 BadRecordError                    base.errors:BadRecordError
+CancelledError                    base.errors:CancelledError
 OutputExistsError                 base.errors:OutputExistsError                                   base.errors:OutputExistsError
 UnavailableError                  base.errors:UnavailableError                                    base.errors:UnavailableError
 DivertLimitError                  base.errors:DivertLimitError                                    base.errors:DivertLimitError
@@ -70,6 +71,17 @@ after                             vats.verbs:after                              
 destroy                           vats.verbs:destroy                                              vats.verbs:destroy
 effect                            vats.verbs:effect                                               vats.verbs:effect
 effect_key                        vats.verbs:effect_key                                           vats.verbs:effect_key
+cancel                            vats.verbs:cancel
+first                             vats.verbs:first
+sleep                             vats.awaitables:sleep
+start                             vats.awaitables:start
+Lock                              vats.awaitables:Lock
+every                             vats.schedules:every
+repeat_on_schedule                vats.schedules:repeat
+kept_object                       vats.core.methods.frames:kept_object
+saved_error                       vats.core.methods.frames:saved_error
+ListIterator                      vats.core.methods.tools:ListIterator
+KeyIterator                       vats.core.methods.tools:KeyIterator
 export                            vats.verbs:export                                               vats.verbs:export
 gather                            vats.verbs:gather                                               vats.verbs:gather
 now                               vats.verbs:now                                                  vats.verbs:now

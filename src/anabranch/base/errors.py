@@ -74,7 +74,7 @@ class CollectionError(Error, LookupError):
 
 
 class CompileError(Error):
-    """A class that cannot be translated faithfully. It has `file`, `line` and `text`."""
+    """Code that cannot be translated faithfully. It has `file`, `line` and `text`."""
 
     file: str
     line: int
@@ -141,6 +141,10 @@ class AliasError(Error, AssertionError):
 
 class TimedOutError(Error, TimeoutError):
     """A promise did not resolve in time. The call may have run, or may yet."""
+
+
+class CancelledError(Error):
+    """A promise, or the method that was waiting for it, was cancelled with `ab.cancel`."""
 
 
 class StuckError(TimedOutError):

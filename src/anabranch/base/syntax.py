@@ -70,7 +70,7 @@ def _definitions(source: str) -> dict[tuple[str, int], list[_Definition]]:
     """By name and first line, outer ones before those inside them."""
     found: dict[tuple[str, int], list[_Definition]] = {}
     try:
-        tree = _parse(source)
+        tree = parse(source)
     except (SyntaxError, ValueError):  # the file has changed since it was imported
         return found
     for node in ast.walk(tree):
@@ -82,7 +82,7 @@ def _definitions(source: str) -> dict[tuple[str, int], list[_Definition]]:
     return found
 
 
-def _parse(source: str) -> ast.Module:
+def parse(source: str) -> ast.Module:
     """Python 3.11 fails if a finalizer or another thread parses something meanwhile."""
     for _ in range(5):
         with contextlib.suppress(SystemError):

@@ -7,6 +7,7 @@ pickles find those by name, on both sides.
 """
 
 import contextlib
+import inspect
 import io
 import pickle
 import sys
@@ -16,6 +17,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from anabranch.base.errors import ShippingError
+from anabranch.base.usercode import is_importable
+from anabranch.cutting import source
 from anabranch.shipping import arrival
 from anabranch.shipping.bindings import names_in
 from anabranch.shipping.culprit import find_culprit
@@ -189,6 +192,7 @@ def _pack(
         pickler.dump(code)
         pickler.dump(arrival.prepare(pickler.code_seen))
         pickler.dump(dict(pickler.new_definitions))
+        pickler.dump(_async_sources(pickler.code_seen))
     except Exception as error:
         culprit = find_culprit(code, ImportingPickler)
         raise ShippingError(
@@ -199,10 +203,19 @@ def _pack(
     return file.getvalue(), pickler.globals_used | pickler.new_definitions
 
 
+def _async_sources(code_seen: list[Any]) -> set[tuple[str, str]]:
+    """A host cuts an `async def` from its source, and may not have the script or the cell."""
+    functions = (f for f in code_seen if inspect.iscoroutinefunction(f) and not is_importable(f))
+    codes = {function.__code__.co_filename: function.__code__ for function in functions}
+    return {(file, text) for file, code in codes.items() for text in source.texts_of(code)}
+
+
 def _unpack(data: bytes, main: dict[str, Any]) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     code = unpickler.load()
     extras = unpickler.load()
     main.update(unpickler.load())
     arrival.install(**extras)
+    for file, text in unpickler.load():
+        source.remember(file, text)
     return code

@@ -22,6 +22,7 @@ from anabranch.base.errors import (
     UsageError,
 )
 from anabranch.base.sizes import MB, format_size, parse_size
+from anabranch.cutting.source import remember_imported
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import RESUME, SHORTEN_LOGS, Placement, host_name
 from anabranch.vats.core.pending import is_settled, mark_observed
@@ -70,6 +71,7 @@ class Cluster(Owner):
         memory: int | str | None = None,
     ) -> None:
         super().__init__(labels)
+        remember_imported()
         if hosts is not None:
             _check_hosts(hosts, 0 if on is None else 1)
         patience = require_seconds("turn_timeout", turn_timeout)
@@ -281,7 +283,8 @@ class Cluster(Owner):
     def _offer_code(self) -> None:
         if self.fleet.has_new_code():
             with self.reading() as store:
-                if any(state == "asleep" for _, state in store.holds()):
+                is_asleep = any(state == "asleep" for _, state in store.holds())
+                if is_asleep or store.held_methods(self._client.placement.hosts, 1):
                     self._resuming = self._client.ask_hosts(RESUME)
 
     def _do_chores(self) -> None:

@@ -115,6 +115,7 @@ class Owner:
         client = self.open_client()
         if ref is not None and not isinstance(ref, Ref):
             raise UsageError(f"resume takes a reference, not {ref!r}. See cluster.find(name).")
+        client.held.clear()
         promise: Any = client.ask(m.RESUME, vat_of(ref), ()) if ref else client.ask_hosts(m.RESUME)
         set_awaited_vat(promise, 0)
         client.wait(promise, None)
@@ -171,6 +172,8 @@ class Owner:
         held = []
         with contextlib.suppress(StoreError), self.reading() as store:
             held = [store.describe(vat) for vat, _ in store.holds()[:3]]
+            methods = store.held_methods(self._client.placement.hosts, 3)
+            held += [f"{name} of {store.describe(vat)}" for vat, name, _ in methods]
         hint = f"\nIt may be waiting for {', '.join(held)}, on hold: see cluster.status()."
         return TimedOutError(m.timed_out(seconds) + hint * bool(held))
 

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from anabranch.base.errors import ShippingError, UnknownMethodError, UsageError
-from anabranch.vats.scope import thread
+from anabranch.vats.scope import running_effect, thread
 
 T = TypeVar("T")
 Once = tuple[str, int]
@@ -27,6 +27,8 @@ class Caller(Protocol):
     def promise(self) -> "tuple[Promise[Any], Ref[Any]]": ...
     def when(self, promise: "Promise[Any]", on_value: Any, on_error: Any) -> "Promise[Any]": ...
     def gather(self, promises: "list[Promise[Any]]") -> "Promise[list[Any]]": ...
+    def first(self, promises: "list[Promise[Any]]") -> "Promise[Any]": ...
+    def cancel(self, promise: "Promise[Any]") -> "Promise[None]": ...
     def timeout(self, promise: "Promise[T]", seconds: float) -> "Promise[T]": ...
     def resolved(self, value: T) -> "Promise[T]": ...
     def destroy(self, ref: "Ref[Any]") -> "Promise[None]": ...
@@ -44,8 +46,8 @@ os.register_at_fork(after_in_child=clients.clear)
 def caller_for(target: "Ref[Any] | Promise[Any]") -> Caller:
     """Give the caller through which this thread may use a reference or a promise."""
     scope = thread.scope
-    if scope is not None and not scope.in_turn:
-        raise UsageError("An effect cannot call vats. Return a value from it, and use ab.when.")
+    if running_effect.get() if scope is None else not scope.in_turn:
+        raise UsageError("An effect cannot call vats. Return a value from it, and await that.")
     vat: Caller | None = scope
     if isinstance(target, Promise):
         caller: Caller = target._caller
@@ -141,12 +143,12 @@ class Promise(_Target, Generic[T]):
         self._id = id
 
     def __await__(self) -> Generator[Any, None, T]:
-        raise UsageError("A promise of a vat cannot be awaited. Use ab.when(promise, callback).")
+        raise UsageError("A promise of a vat can be awaited only by that vat's async methods.")
 
     def __bool__(self) -> NoReturn:
         raise UsageError(
             "A promise is neither true nor false: its value may not have arrived.\n"
-            "Use ab.wait(promise) outside vats, or ab.when(promise, callback) inside one."
+            "Use ab.wait(promise) outside vats, or await it inside one."
         )
 
     def __repr__(self) -> str:

@@ -1,12 +1,14 @@
 """Check a class and its arguments at the caller's line, before a vat is spawned with them."""
 
+import ast
 import functools
 import inspect
+import types
 from typing import Any, TypeVar, cast, get_origin
 
 from anabranch.base.errors import UsageError
 from anabranch.shipping.hints import signature_of
-from anabranch.vats.core.messages import not_async
+from anabranch.vats.core.methods.functions import compiled, is_for_vats, layers_of, package_of
 
 T = TypeVar("T")
 
@@ -38,11 +40,28 @@ def _constructor_of(cls: type) -> inspect.Signature | None:
             f"{cls.__name__} is defined inside a function, so it could not be found again after "
             "a restart. Define it at the top level of a module or a script."
         )
-    for name in dir(cls):
-        method = inspect.getattr_static(cls, name, None)
-        if inspect.iscoroutinefunction(method) and not name.startswith("_"):
-            raise UsageError(not_async(f"{cls.__qualname__}.{name}"))
+    _check_async_methods(cls)
     try:
         return signature_of(cls)
     except ValueError:
         return None
+
+
+def _check_async_methods(cls: type) -> None:
+    """Compile the public ones, and the helpers that they plainly await."""
+    package = package_of(cls.__module__)
+    pending = [inspect.getattr_static(cls, name, None) for name in dir(cls) if name[:1] != "_"]
+    for member in pending:
+        if not isinstance(member, types.FunctionType | classmethod | staticmethod):
+            continue
+        for function in filter(inspect.iscoroutinefunction, layers_of(member)):
+            if is_for_vats(function, package):
+                code = compiled(function).code
+                for called in code.awaited_calls:
+                    match called:
+                        case ast.Attribute(value=ast.Name(id=code.first_parameter), attr=name):
+                            helper = inspect.getattr_static(cls, name, None)
+                        case _:
+                            helper = code.resolve(called)
+                    if not any(helper is other for other in pending):
+                        pending.append(helper)

@@ -10,6 +10,7 @@ from typing import Any
 
 from anabranch.base.text import printable
 from anabranch.vats.core.messages import describe_vat, host_name
+from anabranch.vats.core.records import NEVER_DUE
 from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
 
@@ -34,7 +35,7 @@ class Waiting:
     name: str | None
     host: str
     state: str
-    """paused, asleep, queued, effect, timer or promise."""
+    """paused, asleep, queued, await, effect, timer or promise."""
     count: int
     why: str
 
@@ -53,6 +54,8 @@ class Status:
     effects: int
     promises: int
     waiting: list[Waiting]
+    methods: int = 0
+    """How many `async def` methods wait."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -69,8 +72,8 @@ class Status:
             state = f"process {host.pid}{where}" if host.pid else "down"
             trouble = f": {host.trouble}" if host.trouble else ""
             lines.append(f"  {host.name}: {state}, {_count(host.restarts, 'restart')}{trouble}")
-        counts = {"message": self.messages, "timer": self.timers, "effect": self.effects}
-        counts["promise"] = self.promises
+        counts = {"message": self.messages, "method": self.methods, "timer": self.timers}
+        counts |= {"effect": self.effects, "promise": self.promises}
         waiting = ", ".join(_count(n, what) for what, n in counts.items() if n) or "nothing"
         held = f", {self.held_vats:,} on hold" if self.held_vats else ""
         lines.append(f"{_count(self.vats, 'vat')}{held}. Waiting: {waiting}.")
@@ -92,19 +95,24 @@ def read_status(
     query = store.database.query
     with store.database.snapshot():
         survey = _Survey(store, info is not None, time.time() if now is None else now)
-        waiting = [*survey.holds(), *survey.queues(), *survey.effects(), *survey.timers()]
-        waiting += survey.promises()
-        tables = ("vats", "holds", "timers", "effects", "promises WHERE pending = 1")
+        has_methods = store.database.format > 1
+        waiting = [*survey.holds(), *(survey.methods() if has_methods else ()), *survey.queues()]
+        waiting += [*survey.effects(), *survey.timers(), *survey.promises()]
+        methods = query("SELECT COUNT(*) FROM methods")[0][0] if has_methods else 0
+        tables = ["vats", "holds", f"timers WHERE due < {NEVER_DUE}", "effects"]
+        tables += ["promises WHERE pending = 1"]
         vats, holds, *others = (query(f"SELECT COUNT(*) FROM {table}")[0][0] for table in tables)
     hosts = [HostInfo(**host) for host in (info or {}).get("hosts", ())]
     owner, messages = (info or {}).get("pid"), survey.messages.total()
-    return Status(home, info is not None, owner, hosts, vats, holds, messages, *others, waiting)  # type: ignore[call-arg]
+    return Status(
+        home, info is not None, owner, hosts, vats, holds, messages, *others, waiting, methods
+    )  # type: ignore[call-arg]
 
 
 class _Survey:
     def __init__(self, store: Store, running: bool, now: float) -> None:
         self._query, self._running, self._now = store.database.query, running, now
-        self._placement = store.placement()
+        self._store, self._placement = store, store.placement()
         self.messages = Counter(message[1] for message in store.in_flight())
         self.messages.update(dict(self._query("SELECT vat, COUNT(*) FROM held GROUP BY vat")))
         self._held = {vat for (vat,) in self._query("SELECT vat FROM holds")}
@@ -116,6 +124,22 @@ class _Survey:
             for vat, state, reason in rows
             for n in [self.messages[vat]]
         ]
+
+    def methods(self) -> list[Waiting]:
+        """Those on hold, and then those that have waited longest."""
+        held = self._store.held_methods(self._placement.hosts, _LISTED)
+        found = [
+            self._item(vat, "asleep", 1, f"{name} is asleep: {why}") for vat, name, why in held
+        ]
+        for vat, name, label, place, since in self._query(
+            "SELECT vat, name, label, place, since FROM methods WHERE trouble = '' "
+            "ORDER BY since, vat, number LIMIT ?",
+            _LISTED,
+        ):
+            time = datetime.datetime.fromtimestamp(since, datetime.UTC)
+            why = f"{name} awaits {label} at {place}, since {time:%Y-%m-%d %H:%M:%S} UTC"
+            found.append(self._item(vat, "await", 1, why))
+        return found
 
     def queues(self) -> list[Waiting]:
         why = "its host has yet to run them" if self._running else "the cluster is stopped"
@@ -141,7 +165,9 @@ class _Survey:
 
     def timers(self) -> list[Waiting]:
         rows = self._query(
-            "SELECT vat, COUNT(*), MIN(due) FROM timers GROUP BY vat ORDER BY 3 LIMIT ?", _LISTED
+            "SELECT vat, COUNT(*), MIN(due) FROM timers WHERE due < ? GROUP BY vat "
+            "ORDER BY 3 LIMIT ?",
+            *(NEVER_DUE, _LISTED),
         )
         return [
             self._item(vat, "timer", n, f"{_count(n, 'timer')}, the first {self._when(due)}")

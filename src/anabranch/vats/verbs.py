@@ -3,15 +3,16 @@
 import functools
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from types import CoroutineType
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import UsageError
 from anabranch.base.keys import fingerprint
 from anabranch.base.usercode import name_of
-from anabranch.vats.core.effects import performing
 from anabranch.vats.core.pending import Pending
+from anabranch.vats.core.policy import NO_POLICY, policy_of, unwrapped
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.references import (
     FAR,
@@ -28,7 +29,7 @@ from anabranch.vats.references import (
     method_name,
     require_public,
 )
-from anabranch.vats.scope import thread
+from anabranch.vats.scope import running_effect, thread
 from anabranch.vats.spawning import MAX_NAME, check_constructor
 
 T = TypeVar("T")
@@ -37,12 +38,19 @@ P = ParamSpec("P")
 _UNEXPORTABLE = (type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
 
 
+class _Default(int):
+    """A number that the caller has not given."""
+
+
+_UNLESS_A_POLICY_SAYS = _Default(NO_POLICY.retries)
+
+
 def wait(promise: Promise[T], timeout: float | None = None) -> T:
     """Give a promise's value, or raise its error. After a timeout the outcome is unknown."""
     if _turn() is not None:
         raise UsageError(
             "ab.wait cannot be used in a vat, because a turn never blocks.\n"
-            "Return the promise, or go on later: ab.when(promise, self.on_value)."
+            "Make the method `async def`, and await the promise."
         )
     if not isinstance(promise, Pending):
         caller_for(_require_promise("wait", promise))
@@ -52,7 +60,7 @@ def wait(promise: Promise[T], timeout: float | None = None) -> T:
 
 
 def when(
-    promise: Promise[T],
+    promise: Awaitable[T],
     on_value: Callable[[T], Any] | None,
     on_error: Callable[[Exception], Any] | None = None,
 ) -> Promise[Any]:
@@ -62,26 +70,55 @@ def when(
     """
     for callback in (on_value, on_error):
         if callback is not None:
-            _require_callable("when", callback)
-    return caller_for(_require_promise("when", promise)).when(promise, on_value, on_error)
+            require_callable("when", callback)
+    watched = _require_promise("when", promise)
+    return caller_for(watched).when(watched, on_value, on_error)
 
 
-def gather(promises: Iterable[Promise[T] | T]) -> Promise[list[T]]:
+@overload
+def gather(promises: Iterable[Awaitable[T]]) -> Promise[list[T]]: ...
+@overload
+def gather(promises: Iterable[Any]) -> Promise[list[Any]]: ...
+def gather(promises: Iterable[Any]) -> Promise[list[Any]]:
     """Give a promise of all the values, in order. The first error to arrive breaks it."""
-    if isinstance(promises, Promise | Mapping) or not isinstance(promises, Iterable):
-        raise UsageError("ab.gather takes a list of promises: ab.gather([first, second]).")
-    parts = list(promises)
-    callers = {id(caller_of(p)): caller_for(p) for p in parts if isinstance(p, Promise)}
-    if len(callers) > 1:
-        raise UsageError("ab.gather cannot join promises of different clusters.")
-    caller = next(iter(callers.values()), None) or _caller("gather")
+    parts, caller = _several("gather", promises)
     return caller.gather([p if isinstance(p, Promise) else caller.resolved(p) for p in parts])
 
 
-def timeout(promise: Promise[T], seconds: float) -> Promise[T]:
+@overload
+def first(promises: Iterable[Awaitable[T]]) -> Promise[T]: ...
+@overload
+def first(promises: Iterable[Any]) -> Promise[Any]: ...
+def first(promises: Iterable[Any]) -> Promise[Any]:
+    """Give a promise of the outcome of the one that settles first. The others go on."""
+    parts, caller = _several("first", promises)
+    if not parts:
+        raise UsageError("ab.first needs at least one promise.")
+    return caller.first([_require_promise("first", part) for part in parts])
+
+
+def _several(verb: str, promises: Iterable[Any]) -> tuple[list[Any], Caller]:
+    if isinstance(promises, Promise | Mapping) or not isinstance(promises, Iterable):
+        raise UsageError(f"ab.{verb} takes a list of promises: ab.{verb}([one, other]).")
+    parts = [_require_promise(verb, p) if type(p) is CoroutineType else p for p in promises]
+    callers = {id(caller_of(p)): caller_for(p) for p in parts if isinstance(p, Promise)}
+    if len(callers) > 1:
+        raise UsageError(f"ab.{verb} cannot join promises of different clusters.")
+    return parts, next(iter(callers.values()), None) or _caller(verb)
+
+
+def timeout(promise: Awaitable[T], seconds: float) -> Promise[T]:
     """Give a promise that breaks with `TimedOutError` if this one is slow. It cancels nothing."""
-    caller = caller_for(_require_promise("timeout", promise))
-    return caller.timeout(promise, require_seconds("seconds", seconds))
+    seconds, watched = require_seconds("seconds", seconds), _require_promise("timeout", promise)
+    return caller_for(watched).timeout(watched, seconds)
+
+
+def cancel(promise: Promise[Any]) -> Promise[None]:
+    """Raise `CancelledError` at the await of the method behind the promise, or end its timer, its
+    schedule or its effect's retries. The promise itself tells how that came out."""
+    if not isinstance(promise, Promise):
+        raise UsageError(f"ab.cancel takes a promise, not {promise!r:.80}. See ab.start.")
+    return caller_for(promise).cancel(promise)
 
 
 def promise() -> tuple[Promise[Any], Ref[Any]]:
@@ -89,45 +126,70 @@ def promise() -> tuple[Promise[Any], Ref[Any]]:
     return _caller("promise").promise()
 
 
-def after(seconds: float, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> Promise[R]:
+@overload
+def after(
+    seconds: float, method: Callable[..., Awaitable[R]], /, *args: Any, **kwargs: Any
+) -> Promise[R]: ...
+@overload
+def after(seconds: float, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> Promise[R]: ...
+def after(seconds: float, method: Any, /, *args: Any, **kwargs: Any) -> Promise[Any]:
     """In a vat: call a method or a named function in a later turn. Give a promise of its result."""
-    vat, seconds = _vat("after"), require_seconds("seconds", seconds)
-    _require_callable("after", method)
+    vat, seconds = vat_for("after"), require_seconds("seconds", seconds)
+    require_callable("after", method)
     return vat.after(seconds, functools.partial(method, *args, **kwargs))
 
 
+@overload
 def effect(
-    function: Callable[..., R], /, *args: Any, retries: int = 3, **kwargs: Any
-) -> Promise[R]:
+    function: Callable[..., Coroutine[Any, Any, R]],
+    /,
+    *args: Any,
+    retries: int = ...,
+    **kwargs: Any,
+) -> Promise[R]: ...
+@overload
+def effect(
+    function: Callable[..., R], /, *args: Any, retries: int = ..., **kwargs: Any
+) -> Promise[R]: ...
+def effect(
+    function: Any, /, *args: Any, retries: int = _UNLESS_A_POLICY_SAYS, **kwargs: Any
+) -> Promise[Any]:
     """In a vat: run a named function in a thread, after the commit, at least once.
 
-    If it raises, it is tried `retries` more times, with growing pauses.
+    If it raises, it is tried `retries` more times, with growing pauses. Without `retries=`, the
+    function's `ab.policy` decides.
     """
-    vat, name = _vat("effect"), name_of(getattr(function, "func", function))
-    _require_callable("effect", function)
+    vat, called, policy = vat_for("effect"), unwrapped(function), policy_of(function)
+    if type(function) is CoroutineType:
+        function.close()
+    require_callable("effect", function)
+    if retries is _UNLESS_A_POLICY_SAYS:
+        retries = policy.retries
     require_count("retries", retries, 0)
-    owner = getattr(getattr(function, "func", function), "__self__", None)
+    owner = getattr(called, "__self__", None)
     if isinstance(function, Method) or (
         owner is not None and vat.heap.number_of(owner) is not None
     ):
         raise UsageError(
             "An effect runs outside the vat, so it cannot be a vat's method.\nUse a function, pass "
-            "it the data that it needs, and take its result with ab.when."
+            "it the data that it needs, and await its result."
         )
-    return vat.effect(name, vat.pack_call(name, function, args, kwargs), min(retries, 1 << 62))
+    name = name_of(called)
+    queue = name if policy is NO_POLICY else f"{called.__module__}:{called.__qualname__}"
+    call, retries = vat.pack_call(name, function, args, kwargs), min(retries, 1 << 62)
+    return vat.effect(name, call, retries, queue, is_limited=policy.is_limited)
 
 
 def effect_key() -> str:
     """In an effect: give a key that is the same at every attempt, and at no other effect."""
-    key: str | None = getattr(performing, "key", None)
-    if key is None:
+    if (key := running_effect.get()) is None:
         raise UsageError("ab.effect_key works only in a function that ab.effect is running.")
     return key
 
 
 def export(thing: T) -> Ref[T]:
     """In a vat: give a reference to one of its objects, `self` included. The vat keeps it."""
-    vat = _vat("export")
+    vat = vat_for("export")
     if type(thing) in _UNEXPORTABLE or isinstance(thing, type | Promise | Method):
         raise UsageError(
             f"ab.export takes an object of your own class, not a {type(thing).__name__}."
@@ -137,7 +199,7 @@ def export(thing: T) -> Ref[T]:
 
 def spawn(cls: type[T], /, *args: Any, host: str | int | None = None, **kwargs: Any) -> Ref[T]:
     """In a vat: make another vat. Outside, use `cluster.spawn`."""
-    vat = _vat("spawn")
+    vat = vat_for("spawn")
     cls = check_constructor(cls, args, kwargs)
     return vat.spawn(cls, vat.pack_call(cls.__qualname__, cls, args, kwargs), host)
 
@@ -152,7 +214,7 @@ def destroy(ref: Ref[Any]) -> Promise[None]:
 @overload
 def send(
     ref: Ref[T] | Promise[Ref[T]],
-    method: Callable[Concatenate[T, P], Promise[R]],
+    method: Callable[Concatenate[T, P], Awaitable[R]],
     /,
     *args: P.args,
     **kwargs: P.kwargs,
@@ -220,7 +282,7 @@ def _turn() -> Vat | None:
     return scope if scope is not None and scope.in_turn else None
 
 
-def _vat(verb: str) -> Vat:
+def vat_for(verb: str) -> Vat:
     if (vat := _turn()) is None:
         other = " Outside, use cluster.spawn." * (verb == "spawn")
         raise UsageError(f"ab.{verb} works only in a vat's turn, on the turn's own thread.{other}")
@@ -233,9 +295,12 @@ def _caller(verb: str) -> Caller:
     raise UsageError(f"ab.{verb} needs an open cluster.")
 
 
-def _require_promise(verb: str, thing: Promise[T]) -> Promise[T]:
+def _require_promise(verb: str, thing: object) -> Promise[Any]:
+    """In a vat, the call of an async function is started."""
     if isinstance(thing, Promise):
         return thing
+    if type(thing) is CoroutineType and (vat := _turn()):
+        return vat.start(thing)
     hint = ""
     if isinstance(thing, Method):
         hint = f" Call it: ref.{method_name(thing)}(). Attributes cannot be read from outside."
@@ -246,7 +311,7 @@ def _require_promise(verb: str, thing: Promise[T]) -> Promise[T]:
     raise UsageError(f"ab.{verb} takes a promise, not {thing!r:.80}.{hint}")
 
 
-def _require_callable(verb: str, thing: object) -> None:
+def require_callable(verb: str, thing: object) -> None:
     if not callable(thing):
         raise UsageError(
             f"ab.{verb} takes a method or a function, not {thing!r:.80}. Do not call it."

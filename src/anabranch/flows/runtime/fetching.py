@@ -13,8 +13,8 @@ from anabranch.base.errors import UnavailableError
 from anabranch.connectors.following import PollResult, Positions, open_follower
 from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.supply import ReaderInput, reading_name
-from anabranch.vats.core.effects import may_linger
 from anabranch.vats.core.names import NotSupplied
+from anabranch.vats.core.performing import may_linger
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import by_home, supplied
 

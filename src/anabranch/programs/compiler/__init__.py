@@ -14,6 +14,6 @@ Code generation:
     generate      emit a Python function for each task
     describing    say what each task touches, for the runtime and for drawings
 
-`trees` has small tools for syntax trees. A *place* is where a statement must run: at one key of a
+They build on `anabranch.cutting`. A *place* is where a statement must run: at one key of a
 partitioned field, or at one replica of a partial one. A *cut* is where a call may change workers.
 """

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from anabranch.programs.compiler import trees
-from anabranch.programs.compiler.source import LINES, SourceMethod, look_up
+from anabranch.cutting import trees
+from anabranch.cutting.source import look_up
+from anabranch.programs.compiler.source import LINES, SourceMethod
 from anabranch.programs.elements import Element
 
 _PURE_FUNCTIONS = {"abs", "bool", "frozenset", "int", "len", "max", "min", "round", "str", "tuple"}

@@ -6,10 +6,11 @@ Without types this sees only the plain cases. The runtime's guards find the rest
 import ast
 from collections.abc import Iterator
 
-from anabranch.programs.compiler import trees
+from anabranch.cutting import trees
+from anabranch.cutting.dataflow import forward
 from anabranch.programs.compiler.accesses import Accesses
 from anabranch.programs.compiler.control import Op
-from anabranch.programs.compiler.cutting import Cut, forward
+from anabranch.programs.compiler.cutting import Cut
 
 Aliases = frozenset[tuple[str, str, bool]]
 """(variable, attribute of self, whether changing it would now be lost)"""

@@ -7,9 +7,9 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any
 
-from anabranch.programs.compiler import trees
+from anabranch.cutting import trees
+from anabranch.cutting.trees import assign, at, call, load
 from anabranch.programs.compiler.accesses import NO_SINGLE_PLACE, Accesses, AccessPlace
-from anabranch.programs.compiler.trees import assign, at, call, load
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ class _Builder:
             return loop[isinstance(node, ast.Continue)]
         if isinstance(node, ast.Return | ast.Raise):
             return self._op(node)
-        stays, jumps = self._accesses.stays(node), _jumps(node)
+        stays, jumps = self._accesses.stays(node), trees.jumps(node)
         if isinstance(node, ast.If) and (jumps or not stays):
             no, yes = (self.block(part, follow, loop) for part in (node.orelse, node.body))
             return self._op(node.test, yes, no)
@@ -112,11 +112,3 @@ class _Builder:
             for kind in (ast.Break, ast.Continue)
         ]
         return [assign(flag, None, node), *(at(part, node) for part in (once, *checks))]
-
-
-def _jumps(node: ast.AST) -> list[ast.stmt]:
-    """Give its breaks and continues that belong to a loop around it."""
-    if isinstance(node, ast.Break | ast.Continue):
-        return [node]
-    parts = node.orelse if isinstance(node, trees.LOOPS) else ast.iter_child_nodes(node)
-    return [jump for part in parts for jump in _jumps(part)]

@@ -5,15 +5,12 @@ the call already is. A task is all that can be reached from one cut without cros
 """
 
 import ast
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
-from anabranch.programs.compiler import trees
+from anabranch.cutting import trees
+from anabranch.cutting.dataflow import forward, live_variables
 from anabranch.programs.compiler.accesses import NO_SINGLE_PLACE, Accesses, AccessPlace
 from anabranch.programs.compiler.control import Op
-
-F = TypeVar("F")
 
 
 @dataclass(eq=False)
@@ -34,34 +31,6 @@ class Cut:
     """Each task but the first, by the operation before which the cut lies."""
     routing: list[ast.stmt]
     """The statements of the first task that compute its key from the parameters."""
-
-
-def forward(
-    ops: list[Op], first: F, step: Callable[[Op, F], F], meet: Callable[[F, F], F]
-) -> dict[Op, F]:
-    """Give what holds before each operation, on all paths taken together."""
-    facts, pending = {ops[0]: first}, [ops[0]]
-    while pending:
-        after = step(op := pending.pop(), facts[op])
-        for following in op.next:
-            fact = meet(facts[following], after) if following in facts else after
-            if following not in facts or fact != facts[following]:
-                facts[following] = fact
-                pending.append(following)
-    return facts
-
-
-def live_variables(ops: list[Op], variables: set[str]) -> dict[Op, set[str]]:
-    """Give the variables that may still be read, before each operation."""
-    uses = {op: _flow(op) for op in ops}
-    live, changing = {op: set[str]() for op in ops}, True
-    while changing:
-        changing = False
-        for op in reversed(ops):
-            needed, sets = uses[op]
-            now = (needed & variables) | (set[str]().union(*map(live.__getitem__, op.next)) - sets)
-            changing, live[op] = changing or now != live[op], now
-    return live
 
 
 def _flow(op: Op, known: frozenset[str] = frozenset()) -> tuple[set[str], set[str]]:
@@ -93,7 +62,7 @@ def cut(ops: list[Op], parameters: list[str], accesses: Accesses) -> Cut:
         or op.gathers
         or (op.place and op.place != place_before[op] and op is not first_access)
     ]
-    live = live_variables(ops, accesses.unit.variables - {"self"})
+    live = live_variables(ops, _flow, accesses.unit.variables - {"self"})
     known = forward(
         ops, frozenset(parameters), lambda op, k: frozenset(_flow(op, k)[1]), frozenset.intersection
     )

@@ -3,8 +3,8 @@
 import ast
 from typing import Any
 
+from anabranch.cutting import trees
 from anabranch.programs.compiled import GatherSpec, TaskElement
-from anabranch.programs.compiler import trees
 from anabranch.programs.compiler.control import Op
 from anabranch.programs.compiler.cutting import Cut, CutTask
 from anabranch.programs.compiler.generate import part_variables

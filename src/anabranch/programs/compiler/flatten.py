@@ -5,79 +5,34 @@ the rest is taken apart in the order in which Python would evaluate it.
 """
 
 import ast
-import copy
-import functools
-from collections.abc import Callable
 from typing import Any
 
-from anabranch.programs.compiler import trees
+from anabranch.cutting import trees
+from anabranch.cutting.flattening import as_load, slots_of
+from anabranch.cutting.trees import at, call, load
 from anabranch.programs.compiler.accesses import Accesses
 from anabranch.programs.compiler.emitter import Emitter
 from anabranch.programs.compiler.inlining import Inliner
 from anabranch.programs.compiler.iteration import IterationFlattener
-from anabranch.programs.compiler.trees import assign, at, call, load
 
-_WRAPPERS = (ast.Slice, ast.Starred, ast.FormattedValue, ast.keyword)
 _VIEWS = ("items", "keys", "values")
-Slot = tuple[ast.expr, Callable[[ast.expr], None]]
 
 
 class Flattener(Emitter):
     def __init__(self, accesses: Accesses) -> None:
         super().__init__(accesses)
         self._inliner, self._iteration = Inliner(self), IterationFlattener(self)
-        self._rebinding: set[str] = set()
-        """Variables that `:=` sets in the statement at hand."""
 
     # Statements
 
-    def statement(self, node: ast.stmt) -> None:
-        walruses = [n.target for n in trees.own_nodes(node) if isinstance(n, ast.NamedExpr)]
-        self._rebinding |= trees.bound(*walruses)
-        if self.accesses.stays(node):
-            self.out.append(node)
-            return
-        match node:
-            case ast.Assign():
-                self._assign(node)
-            case ast.AugAssign():
-                self._augment(node)
-            case ast.Delete():
-                for target in node.targets:
-                    self.out.append(at(ast.Delete([self._target(target)]), node))
-            case ast.Assert():
-                error = call("AssertionError", *filter(None, [node.msg]))
-                failed = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Raise(error, None)], [])
-                self.statement(at(failed, node))
-            case ast.If():
-                node.test = self._test(node.test)
-                self._compound(node)
-            case ast.While():
-                self._while(node)
-            case ast.For():
-                self._for(node)
-            case ast.Match():
-                self._match(node)
-            case ast.Expr() | ast.Return() | ast.Raise():
-                self._operands(node)
-                does_nothing = isinstance(node, ast.Expr) and isinstance(node.value, ast.Name)
-                if not does_nothing:
-                    self.out.append(node)
-            case _:
-                self._compound(node)
-                if not self.accesses.stays(node):
-                    self.unit.refuse(
-                        node,
-                        "has a try or a with that would span a cut: it touches state at more than "
-                        "one key or field.\nNarrow it to one access, and compute the key first.",
-                    )
-
-    def _compound(self, node: Any) -> None:
-        for part in (node, *getattr(node, "handlers", ())):
-            for name in ("body", "orelse", "finalbody"):
-                if statements := getattr(part, name, None):
-                    setattr(part, name, self.block(statements) or [at(ast.Pass(), node)])
-        self.out.append(node)
+    def _other_statement(self, node: ast.stmt) -> None:
+        self._compound(node)
+        if not self.accesses.stays(node):
+            self.unit.refuse(
+                node,
+                "has a try or a with that would span a cut: it touches state at more than "
+                "one key or field.\nNarrow it to one access, and compute the key first.",
+            )
 
     def _assign(self, node: ast.Assign) -> None:
         value, (first, *_) = node.value, node.targets
@@ -94,55 +49,21 @@ class Flattener(Emitter):
                 node.value = self.atom(node.value)
             self.out.append(node)
             return
-        held = self.atom(value, copy_name=len(node.targets) > 1)
-        for target in node.targets:
-            self._store(target, held, node)
-
-    def _store(self, target: ast.expr, value: ast.expr, origin: ast.AST) -> None:
-        if isinstance(target, ast.Tuple | ast.List) and not self.accesses.is_stateless(target):
-            names = [self.unit.fresh() for _ in target.elts]
-            parts: list[ast.expr] = [ast.Name(name, ast.Store()) for name in names]
-            for n, part in enumerate(target.elts):
-                if isinstance(part, ast.Starred):
-                    parts[n] = ast.Starred(parts[n], ast.Store())
-            self.out.append(at(ast.Assign([ast.Tuple(parts, ast.Store())], value), origin))
-            for name, part in zip(names, target.elts, strict=True):
-                self._store(
-                    part.value if isinstance(part, ast.Starred) else part, load(name), origin
-                )
-        else:
-            target = self._target(target)
-            self.out.append(at(ast.Assign([target], value), origin))
+        self._store_in_each(node)
 
     def _augment(self, node: ast.AugAssign) -> None:
         """The update itself is one statement, and so atomic, unless the right side may change what
         it updates. Then the old value is read first, as Python does."""
         target: Any = self._target(node.target, later=node.value)
-        old = _as_load(target)
+        old = as_load(target)
         if self._may_write(node.value, target) or trees.read(old) & self._rebinding:
-            held = self.unit.fresh()
-            self.out.append(assign(held, old, node))
-            value = self.atom(node.value)
-            self.out.append(at(ast.AugAssign(ast.Name(held, ast.Store()), node.op, value), node))
-            self.out.append(at(ast.Assign([target], load(held)), node))
+            self._read_then_update(target, node)
             return
         node.target = target
         if not self.accesses.stays(node):
             self._read_now(old)
             node.value = self.atom(node.value)
         self.out.append(node)
-
-    def _while(self, node: ast.While) -> None:
-        if self.accesses.stays(node.test):
-            return self._compound(node)
-        ended = self.unit.fresh("ended") if node.orelse else None
-        leave: list[ast.stmt] = [*([assign(ended, True, node)] if ended else []), ast.Break()]
-        check = at(ast.If(ast.UnaryOp(ast.Not(), node.test), leave, []), node)
-        self.out += [assign(ended, False, node)] if ended else []
-        self._compound(at(ast.While(ast.Constant(True), [check, *node.body], []), node))
-        if ended:
-            self.statement(at(ast.If(load(ended), node.orelse, []), node))
-        return None
 
     def _for(self, node: ast.For) -> None:
         if trees.called(node.iter) == "_replicas" or not self.accesses.is_stateless(node.target):
@@ -159,17 +80,6 @@ class Flattener(Emitter):
             self.out.pop()
             node.iter = self.atom(at(call("_take", node.iter), node.iter))
             self.out.append(node)
-
-    def _match(self, node: ast.Match) -> None:
-        node.subject, chosen = self.atom(node.subject), self.unit.fresh("case")
-        bodies: list[ast.stmt] = []
-        for number, case in reversed(list(enumerate(node.cases, 1))):
-            test = ast.Compare(load(chosen), [ast.Eq()], [ast.Constant(number)])
-            bodies = [at(ast.If(test, case.body, bodies), case.pattern)]
-            case.body = [assign(chosen, number, case.pattern)]
-        if not self.accesses.stays(node):
-            self.unit.refuse(node, "touches state in the guard of a case.\nRead it before.")
-        self.out += [assign(chosen, 0, node), node, *self.block(bodies)]
 
     # Expressions
 
@@ -201,33 +111,12 @@ class Flattener(Emitter):
         if (gathered := self._iteration.everywhere(node)) is not None:
             return self.temporary(gathered, node)
         match node:
-            case ast.BoolOp(values=[first, *rest]):
-                more = rest[0] if len(rest) == 1 else at(ast.BoolOp(node.op, rest), node)
-                held = self.temporary(self.expression(first), node)
-                test = held if isinstance(node.op, ast.And) else ast.UnaryOp(ast.Not(), held)
-                self.statement(at(ast.If(test, [assign(held.id, more, node)], []), node))
-                return held
-            case ast.IfExp():
-                name = self.unit.fresh()
-                yes, no = (assign(name, value, value) for value in (node.body, node.orelse))
-                self.statement(at(ast.If(node.test, [yes], [no]), node))
-                return at(load(name), node)
-            case ast.Compare(ops=[op, *ops], comparators=[middle, *others]) if ops:
-                left, middle = self.atom(node.left), self.atom(middle)
-                pairs: list[ast.expr] = [
-                    ast.Compare(left, [op], [middle]),
-                    ast.Compare(middle, ops, others),
-                ]
-                return self.expression(at(ast.BoolOp(ast.And(), pairs), node))
             case ast.Compare(
                 ops=[ast.In() | ast.NotIn()],
                 comparators=[ast.Call(func=ast.Attribute(attr="keys") as view)],
             ) if accesses.whole(view.value):
                 node.comparators = [view.value]
                 return self.expression(node)
-            case ast.NamedExpr():
-                self.statement(assign(node.target.id, node.value, node))
-                return at(load(node.target.id), node)
             case ast.UnaryOp(op=ast.Not()):
                 node.operand = self._test(node.operand)
                 return node
@@ -235,8 +124,7 @@ class Flattener(Emitter):
                 return self._iteration.search(node)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
                 return self._iteration.comprehension(node)
-        self._operands(node)
-        return node
+        return super().expression(node)
 
     def _test(self, node: ast.expr) -> ast.expr:
         """Only its truth matters, so a whole field need only be counted."""
@@ -253,7 +141,7 @@ class Flattener(Emitter):
         that it indexes, or calls a method of, is read again at the end, to be changed in place."""
         accesses, keyed = self.accesses, self.accesses.keyed(node)
         receiver = _receiver(node)
-        slots = [s for s in _slots(node) if not (keyed and s[0] is _field_of(node))]
+        slots = [s for s in slots_of(node) if not (keyed and s[0] is _field_of(node))]
         touches_state = bool(keyed)
         if receiver is not None and not keyed and self._is_path(receiver):
             later = [operand for operand, _ in slots[1:]]
@@ -305,7 +193,7 @@ class Flattener(Emitter):
         """Evaluate a path's indexes now, unless they will give the same later."""
         if not self.accesses.element(node):
             held = _field_of(node) if self.accesses.keyed(node) else None
-            for operand, put in _slots(node):
+            for operand, put in slots_of(node):
                 if operand is _receiver(node) and self._is_path(operand):
                     put(self._with_fixed_indexes(operand, later))
                 elif operand is not held and not self._is_stable(operand, later):
@@ -328,7 +216,7 @@ class Flattener(Emitter):
     def _read_now(self, path: Any) -> None:
         """Read it at its turn too, for the error that it may raise or the default that it adds."""
         if not isinstance(path, ast.Name) and not self.accesses.element(path):
-            self.out.append(at(ast.Expr(_as_load(path)), path))
+            self.out.append(at(ast.Expr(as_load(path)), path))
 
     def _may_write(self, node: ast.AST, path: ast.AST) -> bool:
         """Might the path lead to another object once the node has been evaluated?"""
@@ -339,13 +227,6 @@ class Flattener(Emitter):
         )
 
 
-def _as_load(node: Any) -> Any:
-    node = copy.deepcopy(node)
-    if hasattr(node, "ctx"):
-        node.ctx = ast.Load()
-    return node
-
-
 def _receiver(node: ast.AST) -> ast.expr | None:
     node = node.func if isinstance(node, ast.Call) else node
     return node.value if isinstance(node, ast.Subscript | ast.Attribute) else None
@@ -354,33 +235,3 @@ def _receiver(node: ast.AST) -> ast.expr | None:
 def _field_of(node: Any) -> ast.expr | None:
     """Give the field that an access by key indexes."""
     return node.comparators[0] if isinstance(node, ast.Compare) else _receiver(node)
-
-
-def _slots(node: Any) -> list[Slot]:
-    """Give its operands in the order of evaluation, each with a function that replaces it."""
-    positions: list[tuple[Any, Any]] = []
-    for name, value in ast.iter_fields(node):
-        if isinstance(value, list):
-            positions += [(value, n) for n in range(len(value))]
-        else:
-            positions.append((vars(node), name))
-    if isinstance(node, ast.Dict):
-        positions = [(side, n) for n in range(len(node.keys)) for side in (node.keys, node.values)]
-    slots: list[Slot] = []
-    for holder, index in positions:
-        part = holder[index]
-        method = (
-            index == "func"
-            and isinstance(part, ast.Attribute)
-            and not trees.attribute_of_self(part)
-        )
-        cell = (
-            index in ("slice", "left")
-            and isinstance(part, ast.Tuple)
-            and not isinstance(node, ast.BinOp)
-        )
-        if method or cell or isinstance(part, _WRAPPERS) or (index == "format_spec" and part):
-            slots += _slots(part)
-        elif isinstance(part, ast.expr):
-            slots.append((part, functools.partial(holder.__setitem__, index)))
-    return slots

@@ -9,12 +9,12 @@ import copy
 from collections import Counter
 from typing import Any
 
-from anabranch.programs.compiler import trees
+from anabranch.cutting import trees
+from anabranch.cutting.source import definition_of
+from anabranch.cutting.trees import assign, at, call, load
 from anabranch.programs.compiler.accesses import Accesses
 from anabranch.programs.compiler.control import Op
 from anabranch.programs.compiler.cutting import Cut, CutTask
-from anabranch.programs.compiler.source import definition_of
-from anabranch.programs.compiler.trees import assign, at, call, load
 
 TOOLS = "_END _bind _keep _lend _numbers _replica _same _super _take _touch".split()  # noqa: SIM905
 """What the runtime gives the generated code, before an `_outer` for each function."""

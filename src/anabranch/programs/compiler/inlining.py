@@ -6,10 +6,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from anabranch.programs.compiler import trees
+from anabranch.cutting import trees
+from anabranch.cutting.source import definition_of
+from anabranch.cutting.trees import assign, at, call, load
 from anabranch.programs.compiler.emitter import Emitter
-from anabranch.programs.compiler.source import definition_of
-from anabranch.programs.compiler.trees import assign, at, call, load
 from anabranch.shipping.hints import signature_of
 
 MAX_INLINED = 500

@@ -3,9 +3,10 @@
 import ast
 from typing import Any
 
-from anabranch.programs.compiler import trees
+from anabranch.cutting import trees
+from anabranch.cutting.flattening import loops_of
+from anabranch.cutting.trees import assign, at, call, load
 from anabranch.programs.compiler.emitter import Emitter
-from anabranch.programs.compiler.trees import assign, at, call, load
 
 
 class IterationFlattener:
@@ -24,15 +25,7 @@ class IterationFlattener:
             first.iter = self._emitter.atom(at(call("_take", iterable), iterable))
             return node  # type: ignore[no-any-return]
         first.iter = iterable
-        empty = {ast.SetComp: call("set"), ast.DictComp: ast.Dict([], [])}.get(type(node))
-        result = self._emitter.temporary(empty or ast.List([], ast.Load()), node)
-        if isinstance(node, ast.DictComp):
-            method, arguments = "__setitem__", [node.key, node.value]
-        else:
-            method, arguments = "add" if empty else "append", [node.elt]
-        add = ast.Call(ast.Attribute(result, method, ast.Load()), arguments, [])
-        self._emitter.statement(_loops(node, [ast.Expr(add)], None))
-        return result
+        return self._emitter.as_loops(node)
 
     def search(self, node: ast.Call) -> ast.expr:
         """`any`, `all` and `next` stop at the first that decides."""
@@ -43,11 +36,11 @@ class IterationFlattener:
         hit: list[ast.stmt] = [assign(found.id, True, node), ast.Break()]
         if kind != "next":
             test = generator.elt if kind == "any" else ast.UnaryOp(ast.Not(), generator.elt)
-            self._emitter.statement(_loops(generator, [ast.If(test, hit, [])], found))
+            self._emitter.statement(loops_of(generator, [ast.If(test, hit, [])], found))
             return found if kind == "any" else at(ast.UnaryOp(ast.Not(), found), node)
         result = self._emitter.temporary(default or ast.Constant(None), node)
         self._emitter.statement(
-            _loops(generator, [assign(result.id, generator.elt, node), *hit], found)
+            loops_of(generator, [assign(result.id, generator.elt, node), *hit], found)
         )
         if default is None:
             missing = ast.If(
@@ -108,13 +101,3 @@ class IterationFlattener:
 def _modifies_outer_variables(comprehension: Any) -> bool:
     own = trees.bound(*(generator.target for generator in comprehension.generators))
     return bool(trees.modified(comprehension) - own)
-
-
-def _loops(node: Any, body: list[ast.stmt], stop: ast.expr | None) -> ast.stmt:
-    """Give a comprehension's loops around a body. Once `stop` is true, all of them end."""
-    for depth, generator in enumerate(reversed(node.generators)):
-        body += [ast.If(stop, [ast.Break()], [])] if stop and depth else []
-        for test in reversed(generator.ifs):
-            body = [ast.If(test, body, [])]
-        body = [ast.For(generator.target, generator.iter, body, [])]
-    return at(body[0], node)

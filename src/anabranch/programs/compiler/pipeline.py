@@ -6,6 +6,7 @@ import types
 
 from anabranch.base.keys import stable_hash
 from anabranch.base.syntax import tree_fingerprint
+from anabranch.cutting.source import definition_of, inner_codes
 from anabranch.programs.compiled import CompiledMethod, TaskElement
 from anabranch.programs.compiler import cutting
 from anabranch.programs.compiler.accesses import Accesses
@@ -14,7 +15,7 @@ from anabranch.programs.compiler.control import control_graph
 from anabranch.programs.compiler.describing import describe_task
 from anabranch.programs.compiler.flatten import Flattener
 from anabranch.programs.compiler.generate import Generator
-from anabranch.programs.compiler.source import SourceClass, SourceMethod, definition_of
+from anabranch.programs.compiler.source import SourceClass, SourceMethod
 from anabranch.shipping.hints import signature_of
 from anabranch.vats.containers.tracking import is_mutable
 
@@ -58,7 +59,7 @@ def _compile_method(unit: SourceMethod, deep: set[str]) -> CompiledMethod:
     generator = Generator(cut, accesses, names)
     module = generator.module()
     code = compile(module, function.__code__.co_filename, "exec", dont_inherit=True)
-    (build,) = (inner for inner in code.co_consts if isinstance(inner, types.CodeType))
+    (build,) = inner_codes(code)
     tasks = [describe_task(unit.name, task, cut) for task in cut.tasks]
     return CompiledMethod(
         unit.name,

@@ -7,18 +7,16 @@ function's lines are numbered from a multiple of `LINES`, and tracebacks are cor
 import ast
 import builtins
 import copy
-import functools
 import inspect
 import itertools
-import linecache
 import random
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from anabranch.base.errors import CompileError
+from anabranch.cutting import trees
+from anabranch.cutting.source import definition_of, refuse_at, resolve
 from anabranch.programs import fields
-from anabranch.programs.compiler import trees
 from anabranch.programs.elements import Element, element_of
 
 LINES = 1_000_000
@@ -36,14 +34,6 @@ _REFUSED = {
     ast.Global: "assigns a global",
     ast.Nonlocal: "assigns a variable of an outer function",
 }
-
-
-def refuse_at(file: str, line: int, what: str) -> NoReturn:
-    text = linecache.getline(file, line).strip()
-    reason, _, way_out = what.partition("\n")
-    error = CompileError(f"{file}:{line}: {reason}\n" + f"    {text}\n" * bool(text) + way_out)
-    error.file, error.line, error.text = file, line, text
-    raise error
 
 
 class SourceClass:
@@ -101,43 +91,6 @@ class SourceClass:
 
 def _is_numpy_random(value: object) -> bool:
     return type(value).__module__.startswith("numpy.random") and not callable(value)
-
-
-@functools.lru_cache(maxsize=16)
-def _parsed(text: str) -> tuple[ast.Module, dict[tuple[str, int], types.CodeType]]:
-    tree = ast.parse(text)
-    codes = [compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-    return tree, {(code.co_name, code.co_firstlineno): code for code in codes}
-
-
-def _outline(code: types.CodeType) -> tuple[Any, ...]:
-    constants = [c for c in code.co_consts if isinstance(c, int | float)]
-    return code.co_names, code.co_varnames, constants
-
-
-def definition_of(function: types.FunctionType) -> ast.FunctionDef:
-    code = function.__code__
-    where = code.co_name, code.co_firstlineno
-    try:
-        tree, codes = _parsed("".join(inspect.findsource(code)[0]))
-    except (OSError, SyntaxError):
-        tree, codes = ast.Module([], []), {}
-    rewritten = any(name.startswith("@py") for name in code.co_names)  # by pytest
-    if where in codes and (rewritten or _outline(codes[where]) == _outline(code)):
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and where == (
-                node.name,
-                min(part.lineno for part in [node, *node.decorator_list]),
-            ):
-                return copy.deepcopy(node)  # type: ignore[return-value]
-    refuse_at(
-        code.co_filename,
-        code.co_firstlineno,
-        f"The source of {function.__qualname__} cannot be found, or has changed since it was "
-        "imported.\nWrite it with def, in a file or a notebook cell, and run that again.",
-    )
 
 
 class SourceMethod:
@@ -286,35 +239,6 @@ class _Renamer(ast.NodeTransformer):
         self._scope = outer
 
     def _marker(self, node: ast.Name | ast.Attribute) -> ast.expr | None:
-        first, *rest = ast.unparse(node).split(".")
-        found = None if first in self._scope else look_up(self._function, first)
-        for part in rest:
-            found = getattr(found, part, None) if isinstance(found, types.ModuleType) else None
+        found = resolve(self._function, node, self._scope)
         name = _MARKERS.get(found) if isinstance(found, types.FunctionType) else None
         return trees.at(trees.load(name), node) if name else None
-
-
-class OuterNames:
-    """The names that a function finds outside itself, as attributes."""
-
-    def __init__(self, function: types.FunctionType) -> None:
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        self.__cells, self.__globals = dict(cells), function.__globals__
-
-    def __getattribute__(self, name: str) -> Any:
-        if name.startswith(("_OuterNames__", "__class__")):
-            return object.__getattribute__(self, name)
-        if name in self.__cells:
-            return self.__cells[name].cell_contents
-        for names in (self.__globals, vars(builtins)):
-            if name in names:
-                return names[name]
-        raise NameError(f"name {name!r} is not defined")
-
-
-def look_up(function: types.FunctionType, name: str) -> Any:
-    """Give what the function would find under a name that is not its own, or None."""
-    try:
-        return getattr(OuterNames(function), name)
-    except (NameError, ValueError):
-        return None

@@ -11,8 +11,9 @@ from typing import Any
 from anabranch.base.errors import UnknownMethodError
 from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
+from anabranch.cutting.source import OuterNames, look_up
 from anabranch.programs.compiled import CompiledMethod, CompiledProgram
-from anabranch.programs.compiler.source import LINES, OuterNames, look_up
+from anabranch.programs.compiler.source import LINES
 from anabranch.programs.fields import Field
 from anabranch.programs.runtime.guards import TaskChecks
 from anabranch.shipping.bindings import names_in

@@ -8,7 +8,7 @@ from anabranch.testing.simulator.network import Network
 from anabranch.testing.simulator.world import World
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.pending import Pending, awaited_vat, is_settled
-from anabranch.vats.core.records import Notice
+from anabranch.vats.core.records import NEVER_DUE, Notice
 from anabranch.vats.owner import Owner
 from anabranch.vats.store.tables import Store
 
@@ -54,7 +54,9 @@ class SimulatedDriver:
 
         def raise_if_stuck() -> None:
             owner.raise_if_held(vat)
-            timers = self._store.database.query("SELECT 1 FROM timers LIMIT 1")
+            timers = self._store.database.query(
+                "SELECT 1 FROM timers WHERE due < ? LIMIT 1", NEVER_DUE
+            )
             waits_for_time = seconds is not None or timers or client.deadline() != math.inf
             if not waits_for_time and self.is_quiet():
                 raise StuckError(f"Nothing is left that could resolve it.\n{owner.status()}")

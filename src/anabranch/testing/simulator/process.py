@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from anabranch.testing.simulator.network import Network
+from anabranch.testing.simulator.stand_ins import StandInCall, StandIns
 from anabranch.testing.simulator.world import World
-from anabranch.vats.core.effects import perform
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.outcomes import Fatal
+from anabranch.vats.core.performing import perform
 from anabranch.vats.core.records import (
     BLAME_LIMIT,
     OUTSIDE_DEATH,
@@ -38,6 +39,7 @@ class SimulatedCluster(NamedTuple):
     store: Store
     limits: Limits
     before_commit: Callable[[Host], None]
+    stand_ins: StandIns
 
 
 class SimulatedHost:
@@ -144,12 +146,14 @@ class SimulatedHost:
 
     def _perform(self, effect: Effect) -> None:
         if self.alive:
+            call = StandInCall(self._cluster.stand_ins)
             try:
-                finished = perform(effect, self._network.client.home)
+                finished = perform(effect, self._network.client.home, stand_in=call.replace)
             except Crash:
                 self.kill(OWN_DEATH)
             else:
-                self._world.soon(lambda: self.post(lambda host: host.finish(finished)))
+                seconds = call.seconds + self._world.random.expovariate(1 / 0.0005)
+                self._world.after(seconds, lambda: self.post(lambda host: host.finish(finished)))
 
     def _capped_blame(self, blame: int) -> int:
         """Injected crashes are so frequent that they could get a harmless call taken for poison."""

@@ -5,15 +5,18 @@ import math
 import os
 import random
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from typing import Any
 
 from anabranch.base.checks import require_count, require_seconds
-from anabranch.base.errors import StuckError
+from anabranch.base.errors import StuckError, UsageError
 from anabranch.base.sizes import parse_size
 from anabranch.testing.simulator.aliases import check_aliases
 from anabranch.testing.simulator.driver import SimulatedDriver
 from anabranch.testing.simulator.network import Network
 from anabranch.testing.simulator.process import SimulatedCluster, SimulatedHost
+from anabranch.testing.simulator.stand_ins import StandIns, key_of
 from anabranch.testing.simulator.world import World
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.host import Host
@@ -64,6 +67,7 @@ class Simulator(Owner):
         if memory is not None:
             self._limits = replace(self._limits, memory=parse_size("memory", memory))
         self._check_aliases = check_aliases
+        self._stand_ins: StandIns = {}
         self._home = f"simulator {next(_numbers)}"
         self._store = Store(SQLite(None))
         self._driver = SimulatedDriver(self, self._world, self._store, max_steps, self._notify)
@@ -116,6 +120,17 @@ class Simulator(Owner):
                 f"It did not drain, {waited:,.0f} s after the faults. {error}"
             ) from None
 
+    def stand_in(
+        self, function: Callable[..., Any], replacement: Callable[..., Any], *, seconds: float = 0
+    ) -> None:
+        """From now on, run `replacement` for each effect of `function`, under that one's policy.
+
+        It may be any callable, such as a lambda or a mock. Each call takes `seconds` of fake time.
+        """
+        if not (callable(function) and callable(replacement)):
+            raise UsageError("stand_in takes an effect's function, and what to call in its place.")
+        self._stand_ins[key_of(function)] = replacement, require_seconds("seconds", seconds)
+
     def crash(self) -> None:
         """Kill every host now. They start again by themselves, with the code as it then is."""
         for process in list(self._driver.network.processes.values()):
@@ -166,7 +181,9 @@ class Simulator(Owner):
 
     def _start_hosts(self) -> None:
         network = self._driver.network = Network(self._world, self._client)
-        cluster = SimulatedCluster(self._world, network, self._store, self._limits, self._inspect)
+        cluster = SimulatedCluster(
+            self._world, network, self._store, self._limits, self._inspect, self._stand_ins
+        )
         for number in range(self._client.placement.hosts):
             SimulatedHost(number, cluster)
 

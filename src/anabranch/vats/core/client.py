@@ -4,18 +4,15 @@ It keeps nothing in the store. Any thread may use it, and its driver does all th
 """
 
 import heapq
-import itertools
 import math
 import pickle
-import threading
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from anabranch.base.errors import TimedOutError, UnknownMethodError, UsageError
 from anabranch.base.sizes import KB, MB
-from anabranch.base.stored import MissingCode
 from anabranch.vats.core import messages as m
+from anabranch.vats.core.client_promises import ClientPromises, Driver
 from anabranch.vats.core.lanes import LaneSender, new_messages
 from anabranch.vats.core.messages import Message, Packet, Placement, VatIds
 from anabranch.vats.core.names import unpack
@@ -23,34 +20,14 @@ from anabranch.vats.core.outcomes import (
     Resolver,
     broken,
     not_a_reference,
-    value_of,
 )
-from anabranch.vats.core.pending import Pending, Raise, Result, has_failed
-from anabranch.vats.core.records import Clock, Limits, MessageBatch, Notice
+from anabranch.vats.core.pending import Pending, Raise, Result
+from anabranch.vats.core.records import Clock, Limits, MessageBatch
 from anabranch.vats.references import Once, Promise, Ref, address_of
-from anabranch.vats.scope import Scope
 
 _BATCH_CALLS, _BATCH_BYTES = 500, 256 * KB
 _UNCOMMITTED_BYTES = 64 * MB
 _ACKNOWLEDGE_AFTER = 0.05
-
-
-class Driver(Protocol):
-    def send(self, packet: Packet) -> None: ...
-
-    def notify(self, notice: Notice) -> None: ...
-
-    def defer(self, callback: Callable[[], None]) -> None:
-        """Run a user's callback later, in order, where it may block."""
-
-    def wake(self) -> None:
-        """Hear that a promise was settled, or a deadline set, other than by a packet."""
-
-    def block(self, ready: Callable[[], object], vat: int, seconds: float | None = None) -> None:
-        """Return once `ready()`. Raise if time runs out, or if it is held up at that vat."""
-
-    async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
-        """`block`, for asyncio."""
 
 
 class _Lane:
@@ -72,7 +49,7 @@ class _Lane:
         return found
 
 
-class Client(Scope):
+class Client(ClientPromises):
     """Implements `Caller`."""
 
     def __init__(
@@ -84,24 +61,18 @@ class Client(Scope):
         limits: Limits,
         driver: Driver,
     ) -> None:
-        super().__init__(home)
-        self.address, self.placement, self.driver = -epoch, placement, driver
-        self.lock = threading.RLock()
+        super().__init__(home, -epoch, clock, driver)
+        self.placement = placement
         self.ids = VatIds(epoch, placement)
-        self.pending: dict[int, Pending] = {}
         self.creating: dict[int, Pending] = {}
         self.destroying: dict[int, Pending] = {}
         self.endless: set[int] = set()
         """Promises that may never resolve, such as the end of a job."""
         self.unreleased = 0
         """Calls that wait here for their promise to become a reference."""
-        self._clock, self._limits = clock, limits
+        self._limits = limits
         self._lanes = [_Lane(limits) for _ in range(placement.hosts)]
-        self._numbers = itertools.count(1)
-        self._expiries: list[tuple[float, int, float]] = []
         self._acknowledge_at = math.inf
-        self._settling: deque[tuple[Callable[[Result], object], Result]] = deque()
-        self._closed = False
 
     # What the driver calls
 
@@ -206,27 +177,10 @@ class Client(Scope):
 
     # Caller
 
-    def now(self) -> float:
-        return self._clock.now()
-
     def releasing(self, vat: int) -> None:
         """Nobody may hear of a vat before it is in the store, or their call could overtake it."""
         if (creating := self.creating.get(vat)) is not None:
             self.wait(creating, None)
-
-    def wait(self, promise: Pending, seconds: float | None) -> Any:
-        if promise._result is None:
-            self.driver.block(lambda: promise._result, promise._vat, seconds)
-        return promise._value()
-
-    def open(self, result: Result) -> Any:
-        """Give a result's value, or raise its error."""
-        if not isinstance(result, tuple):
-            return result()
-        try:
-            return value_of(result, self)
-        except MissingCode as error:
-            raise UsageError(f"The result cannot be read here: {error}") from error
 
     def call(
         self, target: Ref[Any] | Promise[Any], method: str, arguments: bytes, once: Once | None
@@ -235,9 +189,12 @@ class Client(Scope):
             vat, number = address_of(target)
             return self.ask(m.CALL, vat, (number, method, arguments, once), len(arguments))
         promise = self._new_promise(target)
+        self._sources[promise._id] = []
 
         def release(result: Result) -> None:
             self.unreleased -= 1
+            if promise._result is not None:  # it was cancelled
+                return
             try:
                 ref = self.open(result)
                 if not isinstance(ref, Ref):
@@ -256,6 +213,9 @@ class Client(Scope):
         self, promise: int, ref: Ref[Any], method: str, arguments: bytes, once: Once | None
     ) -> None:
         vat, number = address_of(ref)
+        if waiting := self.pending.get(promise):
+            waiting._vat = vat
+            self._sources.pop(promise, None)
         message = (m.CALL, vat, self.address, promise, number, method, arguments, once)
         self._enqueue(message, len(arguments))
 
@@ -289,112 +249,15 @@ class Client(Scope):
         self._track(self.destroying, vat, promise)
         return promise
 
+    def _cancel_call(self, promise: Pending) -> Promise[None]:
+        return self.ask(m.CANCEL, promise._vat, (self.address, promise._id))
+
     def ask_hosts(self, kind: int) -> Promise[list[Any]]:
         with self.lock:
             promises: list[Promise[Any]] = [self._new_promise() for _ in self._lanes]
             for host, promise in enumerate(promises):
                 self._enqueue((kind, 0, self.address, promise._id), 0, host)
         return self.gather(promises)
-
-    def promise(self) -> tuple[Promise[Any], Ref[Any]]:
-        promise = self._new_promise()
-        return promise, Ref(self.home, self.address, -promise._id)
-
-    def resolved(self, value: Any) -> Promise[Any]:
-        promise = Pending(self, next(self._numbers))
-        promise._result = lambda: value
-        return promise
-
-    def when(self, promise: Promise[Any], on_value: Any, on_error: Any) -> Promise[Any]:
-        after = self._new_promise(promise)
-
-        def observe(result: Result) -> None:
-            try:
-                try:
-                    callback, argument = on_value, self.open(result)
-                except Exception as error:
-                    if on_error is None:
-                        raise
-                    callback, argument = on_error, error
-                value = argument if callback is None else callback(argument)
-            except Exception as error:
-                self.settle(after._id, Raise(error))
-            else:
-                source = value if isinstance(value, Pending) else self.resolved(value)
-                self.listen(source, lambda result: self.settle(after._id, result))
-
-        self.listen(promise, lambda result: self.driver.defer(lambda: observe(result)))
-        return after
-
-    def gather(self, promises: list[Promise[Any]]) -> Promise[list[Any]]:
-        if not promises:
-            return self.resolved([])
-        whole, arrived = self._new_promise(promises[0]), itertools.count(1)
-        parts: list[Any] = list(promises)
-
-        def hear(result: Result) -> None:
-            if has_failed(result):
-                self._settle(whole._id, result)
-            elif next(arrived) == len(parts):
-                self._settle(whole._id, lambda: [part._value() for part in parts])
-
-        for promise in promises:
-            self.listen(promise, hear)
-        return whole
-
-    def timeout(self, promise: Promise[Any], seconds: float) -> Promise[Any]:
-        limited = self._new_promise()
-        number = limited._id
-        with self.lock:
-            if len(self._expiries) > 2 * len(self.pending) + 100:
-                self._expiries = sorted(x for x in self._expiries if x[1] in self.pending)
-            heapq.heappush(self._expiries, (self._clock.ticks() + seconds, number, seconds))
-        self.listen(promise, lambda result: self._settle(number, result))
-        self.driver.wake()
-        return limited
-
-    # Promises
-
-    def listen(self, promise: Any, listener: Callable[[Result], object]) -> None:
-        """The listener runs under the lock, so it must not block."""
-        with self.lock:
-            promise._observed = True
-            if promise._result is not None:
-                listener(promise._result)
-            elif promise._listeners is None:
-                promise._listeners = [listener]
-            else:
-                promise._listeners.append(listener)
-
-    def settle(self, number: int, result: Result) -> None:
-        with self.lock:
-            self._settle(number, result)
-        self.driver.wake()
-
-    def _settle(self, number: int, result: Result) -> None:
-        promise = self.pending.get(number)
-        if promise is None:
-            return
-        promise._result = result
-        del self.pending[number]
-        if promise._listeners:
-            nested = bool(self._settling)  # a long chain must not recurse
-            self._settling.extend((listener, result) for listener in promise._listeners)
-            promise._listeners = None
-            while self._settling and not nested:
-                listener, result = self._settling[0]
-                try:
-                    listener(result)
-                finally:
-                    self._settling.popleft()
-
-    def _new_promise(self, behind: Any = None) -> Pending:
-        promise = Pending(self, next(self._numbers), 0 if behind is None else behind._vat)
-        with self.lock:
-            if self._closed:
-                raise UsageError("The cluster is closed.")
-            self.pending[promise._id] = promise
-        return promise
 
     def _track(self, table: dict[int, Pending], vat: int, promise: Pending) -> None:
         with self.lock:
@@ -406,6 +269,9 @@ class Client(Scope):
     def _deliver(self, message: Message) -> None:
         if message[0] == m.SETTLE:
             self._settle(message[4], message[5])
+            return
+        if message[0] == m.HELD:
+            self.held[message[4]] = message[5]
             return
         asker, promise, number, name, arguments = message[2:7]  # a call of a resolver
         outcome = m.DONE

@@ -1,5 +1,6 @@
 """What the vats of one host share: the group that is being built, and the way out."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 
@@ -25,12 +26,18 @@ class HostContext(Scope):
         self.on_progress: Callable[[], object] = lambda: None
         """Called during long work of our own, so that the host is not taken to be stuck."""
         self._next_page = incarnation.epoch * _PAGES_OF_AN_EPOCH
+        self._last_arrival = 0.0
         self.begin(1)
 
     def take_page_numbers(self, count: int) -> int:
         """Give the first of some numbers that no page has had."""
         self._next_page += count
         return self._next_page - count
+
+    def arrival_time(self) -> float:
+        """Give the time, and never the same twice, so that a queue keeps its order."""
+        self._last_arrival = max(self.clock.now(), math.nextafter(self._last_arrival, math.inf))
+        return self._last_arrival
 
     def begin(self, number: int) -> None:
         """Start a group, dropping whatever is left of the last."""

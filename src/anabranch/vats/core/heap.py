@@ -28,6 +28,13 @@ from anabranch.vats.scope import Pickler, thread
 ROOT = 0
 _SPECIAL = (BaseException, enum.Enum, *stored.PICKLED_BY_NAME)
 _METHODS = (types.MethodType, types.BuiltinMethodType)
+Seen = dict[int, tuple[int, Any]]
+"""Pickle's memo: by the `id` of each object that was pickled, a number and the object."""
+
+
+def note_seen(pickler: pickle.Pickler, seen: Seen | None) -> None:
+    if seen is not None:
+        seen.update(pickler.memo.copy())
 
 
 class Heap:
@@ -106,32 +113,35 @@ class Heap:
             raise
         return pickler.file.getvalue(), pickler.pins
 
-    def dump_objects(self) -> bytes:
+    def dump_objects(self, seen: Seen | None = None) -> bytes:
         objects = self.objects
         if self._loose:
             objects = {**objects, **self._sweep_loose()}
         pickler = _ObjectPickler(self)
         pickler.dump(objects)
+        note_seen(pickler, seen)
         return pickler.file.getvalue()
 
-    def dump_changes(self) -> bytes:
+    def dump_changes(self, seen: Seen | None = None) -> bytes:
         """Give all that changed in containers as one blob. Pickling it may adopt more of them."""
         pickler = EntryPickler(self)
         for large in self.large_containers() if self.large and self.pages.has_budget else ():
-            self._dump_recent(entries_of(large), pickler)
+            self._dump_recent(entries_of(large), pickler, seen)
         while self.changed:
             numbers = sorted(self.changed)
             self.changed.clear()
             pickler.dump([(c, self._take_change(c)) for c in self.live(numbers)])
+            note_seen(pickler, seen)
             pickler.clear_memo()
         return pickler.file.getvalue()
 
-    def _dump_recent(self, entries: Entries, pickler: Pickler) -> None:
+    def _dump_recent(self, entries: Entries, pickler: Pickler, seen: Seen | None) -> None:
         """These go apart, so that their size is known."""
         adoption, start = tracking.adoption_of(entries.recent), pickler.file.tell()
         if adoption is not None and adoption[0] in self.changed:
             self.changed.remove(adoption[0])
             pickler.dump([(entries.recent, self._take_change(entries.recent))])
+            note_seen(pickler, seen)
             pickler.clear_memo()
             entries.note_saved(pickler.file.tell() - start)
 
@@ -281,7 +291,7 @@ class _CallbackPickler(Pickler):
             if owner is not None and not isinstance(owner, type | types.ModuleType):
                 self._check_owner(owner, thing.__name__)
                 cls: Any = type(owner)
-                name = stored.name_of_method(cls, _name_of(thing))
+                name = stored.name_of_method(cls, name_of_method(thing))
                 return _method, (self._pin(owner), name)
         elif isinstance(thing, Container | Promise) or self._heap.number_of(thing) is not None:
             return _object, (self._pin(thing),)
@@ -304,7 +314,7 @@ class _CallbackPickler(Pickler):
         return number
 
 
-def _name_of(method: Any) -> str:
+def name_of_method(method: Any) -> str:
     """A mangled or decorated method is not found under its `__name__`."""
     owner = method.__self__
     if getattr(owner, method.__name__, None) == method:

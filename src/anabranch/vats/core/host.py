@@ -22,11 +22,12 @@ from collections.abc import Callable
 from anabranch.base.errors import DamagedStoreError, PoisonError, StateError, StoreError
 from anabranch.base.stored import MissingCode
 from anabranch.vats.core.context import HostContext
-from anabranch.vats.core.effects import Effects, Finished
+from anabranch.vats.core.effects import Effects
 from anabranch.vats.core.lanes import Backlog, LaneReceiver, LaneSender
 from anabranch.vats.core.loaded import LoadedVats
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.outcomes import StoreAway, Undo
+from anabranch.vats.core.performing import Finished
 from anabranch.vats.core.records import (
     BLAME_LIMIT,
     OWN_DEATH,
@@ -80,7 +81,6 @@ class Host:
         self._saving_since = ticks
         self._group_since, self._busy_seconds = ticks, 0.0
         """What groups and their commits have taken since the last tidying."""
-        self.effects.look_ahead()
 
         self._crashes = _CrashBlame(incarnation)
         self._careful_until = ticks + (limits.careful_seconds if incarnation.blame else 0)
@@ -113,7 +113,8 @@ class Host:
         self._post(peer, self._senders[peer].resend(self._clock.ticks()))
 
     def finish(self, finished: Finished) -> None:
-        self.effects.finished.append(finished)
+        if notice := self.effects.finish(finished):
+            self._output.append(notice)
 
     # Output
 
@@ -176,7 +177,7 @@ class Host:
         elif self._backlog.taken:
             self._backlog.settle()
         self.loaded.committed(ticks)
-        if group.timers:
+        if group.timers or group.resumed:
             self._next_timer = self._store.next_timer(self.incarnation.host)
         if group.effects:
             self._output += self.effects.committed()
@@ -228,10 +229,11 @@ class Host:
             ):
                 context.group.timers[message[1], number] = None
                 context.local.append(message)
+        if is_due := self.effects.due <= now:
+            self.effects.expire(now)
         if self.effects.finished:
             self.effects.collect(now)
-        if self.effects.due <= now and self._effects_from <= ticks:
-            self.effects.look_ahead()
+        if is_due and self._effects_from <= ticks:
             self.effects.start(now)
         if self._next_tidy <= ticks:
             lull = min(ticks - self._active_at, self._limits.once_seconds / 8)

@@ -19,7 +19,7 @@ from anabranch.vats.core.migration import migrate, outdated
 from anabranch.vats.core.names import NotSupplied, find
 from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, broken, expected, refusal, summary
 from anabranch.vats.core.promises import Promises
-from anabranch.vats.core.records import Hold, Notice, VatRow
+from anabranch.vats.core.records import Effect, Hold, Notice, VatRow
 from anabranch.vats.core.saving import save
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.scope import thread
@@ -27,6 +27,7 @@ from anabranch.vats.scope import thread
 _HEAVY = 256 * KB
 """A larger vat leaves memory only for being idle, since loading it again is slow."""
 _REMEMBERED_GONE = 1000
+_FOR_HOST = (m.CREATE, m.RESUME, m.SHORTEN_LOGS, m.ADD_EFFECT, m.DROP_EFFECT)
 
 
 class LoadedVats:
@@ -130,6 +131,9 @@ class LoadedVats:
         elif not loading and message[0] in (m.CALL, m.CALLBACK):
             self._context.answer(message[2], message[3], broken(error, self._context))
             return True
+        elif not loading and message[0] == m.CONTINUE and message[6] is None:
+            self._context.send((*message[:6], str(error)))  # only that method is held
+            return True
         else:
             self.hold(message[1], "asleep", error)
         return False
@@ -148,6 +152,8 @@ class LoadedVats:
         for vat in self.touched.values():
             thread.scope = vat
             if compact and vat.flush is not None and not vat.journal.holds_a_copy:
+                if vat.has_unsaved_methods:  # an entry that they hold must not go to a page unseen
+                    save(vat, self._context)
                 self._go_on_flushing(vat, vat.flush)
             save(vat, self._context)
 
@@ -217,18 +223,25 @@ class LoadedVats:
     def _is_for_host(self, message: Message) -> bool:
         if message[0] == m.DESTROY:
             return not message[4]
-        return message[0] in (m.CREATE, m.RESUME, m.SHORTEN_LOGS)
+        return message[0] in _FOR_HOST
 
     def _serve(self, message: Message) -> None:
         kind, id, asker, promise = message[:4]
         group, outcome = self._context.group, DONE
         if kind == m.CREATE:
             group.created[id] = VatRow(message[4], message[5], False, message[6])
+        elif kind == m.ADD_EFFECT:
+            effect = Effect._make(message[4])._replace(due=self._context.arrival_time())
+            group.effects[effect[:2]] = effect
+        elif kind == m.DROP_EFFECT:
+            group.effects[message[4:]] = None
         elif kind == m.SHORTEN_LOGS:
             outcome = True, pickle.dumps(self.shorten_logs(thoroughly=True))
         else:
             if kind == m.DESTROY:
                 self._destroy(id)
+            else:
+                group.resumed.append(id)
             # The kept messages of a destroyed vat run too, so that their promises are broken.
             held = sorted({*self._holds, *group.holds}) if id == 0 else [id] * self.is_held(id)
             group.holds.update(dict.fromkeys(held))
@@ -317,7 +330,7 @@ class LoadedVats:
         return row is not None and row.class_name.startswith(PREFIX) and _pauses_on_failure(row)
 
     def _refuse(self, message: Message) -> None:
-        if message[0] == m.DESTROY:
+        if message[0] in (m.DESTROY, m.CANCEL):
             self._context.answer(message[2], message[3], DONE)
         elif message[0] == m.CALL or (message[0] == m.CALLBACK and message[2]):
             why = "does not exist: it was destroyed, or its constructor failed."
@@ -328,7 +341,7 @@ class LoadedVats:
 
     def _forget(self, id: int) -> None:
         if vat := self.vats.get(id):
-            del vat.heap, vat.journal, vat.promises  # they point back at it, and would wait for gc
+            vat.release()
         for table in (self.vats, self.touched, self.compacting, self._used):
             table.pop(id, None)
         self.budget.forget(id)

@@ -26,7 +26,13 @@ WAKE = 5
 DESTROY = 6  # object's number
 RESUME = 7  # a target of 0 means every vat of the host
 SHORTEN_LOGS = 8  # for a host, and only from the owner. Answered with whether they are short now
-_KINDS = ("", "an answer", "a callback", "a time-out", "spawn", "spawn", "destroy", "resume", "")
+CONTINUE = 9  # a waiting method's promise, the outcome of its await, why it must be held or None
+CANCEL = 10  # the asker and the promise of an earlier call
+ADD_EFFECT = 11  # the effect. Its target is `queue_address`
+DROP_EFFECT = 12  # the effect's vat and promise. Likewise
+HELD = 13  # for the owner: its promise, and why the method that should answer it is on hold
+_KINDS = {SETTLE: "an answer", CALLBACK: "a callback", EXPIRE: "a time-out", CANCEL: "cancel"}
+_KINDS |= {CREATE: "spawn", WAKE: "spawn", DESTROY: "destroy", CONTINUE: "a method that had waited"}
 
 SLOTS = 1 << 10
 GATEWAY, NOWHERE = SLOTS, 2 * SLOTS
@@ -75,14 +81,12 @@ def describe_vat(vat: int, name: str | None = None, class_name: str | None = Non
 
 
 def describe(message: Message) -> str:
-    return f"{message[5]}()" if message[0] == CALL else _KINDS[message[0]]
+    return f"{message[5]}()" if message[0] == CALL else _KINDS.get(message[0], "a request")
 
 
-def not_async(method: str) -> str:
-    return (
-        f"{method} is `async def`, but a turn cannot wait. Make it a plain method, and use "
-        "ab.when(promise, callback) to go on later, or ab.effect for outside work."
-    )
+def queue_address(slot: int) -> int:
+    """Give an address on the host that has this slot, which no vat has."""
+    return NOWHERE + slot
 
 
 def timed_out(seconds: float) -> str:

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from anabranch.vats.containers import tracking
@@ -17,9 +17,12 @@ def outdated(versions: Mapping[str, int], classes: dict[str, type]) -> dict[type
     return {cls: version for cls, version in stored.items() if version != version_of(cls)}
 
 
-def migrate(objects: object, stored: dict[type, int]) -> None:
-    """Call `migrate` on each instance, those inside an object before it. Raises `Undo`."""
-    for thing in reversed(_instances(objects, stored)):
+def migrate(objects: object, stored: dict[type, int], leaving_out: Collection[int] = ()) -> None:
+    """Call `migrate` on each instance, those inside an object before it. Raises `Undo`.
+
+    `leaving_out` has the `id` of objects not to look into.
+    """
+    for thing in reversed(_instances(objects, stored, leaving_out)):
         cls = type(thing)
         versions = f"state_version {stored[cls]} in the store and {version_of(cls)} in the code"
         if stored[cls] > version_of(cls):
@@ -37,7 +40,9 @@ def version_of(cls: type) -> int:
     return version if type(version) is int else 0
 
 
-def _instances(objects: object, classes: dict[type, int]) -> list[Any]:
+def _instances(
+    objects: object, classes: dict[type, int], leaving_out: Collection[int]
+) -> list[Any]:
     found = []
 
     class Walker(pickle.Pickler):
@@ -48,5 +53,9 @@ def _instances(objects: object, classes: dict[type, int]) -> list[Any]:
                 return list, (), None, iter(tracking.snapshot_of(thing))
             return (int, ()) if isinstance(thing, Promise) else NotImplemented
 
-    Walker(io.BytesIO(), 5).dump(objects)
+    class PartialWalker(Walker):
+        def persistent_id(self, thing: Any) -> int | None:
+            return 0 if id(thing) in leaving_out else None
+
+    (PartialWalker if leaving_out else Walker)(io.BytesIO(), 5).dump(objects)
     return found

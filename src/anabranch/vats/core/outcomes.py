@@ -8,7 +8,7 @@ import traceback
 from typing import Any, TypeVar
 
 from anabranch.base import stored
-from anabranch.base.errors import Error, UsageError
+from anabranch.base.errors import CancelledError, Error, UsageError
 from anabranch.base.failures import Failure
 from anabranch.base.stored import MissingCode
 from anabranch.base.usercode import is_ours
@@ -109,6 +109,10 @@ def expected(error: E) -> E:
     """Mark an error as one that the user hears of in another way, or need not hear of."""
     vars(error)["_is_expected"] = True
     return error
+
+
+def cancelled(scope: Scope) -> Outcome:
+    return broken(expected(CancelledError("It was cancelled with ab.cancel.")), scope)
 
 
 def unobserved(error: BaseException) -> Notice:

@@ -21,19 +21,36 @@ PART = 3  # the gathering promise, index
 RACE = 4  # the time-out's promise
 REMEMBER = 5  # the key and the fingerprint of a call that is made once
 KEEP = 6  # a value that a gathering promise has received
+AWAIT = 7  # a waiting method's promise
+
+Source = tuple[Any, ...]
+"""What will settle a promise, where that is not another promise."""
+CALLED = 0  # the vat
+TIMER = 1  # pinned objects
+EFFECT = 2  # the slot of its queue, or None if it runs on the vat's host
+METHOD = 3  # see `methods.waiting.Notes`
+FIRST = 4  # the promises
 
 
 class Record:
-    __slots__ = ("forgettable", "listeners", "missing", "observed", "outcome", "parts")
+    __slots__ = ("forgettable", "listeners", "missing", "observed", "outcome", "parts", "source")
 
     def __init__(self, forgettable: bool = False) -> None:
         self.outcome: Outcome | None = None
         self.listeners: list[Listener] = []
         self.observed = False
         self.forgettable = forgettable
-        """It may never be settled, so it goes once nothing waits for it: it has a resolver."""
+        """It goes once nothing waits for it: it has a resolver, or is only a sleep."""
+        self.source: Source | None = None
+        """Store format 1 did not have it."""
         self.parts = self.missing = 0
         """Of a gathering promise. Its values are kept under the numbers after its own."""
+
+
+def _fed_by(listener: Listener) -> tuple[int, int]:
+    if listener[0] == FORWARD:
+        return listener[1], listener[2]
+    return 0, 0 if listener[0] in (REMEMBER, KEEP) else listener[1]
 
 
 _fields = operator.attrgetter(*Record.__slots__)
@@ -63,13 +80,15 @@ class Promises:
         self._records: dict[int, Record] = {}
         for number, data in rows:
             self._records[number] = record = Record()
-            for name, value in zip(Record.__slots__, pickle.loads(data), strict=True):
+            for name, value in zip(Record.__slots__, pickle.loads(data), strict=False):
                 setattr(record, name, value)
         self._stored = set(self._records)
         self._changed: set[int] = set()
         self._handles: dict[int, int] = {}
         self._dropped: list[int] = []
         self._doubtful = set(self._records)
+        self._feeding: dict[tuple[int, int], list[int]] | None = None
+        """The promises that have a listener for each (asker, promise). It lasts until a sweep."""
 
     def __contains__(self, number: int) -> bool:
         return number in self._records
@@ -95,9 +114,47 @@ class Promises:
         record = self._records[number]
         if record.outcome is None:
             record.listeners.append(listener)
+            if self._feeding is not None:
+                self._feeding.setdefault(_fed_by(listener), []).append(number)
         record.observed = True
         self._changed.add(number)
         return record.outcome
+
+    def pending(self, number: int) -> Record | None:
+        record = self._records.get(number)
+        return record if record is not None and record.outcome is None else None
+
+    def with_source(self, kind: int) -> Iterator[tuple[int, Source]]:
+        for number, record in self._records.items():
+            if record.source and record.source[0] == kind:
+                yield number, record.source
+
+    def is_held(self, number: int) -> bool:
+        """Does the vat's state, or a variable, hold the promise?"""
+        self._count_handles()
+        return number in self._handles
+
+    def feeding(self, asker: int, promise: int) -> list[tuple[int, Listener]]:
+        """Give the promises that this one waits for, each with its listener. With an `asker` of 0,
+        give those whose outcome is not simply forwarded."""
+        if self._feeding is None:
+            self._feeding = {}
+            for number, record in self._records.items():
+                for listener in record.listeners:
+                    self._feeding.setdefault(_fed_by(listener), []).append(number)
+        return [
+            (number, listener)
+            for number in dict.fromkeys(self._feeding.get((asker, promise), ()))
+            if (waiting := self.pending(number))
+            for listener in waiting.listeners
+            if _fed_by(listener) == (asker, promise)
+        ]
+
+    def unlisten(self, number: int, listener: Listener) -> None:
+        record = self.pending(number)
+        if record is not None and listener in record.listeners:
+            record.listeners.remove(listener)
+            self._changed.add(number)
 
     def add_part(self, number: int, index: int, outcome: Outcome) -> Outcome | None:
         """Give a gathering promise's outcome, if this part decides it."""
@@ -139,10 +196,11 @@ class Promises:
         for record in self._records.values():
             yield from ((x[1], x[2]) for x in record.listeners if x[0] == FORWARD)
 
-    def sweep(self) -> list[Outcome]:
-        """Forget what nothing can ask about again. Give the errors that nothing observed."""
+    def sweep(self) -> tuple[list[Outcome], list[int]]:
+        """Forget what nothing can ask about again. Give the errors that nothing observed, and the
+        sleeps that nothing waits for."""
         self._count_handles()
-        errors = []
+        errors, sleeps, self._feeding = [], [], None
         for number in sorted(self._doubtful | self._changed):
             record = self._records.get(number)
             if record is None or record.listeners or number in self._handles:
@@ -151,8 +209,10 @@ class Promises:
                 self.remove(number)
                 if record.outcome and not (record.outcome[0] or record.observed):
                     errors.append(record.outcome)
+                elif not record.outcome and record.source:
+                    sleeps.append(number)
         self._doubtful.clear()
-        return errors
+        return errors, sleeps
 
     @property
     def unsaved(self) -> bool:

@@ -11,6 +11,9 @@ OWN_DEATH, OUTSIDE_DEATH, BLAME_LIMIT = 3, 1, 9
 """Blame. A host that exits, crashes or hangs points at what it was running. SIGKILL may be that
 too, for want of memory, but is as likely somebody else's doing."""
 
+NEVER_DUE = 1e300
+"""The time of a timer that keeps the message of a method on hold. Resuming makes it due."""
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -43,6 +46,7 @@ class Limits:
     replay_seconds: float = 1.5
     """A vat whose log would take longer to read moves its large containers' entries to pages."""
     effects: int = 32
+    """Of one function at a time, unless its policy says otherwise."""
     once_seconds: float = 24 * 3600.0
     client_calls: int = 20_000
     """How many of a client's calls to one host may be uncommitted before it waits."""
@@ -104,6 +108,23 @@ class Effect(NamedTuple):
     running: bool = False
     blame: int = 0
     error: str = ""
+    queue: str = ""
+    """Its function's name. If that has a policy, "module:qualified name"."""
+    slot: int = 0
+    """It runs on the host that has this slot."""
+
+
+class MethodRow(NamedTuple):
+    """An `async def` method that waits. All but `frames` is for the status."""
+
+    name: str
+    label: str
+    place: str
+    """The file and the line of the await."""
+    since: float
+    trouble: str
+    """Why it is on hold, if it is."""
+    frames: bytes
 
 
 class Hold(NamedTuple):
@@ -157,6 +178,11 @@ class Commit:
     """(vat, number, whether it is pending, data)"""
     timers: dict[tuple[int, int], tuple[float, Message] | None] = field(default_factory=dict)
     effects: dict[tuple[int, int], Effect | None] = field(default_factory=dict)
+    rates: dict[str, float] = field(default_factory=dict)
+    """When the next effect of each queue may start."""
+    methods: dict[tuple[int, int], MethodRow | None] = field(default_factory=dict)
+    resumed: list[int] = field(default_factory=list)
+    """The vats whose methods on hold try again. 0 stands for all."""
     once: dict[tuple[int, str], OnceRow] = field(default_factory=dict)
     forget_once_before: float | None = None
     holds: dict[int, Hold | None] = field(default_factory=dict)
@@ -172,7 +198,7 @@ class Commit:
             size += len(batch.data)
         for row in (*self.saved, *self.changes, *self.promises):
             size += len(row[3] or b"")
-        return size
+        return size + sum(len(row.frames) for row in self.methods.values() if row)
 
 
 class Reader(Protocol):
@@ -203,7 +229,16 @@ class Reader(Protocol):
 
     def next_timer(self, host: int) -> float: ...
 
-    def effects(self, host: int, count: int) -> list[Effect]:
+    def effects(self, host: int, queue: str, count: int) -> list[Effect]:
         """Give the earliest effects that are not running."""
+
+    def effect_queues(self, host: int) -> dict[str, float]:
+        """Give when the first effect of each queue is due."""
+
+    def next_start(self, queue: str) -> float: ...
+
+    def has_vat(self, vat: int) -> bool: ...
+
+    def method(self, vat: int, number: int) -> MethodRow | None: ...
 
     def held(self, host: int, after: int, count: int) -> list[tuple[int, Message]]: ...

@@ -13,7 +13,7 @@ from anabranch.base.sizes import KB, MB, format_size
 from anabranch.vats.containers.large.mapping import entries_of, note_counts
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.context import HostContext
-from anabranch.vats.core.heap import ROOT
+from anabranch.vats.core.heap import ROOT, Seen
 from anabranch.vats.core.names import class_name
 from anabranch.vats.core.outcomes import error_of, unobserved
 from anabranch.vats.core.paging import VatPages
@@ -35,8 +35,16 @@ def save(vat: Vat, context: HostContext) -> None:
         entries_of(large).drop_table_if_outdated()
         note_counts(large)
     try:
+        variables = vat.methods.save() if vat.has_unsaved_methods else {}
         objects, start = heap.dump_objects(), context.clock.ticks()
-        changes = heap.dump_changes() if heap.changed else b""
+        if not heap.changed:
+            changes = b""
+        elif variables or (len(heap.objects) > 1 and vat.methods.sharing):
+            entries: Seen = {}
+            changes = heap.dump_changes(entries)
+            vat.methods.refuse_entries(variables, entries)
+        else:
+            changes = heap.dump_changes()
     except Exception as error:
         raise StateError(
             f"The state of {vat} cannot be saved: {_why(vat, error)}.\n"
@@ -66,7 +74,10 @@ def save(vat: Vat, context: HostContext) -> None:
         summary = summarise and pickle.dumps(summarise(heap.objects[ROOT]), 5)
         group.saved.append((vat.id, vat.class_name, summary, state))
     if vat.promises.unsaved:
-        errors = [error_of(outcome, vat) for outcome in vat.promises.sweep()]
+        outcomes, sleeps = vat.promises.sweep()
+        for number in sleeps:
+            group.timers[vat.id, number] = None
+        errors = [error_of(outcome, vat) for outcome in outcomes]
         if getattr(type(heap.objects[ROOT]), "_pauses_on_failure", False):  # a job is being deleted
             errors = [error for error in errors if not isinstance(error, NoSuchVatError)]
         context.notices += map(unobserved, errors)

@@ -16,18 +16,20 @@ from anabranch.base.errors import (
     Error,
     NoSuchVatError,
     ShippingError,
-    TimedOutError,
     UnknownMethodError,
     UsageError,
 )
+from anabranch.base.keys import stable_hash
 from anabranch.base.stored import MissingCode
 from anabranch.vats.core import messages as m
 from anabranch.vats.core import promises as p
+from anabranch.vats.core.cancelling import Cancelling
 from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.flushing import Flush
-from anabranch.vats.core.heap import ROOT, Heap
+from anabranch.vats.core.heap import ROOT
 from anabranch.vats.core.journal import Journal
 from anabranch.vats.core.messages import DONE, Message, Outcome
+from anabranch.vats.core.methods.running import Methods
 from anabranch.vats.core.names import class_name, find, unpack
 from anabranch.vats.core.outcomes import (
     PASS_THROUGH,
@@ -35,14 +37,11 @@ from anabranch.vats.core.outcomes import (
     Undo,
     broken,
     error_of,
-    joined,
-    not_a_reference,
     refusal,
 )
-from anabranch.vats.core.paging import VatPages
-from anabranch.vats.core.records import Effect, Notice, OnceRow, VatRow
-from anabranch.vats.references import PING, Once, Promise, Ref, address_of, caller_for, promise_id
-from anabranch.vats.scope import Scope, why_unpicklable, within_limit
+from anabranch.vats.core.records import Effect, OnceRow, VatRow
+from anabranch.vats.references import PING, Once, Promise, Ref, address_of
+from anabranch.vats.scope import why_unpicklable, within_limit
 
 
 class Interceptor:
@@ -58,28 +57,31 @@ class Interceptor:
         raise NotImplementedError
 
 
-class Vat(Scope):
+class Vat(Cancelling):
     """Implements `Caller`. Its methods run with itself as the thread's scope."""
 
-    in_turn = True
     flush: Flush | None = None
 
     def __init__(self, id: int, row: VatRow, context: HostContext) -> None:
-        super().__init__(context.home)
-        self.id, self.name, self.class_name = id, row.name, row.class_name
-        self.heap = Heap(functools.partial(VatPages, id, context))
+        super().__init__(id, row, context)
         self.journal = Journal(id, self.heap, context)
-        self.promises = p.Promises(self, context.store.promises(id) if row.born else ())
         self.state = b""
         """As it was last saved."""
         self.bytes_sent = 0
         """The size of its calls' arguments, since it was loaded."""
-        self._context = context
-        self._calls: list[tuple[int, int, int, tuple[Any, ...], float | None]] = []
-        """(promise, kind, target, details, due), to send when the turn ends."""
 
-    def __str__(self) -> str:
-        return m.describe_vat(self.id, self.name, self.class_name)
+    @functools.cached_property
+    def methods(self) -> Methods:
+        return Methods(self)
+
+    @property
+    def has_unsaved_methods(self) -> bool:
+        return "methods" in vars(self) and self.methods.are_unsaved
+
+    def release(self) -> None:
+        """When it leaves memory. Its parts point back at it, and would wait for the collector."""
+        for part in ("heap", "journal", "promises", "methods"):
+            vars(self).pop(part, None)
 
     # Turns
 
@@ -101,24 +103,16 @@ class Vat(Scope):
             self.settle(*message[4:])
         elif kind == m.CALLBACK:
             self._on_callback(*message[2:])
+        elif kind == m.CONTINUE:
+            self.methods.go_on(*message[4:])
+        elif kind == m.CANCEL:
+            self._on_cancel(*message[2:])
         elif kind == m.EXPIRE:
             self._on_expire(*message[4:])
         elif kind == m.DESTROY:
             self._on_withdraw(*message[2:])
         if self._calls:
             self.end_turn()
-
-    def end_turn(self) -> None:
-        """Send the turn's calls. Only now is it known which of their promises were kept."""
-        for promise, kind, target, details, due in self._calls:
-            # A timer dies with its vat, which must then know whom to tell.
-            address = self.promises.address(promise, self.id, may_forward=due is None)
-            message = (kind, target, *address, *details)
-            if due is None:
-                self._context.send(message)
-            else:
-                self._context.group.timers[self.id, promise] = due, message
-        self._calls.clear()
 
     def _on_call(
         self, asker: int, promise: int, number: int, name: str, arguments: bytes, once: Once | None
@@ -178,21 +172,17 @@ class Vat(Scope):
     ) -> None:
         try:
             result = function(*args, **kwargs)
+            if type(result) is CoroutineType:
+                result = self.methods.start(result)
             if isinstance(result, Promise):
-                self._listen(result, (p.FORWARD, asker, promise))
+                self.listen(result, (p.FORWARD, asker, promise))
                 return
-            outcome = DONE if result is None else self._fulfilled(result, name, bool(asker))
+            outcome = DONE if result is None or not asker else self.fulfilled(result, name)
         except PASS_THROUGH:
             raise
         except BaseException as error:
             outcome = broken(error, self, f"In {name}() of {self}")
         self._context.answer(asker, promise, outcome)
-
-    def _fulfilled(self, result: object, name: str, wanted: bool) -> Outcome:
-        if type(result) is CoroutineType:
-            result.close()
-            raise UsageError(m.not_async(name))
-        return (True, self.pack(result, f"The result of {name}()", "result")) if wanted else DONE
 
     def _repeats(self, once: Once, asker: int, promise: int) -> bool:
         context, (key, fingerprint) = self._context, once
@@ -208,11 +198,11 @@ class Vat(Scope):
             # Only a host that has been replaced can see a row that is newer than its vat.
             raise Undo("another host has run the same call")
         else:
-            self._listen(self.promises.handle(known.promise), (p.FORWARD, asker, promise))
+            self.listen(self.promises.handle(known.promise), (p.FORWARD, asker, promise))
         return True
 
     def _remember(self, once: Once, asker: int, promise: int) -> int:
-        number = self._new_promise()
+        number = self.new_promise()
         self.promises.listen(number, (p.REMEMBER, *once))
         self.promises.listen(number, (p.FORWARD, asker, promise))
         self._context.group.once[self.id, once[0]] = OnceRow(self.now(), once[1], number, None)
@@ -221,9 +211,13 @@ class Vat(Scope):
     def _on_callback(
         self, asker: int, promise: int, callbacks: bytes, pins: list[int], outcome: Outcome | None
     ) -> None:
+        if outcome is None and asker == self.id and not self.promises.pending(promise):
+            return  # a timer that was cancelled as it fired
         if not self.heap.has_pinned(pins):
             # Only a host that has been replaced can load a vat that is newer than its message.
             raise Undo("another host has run the same callback")
+        if outcome is None and asker == self.id:
+            self.set_source(promise, None)
         args: tuple[Any, ...] = ()
         try:
             on_value, on_error = unpack(callbacks, self)
@@ -244,82 +238,17 @@ class Vat(Scope):
             self._context.answer(asker, promise, outcome)
         self.heap.unpin(pins)
 
-    def _on_expire(self, promise: int, watched: int, seconds: float) -> None:
-        record = self.promises.edit(watched)
-        if record is not None and (p.RACE, promise) in record.listeners:
-            record.listeners.remove((p.RACE, promise))
-        self.settle(promise, broken(TimedOutError(m.timed_out(seconds)), self))
-
     def _on_withdraw(self, asker: int, promise: int, number: int) -> None:
         if number in self.heap.exported:
             self.heap.exported.remove(number)
             self.heap.unpin([number])
         self._context.answer(asker, promise, DONE)
 
-    # Promises
-
-    def settle(self, promise: int, outcome: Outcome) -> None:
-        """The first outcome counts."""
-        record = self.promises.edit(promise)
-        if record is not None and record.outcome is None:
-            record.outcome, listeners, record.listeners = outcome, record.listeners, []
-            for listener in listeners:
-                self._tell(listener, outcome)
-
-    def _listen(self, promise: Promise[Any], listener: p.Listener) -> None:
-        caller_for(promise)
-        if outcome := self.promises.listen(promise_id(promise), listener):
-            self._tell(listener, outcome)
-
-    def _tell(self, listener: p.Listener, outcome: Outcome) -> None:
-        context = self._context
-        match listener:
-            case p.FORWARD, asker, promise:
-                context.answer(asker, promise, outcome)
-            case p.OBSERVE, promise, callbacks, pins:
-                self._calls.append((promise, m.CALLBACK, self.id, (callbacks, pins, outcome), None))
-            case p.PIPE, promise, name, arguments, once:
-                target = unpack(outcome[1], self) if outcome[0] else None
-                if isinstance(target, Ref):
-                    vat, number = address_of(target)
-                    details = (number, name, arguments, once)
-                    self._calls.append((promise, m.CALL, vat, details, None))
-                else:
-                    error = not_a_reference(name, target)
-                    context.answer(self.id, promise, broken(error, self) if outcome[0] else outcome)
-            case p.PART, promise, index:
-                if whole := self.promises.add_part(promise, index, outcome):
-                    context.answer(self.id, promise, whole)
-            case p.RACE, promise:
-                context.group.timers[self.id, promise] = None
-                context.answer(self.id, promise, outcome)
-            case p.REMEMBER, key, fingerprint:
-                context.group.once[self.id, key] = OnceRow(self.now(), fingerprint, 0, outcome)
-
-    def _new_promise(self, forgettable: bool = False) -> int:
-        self.promises.add(number := self.heap.take_numbers(), forgettable)
-        return number
-
-    def _ask(self, kind: int, target: int, *details: Any, due: float | None = None) -> Promise[Any]:
-        self._calls.append((promise := self._new_promise(), kind, target, details, due))
-        return self.promises.handle(promise)
-
     # What the vat's code can ask for
-
-    def now(self) -> float:
-        return self._context.clock.now()
-
-    @property
-    def host(self) -> HostContext:
-        return self._context
 
     @property
     def placement(self) -> m.Placement:
         return self._context.incarnation.placement
-
-    def notify(self, level: int, text: str) -> None:
-        """Have the owner log a line, once the turn is committed."""
-        self._context.notices.append(Notice(level, text))
 
     def call(
         self, target: Ref[Any] | Promise[Any], method: str, arguments: bytes, once: Once | None
@@ -327,52 +256,44 @@ class Vat(Scope):
         self.bytes_sent += len(arguments)
         if isinstance(target, Ref):
             return self._ask(m.CALL, *address_of(target), method, arguments, once)
-        self._listen(target, (p.PIPE, promise := self._new_promise(), method, arguments, once))
+        self.listen(target, (p.PIPE, promise := self.new_promise(), method, arguments, once))
         return self.promises.handle(promise)
 
     def destroy(self, ref: Ref[Any]) -> Promise[None]:
         return self._ask(m.DESTROY, *address_of(ref))
 
-    def promise(self) -> tuple[Promise[Any], Ref[Any]]:
-        number = self._new_promise(forgettable=True)
-        return self.promises.handle(number), Ref(self.home, self.id, -number)
-
-    def resolved(self, value: Any) -> Promise[Any]:
-        outcome = True, self.pack(value, "A value given to ab.gather", "value")
-        self.settle(number := self._new_promise(), outcome)
-        return self.promises.handle(number)
-
     def when(self, promise: Promise[Any], on_value: Any, on_error: Any) -> Promise[Any]:
-        callbacks, pins = self._pack_callbacks(on_value, on_error)
-        self._listen(promise, (p.OBSERVE, number := self._new_promise(), callbacks, pins))
-        return self.promises.handle(number)
-
-    def gather(self, promises: list[Promise[Any]]) -> Promise[list[Any]]:
-        number = self.heap.take_numbers(1 + len(promises))
-        record = self.promises.add(number)
-        record.parts = record.missing = len(promises)
-        record.outcome = None if promises else joined([])
-        for index, promise in enumerate(promises):
-            self._listen(promise, (p.PART, number, index))
-        return self.promises.handle(number)
-
-    def timeout(self, promise: Promise[Any], seconds: float) -> Promise[Any]:
-        number = self._new_promise()
-        expiry = (m.EXPIRE, self.id, 0, 0, number, promise_id(promise), seconds)
-        self._context.group.timers[self.id, number] = self.now() + seconds, expiry
-        self._listen(promise, (p.RACE, number))
+        callbacks, pins = self.pack_callbacks(on_value, on_error)
+        self.listen(promise, (p.OBSERVE, number := self.new_promise(), callbacks, pins))
         return self.promises.handle(number)
 
     def after(self, seconds: float, callback: Callable[[], Any]) -> Promise[Any]:
-        callbacks, pins = self._pack_callbacks(callback, None)
-        return self._ask(m.CALLBACK, self.id, callbacks, pins, None, due=self.now() + seconds)
-
-    def effect(self, name: str, call: bytes, retries: int) -> Promise[Any]:
-        number = self._new_promise()
-        key = f"{self._context.incarnation.salt}-{self.id:x}-{number:x}"
-        effect = Effect(self.id, number, key, name, call, self.now(), retries)
-        self._context.group.effects[self.id, number] = effect
+        callbacks, pins = self.pack_callbacks(callback, None)
+        number = self.new_promise((p.TIMER, pins))
+        details = callbacks, pins, None
+        self._calls.append((number, m.CALLBACK, self.id, details, self.now() + seconds))
         return self.promises.handle(number)
+
+    def effect(
+        self, name: str, call: bytes, retries: int, queue: str, *, is_limited: bool
+    ) -> Promise[Any]:
+        slot = (stable_hash(queue) if is_limited else self.id) % m.SLOTS
+        number = self.new_promise((p.EFFECT, slot if is_limited else None))
+        key = f"{self._context.incarnation.salt}-{self.id:x}-{number:x}"
+        effect = Effect(
+            self.id, number, key, name, call, self.now(), retries, queue=queue, slot=slot
+        )
+        if is_limited:
+            self._calls.append((number, m.ADD_EFFECT, m.queue_address(slot), tuple(effect), None))
+        else:
+            self._context.group.effects[self.id, number] = effect
+        return self.promises.handle(number)
+
+    def start(self, coroutine: Any) -> Promise[Any]:
+        return self.methods.start(coroutine)
+
+    def _interrupt(self, method: int) -> None:
+        self.methods.cancel(method)
 
     @property
     def root(self) -> Any:
@@ -392,7 +313,7 @@ class Vat(Scope):
         self._context.send((m.WAKE, vat, 0, 0))
         return Ref(self.home, vat)
 
-    def _pack_callbacks(self, *callbacks: object) -> tuple[bytes, list[int]]:
+    def pack_callbacks(self, *callbacks: object) -> tuple[bytes, list[int]]:
         try:
             data, pins = self.heap.pack_callback(callbacks)
         except UsageError:

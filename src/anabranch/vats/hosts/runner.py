@@ -1,10 +1,12 @@
 """Drive one host against a real store and clock, with threads for its effects."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -13,9 +15,10 @@ from typing import NamedTuple
 
 from anabranch.base import retrying
 from anabranch.base.errors import StoreError
-from anabranch.vats.core.effects import Finished, perform
+from anabranch.cutting.source import remember_imported
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Packet, Placement, host_name
+from anabranch.vats.core.performing import Finished, perform
 from anabranch.vats.core.records import Clock, Commit, Effect, Incarnation, Limits, Notice
 from anabranch.vats.store.place import StorePlace
 from anabranch.vats.store.tables import Store
@@ -69,7 +72,8 @@ class Runner:
         self._tidy_at = self._committed_at + _TIDY_SECONDS
         self._stop_by: float | None = None
         self._launches: queue.SimpleQueue[Effect | None] = queue.SimpleQueue()
-        self._threads, self._most_effects = 0, limits.effects
+        self._threads = 0
+        self._modules = 0
         self._finished: deque[Finished] = deque()
 
     def delay(self) -> float:
@@ -98,6 +102,9 @@ class Runner:
                 self._launch(output)
             else:
                 self._emit(output)
+        if self._modules != len(sys.modules):  # before their files can be edited
+            self._modules = len(sys.modules)
+            remember_imported()
         if self._commit is None and self._stop_by is None and time.monotonic() >= self._tidy_at:
             self._tidy()
 
@@ -147,15 +154,15 @@ class Runner:
 
     def _launch(self, effect: Effect) -> None:
         self._launches.put(effect)
-        if self._threads < len(self.host.effects.running):
+        if self._threads < self.host.effects.attempts:
             self._threads += 1
             threading.Thread(target=self._perform, name="anabranch-effect", daemon=True).start()
 
     def _perform(self) -> None:
         while effect := self._launches.get():
-            self._finished.append(perform(effect, self.host.incarnation.home, self._may_linger))
+            may_linger = functools.partial(self._may_linger, effect.queue)
+            self._finished.append(perform(effect, self.host.incarnation.home, may_linger))
             self._wake()
 
-    def _may_linger(self) -> bool:
-        has_room = len(self.host.effects.running) < self._most_effects
-        return has_room and self._stop_by is None
+    def _may_linger(self, queue: str) -> bool:
+        return self.host.effects.room(queue) > 0 and self._stop_by is None

@@ -73,6 +73,18 @@ CREATE TABLE segments (
     first INTEGER PRIMARY KEY, last INTEGER NOT NULL, vat INTEGER NOT NULL,
     container INTEGER NOT NULL);
 CREATE INDEX segments_by_vat ON segments (vat, container);
+
+CREATE TABLE methods (
+    vat INTEGER, number INTEGER, name TEXT NOT NULL, label TEXT NOT NULL, place TEXT NOT NULL,
+    since REAL NOT NULL, trouble TEXT NOT NULL, data BLOB NOT NULL, PRIMARY KEY (vat, number));
+
+ALTER TABLE effects ADD COLUMN queue TEXT NOT NULL DEFAULT '';
+ALTER TABLE effects ADD COLUMN slot INTEGER NOT NULL DEFAULT 0;
+UPDATE effects SET queue = name, slot = vat & 1023;
+DROP INDEX effects_by_due;
+CREATE INDEX effects_by_queue ON effects (host, running, queue, due, vat, number);
+
+CREATE TABLE rates (queue TEXT PRIMARY KEY, due REAL NOT NULL);
 """
 
 ADDED_IN = {2: _FORMAT_2}

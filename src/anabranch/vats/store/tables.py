@@ -3,17 +3,24 @@
 import contextlib
 import functools
 import hashlib
-import math
-import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anabranch.base.errors import StoreError, StoreInUseError
 from anabranch.base.sizes import MB
 from anabranch.vats.core.messages import SLOTS, Message, Placement, describe_vat, host_name
-from anabranch.vats.core.records import Commit, Effect, Hold, MessageBatch, OnceRow, VatRow
-from anabranch.vats.store.database import Cursor, Database, seal, unseal
+from anabranch.vats.core.records import (
+    OWN_DEATH,
+    Commit,
+    Hold,
+    MessageBatch,
+    OnceRow,
+    VatRow,
+)
+from anabranch.vats.store.database import Cursor, seal, unseal
 from anabranch.vats.store.pages import delete_unowned_pages, read_pages, write_pages
+from anabranch.vats.store.rows import as_text, dump, load, replace_row
+from anabranch.vats.store.timed_work import TimedWork, resume_methods, write_timed_work
 
 _ONCE_KEYS_AT_A_TIME = 50_000
 _LOG_BYTES_AT_A_TIME = 4 * MB
@@ -23,12 +30,8 @@ class Replaced(Exception):
     """The host's epoch is over: another has taken its place, and it must end."""
 
 
-class Store:
+class Store(TimedWork):
     """Implements `Reader`. A host touches only its own rows, and those of vats that it spawns."""
-
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self._query = database.query
 
     # The owner
 
@@ -85,6 +88,8 @@ class Store:
                 (blame, host),
             )
             sql.execute("DELETE FROM holds WHERE host = ?", (host,))
+            if blame < OWN_DEATH:  # or two methods that each kill the host would take turns
+                resume_methods(sql, host, 0)
         return epoch, blame, attempts
 
     def placement(self) -> Placement:
@@ -104,7 +109,7 @@ class Store:
 
     def summary(self, vat: int) -> Any:
         row = _first(self._query("SELECT summary FROM vats WHERE vat = ?", vat))
-        return row and row[0] and _load(row[0], "a vat's summary")
+        return row and row[0] and load(row[0], "a vat's summary")
 
     def holds(self) -> list[tuple[int, str]]:
         """Give each vat on hold, and its state."""
@@ -134,7 +139,7 @@ class Store:
         return [
             message
             for first, received, data in rows
-            for message in _load(data, "a batch of messages")[max(0, received + 1 - first) :]
+            for message in load(data, "a batch of messages")[max(0, received + 1 - first) :]
         ]
 
     def _require_owner(self, client: int) -> None:
@@ -158,8 +163,9 @@ class Store:
     def _move_vats(self, sql: Cursor, placement: Placement) -> None:
         """Messages in flight become kept ones, which their new hosts run before any others."""
         self._keep(sql, 0, self.in_flight())
-        for table in ("held", "timers", "effects"):
+        for table in ("held", "timers"):
             sql.execute(f"UPDATE {table} SET host = vat % ? % ?", (SLOTS, placement.hosts))
+        sql.execute("UPDATE effects SET host = slot % ?", (placement.hosts,))
         for table in ("batches", "lanes", "hosts"):
             sql.execute(f"DELETE FROM {table}")
         sql.executemany(
@@ -211,7 +217,7 @@ class Store:
         write_pages(sql, commit)
         self._write_waiting(sql, commit)
         if commit.destroyed:
-            for table in ("vats", "changes", "promises", "timers", "once"):
+            for table in ("vats", "changes", "promises", "timers", "once", "methods"):
                 sql.executemany(f"DELETE FROM {table} WHERE vat = ?", zip(commit.destroyed))
 
     def _write_state(self, sql: Cursor, commit: Commit) -> None:
@@ -237,13 +243,8 @@ class Store:
     def _write_waiting(self, sql: Cursor, commit: Commit) -> None:
         host = commit.host
         for vat, number, pending, data in commit.promises:
-            _replace(sql, "promises", vat, number, data and (int(pending), seal(data)))
-        for (vat, number), timer in commit.timers.items():
-            _replace(sql, "timers", vat, number, timer and (host, timer[0], _dump(timer[1])))
-        for (vat, number), e in commit.effects.items():
-            progress = e and (e.due, e.retries, e.failures, int(e.running), e.blame, _text(e.error))
-            row = e and progress and (host, e.key, e.name, *progress, seal(e.call))
-            _replace(sql, "effects", vat, number, row)
+            replace_row(sql, "promises", vat, number, data and (int(pending), seal(data)))
+        write_timed_work(sql, commit)
         if commit.forget_once_before is not None:
             sql.execute(
                 "DELETE FROM once WHERE (vat, key) IN "
@@ -252,13 +253,13 @@ class Store:
             )
         for (vat, key), once in commit.once.items():
             answered = once.at if once.outcome else None
-            _replace(sql, "once", vat, _short(key), (answered, _dump(tuple(once))), "key")
+            replace_row(sql, "once", vat, _short(key), (answered, dump(tuple(once))), "key")
         for vat, hold in commit.holds.items():
             sql.execute("DELETE FROM holds WHERE vat = ?", (vat,))
             if hold is not None:
                 sql.execute(
                     "INSERT INTO holds VALUES (?, ?, ?, ?, ?)",
-                    (vat, host, hold.state, _text(hold.reason), hold.cause and seal(hold.cause)),
+                    (vat, host, hold.state, as_text(hold.reason), hold.cause and seal(hold.cause)),
                 )
         if commit.held:
             self._keep(sql, host, commit.held)
@@ -266,7 +267,7 @@ class Store:
             sql.executemany("DELETE FROM held WHERE number = ?", zip(commit.released))
 
     def _keep(self, sql: Cursor, host: int, messages: list[Message]) -> None:
-        rows = [(message[1], host, _dump(message)) for message in messages]
+        rows = [(message[1], host, dump(message)) for message in messages]
         sql.executemany("INSERT INTO held (vat, host, data) VALUES (?, ?, ?)", rows)
 
     # A host's reads
@@ -301,6 +302,9 @@ class Store:
             return VatRow(name, class_name, bool(born), unseal(state, "its state"), generation)
         return None
 
+    def has_vat(self, vat: int) -> bool:
+        return bool(self._query("SELECT 1 FROM vats WHERE vat = ?", vat))
+
     def describe(self, vat: int) -> str:
         row = _first(self._query("SELECT name, class FROM vats WHERE vat = ?", vat))
         return describe_vat(vat, *row or ())
@@ -334,45 +338,17 @@ class Store:
         row = _first(
             self._query("SELECT data FROM once WHERE vat = ? AND key = ?", vat, _short(key))
         )
-        return row and OnceRow(*_load(row[0], "a once key"))
+        return row and OnceRow(*load(row[0], "a once key"))
 
     def has_once_before(self, time: float) -> bool:
         return bool(self._query("SELECT 1 FROM once WHERE answered < ? LIMIT 1", time))
-
-    def timers(self, host: int, until: float, count: int) -> list[tuple[int, Message]]:
-        rows = self._query(
-            "SELECT number, data FROM timers WHERE host = ? AND due <= ? "
-            "ORDER BY due, vat, number LIMIT ?",
-            *(host, until, count),
-        )
-        return [(number, _load(data, "a timer")) for number, data in rows]
-
-    def next_timer(self, host: int) -> float:
-        [(due,)] = self._query("SELECT MIN(due) FROM timers WHERE host = ?", host)
-        return math.inf if due is None else float(due)
-
-    def effects(self, host: int, count: int) -> list[Effect]:
-        rows = self._query(
-            "SELECT vat, number, key, name, data, due, retries, failures, running, blame, error "
-            "FROM effects WHERE host = ? AND running = 0 ORDER BY due, vat, number LIMIT ?",
-            *(host, count),
-        )
-        return [Effect._make((*r[:4], unseal(r[4], "an effect"), *r[5:])) for r in rows]
 
     def held(self, host: int, after: int, count: int) -> list[tuple[int, Message]]:
         rows = self._query(
             "SELECT number, data FROM held WHERE host = ? AND number > ? ORDER BY number LIMIT ?",
             *(host, after, count),
         )
-        return [(number, _load(data, "a kept message")) for number, data in rows]
-
-
-def _replace(
-    sql: Cursor, table: str, vat: int, key: Any, rest: Any, column: str = "number"
-) -> None:
-    sql.execute(f"DELETE FROM {table} WHERE vat = ? AND {column} = ?", (vat, key))
-    if rest:
-        sql.execute(f"INSERT INTO {table} VALUES (?, ?{', ?' * len(rest)})", (vat, key, *rest))
+        return [(number, load(data, "a kept message")) for number, data in rows]
 
 
 def _short(key: str) -> str:
@@ -382,16 +358,3 @@ def _short(key: str) -> str:
 
 def _first(rows: list[Any]) -> Any:
     return rows[0] if rows else None
-
-
-def _dump(value: object) -> bytes:
-    return seal(pickle.dumps(value, 5))
-
-
-def _load(blob: bytes, what: str) -> Any:
-    return pickle.loads(unseal(blob, what))
-
-
-def _text(text: str) -> str:
-    """An error's text may hold what a database refuses: lone surrogates, or NUL."""
-    return text[:4000].encode(errors="backslashreplace").decode().replace("\0", "\\0")

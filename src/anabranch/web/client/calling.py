@@ -71,6 +71,9 @@ class WebClient(Client):
         self._add_to_channel(promise_id(promise), webkey, method, arguments, once)
         return promise
 
+    def cancel(self, promise: Any) -> Promise[Any]:
+        raise UsageError("A call on a web-key cannot be cancelled. Call a method that ends it.")
+
     def _release(
         self, promise: int, ref: Ref[Any], method: str, arguments: bytes, once: Once | None
     ) -> None:

@@ -165,3 +165,11 @@ def modified(*nodes: ast.AST) -> set[str]:
     objects = (changed(part) for node in nodes for part in ast.walk(node))
     roots = map(root_of, filter(None, objects))
     return bound(*nodes) | {root.id for root in roots if isinstance(root, ast.Name)}
+
+
+def jumps(node: ast.AST) -> list[ast.stmt]:
+    """Give its breaks and continues that belong to a loop around it."""
+    if isinstance(node, ast.Break | ast.Continue):
+        return [node]
+    parts = node.orelse if isinstance(node, LOOPS) else ast.iter_child_nodes(node)
+    return [jump for part in parts for jump in jumps(part)]

@@ -1,0 +1,173 @@
+"""The variables of a call that waits, and their pickle.
+
+The pickle is a list with a tuple for each frame, the method's own first, and then the
+`state_version` of the classes in it. This shape is part of the store format.
+"""
+
+import datetime
+import decimal
+import importlib
+import io
+import pickle
+import types
+import uuid
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from anabranch.base.errors import StateError
+from anabranch.base.failures import Failure
+from anabranch.base.sizes import format_size
+from anabranch.vats.containers.tracking import Container
+from anabranch.vats.core.heap import Heap, name_of_method
+from anabranch.vats.core.methods.functions import Function, found_again
+from anabranch.vats.core.migration import migrate, outdated, version_of
+from anabranch.vats.core.names import FindingUnpickler, class_name
+from anabranch.vats.references import Promise, Ref
+from anabranch.vats.scope import MAX_MESSAGE, Pickler, thread, why_unpicklable
+
+_SMALL = {type(None), bool, int, float, decimal.Decimal, uuid.UUID, Ref}
+_SMALL |= {datetime.date, datetime.datetime, datetime.timedelta}
+_LONGEST_SPARE_TEXT = 256
+_ALWAYS_PICKLE = {type(None), bool, int, float, str, range, type(iter(range(0)))}
+_COPYING_ITERATORS = {type(iter(view)) for view in ({0: 0}.items(), {0: 0}.values())}
+
+
+class Frame(NamedTuple):
+    function: Function
+    number: int
+    """Of the await at which it is. 0 at its start."""
+    variables: dict[str, Any]
+
+    @property
+    def place(self) -> str:
+        return f"{self.function.file}:{self.function.code.points[self.number - 1].line}"
+
+    @property
+    def label(self) -> str:
+        return self.function.code.points[self.number - 1].name
+
+
+def frame_at(function: Function, number: int, values: dict[str, Any]) -> Frame:
+    """Keep the live variables, and for the sake of later edits also the small ones."""
+    point = function.code.points[number - 1]
+    variables = {name: values[name] for name in point.live if name in values}
+    for name in point.spare:
+        kind = type(value := values.get(name, ...))
+        is_short = kind in (str, bytes) and len(value) <= _LONGEST_SPARE_TEXT
+        if kind in _SMALL or is_short or value is thread.scope.root:
+            variables[name] = value
+    return Frame(function, number, variables)
+
+
+class FramePickler(Pickler):
+    """`keep` is given each object that the vat's state must hold, and gives its number."""
+
+    def __init__(self, heap: Heap, keep: Callable[[object], int]) -> None:
+        super().__init__()
+        self._heap, self._keep = heap, keep
+        self._versions: dict[str, int] = {}
+
+    def dump_frames(self, frames: list[Frame]) -> bytes:
+        self.dump(list(map(_as_data, frames)))
+        return self.file.getvalue() + pickle.dumps(self._versions, 5)
+
+    def reducer_override(self, thing: Any) -> Any:
+        if self._heap.number_of(thing) is not None or isinstance(thing, Container | Promise):
+            return kept_object, (self._keep(thing),)
+        if isinstance(thing, type):
+            if version := version_of(thing):
+                self._versions[class_name(thing)] = version
+        elif isinstance(thing, BaseException):
+            return saved_error, (Failure.of(thing, thread.scope),)
+        elif isinstance(thing, types.TracebackType):  # as `__aexit__` is given
+            return getattr, (Exception().with_traceback(thing), "__traceback__")
+        elif isinstance(thing, types.ModuleType):
+            return importlib.import_module, (thing.__name__,)
+        elif isinstance(thing, types.MethodType) and not isinstance(thing.__self__, type):
+            return getattr, (thing.__self__, name_of_method(thing))
+        elif type(thing) in _COPYING_ITERATORS:
+            raise pickle.PicklingError("a restart would turn it into a copy of the dict's values")
+        return super().reducer_override(thing)
+
+
+class SharingPickler(FramePickler):
+    """It also keeps those whose `id` is in `shared`. Pickle asks no other hook about a list."""
+
+    def __init__(self, heap: Heap, keep: Callable[[object], int], shared: Collection[int]) -> None:
+        super().__init__(heap, keep)
+        self._shared = shared
+
+    def persistent_id(self, thing: Any) -> int | None:
+        return self._keep(thing) if id(thing) in self._shared else None
+
+
+def kept_object(number: int) -> Any:
+    return thread.scope.heap.find(number)
+
+
+def saved_error(failure: Failure) -> BaseException:
+    return failure.exception(thread.scope)
+
+
+def _as_data(frame: Frame) -> tuple[Any, ...]:
+    function, number, variables = frame
+    point = function.code.points[number - 1]
+    unset = [name for name in point.live if name not in variables]
+    return (
+        function.name,
+        function.layer,
+        function.code.outline,
+        number,
+        point.name,
+        variables,
+        unset,
+    )
+
+
+def check(frames: list[Frame], heap: Heap) -> None:
+    """Raise `StateError` now, at the await, if the commit could not save them."""
+    root = heap.find(0)
+    for frame in frames:
+        for name, value in frame.variables.items():
+            if type(value) in _ALWAYS_PICKLE or value is root:
+                continue
+            try:
+                (pickler := FramePickler(heap, lambda _: 0)).dump(value)
+            except Exception as error:
+                why = why_unpicklable(value, error, "it", fine=(Promise, Container))
+                raise cannot_save(
+                    frame,
+                    name,
+                    f"{why}.\nFinish with it before the await, or make it again afterwards. For a "
+                    "loop use a list, and for a task use ab.start.",
+                ) from None
+            if (size := pickler.file.tell()) > MAX_MESSAGE:
+                too_large = f"it takes {format_size(size)}, above {format_size(MAX_MESSAGE)}"
+                raise cannot_save(frame, name, f"{too_large}.\nUse ab.List or ab.Dict.")
+
+
+def cannot_save(frame: Frame, variable: str, why: str) -> StateError:
+    what = frame.function.code.describe(variable)
+    return StateError(
+        f"{frame.place}: {frame.function.shown} needs {what} after this await, but that cannot be "
+        f"saved: {why}"
+    )
+
+
+class _Unpickler(FindingUnpickler):
+    def persistent_load(self, number: int) -> Any:
+        return kept_object(number)
+
+
+def load_frames(data: bytes, heap: Heap, kept: Collection[int]) -> list[Frame]:
+    """Give them as frames of the running code. Whatever it raises, nothing has changed."""
+    classes: dict[str, type] = {}
+    saved, frames = _Unpickler(file := io.BytesIO(data), classes).load(), []
+    for name, layer, outline, number, label, variables, unset in saved:
+        function = found_again(name, layer)
+        number = function.code.find(outline, number, label, [*variables, *unset])
+        frames.append(Frame(function, number, variables))
+    if classes and (stale := outdated(pickle.load(file), classes)):
+        state = {id(heap.find(number)) for number in (0, *kept)}
+        migrate([frame.variables for frame in frames], stale, leaving_out=state)
+    return frames

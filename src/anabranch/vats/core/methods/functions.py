@@ -1,0 +1,122 @@
+"""Name an `async def` for the store, find it again in the running code, and compile it."""
+
+import functools
+import gc
+import inspect
+import types
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from anabranch.base.errors import UsageError
+from anabranch.base.stored import MissingCode
+from anabranch.base.usercode import is_ours, is_users
+from anabranch.cutting.source import texts_of
+from anabranch.vats.core.methods import tools
+from anabranch.vats.core.names import class_name, find
+
+if TYPE_CHECKING:
+    from anabranch.cutting.awaits.compiling import Resumable
+
+OUTSIDE_WORK = "Run outside work as an effect: await ab.effect(function, ...)."
+
+
+class Function(NamedTuple):
+    name: str
+    """As "module:qualified name", or a stored name."""
+    layer: str
+    """Which of the decorators' wrappers under that name it is, or "" for what they wrap."""
+    shown: str
+    file: str
+    code: "Resumable"
+
+
+def take_apart(coroutine: Any, package: str) -> tuple[Function, dict[str, Any]]:
+    """Give the function and the arguments of a coroutine that has not begun, and close it.
+
+    `package` is that of the vat's class.
+    """
+    if coroutine.cr_frame is None or coroutine.cr_suspended or coroutine.cr_running:
+        raise RuntimeError("cannot reuse already awaited coroutine")
+    # Python offers only its code, but a wrapper's code does not say what it wraps.
+    function = next(
+        part
+        for part in gc.get_referents(coroutine)
+        if type(part) is types.FunctionType and part.__code__ is coroutine.cr_code
+    )
+    arguments = dict(coroutine.cr_frame.f_locals)
+    coroutine.close()
+    if not is_for_vats(function, package):
+        raise UsageError(
+            f"{function.__module__}.{function.__qualname__} cannot be awaited in a vat, which has "
+            f"no event loop.\nUse ab.sleep, ab.gather or ab.Lock. {OUTSIDE_WORK}"
+        )
+    return compiled(function), arguments
+
+
+@functools.lru_cache(maxsize=4096)
+def is_for_vats(function: types.FunctionType, package: str) -> bool:
+    """The user's own code may be installed as libraries are."""
+    code, module = function.__code__, str(function.__globals__.get("__name__"))
+    if is_users(code.co_filename) or is_ours(code.co_filename) or package_of(module) == package:
+        return True
+    return any("anabranch" in text for text in texts_of(code))
+
+
+def package_of(module: str) -> str:
+    return module.partition(":")[0].partition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def compiled(function: types.FunctionType) -> Function:
+    """Raises `CompileError`, or `UsageError` if it could not be found again."""
+    from anabranch.cutting.awaits.compiling import Resumable
+
+    name, layer = _mangled(class_name(function)), _layer_of(function)  # type: ignore[arg-type]
+    try:
+        _look_up(name, layer)
+    except MissingCode:
+        code = function.__code__
+        raise UsageError(
+            f"{code.co_filename}:{code.co_firstlineno}: {function.__qualname__} could not be found "
+            "by its name after a restart.\nMake it a method or a top-level function. A decorator "
+            "must use functools.wraps."
+        ) from None
+    shown, file = function.__qualname__, function.__code__.co_filename
+    return Function(name, layer, shown, file, Resumable(function, tools))
+
+
+def found_again(name: str, layer: str) -> Function:
+    """Raises `MissingCode`."""
+    return compiled(_look_up(name, layer))
+
+
+def _look_up(name: str, layer: str) -> types.FunctionType:
+    for function in layers_of(find(name)):
+        if function.__code__.co_flags & inspect.CO_COROUTINE and _layer_of(function) == layer:
+            return function
+    lost = f"has lost its decorator {layer.partition('.')[0]}" if layer else "is no longer async"
+    raise MissingCode(f"{name.partition(':')[2]} {lost}. Keep it as it was, until none waits.")
+
+
+def layers_of(thing: Any) -> list[types.FunctionType]:
+    """Give a function, and those that it wraps."""
+    layers = []
+    while thing is not None:
+        if type(thing := getattr(thing, "__func__", thing)) is types.FunctionType:
+            layers.append(thing)
+        thing = getattr(thing, "__wrapped__", None)
+    return layers
+
+
+def _layer_of(function: types.FunctionType) -> str:
+    if not hasattr(function, "__wrapped__"):
+        return ""
+    wrappers = [layer.__code__.co_qualname for layer in layers_of(function)]
+    return f"{wrappers[0]} {wrappers.count(wrappers[0])}"
+
+
+def _mangled(name: str) -> str:
+    """Give the name under which a class holds a private method."""
+    holder, _, own = name.rpartition(".")
+    if ":" not in holder or not own.startswith("__") or own.endswith("__"):
+        return name
+    return f"{holder}._{holder.replace(':', '.').rpartition('.')[2].lstrip('_')}{own}"

@@ -1,0 +1,233 @@
+"""Start a vat's `async def` methods, go on with them, hold them and cancel them."""
+
+import logging
+from types import CoroutineType
+from typing import Any
+
+from anabranch.base.errors import CancelledError, Error, StoreError, UsageError
+from anabranch.base.stored import MissingCode
+from anabranch.vats.core import messages as m
+from anabranch.vats.core import promises as p
+from anabranch.vats.core.heap import Seen
+from anabranch.vats.core.messages import DONE, Outcome
+from anabranch.vats.core.methods import frames as framing
+from anabranch.vats.core.methods.frames import Frame
+from anabranch.vats.core.methods.functions import OUTSIDE_WORK, package_of, take_apart
+from anabranch.vats.core.methods.tools import Labelled, Ready, Suspension
+from anabranch.vats.core.methods.waiting import Notes, Parts, Waiting
+from anabranch.vats.core.names import unpack
+from anabranch.vats.core.outcomes import (
+    PASS_THROUGH,
+    StoreAway,
+    Undo,
+    broken,
+    cancelled,
+    error_of,
+    summary,
+)
+from anabranch.vats.core.records import NEVER_DUE
+from anabranch.vats.references import Promise, caller_for, promise_id
+
+MAX_DEPTH = 200
+"""Of helpers that await each other."""
+
+
+class Methods(Waiting):
+    def start(self, coroutine: Any) -> Promise[Any]:
+        """Run it up to its first await. Give the promise of its result."""
+        frame = self._enter(coroutine)
+        number = self._vat.new_promise(tuple(Notes()))
+        promise = self._vat.promises.handle(number)
+        self._run(number, [frame], None, [])
+        return promise
+
+    def go_on(self, number: int, outcome: Outcome, trouble: str | None) -> None:
+        """Hand a method the outcome of its await. With `trouble`, hold it instead."""
+        vat, notes = self._vat, self._notes(number)
+        if trouble is not None:
+            self._hold(number, outcome, trouble)
+            return
+        errors, value = list[BaseException](), None
+        try:
+            if (given := notes.error or outcome)[0]:
+                value = unpack(given[1], vat)
+            else:
+                errors.append(error_of(given, vat))
+        except MissingCode as error:
+            self._hold(number, outcome, str(error))
+            return
+        except Exception as error:
+            errors.append(error)
+        try:
+            if number in self._unsaved:
+                frames = self._unsaved.pop(number)[0]
+            else:
+                frames = self._take_frames(number, notes, self._row(number))
+        except (Exception, Undo) as error:
+            if type(error) is StoreError:
+                raise StoreAway from error
+            self._hold(number, outcome, _explained(error))
+            return
+        if notes.error:
+            self._note(number, error=None)
+        self._run(number, frames, value, errors)
+
+    def cancel(self, number: int) -> None:
+        """An outcome that has already come is not lost: then the next await raises."""
+        if not self._notes(number).is_cleaning_up and not self._interrupt(number, None):
+            self._note(number, is_cancelled=True)
+
+    def refuse_entries(self, changing: dict[int, tuple[list[Frame], Parts]], entries: Seen) -> None:
+        for number, error in self.entry_errors(changing, entries).items():
+            self._note(number, error=(outcome := broken(error, self._vat)))
+            self._interrupt(number, outcome)
+        self._vat.end_turn()
+
+    def _interrupt(self, number: int, error: Outcome | None) -> bool:
+        """End its await with the error, or as cancelled. Give False if that has already ended."""
+        vat = self._vat
+        for awaited, listener in vat.promises.feeding(0, number):
+            vat.promises.unlisten(awaited, listener)
+            vat.stop_if_unwanted(awaited)
+            vat.host.send((m.CONTINUE, vat.id, 0, 0, number, error or cancelled(vat), None))
+            return True
+        return False
+
+    def _enter(self, coroutine: Any) -> Frame:
+        function, arguments = take_apart(coroutine, package_of(self._vat.class_name))
+        return Frame(function, 0, arguments)
+
+    def _run(
+        self, number: int, frames: list[Frame], value: Any, errors: list[BaseException]
+    ) -> None:
+        """Go on until it waits or ends. The innermost frame gets the value, or the error."""
+        name = frames[0].function.shown
+        while frames:
+            function, at, variables = frames.pop()
+            code = function.code
+            try:
+                value = code.enter(
+                    variables.get(code.first_parameter), at, variables, value, errors
+                )
+                continue
+            except Suspension as suspension:
+                frames.append(framing.frame_at(function, suspension.args[0], suspension.args[2]))
+                awaited, value, variables = [suspension.args[1]], None, {}
+            except PASS_THROUGH:
+                raise
+            except BaseException as error:
+                errors.append(_without_our_frames(error))
+                continue
+            try:
+                if (ready := self._await(number, frames, awaited)) is None:
+                    return
+                value = ready.value
+            except (Error, RuntimeError, TypeError) as error:
+                errors.append(error.with_traceback(None))
+        self._end(number, name.rpartition(".")[2], value, errors)
+
+    def _await(self, number: int, frames: list[Frame], given: list[Any]) -> Ready | None:
+        """Give None if it must wait. What is awaited is taken out of `given`, so that we do not
+        count as holding it."""
+        vat, frame, awaited = self._vat, frames[-1], given.pop()
+        if type(awaited) is Labelled:
+            if awaited.label != frame.label:
+                raise awaited.misplaced()
+            awaited = awaited.awaited
+        if type(awaited) is Ready:
+            return awaited
+        if type(awaited) is CoroutineType:
+            inner = self._enter(awaited)
+            if len(frames) >= MAX_DEPTH:
+                raise RecursionError(f"Over {MAX_DEPTH} async calls await each other. Use a loop.")
+            frames.append(inner)
+            return Ready()
+        if not isinstance(awaited, Promise):
+            raise _not_awaitable(frame, awaited)
+        caller_for(awaited)
+        try:
+            framing.check(frames, vat.heap)
+        except Error:
+            promise, awaited = promise_id(awaited), None
+            vat.stop_if_unwanted(promise)
+            raise
+        vat.listen(awaited, (p.AWAIT, number))
+        self._unsaved[number], awaited = (frames, vat.now()), None
+        notes, is_cleaning_up = self._notes(number), _is_handling_cancel(frames)
+        if notes.is_cancelled and (is_cleaning_up or self._interrupt(number, None)):
+            self._note(number, is_cancelled=False)
+        if notes.is_cleaning_up != is_cleaning_up:
+            self._note(number, is_cleaning_up=is_cleaning_up)
+        return None
+
+    def _end(self, number: int, name: str, value: Any, errors: list[BaseException]) -> None:
+        vat, note = self._vat, f"In {name}() of {self._vat}"
+        self._forget(number)
+        vat.set_source(number, None)
+        if errors:
+            vat.settle(number, broken(errors.pop(), vat, note))
+            return
+        try:
+            if type(value) is CoroutineType:
+                value = self.start(value)
+            if isinstance(value, Promise):
+                vat.listen(value, (p.FORWARD, vat.id, number))
+            else:
+                vat.settle(number, DONE if value is None else vat.fulfilled(value, name))
+        except Error as error:
+            vat.settle(number, broken(error, vat, note))
+
+    def _hold(self, number: int, outcome: Outcome, why: str) -> None:
+        """A timer that is never due keeps the outcome, until resuming makes it due."""
+        vat = self._vat
+        if number in self._unsaved:
+            self.save()
+        row = self._row(number)
+        trouble = f"it waits at {row.label} ({row.place}), and cannot go on: {why}"
+        self._write(number, row._replace(trouble=trouble))
+        message = m.CONTINUE, vat.id, 0, 0, number, outcome, None
+        vat.host.group.timers[vat.id, number] = NEVER_DUE, message
+        text = (
+            f"{row.name} of {vat} is asleep: {trouble}\nNothing is lost. It tries again at "
+            "cluster.resume(), and when the cluster next starts."
+        )
+        vat.notify(logging.WARNING, text)
+        self._tell_owner(number, text)
+
+    def _tell_owner(self, number: int, text: str) -> None:
+        """So that `ab.wait` does not wait for ever."""
+        vat, record = self._vat, self._vat.promises.pending(number)
+        for listener in record.listeners if record else ():
+            if listener[:2] == (p.FORWARD, vat.id):
+                self._tell_owner(listener[2], text)
+            elif listener[:2] == (p.FORWARD, vat.host.incarnation.client):
+                vat.host.send((m.HELD, listener[1], 0, 0, listener[2], text))
+
+
+def _is_handling_cancel(frames: list[Frame]) -> bool:
+    for function, number, variables in frames:
+        for reason in function.code.points[number - 1].reasons:
+            if isinstance(variables[reason][1], CancelledError):
+                return True
+    return False
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
+    return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+
+
+def _not_awaitable(frame: Frame, thing: object) -> Exception:
+    where = f"{frame.place}: {frame.function.shown} awaits a {type(thing).__qualname__}"
+    if not hasattr(thing, "__await__"):
+        return TypeError(f"{where}, which is not a promise or the call of an async function.")
+    return UsageError(
+        f"{where}, which needs an event loop, and a vat has none.\nUse ab.sleep, ab.gather or "
+        f"ab.Lock, and no async generator. {OUTSIDE_WORK}"
+    )
+
+
+def _explained(error: BaseException) -> str:
+    if isinstance(error, Undo) and error.__cause__:
+        return f"{error}: {summary(error.__cause__)}"
+    is_ours = isinstance(error, Error | MissingCode | Undo)
+    return str(error) if is_ours else f"its variables cannot be unpickled: {summary(error)}"
