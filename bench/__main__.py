@@ -21,16 +21,18 @@ from bench import (
     web,
     workflows,
 )
+from bench.durable import compare as durable
 from bench.nexmark import compare as nexmark
 
 BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | workflows.BENCHMARKS
 BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.BENCHMARKS
 BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS | nexmark.BENCHMARKS
 BENCHMARKS |= live_limits.BENCHMARKS | columns.BENCHMARKS | lake.BENCHMARKS
-BENCHMARKS |= large_state.BENCHMARKS
+BENCHMARKS |= large_state.BENCHMARKS | durable.BENCHMARKS
 GROUPS = {"live": ["nexmark", *live_limits.BENCHMARKS, "latency", "overhead", "few_keys"]}
 GROUPS["columns"] = list(columns.BENCHMARKS)
 GROUPS["state"] = list(large_state.BENCHMARKS)
+GROUPS["async"] = list(durable.BENCHMARKS)
 GROUPS["lake"] = list(lake.BENCHMARKS)
 
 

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests/support"))
-from servers import NO_ROUTE_OUT, ROOT, fetching, need_java, running
+from servers import NO_ROUTE_OUT, ROOT, fetching, need_java, program, running
 
 FLINK = "apache-flink==2.3.0"
 JVM_OPTIONS = "-Xms6g -Xmx6g -XX:+UseParallelGC"
@@ -54,6 +54,10 @@ def peer(python, module, **environment):
         ):
             os.close(their_end)
             yield Peer(process.stdin, lines, log)
+
+
+def temporal_server():
+    return program("temporal", "temporalio-cli")
 
 
 def flink_python():

@@ -51,6 +51,11 @@ def _of_engine(name: str) -> list[str]:
 
 TESTS = {
     "cloudpickle": ["shipping/test_classes.py"],
+    "cronsim": _in(
+        "vats/test_async_methods.py",
+        "a_cron_line_follows_its_zone_through_a_change_of_the_clocks",
+        "a_bad_schedule_is_refused",
+    ),
     "fsspec": _in(_TEXT, "a_file_system_in_the_clients_memory_works_from_workers"),
     "msgspec": [
         "connectors/test_json_values.py",

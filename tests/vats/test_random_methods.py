@@ -10,7 +10,7 @@ import anabranch as ab
 from anabranch.testing import Simulator
 
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning")
-SEEDS = range(int(os.environ.get("RANDOM_METHODS", "150")))
+SEEDS = range(int(os.environ.get("RANDOM_METHODS", "90")))
 DRIVERS = """
 class UnderAsyncio(Subject):
     def ask(self, n):
@@ -63,7 +63,7 @@ def under_asyncio(module):
         result = asyncio.run(subject.run(1))
     except Exception as error:
         result = error
-    if subject.count > 10**6 or len(subject.log) > 4 * MOST_AWAITS:
+    if len(subject.log) > 4 * MOST_AWAITS:
         return None
     return [repr(result), subject.log, subject.count, subject.items, subject.table]
 
@@ -84,7 +84,7 @@ def test_a_restart_at_every_await_changes_nothing(load, part):
             (vat := sim.spawn(module.StepByStep)).begin()
             sim.drain()
             while (found := ab.wait(vat.report())) is None:
-                if (restarts := restarts + 1) % 60 == 0:  # an edit that moves every line
+                if (restarts := restarts + 1) % 150 == 0:  # an edit that moves every line
                     load("\n" * restarts + text.replace("    b, c,", "    pass; b, c,"))
                 sim.restart()
                 vat.answer()

@@ -173,10 +173,6 @@ def cancelled(self, other):
     raise asyncio.CancelledError
 
 
-async def a_coroutine(self, other):
-    return 1
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "error", "text"),
@@ -190,7 +186,6 @@ async def a_coroutine(self, other):
         (an_entry_as_callback, ab.UsageError, "only for an attribute"),
         (a_call_in_an_effect, ab.UsageError, "An effect cannot call vats"),
         (cancelled, ab.Error, "raised CancelledError"),
-        (a_coroutine, ab.UsageError, "async def"),
     ],
 )
 def test_a_mistake_in_a_turn_is_explained(real, script, error, text):
@@ -200,7 +195,7 @@ def test_a_mistake_in_a_turn_is_explained(real, script, error, text):
 
 class Waiter:
     async def fetch(self):
-        return 1
+        await asyncio.sleep(1)
 
 
 @pytest.mark.slow
@@ -230,7 +225,7 @@ def test_a_mistake_outside_is_refused_at_once(real):
         (lambda: real.spawn(Counter, 1, 2), ab.UsageError, "too many"),
         (lambda: real.spawn(Counter()), ab.UsageError, "takes a class"),
         (lambda: real.spawn(Local), ab.UsageError, "top level"),
-        (lambda: real.spawn(Waiter), ab.UsageError, "Waiter.fetch is `async def`"),
+        (lambda: real.spawn(Waiter), ab.CompileError, "Waiter.fetch awaits asyncio.sleep"),
         (lambda: real.spawn(Counter, name=""), ab.UsageError, "name"),
         (lambda: real.spawn(Counter, name="\ud800"), ab.UsageError, "name"),
         (lambda: real.spawn(Counter, host="mars"), ab.UsageError, "hosts are: host-0"),

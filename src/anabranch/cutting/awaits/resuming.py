@@ -47,29 +47,37 @@ def restoring(name: str) -> ast.stmt:
 
 class Resumer:
     def __init__(self, body: list[ast.stmt]) -> None:
-        self.numbers = {node: n for n, node in enumerate(awaits_in(*body), 1)}
+        self.numbers: dict[Any, int] = {node: n for n, node in enumerate(awaits_in(*body), 1)}
         self.reasons: dict[ast.AST, tuple[str, ...]] = {}
         """For each await, the variables that say why each `except` and `finally` around it runs.
         One holds ("raise", error), ("return", value), or (another word, None)."""
         self._open: tuple[str, ...] = ()
         self._loops = 0
+        self._lasts: dict[ast.AST, int] = {}
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
         left = self._last(*statements)
-        for has_awaits, run in itertools.groupby(statements, lambda node: bool(awaits_in(node))):
+        for has_awaits, run in itertools.groupby(statements, lambda node: bool(self._last(node))):
             if not has_awaits:
                 plain = list(run)
-                result += [at(ast.If(_is_running(), plain, []), plain[0])] if left else plain
+                guarded = ast.copy_location(ast.If(_is_running(), plain, []), plain[0])
+                result += [guarded] if left else plain
                 continue
             for node in run:
                 last = self._last(node)
-                result.append(at(ast.If(_up_to(last), self._statement(node), []), node))
+                guarded = ast.If(_up_to(last), self._statement(node), [])
+                result.append(ast.copy_location(guarded, node))
                 left = 0 if last == left else left
         return result
 
     def _last(self, *nodes: ast.AST) -> int:
-        return max((self.numbers[node] for node in awaits_in(*nodes)), default=0)
+        """Give the number of their last await, or 0. Ask before they are rewritten."""
+        for node in nodes:
+            if node not in self._lasts:
+                inner = self._last(*ast.iter_child_nodes(node))
+                self._lasts[node] = self.numbers.get(node, inner)
+        return max(map(self._lasts.__getitem__, nodes), default=0)
 
     def _statement(self, node: Any) -> list[ast.stmt]:
         if is_await(node):
@@ -130,11 +138,11 @@ class Resumer:
     def _finally(self, node: ast.Try) -> ast.stmt:
         body = node.body
         if node.handlers:
-            body = [at(ast.Try(body, node.handlers, node.orelse, []), node)]
+            body = [ast.copy_location(ast.Try(body, node.handlers, node.orelse, []), node)]
         last, final = self._last(*body), node.finalbody
         inner = ast.Try(self.block(body), [_passing_fatal_errors()], [], [])
         again: list[ast.stmt] = []
-        if awaits_in(*final):
+        if self._last(*final):
             reason = self._reason("finally")
             self._note_ways_out(inner, reason)
             final, again = self._inside(reason, final), self._repeat(reason)
