@@ -72,12 +72,14 @@ destroy                           vats.verbs:destroy                            
 effect                            vats.verbs:effect                                               vats.verbs:effect
 effect_key                        vats.verbs:effect_key                                           vats.verbs:effect_key
 cancel                            vats.verbs:cancel
+shield                            vats.verbs:shield
 first                             vats.verbs:first
 sleep                             vats.awaitables:sleep
 start                             vats.awaitables:start
 Lock                              vats.awaitables:Lock
 every                             vats.schedules:every
 repeat_on_schedule                vats.schedules:repeat
+run_on_schedule                   vats.schedules:run_once
 kept_object                       vats.core.methods.frames:kept_object
 saved_error                       vats.core.methods.frames:saved_error
 ListIterator                      vats.core.methods.tools:ListIterator

@@ -54,7 +54,12 @@ def indented(head, *lines):
     return [head, *(f"    {line}" for line in lines)]
 
 
+def branches(one, other):
+    return method(PAY, *indented(f"if {one}:", WAIT), *indented(f"elif {other}:", WAIT), END)
+
+
 BEFORE = method(PAY, WAIT, END)
+PAYING = method(PAY, "return payment", name="_pay")
 LOOP = method(PAY, *indented("for item in items:", WAIT), END)
 LOCKED = method(PAY, *indented("async with self.lock:", WAIT), END)
 HELPED = method("return await self._help(amount, items)") + method(PAY, WAIT, END, name="_help")
@@ -117,10 +122,22 @@ UNSAFE = {
     "Add an await that looks the same": [
         (BEFORE, method(PAY, WAIT, WAIT, END), "changed too much"),
         (TWINS, TWINS.replace("l(2)", "l(3)").replace("l(1)", "l(2)"), "changed too much"),
+        (branches("amount", "not amount"), branches("not amount", "amount"), "changed too much"),
     ],
     "Move another await": [
         (BEFORE, method(WAIT, PAY, END), "another order"),
         (method(PAY, WAIT, NOTIFY, END), method(PAY, NOTIFY, WAIT, END), "another order"),
+        (BEFORE, method(WAIT, "await self._pay(amount, 0)") + PAYING, "another order"),
+        (
+            HELPED,
+            method("await self._help(1, 0)", PAY) + method(WAIT, name="_help"),
+            "another order",
+        ),
+        (
+            method("payment = await self._pay(amount, 0)", WAIT, END) + PAYING,
+            method(WAIT, PAY, END),
+            "another order",
+        ),
     ],
     "Use a variable that was not saved": [
         (BEFORE, method("fee = 2", PAY, WAIT, "return fee"), "needs the variable fee"),

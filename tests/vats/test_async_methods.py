@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import datetime
+import decimal
 import functools
 import random
 import threading
@@ -225,6 +227,41 @@ def test_a_variable_that_cannot_be_saved_raises_at_its_await_and_stops_the_effec
     assert (ab.wait(host.get("log")), is_clean(calm), charged) == (["cleaned up"], True, [])
 
 
+UNSET = object()
+TENANT = contextvars.ContextVar("tenant")
+
+
+async def hold_globals(self, email=UNSET):
+    pick, missing = random.randint, dataclasses.MISSING
+    await ab.sleep(float(decimal.Decimal(1) / 2))
+    return email is UNSET, missing is dataclasses.MISSING, pick is random.randint
+
+
+def test_sentinels_and_methods_of_a_module_stay_themselves(sim):
+    assert run(sim, hold_globals) == (True, True, True)
+
+
+async def a_context_variable(self):
+    TENANT.set("acme")
+    await ab.sleep(1)
+
+
+async def the_dict_of_an_attribute(self):
+    self.cart = Cart()
+    fields = vars(self.cart)
+    await ab.sleep(1)
+    fields["items"] = None
+
+
+async def a_numpy_view(self):
+    import numpy
+
+    self.array = numpy.zeros(4)
+    part = self.array[:2]
+    await ab.sleep(1)
+    part += 1
+
+
 async def over_a_generator(self):
     for n in (n for n in range(2)):
         await ab.sleep(n)
@@ -287,6 +324,9 @@ async def a_nameless_wrapper(self):
     [
         (over_a_generator, ab.StateError, "the state of `for n`.*generator(.|\n)*use a list"),
         (in_an_open_file, ab.StateError, r"the state of `with open\(\)`"),
+        (a_context_variable, ab.StateError, "context variable tenant"),
+        (the_dict_of_an_attribute, ab.StateError, "variable fields.*a view"),
+        (a_numpy_view, ab.StateError, "variable part.*a view"),
         (a_number, TypeError, r"methods.py:\d+: a_number awaits a int"),
         (asyncio_by_another_name, ab.UsageError, "asyncio.tasks.sleep cannot be awaited"),
         (a_foreign_awaitable, ab.UsageError, r"methods.py:\d+: .*(.|\n)*ab.effect"),
@@ -583,15 +623,48 @@ def test_an_effect_that_is_cancelled_in_its_own_turn_never_runs(sim):
 
 
 async def wait_for_task(self, name):
-    return await self.tasks[name]
+    return await ab.shield(self.tasks[name])
 
 
-def test_cancelling_a_waiter_spares_a_task_that_the_state_holds(sim):
+def test_cancelling_a_waiter_spares_what_it_shields(sim):
     (host := sim.spawn(Host)).begin("work", nap, 500, "done")
     ab.cancel(waiter := host.run(wait_for_task, "work"))
     with pytest.raises(ab.CancelledError):
         ab.wait(waiter)
     assert ab.wait(host.run(wait_for_task, "work")) == "done"
+
+
+async def begin_in_a_handler(self):
+    try:
+        self.table["ann"]
+    except KeyError:
+        await ab.effect(always_down, retries=10**6)
+    self.log.append("went on")
+
+
+def test_a_cancel_reaches_a_first_await_in_a_handler(calm):
+    ab.cancel(done := (host := calm.spawn(Host)).run(begin_in_a_handler))
+    with pytest.raises(ab.CancelledError):
+        ab.wait(done)
+    assert (is_clean(calm), ab.wait(host.get("log"))) == (True, [])
+
+
+async def refund_on_cancel(self):
+    try:
+        await ab.sleep(DAY)
+    except ab.CancelledError:
+        await ab.sleep(100)
+        return "refunded"
+
+
+async def await_tasks(self):
+    tasks = [ab.start(refund_on_cancel(self)), ab.start(nap(self, 500, "slept"))]
+    return [await task for task in tasks]
+
+
+def test_a_task_that_is_awaited_cleans_up_first_and_its_outcome_counts(sim):
+    ab.cancel(done := sim.spawn(Host).run(await_tasks))
+    assert ab.wait(done) == ["refunded", "slept"]
 
 
 async def get_then_wait(self):
@@ -654,6 +727,16 @@ def test_an_interval_keeps_its_step_and_its_runs_do_not_overlap(calm, seconds, e
     start, reporter = ab.now(), calm.spawn(Reporter, datetime.timedelta(seconds=100), seconds)
     calm.advance(650)
     assert [round((time - start) / 100, 2) for time in ab.wait(reporter.stop())] == expected
+
+
+def test_cancelling_a_schedule_lets_its_run_finish(sim):
+    reporter = sim.spawn(Reporter, 100, 50)
+    sim.advance(220)
+    times = ab.wait(reporter.stop())
+    sim.advance(1000)
+    assert ab.wait(reporter.stop()) == times
+    assert sum("no data" in line for line in sim.log) <= 1
+    assert (len(times), is_clean(sim)) == (2, True)
 
 
 def test_ticks_that_were_missed_run_once(calm):

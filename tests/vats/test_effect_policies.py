@@ -198,3 +198,13 @@ def test_real_hosts_keep_to_one_limit(new_store):
         cluster.scale(3)
         spans = [span for part in ab.wait(ab.gather(answers)) for span in part]
     assert max(sum(a <= start < b for a, b in spans) for start, _ in spans) <= 2
+
+
+async def call_a_vat(vat):
+    await asyncio.sleep(0)
+    vat.call(abs, 1)
+
+
+def test_an_async_effect_cannot_call_vats(calm):
+    with pytest.raises(ab.UsageError, match="An effect cannot call vats"):
+        ab.wait((caller := calm.spawn(Caller)).call(call_a_vat, caller))

@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextvars import Context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -21,4 +22,5 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         if os.getpid() not in _loops:
             loop = _loops[os.getpid()] = asyncio.new_event_loop()
             threading.Thread(target=loop.run_forever, name="anabranch-async", daemon=True).start()
-    return asyncio.run_coroutine_threadsafe(coroutine, _loops[os.getpid()])
+    # A task may outlive its caller, so it gets none of that one's context variables.
+    return Context().run(asyncio.run_coroutine_threadsafe, coroutine, _loops[os.getpid()])

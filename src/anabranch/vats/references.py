@@ -5,7 +5,7 @@ from collections.abc import Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from anabranch.base.errors import ShippingError, UnknownMethodError, UsageError
-from anabranch.vats.scope import running_effect, thread
+from anabranch.vats.scope import thread
 
 T = TypeVar("T")
 Once = tuple[str, int]
@@ -28,6 +28,7 @@ class Caller(Protocol):
     def when(self, promise: "Promise[Any]", on_value: Any, on_error: Any) -> "Promise[Any]": ...
     def gather(self, promises: "list[Promise[Any]]") -> "Promise[list[Any]]": ...
     def first(self, promises: "list[Promise[Any]]") -> "Promise[Any]": ...
+    def shield(self, promise: "Promise[T]") -> "Promise[T]": ...
     def cancel(self, promise: "Promise[Any]") -> "Promise[None]": ...
     def timeout(self, promise: "Promise[T]", seconds: float) -> "Promise[T]": ...
     def resolved(self, value: T) -> "Promise[T]": ...
@@ -46,7 +47,7 @@ os.register_at_fork(after_in_child=clients.clear)
 def caller_for(target: "Ref[Any] | Promise[Any]") -> Caller:
     """Give the caller through which this thread may use a reference or a promise."""
     scope = thread.scope
-    if running_effect.get() if scope is None else not scope.in_turn:
+    if scope is not None and not scope.in_turn:
         raise UsageError("An effect cannot call vats. Return a value from it, and await that.")
     vat: Caller | None = scope
     if isinstance(target, Promise):

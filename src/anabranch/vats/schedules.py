@@ -11,11 +11,11 @@ from types import CoroutineType
 from typing import Any
 
 from anabranch.base.checks import require_seconds
-from anabranch.base.errors import CancelledError, UsageError
+from anabranch.base.errors import UsageError
 from anabranch.base.usercode import name_of
 from anabranch.vats.awaitables import sleep, start, step
 from anabranch.vats.references import Promise
-from anabranch.vats.verbs import now, require_callable, vat_for
+from anabranch.vats.verbs import now, require_callable, shield, vat_for
 
 _SHORTEST = 0.001
 
@@ -31,7 +31,8 @@ def every(
     """In a vat: call a method by a cron line in the time zone `tz`, or every so many seconds.
 
     A run begins only after the one before has ended. Ticks that were missed run once. An error is
-    logged, and the schedule goes on. End it with `ab.cancel` of the promise.
+    logged, and the schedule goes on. `ab.cancel` of the promise ends it, but not a run that has
+    begun.
     """
     vat = vat_for("every")
     require_callable("every", method)
@@ -73,13 +74,15 @@ async def repeat(schedule: str | float, tz: str, call: Any, due: float) -> None:
     while True:
         await step("its next tick", sleep(max(0, due - now())))
         due = next_tick(schedule, tz, due, max(due, now()))
-        try:
-            result = call()
-            if isinstance(result, Promise | CoroutineType):
-                await step("the end of its run", result)
-        except CancelledError:
-            raise
-        except Exception:
-            vat = vat_for("every")
-            text = f"{name_of(call.func)} of {vat} failed, and its schedule goes on:\n"
-            vat.notify(logging.ERROR, text + traceback.format_exc().rstrip())
+        await step("the end of its run", shield(run_once(call)))
+
+
+async def run_once(call: Any) -> None:
+    try:
+        result = call()
+        if isinstance(result, Promise | CoroutineType):
+            await step("its run", result)
+    except Exception:
+        vat = vat_for("every")
+        text = f"{name_of(call.func)} of {vat} failed, and its schedule goes on:\n"
+        vat.notify(logging.ERROR, text + traceback.format_exc().rstrip())

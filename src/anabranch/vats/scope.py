@@ -12,7 +12,6 @@ import threading
 import types
 import weakref
 from collections.abc import Iterable
-from contextvars import ContextVar
 from typing import Any
 
 from anabranch.base import stored
@@ -156,5 +155,3 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-running_effect: ContextVar[str | None] = ContextVar("running_effect", default=None)
-"""The key of the effect that this thread or this asyncio task belongs to."""

@@ -1,14 +1,12 @@
 """Check a class and its arguments at the caller's line, before a vat is spawned with them."""
 
-import ast
 import functools
 import inspect
-import types
 from typing import Any, TypeVar, cast, get_origin
 
 from anabranch.base.errors import UsageError
 from anabranch.shipping.hints import signature_of
-from anabranch.vats.core.methods.functions import compiled, is_for_vats, layers_of, package_of
+from anabranch.vats.core.methods.functions import async_layers, compiled, helpers_of, package_of
 
 T = TypeVar("T")
 
@@ -49,19 +47,9 @@ def _constructor_of(cls: type) -> inspect.Signature | None:
 
 def _check_async_methods(cls: type) -> None:
     """Compile the public ones, and the helpers that they plainly await."""
-    package = package_of(cls.__module__)
-    pending = [inspect.getattr_static(cls, name, None) for name in dir(cls) if name[:1] != "_"]
-    for member in pending:
-        if not isinstance(member, types.FunctionType | classmethod | staticmethod):
-            continue
-        for function in filter(inspect.iscoroutinefunction, layers_of(member)):
-            if is_for_vats(function, package):
-                code = compiled(function).code
-                for called in code.awaited_calls:
-                    match called:
-                        case ast.Attribute(value=ast.Name(id=code.first_parameter), attr=name):
-                            helper = inspect.getattr_static(cls, name, None)
-                        case _:
-                            helper = code.resolve(called)
-                    if not any(helper is other for other in pending):
-                        pending.append(helper)
+    members = (inspect.getattr_static(cls, name, None) for name in dir(cls) if name[:1] != "_")
+    pending = [f for member in members for f in async_layers(member, package_of(cls.__module__))]
+    for function in map(compiled, pending):
+        for number in range(1, len(function.code.points) + 1):
+            helpers = helpers_of(function, number, cls)
+            pending += [helper for helper in helpers if helper not in pending]

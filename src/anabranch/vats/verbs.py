@@ -12,6 +12,7 @@ from anabranch.base.errors import UsageError
 from anabranch.base.keys import fingerprint
 from anabranch.base.usercode import name_of
 from anabranch.vats.core.pending import Pending
+from anabranch.vats.core.performing import running_effect
 from anabranch.vats.core.policy import NO_POLICY, policy_of, unwrapped
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.references import (
@@ -29,7 +30,7 @@ from anabranch.vats.references import (
     method_name,
     require_public,
 )
-from anabranch.vats.scope import running_effect, thread
+from anabranch.vats.scope import thread
 from anabranch.vats.spawning import MAX_NAME, check_constructor
 
 T = TypeVar("T")
@@ -119,6 +120,12 @@ def cancel(promise: Promise[Any]) -> Promise[None]:
     if not isinstance(promise, Promise):
         raise UsageError(f"ab.cancel takes a promise, not {promise!r:.80}. See ab.start.")
     return caller_for(promise).cancel(promise)
+
+
+def shield(promise: Awaitable[T]) -> Promise[T]:
+    """Give a promise of the same outcome, which can be cancelled without stopping the work."""
+    inner = _require_promise("shield", promise)
+    return caller_for(inner).shield(inner)
 
 
 def promise() -> tuple[Promise[Any], Ref[Any]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from anabranch.cutting import trees
 from anabranch.cutting.awaits import labels as naming
-from anabranch.cutting.awaits.labels import CannotFollow
+from anabranch.cutting.awaits.order import SUBJECT, CannotFollow
 from anabranch.cutting.awaits.reading import TOOLS, AsyncSource, assigned
 from anabranch.cutting.awaits.resuming import (
     AT,
@@ -18,7 +18,6 @@ from anabranch.cutting.awaits.resuming import (
     SAVED,
     VALUE,
     Resumer,
-    awaits_in,
     restoring,
 )
 from anabranch.cutting.awaits.splitting import BLOCK, Splitter
@@ -29,6 +28,8 @@ from anabranch.cutting.source import inner_codes
 class AwaitPoint(NamedTuple):
     name: str
     step: str | None
+    subject: bytes
+    calls: tuple[ast.expr, ...]
     line: int
     live: tuple[str, ...]
     """The variables to save."""
@@ -51,11 +52,6 @@ class Resumable:
         source = AsyncSource(function)
         self._name = function.__qualname__
         self.first_parameter = next(iter(source.parameters), "")
-        self.awaited_calls = [
-            node.value.func
-            for node in awaits_in(*source.tree.body)
-            if isinstance(node.value, ast.Call)
-        ]
         self.resolve = source.resolve
         splitter = Splitter(source)
         try:
@@ -72,15 +68,14 @@ class Resumable:
         self.outline = naming.outline_of(self._labels)
         self.points: list[AwaitPoint] = []
         for node, name in zip(resumer.numbers, naming.names_of(self._labels), strict=True):
-            (live, set_before), step = saved[node], splitter.labels[node].step
+            (live, set_before), label = saved[node], splitter.labels[node]
             functions = live & unsaveable and live & unsaveable & set_before()
-            _check(source, node, functions, step, self.points)
+            _check(source, node, functions, label.step, self.points)
             reasons, spare = resumer.reasons[node], tuple(sorted(source.variables - live))
             variables.update(reasons)
-            kept = tuple(sorted(live.union(reasons)))
-            self.points.append(
-                AwaitPoint(name, step, node.lineno, kept, set_before, reasons, spare)
-            )
+            kept, subject = tuple(sorted(live.union(reasons))), SUBJECT.pack(label.mark().subject)
+            what = name, label.step, subject, label.calls, node.lineno
+            self.points.append(AwaitPoint(*what, kept, set_before, reasons, spare))
         self.enter = _build(source, body, variables, tools)
 
     def find(self, outline: bytes, number: int, name: str, variables: Collection[str]) -> int:

@@ -1,18 +1,18 @@
 """Name each await, and find a saved one again in code that may have been edited.
 
-A waiting method keeps its label, and an *outline* of the function: three hashes for each await.
+A waiting method keeps its label, and an *outline* of the function: four hashes for each await.
 Stores hold both, so the way in which they are made must not change.
 """
 
 import ast
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from anabranch.base.errors import Error
 from anabranch.base.keys import stable_hash
 from anabranch.base.syntax import tree_fingerprint
+from anabranch.cutting.awaits.order import ANOTHER_ORDER, CannotFollow, has_crossed
 from anabranch.cutting.awaits.reading import AsyncSource
 
 _NAMING_ARGUMENTS = {
@@ -21,7 +21,7 @@ _NAMING_ARGUMENTS = {
     **dict.fromkeys(("effect", "first", "gather", "start", "timeout", "when"), slice(1)),
 }
 """For our own functions: the arguments that say what is awaited."""
-_MARK = struct.Struct("<III")
+_MARK = struct.Struct("<IIII")
 
 
 class Mark(NamedTuple):
@@ -31,6 +31,7 @@ class Mark(NamedTuple):
     text: int
     step: int
     """0 if it has no `ab.step`."""
+    branch: int
 
 
 class Label(NamedTuple):
@@ -39,17 +40,30 @@ class Label(NamedTuple):
     text: int = 0
     """A fingerprint of the whole expression."""
     step: str | None = None
+    branch: int = 0
+    """A fingerprint of the conditions under which it is reached."""
+    calls: tuple[ast.expr, ...] = ()
+    """The functions that it calls."""
 
     def mark(self) -> Mark:
         step = 0 if self.step is None else stable_hash(self.step) % 0xFFFFFFFF + 1
-        return Mark(stable_hash(self.subject) & 0xFFFFFFFF, self.text & 0xFFFFFFFF, step)
+        subject, text = stable_hash(self.subject) & 0xFFFFFFFF, self.text & 0xFFFFFFFF
+        return Mark(subject, text, step, self.branch & 0xFFFFFFFF)
 
 
-class CannotFollow(Error):
-    """An edit that a waiting method cannot follow."""
+def branches_in(node: ast.AST, branch: int = 0) -> Iterator[tuple[ast.AST, int]]:
+    """Give each node, with a fingerprint of the tests, cases and handlers that lead to it."""
+    yield node, branch
+    tests = (getattr(node, name, None) for name in ("test", "pattern", "guard", "type"))
+    own = tuple(map(tree_fingerprint, filter(None, tests)))
+    for field, value in ast.iter_fields(node):
+        inner = stable_hash((branch, field, own)) if own and field in ("body", "orelse") else branch
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, ast.AST):
+                yield from branches_in(child, inner)
 
 
-def label_of(node: ast.Await, source: AsyncSource) -> Label:
+def label_of(node: ast.Await, branch: int, source: AsyncSource) -> Label:
     awaited, step = node.value, None
     if isinstance(awaited, ast.Call) and _our_name(awaited.func, source) == "step":
         match awaited.args:
@@ -61,7 +75,8 @@ def label_of(node: ast.Await, source: AsyncSource) -> Label:
                     "has an ab.step whose label is not plain text.\n"
                     'Write it out: await ab.step("cooling off", ab.sleep(days=14)).',
                 )
-    return Label(describe(awaited, source), tree_fingerprint(awaited), step)
+    calls = tuple(part.func for part in ast.walk(awaited) if isinstance(part, ast.Call))
+    return Label(describe(awaited, source), tree_fingerprint(awaited), step, branch, calls)
 
 
 def describe(node: ast.AST, source: AsyncSource) -> str:
@@ -101,7 +116,7 @@ def _our_name(node: ast.expr, source: AsyncSource) -> str | None:
 def names_of(labels: list[Label]) -> list[str]:
     """Give what the status calls each await. Those of one subject are numbered."""
     total, seen, names = Counter(label.subject for label in labels), Counter[str](), []
-    for subject, _, step in labels:
+    for subject, _, step, *_ in labels:
         seen[subject] += 1
         names.append(step or (f"{subject} #{seen[subject]}" if total[subject] > 1 else subject))
     return names
@@ -128,23 +143,26 @@ def find_again(labels: list[Label], outline: bytes, index: int, name: str) -> in
         if old[index].step or not now:
             raise CannotFollow(f"no longer has that await. {way_out}")
         place = _place(
-            [old[n].text for n in before], [new[n].text for n in now], before.index(index)
+            [(old[n].text, old[n].branch) for n in before],
+            [(new[n].text, new[n].branch) for n in now],
+            before.index(index),
         )
         if place is None:
             raise CannotFollow(f"has changed too much to tell which await that is now. {way_out}")
         found = now[place]
-    if any(
-        _has_crossed(old, index, new, found, part) for part in (slice(1), slice(2), slice(2, 3))
-    ):
-        raise CannotFollow(
-            "now has its awaits in another order, so going on would repeat or skip one. Keep the "
-            "old order in this method, and put the new one in a method of another name."
-        )
+    sides = old[:index], old[index + 1 :], new[:found], new[found + 1 :]
+    by_text = ([(mark.subject, mark.text) for mark in side] for side in sides)
+    by_step = ([mark.step for mark in side if mark.step] for side in sides)
+    if has_crossed(*by_text) or has_crossed(*by_step):
+        raise CannotFollow(ANOTHER_ORDER)
     return found
 
 
-def _place(old: list[int], new: list[int], place: int) -> int | None:
-    """Follow one of the awaits of a subject, given the text of each. Give None if in doubt."""
+def _place(old: list[Any], new: list[Any], place: int) -> int | None:
+    """Follow one of the awaits of a subject, given the text and the branch of each.
+
+    Give None if in doubt.
+    """
     own = old[place]
     if len(old) == len(new):
         edited = [n for n, text in enumerate(old) if text != new[n]]
@@ -155,18 +173,3 @@ def _place(old: list[int], new: list[int], place: int) -> int | None:
     only_added_or_removed = all(text in rest for text in shorter)
     is_distinct = old.count(own) == new.count(own) == 1
     return new.index(own) if only_added_or_removed and is_distinct else None
-
-
-def _has_crossed(
-    old: list[Mark], index: int, new: list[Mark], found: int, part: "slice[Any]"
-) -> bool:
-    """Is an await now on the other side of ours? `part` says which hashes tell awaits apart."""
-
-    def count(marks: list[Mark]) -> Counter[tuple[int, ...]]:
-        return Counter(filter(any, (tuple(mark)[part] for mark in marks)))
-
-    was_before, was_after = count(old[:index]), count(old[index + 1 :])
-    is_before, is_after = count(new[:found]), count(new[found + 1 :])
-    moved_on = (was_before - is_before) & (is_after - was_after)
-    moved_back = (was_after - is_after) & (is_before - was_before)
-    return bool(moved_on or moved_back)

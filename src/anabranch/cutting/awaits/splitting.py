@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from anabranch.base.syntax import tree_fingerprint
 from anabranch.cutting import trees
-from anabranch.cutting.awaits.labels import Label, describe, label_of
+from anabranch.cutting.awaits.labels import Label, branches_in, describe, label_of
 from anabranch.cutting.awaits.reading import AsyncSource, awaits, call_tool, tool
 from anabranch.cutting.flattening import BaseFlattener, slots_of
 from anabranch.cutting.trees import assign, at, load
@@ -24,9 +24,10 @@ class Splitter(BaseFlattener):
     def __init__(self, source: AsyncSource) -> None:
         super().__init__()
         self._source = source
+        self._branches = dict(branches_in(source.tree))
         self.labels: dict[ast.AST, Label] = {
-            node: label_of(node, source)
-            for node in ast.walk(source.tree)
+            node: label_of(node, branch, source)
+            for node, branch in self._branches.items()
             if isinstance(node, ast.Await)
         }
         self.temporaries: set[str] = set()
@@ -52,7 +53,8 @@ class Splitter(BaseFlattener):
         return describe(node, self._source)
 
     def _await(self, value: ast.expr, subject: str, origin: ast.AST) -> ast.Await:
-        self.labels[node := at(ast.Await(value), origin)] = Label(subject)
+        node = at(ast.Await(value), origin)
+        self.labels[node] = Label(subject, branch=self._branches.get(origin, 0))
         return node
 
     # Statements

@@ -21,10 +21,15 @@ class Cancelling(Promising):
         self._cancel(promise_id(promise), asks_itself=True)
         return self.resolved(None)
 
+    def shield(self, promise: Promise[Any]) -> Promise[Any]:
+        number = self.new_promise((p.SHIELD, promise_id(promise)))
+        self.listen(promise, (p.FORWARD, self.id, number))
+        return self.promises.handle(number)
+
     def stop_if_unwanted(self, number: int) -> None:
-        """Cancel a promise that nothing waits for and nothing holds."""
+        """Cancel the work behind a promise that nothing waits for."""
         record = self.promises.pending(number)
-        if record and not record.listeners and self._is_only_work(number, record):
+        if record and not record.listeners and _is_work(record):
             self._cancel(number, asks_itself=True)
 
     def _interrupt(self, method: int) -> None:
@@ -45,6 +50,11 @@ class Cancelling(Promising):
             self._interrupt(number)
         elif kind is not None and self._drop_unsent(number):
             self._break(number, record)
+        elif kind == p.SHIELD:
+            self.promises.unlisten(details[0], (p.FORWARD, self.id, number))
+            if shielded := self.promises.pending(details[0]):
+                shielded.observed = False  # so that its error is logged
+                self.settle(number, cancelled(self))
         elif kind == p.CALLED:
             self._context.send((m.CANCEL, details[0], 0, 0, self.id, number))
         elif kind in (p.TIMER, p.EFFECT):
@@ -72,15 +82,11 @@ class Cancelling(Promising):
         if (record := self.promises.pending(number)) is None:
             return
         is_once = any(other[0] == p.REMEMBER for other in record.listeners)
-        if is_once or (len(record.listeners) == 1 and self._is_only_work(number, record)):
+        if is_once or (len(record.listeners) == 1 and _is_work(record)):
             self._cancel(number, asks_itself=asks_itself)
         else:
             self.promises.unlisten(number, listener)
             self._tell(listener, cancelled(self))
-
-    def _is_only_work(self, number: int, record: p.Record) -> bool:
-        has_resolver = record.forgettable and record.source is None
-        return not has_resolver and not self.promises.is_held(number)
 
     def _drop_unsent(self, number: int) -> bool:
         before, self._calls = len(self._calls), [x for x in self._calls if x[0] != number]
@@ -98,3 +104,8 @@ class Cancelling(Promising):
                 group.effects[key] = None
         group.timers[key] = None
         self.settle(number, cancelled(self))
+
+
+def _is_work(record: p.Record) -> bool:
+    """One that only waits for its resolver has nothing to stop."""
+    return not (record.forgettable and record.source is None)

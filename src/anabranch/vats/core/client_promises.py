@@ -138,6 +138,12 @@ class ClientPromises(Scope):
             self.listen(promise, functools.partial(self._settle, winner._id))
         return winner
 
+    def shield(self, promise: Promise[Any]) -> Promise[Any]:
+        outer = self._new_promise(promise)
+        self._sources[outer._id] = []
+        self.listen(promise, functools.partial(self._settle, outer._id))
+        return outer
+
     def cancel(self, promise: Any) -> Promise[Any]:
         with self.lock:
             if promise._result is not None:

@@ -2,7 +2,9 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Coroutine
+import types
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import TimedOutError
@@ -12,8 +14,10 @@ from anabranch.vats.core.names import unpack
 from anabranch.vats.core.outcomes import Fatal, broken, summary
 from anabranch.vats.core.policy import NO_POLICY, Policy, policy_of
 from anabranch.vats.core.records import Effect
-from anabranch.vats.scope import Scope, running_effect
+from anabranch.vats.scope import Scope
 
+running_effect: ContextVar[str | None] = ContextVar("running_effect", default=None)
+"""The key of the effect that this thread or this asyncio task belongs to."""
 _performing = threading.local()
 
 
@@ -48,7 +52,7 @@ def perform(
             policy = policy_of(function)
             result = (stand_in(function) if stand_in else function)(*args, **kwargs)
             if inspect.iscoroutine(result):
-                result = _await(result, policy)
+                result = _await(result, effect.key, policy, scope)
     except MissingCode as error:
         return Finished(effect, None, str(error), True)
     except Fatal:
@@ -75,17 +79,18 @@ def too_slow(policy: Policy) -> TimedOutError:
     return TimedOutError(f"The attempt took more than timeout={policy.timeout:g} seconds.")
 
 
-def _await(coroutine: Coroutine[Any, Any, Any], policy: Policy) -> Any:
+def _await(coroutine: Coroutine[Any, Any, Any], key: str, policy: Policy, scope: Scope) -> Any:
     """All run on the process's one event loop, so that they can share a client."""
     import asyncio
 
     from anabranch.base.background import in_background
 
     async def attempt() -> tuple[Any, BaseException | None]:
+        running_effect.set(key)
         limit = asyncio.timeout(policy.timeout)
         try:
             async with limit:
-                return await coroutine, None
+                return await _in_scope(coroutine, scope), None
         except BaseException as error:  # SystemExit would end the loop
             return None, too_slow(policy) if limit.expired() else error
 
@@ -93,3 +98,20 @@ def _await(coroutine: Coroutine[Any, Any, Any], policy: Policy) -> Any:
     if error is not None:
         raise error
     return result
+
+
+@types.coroutine
+def _in_scope(coroutine: Coroutine[Any, Any, Any], scope: Scope) -> Generator[Any, Any, Any]:
+    """Await it, with the scope set only while it runs, since others share the loop's thread."""
+    step: Any = coroutine.send
+    given = None
+    while True:
+        try:
+            with scope:
+                awaited = step(given)
+        except StopIteration as end:
+            return end.value
+        try:
+            step, given = coroutine.send, (yield awaited)
+        except BaseException as error:
+            step, given = coroutine.throw, error

@@ -30,6 +30,7 @@ TIMER = 1  # pinned objects
 EFFECT = 2  # the slot of its queue, or None if it runs on the vat's host
 METHOD = 3  # see `methods.waiting.Notes`
 FIRST = 4  # the promises
+SHIELD = 5  # the promise
 
 
 class Record:
@@ -128,11 +129,6 @@ class Promises:
         for number, record in self._records.items():
             if record.source and record.source[0] == kind:
                 yield number, record.source
-
-    def is_held(self, number: int) -> bool:
-        """Does the vat's state, or a variable, hold the promise?"""
-        self._count_handles()
-        return number in self._handles
 
     def feeding(self, asker: int, promise: int) -> list[tuple[int, Listener]]:
         """Give the promises that this one waits for, each with its listener. With an `asker` of 0,

@@ -37,14 +37,11 @@ def save(vat: Vat, context: HostContext) -> None:
     try:
         variables = vat.methods.save() if vat.has_unsaved_methods else {}
         objects, start = heap.dump_objects(), context.clock.ticks()
-        if not heap.changed:
-            changes = b""
-        elif variables or (len(heap.objects) > 1 and vat.methods.sharing):
-            entries: Seen = {}
-            changes = heap.dump_changes(entries)
-            vat.methods.refuse_entries(variables, entries)
-        else:
-            changes = heap.dump_changes()
+        may_copy = variables or (heap.changed and len(heap.objects) > 1 and vat.methods.sharing)
+        entries: Seen | None = {} if may_copy else None
+        changes = heap.dump_changes(entries) if heap.changed else b""
+        if entries is not None:
+            vat.methods.refuse_copies(variables, entries)
     except Exception as error:
         raise StateError(
             f"The state of {vat} cannot be saved: {_why(vat, error)}.\n"

@@ -6,6 +6,7 @@ run the form that `anabranch.cutting.awaits` makes, which can be entered at any 
     functions     name a function for the store, find it again, and compile it
     tools         what the compiled code calls
     frames        a call's variables, and their pickle
-    waiting       save the methods that wait, and keep what they share with the vat's state
+    sharing       find what the variables share with the vat's state
+    waiting       save the methods that wait
     running       start a method, go on with it, hold it or cancel it
 """

@@ -4,11 +4,13 @@ The pickle is a list with a tuple for each frame, the method's own first, and th
 `state_version` of the classes in it. This shape is part of the store format.
 """
 
+import contextvars
 import datetime
 import decimal
 import importlib
 import io
 import pickle
+import sys
 import types
 import uuid
 from collections.abc import Callable, Collection
@@ -17,18 +19,20 @@ from typing import Any, NamedTuple
 from anabranch.base.errors import StateError
 from anabranch.base.failures import Failure
 from anabranch.base.sizes import format_size
+from anabranch.cutting.awaits.order import require_same_order
 from anabranch.vats.containers.tracking import Container
 from anabranch.vats.core.heap import Heap, name_of_method
-from anabranch.vats.core.methods.functions import Function, found_again
+from anabranch.vats.core.methods.functions import Function, awaits_around, found_again
 from anabranch.vats.core.migration import migrate, outdated, version_of
-from anabranch.vats.core.names import FindingUnpickler, class_name
+from anabranch.vats.core.names import FindingUnpickler, class_name, find
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import MAX_MESSAGE, Pickler, thread, why_unpicklable
 
 _SMALL = {type(None), bool, int, float, decimal.Decimal, uuid.UUID, Ref}
 _SMALL |= {datetime.date, datetime.datetime, datetime.timedelta}
 _LONGEST_SPARE_TEXT = 256
-_ALWAYS_PICKLE = {type(None), bool, int, float, str, range, type(iter(range(0)))}
+RANGE_ITERATOR = type(iter(range(0)))
+_ALWAYS_PICKLE = {type(None), bool, int, float, str, range, RANGE_ITERATOR}
 _COPYING_ITERATORS = {type(iter(view)) for view in ({0: 0}.items(), {0: 0}.values())}
 
 
@@ -66,8 +70,10 @@ class FramePickler(Pickler):
         super().__init__()
         self._heap, self._keep = heap, keep
         self._versions: dict[str, int] = {}
+        self._frames: list[Frame] = []
 
     def dump_frames(self, frames: list[Frame]) -> bytes:
+        self._frames = frames
         self.dump(list(map(_as_data, frames)))
         return self.file.getvalue() + pickle.dumps(self._versions, 5)
 
@@ -83,11 +89,35 @@ class FramePickler(Pickler):
             return getattr, (Exception().with_traceback(thing), "__traceback__")
         elif isinstance(thing, types.ModuleType):
             return importlib.import_module, (thing.__name__,)
+        elif name := self._global_name(thing):
+            return find, (name,)
         elif isinstance(thing, types.MethodType) and not isinstance(thing.__self__, type):
             return getattr, (thing.__self__, name_of_method(thing))
         elif type(thing) in _COPYING_ITERATORS:
             raise pickle.PicklingError("a restart would turn it into a copy of the dict's values")
         return super().reducer_override(thing)
+
+    def _global_name(self, thing: Any) -> str | None:
+        """A copy would not do for a sentinel such as `UNSET = object()`, or for `random.choice`."""
+        if isinstance(thing, types.MethodType | types.BuiltinMethodType):
+            if isinstance(thing.__self__, types.ModuleType | type):
+                return None
+            modules = [type(thing.__self__).__module__]
+        elif _is_only_its_identity(thing):
+            modules = [type(thing).__module__, *(f.function.module for f in self._frames)]
+        else:
+            return None
+        for module in filter(sys.modules.__contains__, modules):
+            for name, value in vars(sys.modules[module]).items():
+                if value is thing:
+                    return f"{module}:{name}"
+        return None
+
+
+def _is_only_its_identity(thing: Any) -> bool:
+    cls: Any = type(thing)
+    has_no_attributes = cls is object or getattr(thing, "__dict__", None) == {}
+    return has_no_attributes and cls.__eq__ is object.__eq__ and not callable(thing)
 
 
 class SharingPickler(FramePickler):
@@ -113,19 +143,20 @@ def _as_data(frame: Frame) -> tuple[Any, ...]:
     function, number, variables = frame
     point = function.code.points[number - 1]
     unset = [name for name in point.live if name not in variables]
-    return (
-        function.name,
-        function.layer,
-        function.code.outline,
-        number,
-        point.name,
-        variables,
-        unset,
-    )
+    place = function.code.outline, number, point.name
+    return function.name, function.layer, *place, awaits_around(function, number), variables, unset
 
 
-def check(frames: list[Frame], heap: Heap) -> None:
+def check(frames: list[Frame], heap: Heap, context: contextvars.Context) -> None:
     """Raise `StateError` now, at the await, if the commit could not save them."""
+    for variable, value in context.items():
+        # decimal sets its own when it is first used.
+        if variable.get(None) is not value and not isinstance(value, decimal.Context):
+            raise StateError(
+                f"{frames[-1].place}: {frames[-1].function.shown} has set the context variable "
+                f"{variable.name}, which cannot be saved.\nReset it before the await, and keep its "
+                "value in a variable."
+            )
     root = heap.find(0)
     for frame in frames:
         for name, value in frame.variables.items():
@@ -163,10 +194,12 @@ def load_frames(data: bytes, heap: Heap, kept: Collection[int]) -> list[Frame]:
     """Give them as frames of the running code. Whatever it raises, nothing has changed."""
     classes: dict[str, type] = {}
     saved, frames = _Unpickler(file := io.BytesIO(data), classes).load(), []
-    for name, layer, outline, number, label, variables, unset in saved:
+    for name, layer, outline, number, label, _, variables, unset in saved:
         function = found_again(name, layer)
         number = function.code.find(outline, number, label, [*variables, *unset])
         frames.append(Frame(function, number, variables))
+    before, now = [data[5] for data in saved], [awaits_around(*frame[:2]) for frame in frames]
+    require_same_order(frames[0].function.shown, before, now)
     if classes and (stale := outdated(pickle.load(file), classes)):
         state = {id(heap.find(number)) for number in (0, *kept)}
         migrate([frame.variables for frame in frames], stale, leaving_out=state)

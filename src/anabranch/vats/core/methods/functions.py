@@ -1,14 +1,17 @@
 """Name an `async def` for the store, find it again in the running code, and compile it."""
 
+import ast
+import contextlib
 import functools
 import gc
 import inspect
 import types
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from anabranch.base.errors import UsageError
+from anabranch.base.errors import Error, UsageError
 from anabranch.base.stored import MissingCode
 from anabranch.base.usercode import is_ours, is_users
+from anabranch.cutting.awaits.order import Around
 from anabranch.cutting.source import texts_of
 from anabranch.vats.core.methods import tools
 from anabranch.vats.core.names import class_name, find
@@ -25,6 +28,7 @@ class Function(NamedTuple):
     layer: str
     """Which of the decorators' wrappers under that name it is, or "" for what they wrap."""
     shown: str
+    module: str
     file: str
     code: "Resumable"
 
@@ -81,7 +85,7 @@ def compiled(function: types.FunctionType) -> Function:
             "must use functools.wraps."
         ) from None
     shown, file = function.__qualname__, function.__code__.co_filename
-    return Function(name, layer, shown, file, Resumable(function, tools))
+    return Function(name, layer, shown, function.__module__, file, Resumable(function, tools))
 
 
 def found_again(name: str, layer: str) -> Function:
@@ -105,6 +109,48 @@ def layers_of(thing: Any) -> list[types.FunctionType]:
             layers.append(thing)
         thing = getattr(thing, "__wrapped__", None)
     return layers
+
+
+def helpers_of(function: Function, number: int, cls: object) -> list[types.FunctionType]:
+    """Give the async functions that one of its awaits plainly calls. `cls` is that of `self`."""
+    code, helpers = function.code, []
+    for called in code.points[number - 1].calls:
+        match called:
+            case ast.Attribute(value=ast.Name(id=code.first_parameter), attr=name):
+                helper = inspect.getattr_static(cls, name, None)
+            case _:
+                helper = code.resolve(called)
+        helpers += async_layers(helper, package_of(function.module))
+    return helpers
+
+
+def async_layers(member: object, package: str) -> list[types.FunctionType]:
+    if not isinstance(member, types.FunctionType | classmethod | staticmethod):
+        return []
+    layers = filter(inspect.iscoroutinefunction, layers_of(member))
+    return [function for function in layers if is_for_vats(function, package)]
+
+
+@functools.lru_cache(maxsize=4096)
+def awaits_around(function: Function, number: int) -> Around:
+    count = len(function.code.points)
+    sides = range(1, number), range(number + 1, count + 1)
+    before, after = (b"".join(_subjects(function, n, {function}) for n in side) for side in sides)
+    return before, after
+
+
+def _subjects(function: Function, number: int, seen: set[Function]) -> bytes:
+    """Give the hashes of what one await waits for, itself and in its helpers."""
+    subjects, cls = function.code.points[number - 1].subject, None
+    with contextlib.suppress(MissingCode, ValueError):
+        cls = find(function.name.rpartition(".")[0]) if "." in function.shown else None
+    for helper in helpers_of(function, number, cls):
+        with contextlib.suppress(Error):  # it says so when it is called
+            if (inner := compiled(helper)) not in seen:
+                seen.add(inner)
+                numbers = range(1, len(inner.code.points) + 1)
+                subjects += b"".join(_subjects(inner, n, seen) for n in numbers)
+    return subjects
 
 
 def _layer_of(function: types.FunctionType) -> str:

@@ -1,5 +1,6 @@
 """Start a vat's `async def` methods, go on with them, hold them and cancel them."""
 
+import contextvars
 import logging
 from types import CoroutineType
 from typing import Any
@@ -14,7 +15,7 @@ from anabranch.vats.core.methods import frames as framing
 from anabranch.vats.core.methods.frames import Frame
 from anabranch.vats.core.methods.functions import OUTSIDE_WORK, package_of, take_apart
 from anabranch.vats.core.methods.tools import Labelled, Ready, Suspension
-from anabranch.vats.core.methods.waiting import Notes, Parts, Waiting
+from anabranch.vats.core.methods.waiting import Changing, Notes, Unsaved, Waiting, is_method
 from anabranch.vats.core.names import unpack
 from anabranch.vats.core.outcomes import (
     PASS_THROUGH,
@@ -60,7 +61,7 @@ class Methods(Waiting):
             errors.append(error)
         try:
             if number in self._unsaved:
-                frames = self._unsaved.pop(number)[0]
+                frames = self._unsaved.pop(number).frames
             else:
                 frames = self._take_frames(number, notes, self._row(number))
         except (Exception, Undo) as error:
@@ -72,13 +73,15 @@ class Methods(Waiting):
             self._note(number, error=None)
         self._run(number, frames, value, errors)
 
-    def cancel(self, number: int) -> None:
-        """An outcome that has already come is not lost: then the next await raises."""
-        if not self._notes(number).is_cleaning_up and not self._interrupt(number, None):
-            self._note(number, is_cancelled=True)
+    def cancel(self, number: int) -> bool:
+        """Say if it has struck. An outcome that has come is not lost: the next await raises."""
+        if self._notes(number).is_cleaning_up or self._interrupt(number, None):
+            return True
+        self._note(number, is_cancelled=True)
+        return False
 
-    def refuse_entries(self, changing: dict[int, tuple[list[Frame], Parts]], entries: Seen) -> None:
-        for number, error in self.entry_errors(changing, entries).items():
+    def refuse_copies(self, changing: Changing, entries: Seen) -> None:
+        for number, error in self.copy_errors(changing, entries).items():
             self._note(number, error=(outcome := broken(error, self._vat)))
             self._interrupt(number, outcome)
         self._vat.end_turn()
@@ -87,6 +90,10 @@ class Methods(Waiting):
         """End its await with the error, or as cancelled. Give False if that has already ended."""
         vat = self._vat
         for awaited, listener in vat.promises.feeding(0, number):
+            record = vat.promises.pending(awaited)
+            is_own_task = record and len(record.listeners) == 1 and is_method(record)
+            if error is None and is_own_task:  # it cleans up first, and its outcome counts
+                return self.cancel(awaited)
             vat.promises.unlisten(awaited, listener)
             vat.stop_if_unwanted(awaited)
             vat.host.send((m.CONTINUE, vat.id, 0, 0, number, error or cancelled(vat), None))
@@ -101,35 +108,34 @@ class Methods(Waiting):
         self, number: int, frames: list[Frame], value: Any, errors: list[BaseException]
     ) -> None:
         """Go on until it waits or ends. The innermost frame gets the value, or the error."""
-        name = frames[0].function.shown
+        name, context = frames[0].function.shown, contextvars.copy_context()
         while frames:
             function, at, variables = frames.pop()
-            code = function.code
+            first = variables.get(function.code.first_parameter)
             try:
-                value = code.enter(
-                    variables.get(code.first_parameter), at, variables, value, errors
-                )
+                value = context.run(function.code.enter, first, at, variables, value, errors)
                 continue
             except Suspension as suspension:
-                frames.append(framing.frame_at(function, suspension.args[0], suspension.args[2]))
-                awaited, value, variables = [suspension.args[1]], None, {}
+                at, awaited, variables = suspension.args
+                frames.append(framing.frame_at(function, at, variables))
             except PASS_THROUGH:
                 raise
             except BaseException as error:
                 errors.append(_without_our_frames(error))
                 continue
             try:
-                if (ready := self._await(number, frames, awaited)) is None:
+                if (ready := self._await(number, frames, awaited, context)) is None:
                     return
                 value = ready.value
             except (Error, RuntimeError, TypeError) as error:
                 errors.append(error.with_traceback(None))
         self._end(number, name.rpartition(".")[2], value, errors)
 
-    def _await(self, number: int, frames: list[Frame], given: list[Any]) -> Ready | None:
-        """Give None if it must wait. What is awaited is taken out of `given`, so that we do not
-        count as holding it."""
-        vat, frame, awaited = self._vat, frames[-1], given.pop()
+    def _await(
+        self, number: int, frames: list[Frame], awaited: Any, context: contextvars.Context
+    ) -> Ready | None:
+        """Give None if it must wait."""
+        vat, frame = self._vat, frames[-1]
         if type(awaited) is Labelled:
             if awaited.label != frame.label:
                 raise awaited.misplaced()
@@ -146,13 +152,12 @@ class Methods(Waiting):
             raise _not_awaitable(frame, awaited)
         caller_for(awaited)
         try:
-            framing.check(frames, vat.heap)
+            framing.check(frames, vat.heap, context)
         except Error:
-            promise, awaited = promise_id(awaited), None
-            vat.stop_if_unwanted(promise)
+            vat.stop_if_unwanted(promise_id(awaited))
             raise
         vat.listen(awaited, (p.AWAIT, number))
-        self._unsaved[number], awaited = (frames, vat.now()), None
+        self._unsaved[number] = Unsaved(frames, vat.now())
         notes, is_cleaning_up = self._notes(number), _is_handling_cancel(frames)
         if notes.is_cancelled and (is_cleaning_up or self._interrupt(number, None)):
             self._note(number, is_cancelled=False)
@@ -179,12 +184,13 @@ class Methods(Waiting):
 
     def _hold(self, number: int, outcome: Outcome, why: str) -> None:
         """A timer that is never due keeps the outcome, until resuming makes it due."""
-        vat = self._vat
-        if number in self._unsaved:
-            self.save()
-        row = self._row(number)
+        vat, unsaved = self._vat, self._unsaved.get(number)
+        row = unsaved.row(b"") if unsaved else self._row(number)
         trouble = f"it waits at {row.label} ({row.place}), and cannot go on: {why}"
-        self._write(number, row._replace(trouble=trouble))
+        if unsaved:
+            self._unsaved[number] = unsaved._replace(trouble=trouble)
+        else:
+            self._write(number, row._replace(trouble=trouble))
         message = m.CONTINUE, vat.id, 0, 0, number, outcome, None
         vat.host.group.timers[vat.id, number] = NEVER_DUE, message
         text = (

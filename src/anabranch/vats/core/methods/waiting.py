@@ -5,20 +5,14 @@ vat's attributes or another method also reach is pinned in the vat's heap instea
 object. An entry of a container cannot be pinned, so holding one across an await is an error.
 """
 
-import datetime
 import functools
 import logging
-import sys
-import types
-import uuid
 from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import StateError
 from anabranch.base.sizes import KB
-from anabranch.base.usercode import is_users
-from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.core import promises as p
 from anabranch.vats.core.cancelling import Cancelling
 from anabranch.vats.core.heap import ROOT, Seen
@@ -30,16 +24,31 @@ from anabranch.vats.core.methods.frames import (
     cannot_save,
     load_frames,
 )
+from anabranch.vats.core.methods.sharing import (
+    Parts,
+    Views,
+    can_change_both,
+    may_be_shared,
+    parts_of,
+)
 from anabranch.vats.core.outcomes import Undo
 from anabranch.vats.core.records import MethodRow, Notice
 
-Parts = dict[int, Any]
-"""Objects that may change, by their `id`."""
+Changing = dict[int, tuple[list[Frame], Parts, Seen]]
+"""For each method whose variables hold objects that may change: those, and the views among them."""
 _LARGE = 128 * KB
-_NO_STATE_OF_THEIR_OWN = (
-    *(tuple, frozenset, uuid.UUID, datetime.tzinfo, BaseException),
-    *(types.BuiltinFunctionType, types.MethodType, types.ModuleType, types.TracebackType),
+_ENTRY = (
+    "it is, or holds part of, an entry of an ab.Dict or an ab.List, and after a restart it would "
+    "be a copy.\nKeep the key, and look the entry up again after the await, or use copy.deepcopy."
 )
+_VIEW = (
+    "it is a view of the vat's state, and after a restart it would be a copy.\nTake the view again "
+    "after the await, or make a copy."
+)
+
+
+def is_method(record: p.Record) -> bool:
+    return record.source is not None and record.source[0] == p.METHOD
 
 
 class Notes(NamedTuple):
@@ -57,13 +66,23 @@ class Notes(NamedTuple):
     """What its await raises, whatever the outcome."""
 
 
+class Unsaved(NamedTuple):
+    frames: list[Frame]
+    since: float
+    trouble: str = ""
+
+    def row(self, data: bytes) -> MethodRow:
+        name, inner = self.frames[0].function.shown, self.frames[-1]
+        return MethodRow(name, inner.label, inner.place, self.since, self.trouble, data)
+
+
 class Waiting:
     """The base of `Methods`. A method is known by the number of its promise."""
 
     def __init__(self, vat: Cancelling) -> None:
         self._vat = vat
-        self._unsaved: dict[int, tuple[list[Frame], float]] = {}
-        """The frames of those that have run since the last commit, and when they began to wait."""
+        self._unsaved: dict[int, Unsaved] = {}
+        """Those that have run since the last commit."""
         self._rows: dict[int, MethodRow] = {}
 
     @property
@@ -111,28 +130,28 @@ class Waiting:
 
     # At a commit
 
-    def save(self) -> dict[int, tuple[list[Frame], Parts]]:
-        """Give the frames that hold objects which may change, for `refuse_entries`."""
+    def save(self) -> Changing:
         heap, unsaved, self._unsaved = self._vat.heap, self._unsaved, {}
-        pickled = {number: self._pickle(frames, ()) for number, (frames, _) in unsaved.items()}
-        changing = {n: (unsaved[n][0], parts) for n, (_, _, parts) in pickled.items() if parts}
+        pickled = {number: self._pickle(own.frames, ()) for number, own in unsaved.items()}
+        holders = Counter(part for _, _, parts in pickled.values() for part in parts)
         state: Seen = {}
-        if changing:
+        changing: Changing = {}
+        if holders:
             heap.dump_objects(state)
-        holders = Counter(part for _, parts in changing.values() for part in parts)
-        for number, (frames, since) in unsaved.items():
+        views = Views(state)
+        for number, own in unsaved.items():
             data, pins, parts = pickled[number]
-            shared = {part for part in parts if part in state or holders[part] > 1}
-            if shared:
-                first_pins, (data, pins, _) = pins, self._pickle(frames, shared)
+            if shared := {part for part in parts if part in state or holders[part] > 1}:
+                first_pins, (data, pins, _) = pins, self._pickle(own.frames, shared)
                 heap.unpin(first_pins)
                 self.sharing[number] = tuple(n for n in pins if id(heap.find(n)) in shared)
+            if parts:
+                changing[number] = own.frames, parts, views.among(parts, map(heap.find, pins))
             if pins:
                 self._note(number, pins=tuple(pins), shared=self.sharing.get(number, ()))
             if len(data) > _LARGE:
-                self._warn_of_size(frames[0])
-            name, inner = frames[0].function.shown, frames[-1]
-            self._write(number, MethodRow(name, inner.label, inner.place, since, "", data))
+                self._warn_of_size(own.frames[0])
+            self._write(number, own.row(data))
         return changing
 
     def _pickle(
@@ -148,24 +167,8 @@ class Waiting:
         pickler = SharingPickler(heap, keep, shared) if shared else FramePickler(heap, keep)
         data = pickler.dump_frames(frames)
         values = [v for frame in frames for v in frame.variables.values() if id(v) not in kept]
-        parts = self._parts_of(values) if not shared and any(map(_may_be_shared, values)) else {}
+        parts = parts_of(values, heap) if not shared and any(map(may_be_shared, values)) else {}
         return data, [number for number in kept.values() if number != ROOT], parts
-
-    def _parts_of(self, thing: object) -> Parts:
-        """Give the objects in it that may change, up to those that the vat knows by number."""
-        numbered = {id(thing)}
-
-        def skip(part: object) -> int:
-            numbered.add(id(part))
-            return 0
-
-        (pickler := FramePickler(self._vat.heap, skip)).dump(thing)
-        return {
-            key: part
-            for key, (_, part) in pickler.memo.copy().items()
-            if is_mutable(part) and key not in numbered
-            if not isinstance(part, _NO_STATE_OF_THEIR_OWN)
-        }
 
     def _warn_of_size(self, frame: Frame) -> None:
         text = (
@@ -174,30 +177,29 @@ class Waiting:
         )
         self._vat.host.notices.append(Notice(logging.WARNING, text, once=True))
 
-    def entry_errors(
-        self, changing: dict[int, tuple[list[Frame], Parts]], entries: Seen
-    ) -> dict[int, StateError]:
-        """Give an error for each method that holds part of an entry which the commit saves."""
+    def copy_errors(self, changing: Changing, entries: Seen) -> dict[int, StateError]:
+        """Give an error for each method that holds a view, or part of an entry, which the commit
+        saves apart from it."""
         errors, heap = {}, self._vat.heap
-        for number, (frames, parts) in changing.items():
-            if self._meets(parts, entries):
-                frame, name = next(
-                    (frame, name)
-                    for frame in frames
-                    for name, value in frame.variables.items()
-                    if self._meets(self._parts_of([value]), entries)
-                )
-                errors[number] = cannot_save(frame, name, _ENTRY)
+        for number, (frames, parts, views) in changing.items():
+            for why, seen in ((_VIEW, views), (_ENTRY, entries)):
+                if seen and can_change_both(parts, seen):
+                    frame, name = next(
+                        (frame, name)
+                        for frame in frames
+                        for name, value in frame.variables.items()
+                        if can_change_both(parts_of([value], heap), seen)
+                    )
+                    errors[number] = cannot_save(frame, name, why)
 
         @functools.cache
         def is_in_entry(pin: int) -> bool:
-            thing = heap.find(
-                pin
-            )  # an entry refers to an instance by its number, but copies a list
-            inside = [thing] if type(thing) in (list, dict, set, bytearray) else []
-            return self._meets(self._parts_of(inside), entries)
+            """An entry refers to an instance by its number, but copies a list."""
+            thing = heap.find(pin)
+            is_copied = type(thing) in (list, dict, set, bytearray)
+            return is_copied and can_change_both(parts_of([thing], heap), entries)
 
-        for number, pins in self.sharing.items():
+        for number, pins in self.sharing.items() if entries else ():
             if number not in errors and any(map(is_in_entry, pins)):
                 row = self._row(number)
                 errors[number] = StateError(
@@ -205,33 +207,3 @@ class Waiting:
                     f"saved: {_ENTRY}"
                 )
         return errors
-
-    def _meets(self, parts: Parts, entries: Seen) -> bool:
-        common = [part for key, part in parts.items() if key in entries]
-        attributes = {id(getattr(part, "__dict__", None)) for part in common}
-        return any(_can_change(part) for part in common if id(part) not in attributes)
-
-
-_ENTRY = (
-    "it is, or holds part of, an entry of an ab.Dict or an ab.List, and after a restart it would "
-    "be a copy.\nKeep the key, and look the entry up again after the await, or use copy.deepcopy."
-)
-
-
-def _may_be_shared(value: object) -> bool:
-    return is_mutable(value) and type(value) is not _RANGE_ITERATOR
-
-
-_RANGE_ITERATOR = type(iter(range(0)))
-
-
-def _can_change(thing: object) -> bool:
-    """A library's hashable object counts as immutable, and so does a frozen one of the user's."""
-    cls = type(thing)
-    if cls.__hash__ is None:
-        return True
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    is_users_class = cls.__module__ == "__main__" or (file is not None and is_users(file))
-    return is_users_class and (
-        cls.__hash__ is object.__hash__ or cls.__setattr__ is object.__setattr__
-    )
