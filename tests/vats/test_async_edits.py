@@ -4,7 +4,7 @@ import re
 import textwrap
 
 import pytest
-from servers import ROOT
+from servers import ROOT, eventually
 
 import anabranch as ab
 from anabranch.testing import Simulator
@@ -222,6 +222,21 @@ def test_objects_in_variables_are_migrated_and_the_state_only_once(load):
         line.migrate = lambda self, version: setattr(self, "n", getattr(self, "n", 0) + 1)
         sim.restart()
         assert ab.wait(order.approve()) == (1, 1)
+
+
+@pytest.mark.slow
+def test_a_held_method_goes_on_at_resume_in_a_real_store(load, new_store):
+    module = order_with(load, BEFORE)
+    with ab.Cluster(new_store, hosts=0) as cluster:
+        ab.wait((order := cluster.spawn(module.Order, name="order")).begin())
+        eventually(lambda: "self.approval()" in str(cluster.status()))
+        order_with(load, method(PAY, "return payment"))
+        with pytest.raises(ab.StuckError, match="no longer has that await"):
+            ab.wait(result := order.approve())
+        assert "Order.place is asleep" in str(cluster.status())
+        order_with(load, BEFORE)
+        cluster.resume(order)
+        assert ab.wait(result) == SAME
 
 
 SCRIPT = """

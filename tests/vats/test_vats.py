@@ -546,8 +546,7 @@ def slow_effects(self, count):
 _barriers = {}
 
 
-async def meet(count):
-    await asyncio.sleep(0)
+def meet(count):
     return _barriers.setdefault(count, threading.Barrier(count)).wait(30)
 
 

@@ -213,7 +213,7 @@ class Client(ClientPromises):
         self, promise: int, ref: Ref[Any], method: str, arguments: bytes, once: Once | None
     ) -> None:
         vat, number = address_of(ref)
-        if waiting := self.pending.get(promise):
+        if (waiting := self.pending.get(promise)) is not None:
             waiting._vat = vat
             self._sources.pop(promise, None)
         message = (m.CALL, vat, self.address, promise, number, method, arguments, once)

@@ -14,10 +14,11 @@ _WRITE_METHOD = """INSERT INTO methods VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLI
 
 def resume_methods(sql: Cursor, host: int, vat: int) -> None:
     """Have the methods on hold try again: those of one vat, or with 0 those of the host."""
-    sql.execute(
-        "UPDATE timers SET due = 0 WHERE host = ? AND due = ? AND ? IN (vat, 0)",
-        (host, NEVER_DUE, vat),
-    )
+    held = "UPDATE timers SET due = 0 WHERE host = ? AND due = ?"
+    if vat:
+        sql.execute(f"{held} AND vat = ?", (host, NEVER_DUE, vat))
+    else:
+        sql.execute(held, (host, NEVER_DUE))
 
 
 def write_timed_work(sql: Cursor, commit: Commit) -> None:
