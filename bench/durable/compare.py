@@ -73,7 +73,12 @@ def peers_folder():
         if not (path / "package").exists():
             subprocess.run([sys.executable, "-m", "venv", "--clear", path], check=True)
             subprocess.run([path / "bin/pip", "install", "--quiet", *SDKS], check=True)
-            subprocess.run(["npm", "pack", "--silent", RESTATE], cwd=path, check=True)
+            subprocess.run(
+                ["npm", "pack", "--silent", RESTATE],
+                cwd=path,
+                check=True,
+                stdout=subprocess.DEVNULL,
+            )
             subprocess.run(["tar", "xf", *path.glob("*.tgz")], cwd=path, check=True)
             (path / "package/bin/restate-server").chmod(0o755)
     return path
@@ -97,7 +102,7 @@ def five_steps():
             with peer(python, f"bench.durable.{name.lower()}_peer", SERVER=str(server)) as other:
                 contenders = {"anabranch": ours, name: functools.partial(other.call, "run", count)}
                 took = race(contenders, list(range(5, count + 5)), rounds=3)
-                other.commands.close()
+                other.commands.close()  # so that it stops its server
                 time.sleep(2)
             rates[name] = took[name] / took["anabranch"]
     best = min(rates, key=rates.get)

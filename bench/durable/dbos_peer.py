@@ -1,6 +1,7 @@
 """DBOS on PostgreSQL, as its manual advises for production."""
 
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,8 +33,8 @@ def run(count):
 
 
 if __name__ == "__main__":
+    Path(tempfile.gettempdir()).chmod(0o755)  # the server runs as another user
     with Postgres() as server:
         DBOS(config={"name": "bench", "system_database_url": server.url, "log_level": "ERROR"})
         DBOS.launch()
         serve(run)
-        DBOS.destroy()

@@ -226,15 +226,16 @@ def test_objects_in_variables_are_migrated_and_the_state_only_once(load):
 
 @pytest.mark.slow
 def test_a_held_method_goes_on_at_resume_in_a_real_store(load, new_store):
-    module = order_with(load, BEFORE)
+    module = order_with(load, BEFORE + method("return 1", name="edited"))
+    place = module.Order.place
     with ab.Cluster(new_store, hosts=0) as cluster:
         ab.wait((order := cluster.spawn(module.Order, name="order")).begin())
         eventually(lambda: "self.approval()" in str(cluster.status()))
-        order_with(load, method(PAY, "return payment"))
+        module.Order.place = module.Order.edited
         with pytest.raises(ab.StuckError, match="no longer has that await"):
             ab.wait(result := order.approve())
         assert "Order.place is asleep" in str(cluster.status())
-        order_with(load, BEFORE)
+        module.Order.place = place
         cluster.resume(order)
         assert ab.wait(result) == SAME
 

@@ -546,7 +546,8 @@ def slow_effects(self, count):
 _barriers = {}
 
 
-def meet(count):
+async def meet(count):
+    await asyncio.sleep(0)
     return _barriers.setdefault(count, threading.Barrier(count)).wait(30)
 
 

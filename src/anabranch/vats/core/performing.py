@@ -2,8 +2,7 @@
 
 import inspect
 import threading
-import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ def perform(
             policy = policy_of(function)
             result = (stand_in(function) if stand_in else function)(*args, **kwargs)
             if inspect.iscoroutine(result):
-                result = _await(result, effect.key, policy, scope)
+                result = _await(result, effect, policy, scope)
     except MissingCode as error:
         return Finished(effect, None, str(error), True)
     except Fatal:
@@ -79,39 +78,23 @@ def too_slow(policy: Policy) -> TimedOutError:
     return TimedOutError(f"The attempt took more than timeout={policy.timeout:g} seconds.")
 
 
-def _await(coroutine: Coroutine[Any, Any, Any], key: str, policy: Policy, scope: Scope) -> Any:
-    """All run on the process's one event loop, so that they can share a client."""
+def _await(
+    coroutine: Coroutine[Any, Any, Any], effect: Effect, policy: Policy, scope: Scope
+) -> Any:
     import asyncio
 
-    from anabranch.base.background import in_background
+    from anabranch.vats.core.effect_loop import run_async
 
     async def attempt() -> tuple[Any, BaseException | None]:
-        running_effect.set(key)
+        running_effect.set(effect.key)
         limit = asyncio.timeout(policy.timeout)
         try:
             async with limit:
-                return await _in_scope(coroutine, scope), None
+                return await coroutine, None
         except BaseException as error:  # SystemExit would end the loop
             return None, too_slow(policy) if limit.expired() else error
 
-    result, error = in_background(attempt()).result()
+    result, error = run_async(attempt(), effect.queue, scope)
     if error is not None:
         raise error
     return result
-
-
-@types.coroutine
-def _in_scope(coroutine: Coroutine[Any, Any, Any], scope: Scope) -> Generator[Any, Any, Any]:
-    """Await it, with the scope set only while it runs, since others share the loop's thread."""
-    step: Any = coroutine.send
-    given = None
-    while True:
-        try:
-            with scope:
-                awaited = step(given)
-        except StopIteration as end:
-            return end.value
-        try:
-            step, given = coroutine.send, (yield awaited)
-        except BaseException as error:
-            step, given = coroutine.throw, error
