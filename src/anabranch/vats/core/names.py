@@ -1,7 +1,9 @@
 """Find code by the name that the store holds, and tell missing code from other trouble."""
 
 import io
+import operator
 import pickle
+import sys
 from typing import Any
 
 from anabranch.base import stored
@@ -20,7 +22,11 @@ def class_name(cls: type) -> str:
 def find(name: str) -> Any:
     if name.startswith(stored.PREFIX):
         return stored.find(name)
-    return FindingUnpickler(io.BytesIO()).find_class(*name.split(":"))
+    module, _, qualified_name = name.partition(":")
+    try:
+        return operator.attrgetter(qualified_name)(sys.modules[module])
+    except Exception:  # import it, or say what is missing
+        return FindingUnpickler(io.BytesIO()).find_class(module, qualified_name)
 
 
 class FindingUnpickler(pickle.Unpickler):

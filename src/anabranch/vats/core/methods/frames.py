@@ -1,6 +1,6 @@
 """The variables of a call that waits, and their pickle.
 
-The pickle is a list with a tuple for each frame, the method's own first, and then the
+The pickle has a tuple for each frame, the method's own first, and then the
 `state_version` of the classes in it. This shape is part of the store format.
 """
 
@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from anabranch.base import stored
 from anabranch.base.errors import StateError
 from anabranch.base.failures import Failure
 from anabranch.base.sizes import format_size
@@ -31,6 +32,7 @@ from anabranch.vats.scope import MAX_MESSAGE, Pickler, thread, why_unpicklable
 _SMALL = {type(None), bool, int, float, decimal.Decimal, uuid.UUID, Ref}
 _SMALL |= {datetime.date, datetime.datetime, datetime.timedelta}
 _LONGEST_SPARE_TEXT = 256
+_KEPT, _METHODS = (Container, Promise), (types.MethodType, types.BuiltinMethodType)
 RANGE_ITERATOR = type(iter(range(0)))
 _ALWAYS_PICKLE = {type(None), bool, int, float, str, range, RANGE_ITERATOR}
 _COPYING_ITERATORS = {type(iter(view)) for view in ({0: 0}.items(), {0: 0}.values())}
@@ -71,18 +73,22 @@ class FramePickler(Pickler):
         self._heap, self._keep = heap, keep
         self._versions: dict[str, int] = {}
         self._frames: list[Frame] = []
+        self.no_parts: set[int] = set()
+        """The `id` of each object that it has written by number, or that only holds variables."""
 
     def dump_frames(self, frames: list[Frame]) -> bytes:
         self._frames = frames
-        self.dump(list(map(_as_data, frames)))
+        self.no_parts.update(id(frame.variables) for frame in frames)
+        self.dump(tuple(map(_as_data, frames)))
         return self.file.getvalue() + pickle.dumps(self._versions, 5)
 
     def reducer_override(self, thing: Any) -> Any:
-        if self._heap.number_of(thing) is not None or isinstance(thing, Container | Promise):
-            return kept_object, (self._keep(thing),)
-        if isinstance(thing, type):
-            if version := version_of(thing):
+        if isinstance(thing, stored.PICKLED_BY_NAME):
+            if isinstance(thing, type) and (version := version_of(thing)):
                 self._versions[class_name(thing)] = version
+        elif self._heap.number_of(thing) is not None or isinstance(thing, _KEPT):
+            self.no_parts.add(id(thing))
+            return kept_object, (self._keep(thing),)
         elif isinstance(thing, BaseException):
             return saved_error, (Failure.of(thing, thread.scope),)
         elif isinstance(thing, types.TracebackType):  # as `__aexit__` is given
@@ -99,7 +105,7 @@ class FramePickler(Pickler):
 
     def _global_name(self, thing: Any) -> str | None:
         """A copy would not do for a sentinel such as `UNSET = object()`, or for `random.choice`."""
-        if isinstance(thing, types.MethodType | types.BuiltinMethodType):
+        if isinstance(thing, _METHODS):
             if isinstance(thing.__self__, types.ModuleType | type):
                 return None
             modules = [type(thing.__self__).__module__]
@@ -142,7 +148,7 @@ def saved_error(failure: Failure) -> BaseException:
 def _as_data(frame: Frame) -> tuple[Any, ...]:
     function, number, variables = frame
     point = function.code.points[number - 1]
-    unset = [name for name in point.live if name not in variables]
+    unset = tuple(name for name in point.live if name not in variables)
     place = function.code.outline, number, point.name
     return function.name, function.layer, *place, awaits_around(function, number), variables, unset
 

@@ -81,6 +81,8 @@ class Methods(Waiting):
         return False
 
     def refuse_copies(self, changing: Changing, entries: Seen) -> None:
+        if not entries and not any(views for _, _, views in changing.values()):
+            return
         for number, error in self.copy_errors(changing, entries).items():
             self._note(number, error=(outcome := broken(error, self._vat)))
             self._interrupt(number, outcome)

@@ -15,30 +15,27 @@ from anabranch.vats.core.methods.frames import RANGE_ITERATOR, FramePickler
 
 Parts = dict[int, Any]
 """Objects that may change, by their `id`."""
+_COMMON = {str, bytes, tuple, type, types.FunctionType}
 _NO_STATE_OF_THEIR_OWN = (
-    *(tuple, frozenset, uuid.UUID, datetime.tzinfo, BaseException),
+    *(tuple, frozenset, RANGE_ITERATOR, uuid.UUID, datetime.tzinfo, BaseException),
     *(types.BuiltinFunctionType, types.MethodType, types.ModuleType, types.TracebackType),
 )
 
 
-def may_be_shared(value: object) -> bool:
-    return is_mutable(value) and type(value) is not RANGE_ITERATOR
-
-
 def parts_of(values: list[Any], heap: Heap) -> Parts:
     """Give the objects in them that may change, up to those that the vat knows by number."""
-    numbered = {id(values)}
+    (pickler := FramePickler(heap, lambda _: 0)).dump(values)
+    parts = parts_met_by(pickler)
+    del parts[id(values)]
+    return parts
 
-    def skip(part: object) -> int:
-        numbered.add(id(part))
-        return 0
 
-    (pickler := FramePickler(heap, skip)).dump(values)
+def parts_met_by(pickler: FramePickler) -> Parts:
     return {
         key: part
         for key, (_, part) in pickler.memo.copy().items()
-        if is_mutable(part) and key not in numbered
-        if not isinstance(part, _NO_STATE_OF_THEIR_OWN)
+        if type(part) not in _COMMON and key not in pickler.no_parts
+        if not isinstance(part, _NO_STATE_OF_THEIR_OWN) and is_mutable(part)
     }
 
 

@@ -28,7 +28,7 @@ from anabranch.vats.core.methods.sharing import (
     Parts,
     Views,
     can_change_both,
-    may_be_shared,
+    parts_met_by,
     parts_of,
 )
 from anabranch.vats.core.outcomes import Undo
@@ -166,8 +166,7 @@ class Waiting:
 
         pickler = SharingPickler(heap, keep, shared) if shared else FramePickler(heap, keep)
         data = pickler.dump_frames(frames)
-        values = [v for frame in frames for v in frame.variables.values() if id(v) not in kept]
-        parts = parts_of(values, heap) if not shared and any(map(may_be_shared, values)) else {}
+        parts = {} if shared else parts_met_by(pickler)
         return data, [number for number in kept.values() if number != ROOT], parts
 
     def _warn_of_size(self, frame: Frame) -> None:
