@@ -24,24 +24,26 @@ from anabranch.vats.status import status_of
 
 
 class Payroll:
-    """It goes by a timer, so a host that is cut off still has something to commit."""
+    """It goes by a schedule, so a host that is cut off still has something to commit."""
 
     def __init__(self, accounts):
-        self.accounts, self.paid, self.answered, self.going = accounts, 0, 0, True
-        self._pay()
+        self.accounts, self.paid, self.answered = accounts, 0, 0
+        self.schedule = ab.every(0.1, self._begin_payment)
 
-    def _pay(self):
-        if self.going:
-            payer, payee, *hops = random.choices(self.accounts, k=4)
-            ab.when(payer.pay(self.paid, payee, 3, hops), self._answered)
-            self.paid += 1
-            ab.after(0.1, self._pay)
+    def _begin_payment(self):
+        ab.start(self._pay())
 
-    def _answered(self, amount):
+    async def _pay(self):
+        payer, payee, *hops = random.choices(self.accounts, k=4)
+        self.paid += 1
+        await payer.pay(self.paid - 1, payee, 3, hops)
         self.answered += 1
 
     def finish(self):
-        self.going = False
+        ab.cancel(self.schedule)
+        return ab.when(self.schedule, None, self._count_if_done)
+
+    def _count_if_done(self, cancelled):
         return self.paid == self.answered and self.paid
 
 

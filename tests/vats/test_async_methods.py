@@ -634,6 +634,18 @@ def test_cancelling_a_waiter_spares_what_it_shields(sim):
     assert ab.wait(host.run(wait_for_task, "work")) == "done"
 
 
+def shield_another_vat(self):
+    return ab.shield(ab.spawn(Host).run(nap, 500))
+
+
+def test_a_shield_breaks_at_once_and_its_work_goes_on(calm):
+    ab.cancel(done := calm.spawn(Host).plain(shield_another_vat))
+    with pytest.raises(ab.CancelledError):
+        ab.wait(done, timeout=100)
+    calm.advance(1)
+    assert calm.status().methods == 1
+
+
 async def begin_in_a_handler(self):
     try:
         self.table["ann"]

@@ -52,6 +52,9 @@ def texts_of(code: types.CodeType) -> Iterator[str]:
     yield from _remembered.get(code.co_filename, ())
     with contextlib.suppress(OSError):
         yield "".join(inspect.findsource(code)[0])
+    if (module := inspect.getmodule(code)) and module.__name__ != "__main__":
+        with contextlib.suppress(AttributeError, ImportError):  # it may have come over the network
+            yield module.__loader__.get_source(module.__name__) or ""  # type: ignore[union-attr]
     if code.co_filename == "<string>" and "-c" in sys.orig_argv:
         yield sys.orig_argv[sys.orig_argv.index("-c") + 1]
 

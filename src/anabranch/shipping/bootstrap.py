@@ -66,6 +66,9 @@ class _ModuleFinder:
         path, content = self.modules[module.__name__]
         exec(compile(content, path, "exec", dont_inherit=True), vars(module))
 
+    def get_source(self, name: str) -> str:
+        return importlib.util.decode_source(self.modules[name][1])
+
 
 class _ExtensionLoader(importlib.machinery.ExtensionFileLoader):
     def __init__(self, name: str, path: str, content: bytes) -> None:

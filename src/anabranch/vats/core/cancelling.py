@@ -54,7 +54,7 @@ class Cancelling(Promising):
             self.promises.unlisten(details[0], (p.FORWARD, self.id, number))
             if shielded := self.promises.pending(details[0]):
                 shielded.observed = False  # so that its error is logged
-                self.settle(number, cancelled(self))
+            self.settle(number, cancelled(self))
         elif kind == p.CALLED:
             self._context.send((m.CANCEL, details[0], 0, 0, self.id, number))
         elif kind in (p.TIMER, p.EFFECT):
