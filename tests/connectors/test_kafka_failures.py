@@ -92,7 +92,7 @@ def test_two_batch_jobs_may_write_to_a_topic_at_once(kafka, monkeypatch):
 def test_a_commit_that_times_out_is_asked_about_again(kafka, monkeypatch):
     def pause():
         monkeypatch.setattr(producer, "REQUEST_TIMEOUT", 0.3)
-        kafka.process.send_signal(signal.SIGSTOP)
+        kafka.freeze()
         threading.Timer(1.5, kafka.process.send_signal, [signal.SIGCONT]).start()
 
     topic = kafka.topic()
@@ -104,7 +104,7 @@ def test_a_commit_that_times_out_is_asked_about_again(kafka, monkeypatch):
 def test_a_commit_that_gets_no_answer_is_reported_as_unknown(kafka, monkeypatch):
     topic = kafka.topic()
     monkeypatch.setattr(batch, "_PATIENCE", 1)
-    before_first_commit(monkeypatch, lambda: kafka.process.send_signal(signal.SIGSTOP))
+    before_first_commit(monkeypatch, kafka.freeze)
     try:
         with pytest.raises(ab.WriteError, match="outcome is unknown"):
             inline([1, 2]).write(sinks.kafka(topic, brokers=kafka.brokers))
@@ -384,7 +384,7 @@ def test_brokers_that_have_lost_batches_are_noticed(kafka, tmp_path, caplog):
     with contextlib.closing(sinks.kafka(topic, brokers=kafka.brokers).appender()) as appender:
         append(0)
         assert read(kafka, topic).to_list() == [0]
-        kafka.process.send_signal(signal.SIGSTOP)
+        kafka.freeze()
         shutil.copytree(kafka.folder / "data", tmp_path / "backup")
         kafka.process.send_signal(signal.SIGCONT)
         append(1)

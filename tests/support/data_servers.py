@@ -106,6 +106,11 @@ class Server:
                 list(map(str, command)), stdout=log, stderr=log, cwd=self.folder, **options
             )
 
+    def freeze(self):
+        """Its threads run on for a moment after the signal, and could still answer a request."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
+
     def wait_until(self, ready):
         eventually(lambda: self.process.poll() is not None or ready(), 90)
         assert self.process.poll() is None, (self.folder / "log").read_text()[-3000:]
