@@ -17,6 +17,7 @@ from bench import (
     measure,
     one_machine,
     programs,
+    transactions,
     vats,
     web,
     workflows,
@@ -28,11 +29,12 @@ BENCHMARKS = one_machine.BENCHMARKS | federated.BENCHMARKS | vats.BENCHMARKS | w
 BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.BENCHMARKS
 BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS | nexmark.BENCHMARKS
 BENCHMARKS |= live_limits.BENCHMARKS | columns.BENCHMARKS | lake.BENCHMARKS
-BENCHMARKS |= large_state.BENCHMARKS | durable.BENCHMARKS
+BENCHMARKS |= large_state.BENCHMARKS | durable.BENCHMARKS | transactions.BENCHMARKS
 GROUPS = {"live": ["nexmark", *live_limits.BENCHMARKS, "latency", "overhead", "few_keys"]}
 GROUPS["columns"] = list(columns.BENCHMARKS)
 GROUPS["state"] = list(large_state.BENCHMARKS)
 GROUPS["async"] = list(durable.BENCHMARKS)
+GROUPS["transactions"] = list(transactions.BENCHMARKS)
 GROUPS["lake"] = list(lake.BENCHMARKS)
 
 

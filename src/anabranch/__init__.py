@@ -13,6 +13,7 @@ from anabranch import stored_names
 from anabranch.base import plugins
 from anabranch.base.errors import (
     AliasError,
+    AtomicityWarning,
     BadRecordError,
     CancelledError,
     CollectionError,
@@ -37,6 +38,7 @@ from anabranch.base.errors import (
     StoreVersionError,
     StuckError,
     TimedOutError,
+    TransactionLimitError,
     UnavailableError,
     UnknownMethodError,
     UnroutableKeyError,
@@ -64,6 +66,8 @@ if TYPE_CHECKING:
     from anabranch.monitoring.metrics import monitor
     from anabranch.programs.fields import assign_replicas, partial, partitioned, replicas
     from anabranch.programs.graph import Graph, compile
+    from anabranch.programs.marking import atomic
+    from anabranch.programs.runtime.managing import Deployment
     from anabranch.shipping.per_worker import per_worker
     from anabranch.streams.collecting.collector import ByKeyCollector, Collector
     from anabranch.streams.collection import Collection
@@ -125,6 +129,7 @@ __all__ = [
     "DROP",
     "AliasError",
     "Appender",
+    "AtomicityWarning",
     "BadRecordError",
     "ByKeyCollector",
     "CancelledError",
@@ -135,6 +140,7 @@ __all__ = [
     "Collector",
     "CompileError",
     "DamagedStoreError",
+    "Deployment",
     "Dict",
     "DivertLimitError",
     "EmptyError",
@@ -175,6 +181,7 @@ __all__ = [
     "StuckError",
     "TimedOutError",
     "Timing",
+    "TransactionLimitError",
     "UnavailableError",
     "Undo",
     "UnknownMethodError",
@@ -188,6 +195,7 @@ __all__ = [
     "Writer",
     "after",
     "assign_replicas",
+    "atomic",
     "backup",
     "cancel",
     "collectors",
@@ -287,6 +295,8 @@ _LAZY = {
     "flows.workflow": "Workflow",
     "programs.fields": "assign_replicas partial partitioned replicas",
     "programs.graph": "Graph compile",
+    "programs.marking": "atomic",
+    "programs.runtime.managing": "Deployment",
     "vats.authority.farfile": "FarFile",
     "vats.authority.proxies": "revocable",
     "vats.cluster": "Cluster",

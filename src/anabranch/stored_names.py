@@ -26,6 +26,7 @@ UnavailableError                  base.errors:UnavailableError                  
 DivertLimitError                  base.errors:DivertLimitError                                    base.errors:DivertLimitError
 CollectionError                   base.errors:CollectionError                                     base.errors:CollectionError
 CompileError                      base.errors:CompileError                                        base.errors:CompileError
+TransactionLimitError             base.errors:TransactionLimitError
 EngineError                       base.errors:EngineError                                         base.errors:EngineError
 WorkerLostError                   base.errors:WorkerLostError                                     base.errors:WorkerLostError
 StoreError                        base.errors:StoreError                                          base.errors:StoreError
@@ -291,10 +292,10 @@ ProgramWorker.gathered            programs.runtime.worker:ProgramWorker._gathere
 ProgramWorker.work                programs.runtime.worker:ProgramWorker._work                     _work
 ProgramWorker.slice_failed        programs.runtime.worker:ProgramWorker._slice_failed             _choked
 ProgramWorker.set_up              programs.runtime.worker:ProgramWorker.set_up                    furnish
-only_outcome                      programs.runtime.worker:_only                                   programs.runtime.keeper:_only
-calls_failed                      programs.runtime.worker:_failed                                 programs.runtime.keeper:_failed
-flatten_outcomes                  programs.runtime.worker:_flattened                              programs.runtime.keeper:_flattened
-renumber_outcomes                 programs.runtime.worker:_renumbered                             programs.runtime.keeper:_renumbered
+only_outcome                      programs.runtime.batches:only_outcome                           programs.runtime.keeper:_only
+calls_failed                      programs.runtime.batches:calls_failed                           programs.runtime.keeper:_failed
+flatten_outcomes                  programs.runtime.batches:flatten_outcomes                       programs.runtime.keeper:_flattened
+renumber_outcomes                 programs.runtime.batches:_renumbered                            programs.runtime.keeper:_renumbered
 WorkerShare                       programs.runtime.executor:WorkerShare                           programs.runtime.executor:Holdings
 merge_outcomes                    programs.runtime.batches:merge_outcomes                         programs.runtime.batches:reunite
 ServiceMethod                     programs.runtime.service:ServiceMethod                          programs.runtime.service:ServiceMethod
@@ -307,6 +308,15 @@ Raised                            programs.runtime.guards:_Raised               
 unless_error                      programs.runtime.guards:_unless_error                           programs.runtime.guards:_unless_error
 CounterReplica                    programs.elements:CounterReplica                                programs.elements:Counts
 DefaultDictReplica                programs.elements:DefaultDictReplica                            programs.elements:Defaults
+Coordinator                       programs.runtime.transactions.coordinator:Coordinator
+Coordinator.step                  programs.runtime.transactions.coordinator:Coordinator._step
+Coordinator.closed                programs.runtime.transactions.coordinator:Coordinator._closed
+Coordinator.fetched               programs.runtime.transactions.coordinator:Coordinator._fetched
+Coordinator.step_failed           programs.runtime.transactions.coordinator:Coordinator._step_failed
+TransactionCounts                 programs.runtime.transactions.counts:TransactionCounts
+Gate                              programs.runtime.transactions.gate:Gate
+PickledPiece                      programs.runtime.transactions.entries:Pickled
+UnreadablePiece                   programs.runtime.transactions.entries:Unreadable
 
 # Web-keys
 Gateway                           web.channels.gateway:Gateway                                    web.office:Office

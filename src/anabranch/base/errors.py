@@ -81,6 +81,14 @@ class CompileError(Error):
     text: str
 
 
+class AtomicityWarning(UserWarning):
+    """A method of a program is cut between a read and a write that depends on it."""
+
+
+class TransactionLimitError(Error):
+    """An atomic method has used too many keys or bytes, or too much time. It changed nothing."""
+
+
 class EngineError(Error):
     """An engine cannot be found, started or reached."""
 

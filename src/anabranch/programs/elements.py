@@ -13,7 +13,7 @@ from typing import Any
 from anabranch.base.keys import PLAIN
 from anabranch.programs.fields import Field
 from anabranch.vats.containers import Dict, LargeDict, Matrix, Set
-from anabranch.vats.containers.large.mapping import as_large, entries_of
+from anabranch.vats.containers.large.mapping import as_large, entries_of, look_at
 from anabranch.vats.containers.tracking import is_mutable, restored
 
 _ABSENT: Any = object()
@@ -60,6 +60,13 @@ class Partitioned(Element):
             whole.absorb(key, piece)
         return whole
 
+    def absorb(self, whole: Any, key: Any, piece: Any) -> None:
+        whole.absorb(key, piece)
+
+    def piece_of(self, whole: Any, key: Any, default: Any) -> Any:
+        pieces = whole.split_by_key()
+        return (pieces if type(pieces) is dict else dict(pieces)).get(key, default)
+
     def new_shard(self) -> Any:
         return LargeDict()
 
@@ -75,10 +82,15 @@ class Partitioned(Element):
         keys = list(shard) if keys is None else keys
         return list(zip(keys, entries_of(shard).values_of(keys), strict=True))
 
+    def look_up(self, shard: Any, keys: list[Any], default: Any) -> list[Any]:
+        """Give the piece of each key, which need not be there. They must not be changed."""
+        return look_at(shard, keys, default)
+
     def next_keys(self, shard: Any, cursor: int | None) -> tuple[list[Any], int | None]:
         return shard.next_keys(cursor)  # type: ignore[no-any-return]
 
     def put(self, shard: Any, pieces: KeyedPieces) -> None:
+        """Each piece replaces what its key had."""
         shard.update(pieces)
 
     def remove(self, shard: Any, keys: Iterable[Any]) -> None:
@@ -147,6 +159,12 @@ class _PartitionedMapping(Partitioned):
         dict.update(whole := self._empty.copy(), pieces)
         return whole
 
+    def absorb(self, whole: Any, key: Any, piece: Any) -> None:
+        dict.__setitem__(whole, key, piece)
+
+    def piece_of(self, whole: Any, key: Any, default: Any) -> Any:
+        return dict.get(whole, key, default)
+
     def borrow(self, shard: Any, keys: list[Any]) -> Any:
         borrowed = super().borrow(shard, keys)
         if self.ordered:  # what comes after this mark was inserted
@@ -186,6 +204,12 @@ class _PartitionedSet(Partitioned):
     def joined(self, pieces: KeyedPieces) -> Any:
         return {key for key, _ in pieces}
 
+    def absorb(self, whole: Any, key: Any, piece: Any) -> None:
+        whole.add(key)
+
+    def piece_of(self, whole: Any, key: Any, default: Any) -> Any:
+        return None if key in whole else default
+
 
 class _PartitionedMatrix(Partitioned):
     """A Matrix saves by cells, so tasks use the shard itself. One that outgrows its part of the
@@ -199,6 +223,12 @@ class _PartitionedMatrix(Partitioned):
     def joined(self, pieces: KeyedPieces) -> Any:
         self.put(whole := Matrix(), pieces)
         return whole
+
+    def absorb(self, whole: Any, key: Any, piece: Any) -> None:
+        self.put(whole, [(key, piece)])
+
+    def piece_of(self, whole: Any, key: Any, default: Any) -> Any:
+        return whole.row(key) or default
 
     def new_shard(self) -> Any:
         return Matrix()
@@ -223,6 +253,11 @@ class _PartitionedMatrix(Partitioned):
             return super().pieces(shard, keys)
         return [(index, shard.row(index)) for index in (shard.rows() if keys is None else keys)]
 
+    def look_up(self, shard: Any, keys: list[Any], default: Any) -> list[Any]:
+        if type(shard) is not Matrix:
+            return super().look_up(shard, keys, default)
+        return [self.piece_of(shard, key, default) for key in keys]
+
     def next_keys(self, shard: Any, cursor: int | None) -> tuple[list[Any], int | None]:
         return (shard.rows(), None) if type(shard) is Matrix else super().next_keys(shard, cursor)
 
@@ -231,12 +266,12 @@ class _PartitionedMatrix(Partitioned):
             super().put(shard, pieces)
             return
         for index, row in pieces:
-            for column, value in row.items():
+            for column, value in (dict.fromkeys(shard.row(index), 0) | row).items():
                 shard[index, column] = value
 
     def remove(self, shard: Any, keys: Iterable[Any]) -> None:
         if type(shard) is Matrix:
-            self.put(shard, [(index, dict.fromkeys(shard.row(index), 0)) for index in keys])
+            self.put(shard, [(index, {}) for index in keys])
         else:
             super().remove(shard, keys)
 

@@ -1,4 +1,4 @@
-"""How a class declares its state. Until it is compiled, these are ordinary attributes."""
+"""How a class declares its state. Until it is compiled, the fields are ordinary attributes."""
 
 import copy
 import dis
@@ -77,3 +77,13 @@ def _first_attribute_of_call(frame: types.FrameType) -> str | None:
     called = [n for n, step in enumerate(steps) if step.argval == assign_replicas.__name__]
     later = steps[called[-1] + 1 :] if called else []
     return next((step.argval for step in later if step.opname == "LOAD_ATTR"), None)
+
+
+def atomic_function(member: object) -> types.FunctionType | None:
+    """Give the user's function, if the outermost decorator of this member is `ab.atomic`."""
+    function = vars(member).get("_atomic") if isinstance(member, types.FunctionType) else None
+    return function if function and function is vars(member).get("__wrapped__") else None
+
+
+def is_marked_not_atomic(function: types.FunctionType) -> bool:
+    return vars(function).get("_atomic") is False

@@ -44,6 +44,10 @@ class Graph(CompiledProgram):
 
         return deploy(self, cluster, name or self.cls.__name__, workers, drop)
 
+    def explain(self) -> str:
+        """Say of each method whether it is atomic, and what it touches."""
+        return drawing.to_text(self)
+
     def to_dot(self) -> str:
         """Give the graph in Graphviz's language."""
         return drawing.to_dot(self)
@@ -58,6 +62,6 @@ def compile(cls: type, /, *args: Any, **kwargs: Any) -> Graph:
     """Compile each public method. What `__init__` sets from the arguments becomes a constant."""
     if not isinstance(cls, type):
         raise UsageError(f"ab.compile takes a class, not {cls!r:.60}.")
-    subject = SourceClass(cls, args, kwargs)
+    subject = SourceClass(cls, lambda: getattr(cls(*args, **kwargs), "__dict__", {}))
     methods, deep = compile_methods(subject)
     return Graph(subject, methods, deep)

@@ -77,6 +77,9 @@ class _Target:
             require_public(name)
         return Method(self, name)
 
+    def _method_once(self: Any, name: str, once: Any) -> "Method":
+        return Method(self, name, once)
+
     def __copy__(self: T) -> T:
         return self
 
@@ -105,6 +108,9 @@ class Ref(_Target, Generic[T]):
 
     def _fingerprint(self) -> Any:
         return self._vat, self._number
+
+    def _destroy(self) -> "Promise[None]":
+        return caller_for(self).destroy(self)
 
     def _other_caller(self) -> Caller:
         raise UsageError(

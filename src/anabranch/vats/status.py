@@ -11,6 +11,7 @@ from typing import Any
 from anabranch.base.text import printable
 from anabranch.vats.core.messages import describe_vat, host_name
 from anabranch.vats.core.records import NEVER_DUE
+from anabranch.vats.service_status import ServiceStatus, read_service, services_in
 from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
 
@@ -56,6 +57,7 @@ class Status:
     waiting: list[Waiting]
     methods: int = 0
     """How many `async def` methods wait."""
+    services: list[ServiceStatus] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -78,7 +80,8 @@ class Status:
         held = f", {self.held_vats:,} on hold" if self.held_vats else ""
         lines.append(f"{_count(self.vats, 'vat')}{held}. Waiting: {waiting}.")
         lines += [f"  {item.vat} on {item.host}: {item.why}" for item in self.waiting]
-        return "\n".join(printable(line.replace("\n", " ")) for line in lines)
+        lines = [printable(line.replace("\n", " ")) for line in lines]
+        return "\n".join([*lines, *map(str, self.services)])
 
 
 def status_of(store: str) -> Status:
@@ -94,7 +97,9 @@ def read_status(
     """`info` is what the owner says of itself and its hosts, or None if there is no owner."""
     query = store.database.query
     with store.database.snapshot():
-        survey = _Survey(store, info is not None, time.time() if now is None else now)
+        now = time.time() if now is None else now
+        survey = _Survey(store, info is not None, now)
+        services = [read_service(store, *found, now) for found in services_in(store).items()]
         has_methods = store.database.format > 1
         waiting = [*survey.holds(), *(survey.methods() if has_methods else ()), *survey.queues()]
         waiting += [*survey.effects(), *survey.timers(), *survey.promises()]
@@ -105,7 +110,17 @@ def read_status(
     hosts = [HostInfo(**host) for host in (info or {}).get("hosts", ())]
     owner, messages = (info or {}).get("pid"), survey.messages.total()
     return Status(
-        home, info is not None, owner, hosts, vats, holds, messages, *others, waiting, methods
+        home,
+        info is not None,
+        owner,
+        hosts,
+        vats,
+        holds,
+        messages,
+        *others,
+        waiting,
+        methods,
+        services,
     )  # type: ignore[call-arg]
 
 

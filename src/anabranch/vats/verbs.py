@@ -212,10 +212,11 @@ def spawn(cls: type[T], /, *args: Any, host: str | int | None = None, **kwargs: 
 
 
 def destroy(ref: Ref[Any]) -> Promise[None]:
-    """Delete a vat, after the sender's earlier calls. For an exported object, end the export."""
+    """Delete a vat, after the sender's earlier calls. For an exported object, end the export. For
+    the service that `deploy` gave, delete it with its state."""
     if not isinstance(ref, Ref) or home_of(ref) == FAR or address_of(ref)[1] < 0:
         raise UsageError(f"ab.destroy takes a reference to a vat or an object, not {ref!r:.80}.")
-    return caller_for(ref).destroy(ref)
+    return ref._destroy()  # noqa: SLF001
 
 
 @overload
@@ -265,7 +266,7 @@ class _OnceTarget:
 
     def __getattr__(self, name: str) -> Method:
         require_public(name)
-        return Method(self._ref, name, functools.partial(_mark, self._key))
+        return self._ref._method_once(name, functools.partial(_mark, self._key))  # noqa: SLF001
 
 
 def _mark(key: str, method: str, args: Any, kwargs: Any) -> Once:

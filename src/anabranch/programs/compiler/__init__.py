@@ -10,9 +10,13 @@ Dataflow construction:
     control       make a graph of operations, leaving whole what stays at one place
     cutting       cut that into tasks, and find the variables that are live between them
     aliases       refuse a change to state through a variable that has crossed a cut
+    dependencies  warn where a write depends on a read before a cut
 Code generation:
     generate      emit a Python function for each task
     describing    say what each task touches, for the runtime and for drawings
+An atomic method is not cut. After `source` and `accesses`, it goes through:
+    predicting    find the keys that follow from its arguments
+    transactions  check it, and emit it to run on entries that are fetched for it
 
 They build on `anabranch.cutting`. A *place* is where a statement must run: at one key of a
 partitioned field, or at one replica of a partial one. A *cut* is where a call may change workers.

@@ -98,6 +98,7 @@ class Accesses:
             return inherited if self._is_stateful(inherited) else None
         name = trees.attribute_of_self(node) or ""
         member = None if name in self._subject.constants else self._subject.members.get(name)
+        member = self.unit.unmarked(member, node)
         function = getattr(member, "fget", None) or getattr(member, "func", None) or member
         if isinstance(member, staticmethod | classmethod) or not callable(function):
             return None
@@ -168,7 +169,7 @@ class Accesses:
                 self._check_self(node, parent)
             if (target := trees.changed(node)) is not None:
                 self._check_change(node, target)
-            if isinstance(node, (*trees.FUNCTIONS, ast.GeneratorExp)):
+            if isinstance(node, (*trees.FUNCTIONS, ast.GeneratorExp)) and not self.unit.is_atomic:
                 self._check_deferred(node, parent, parents)
 
     def _check_self(self, node: ast.AST, parent: ast.AST | None) -> None:

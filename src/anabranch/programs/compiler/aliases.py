@@ -4,6 +4,7 @@ Without types this sees only the plain cases. The runtime's guards find the rest
 """
 
 import ast
+import types
 from collections.abc import Iterator
 
 from anabranch.cutting import trees
@@ -11,6 +12,8 @@ from anabranch.cutting.dataflow import forward
 from anabranch.programs.compiler.accesses import Accesses
 from anabranch.programs.compiler.control import Op
 from anabranch.programs.compiler.cutting import Cut
+from anabranch.shipping.hints import signature_of
+from anabranch.vats.containers.tracking import is_mutable
 
 Aliases = frozenset[tuple[str, str, bool]]
 """(variable, attribute of self, whether changing it would now be lost)"""
@@ -22,16 +25,25 @@ class AliasCheck:
         self._accesses, self._unit = accesses, accesses.unit
         self.deep: set[str] = set()
         """The fields whose entries may be changed in place."""
+        self.written_back: dict[Op, set[str]] = {}
+        """The copies that each operation changes, and that the method then stores again."""
+        self._op: Op | None = None
+
+    def check_uncut(self, body: list[ast.stmt], defaults: set[str]) -> None:
+        aliases = shared_defaults(defaults)
+        for statement in body:
+            aliases = self._after(statement, aliases)
 
     def check(self, ops: list[Op], cut: Cut, defaults: set[str]) -> None:
         """`defaults` are the parameters whose default value is mutable."""
 
         def step(op: Op, aliases: Aliases) -> Aliases:
+            self._op = op
             if op in cut.starts:
                 aliases = frozenset((name, held, True) for name, held, _ in aliases)
             return self._after(op.node, aliases)
 
-        forward(ops, frozenset((name, "", True) for name in defaults), step, frozenset.union)
+        forward(ops, shared_defaults(defaults), step, frozenset.union)
         for op in ops:
             for node in trees.own_nodes(op.node):
                 lazy = isinstance(getattr(node, "value", None), ast.Lambda | ast.GeneratorExp)
@@ -56,7 +68,7 @@ class AliasCheck:
                 for held, lost in self._sources(target, aliases):
                     if not self._accesses.element(target):
                         self.deep.add(held)
-                    if lost and target is not updated:
+                    if lost and target is not updated and not self._is_written_back(target, held):
                         self._refuse(node, target, held)
             match node:
                 case ast.Assign(targets=targets, value=value):
@@ -71,9 +83,49 @@ class AliasCheck:
         return aliases
 
     def _bind(self, targets: list[ast.expr], value: ast.expr, aliases: Aliases) -> Aliases:
-        names, sources = trees.bound(*targets), list(self._sources(value, aliases))
-        kept = {alias for alias in aliases if alias[0] not in names}
-        return frozenset(kept | {(name, *source) for name in names for source in sources})
+        names = trees.bound(*targets)
+        kept = {alias for alias in aliases if alias[0].partition("[")[0] not in names}
+        return frozenset(kept).union(*(self._bound(target, value, aliases) for target in targets))
+
+    def _bound(self, target: ast.expr, value: ast.expr, aliases: Aliases) -> Aliases:
+        """In `a, b = x, y`, each name gets its own value. So it does after `pair = x, y`, where
+        the parts are known as the variables `pair[0]` and `pair[1]`."""
+        targets, values = _unstarred_parts(target), _unstarred_parts(value)
+        if isinstance(target, ast.Name) and isinstance(value, ast.Tuple):
+            targets = [ast.Name(f"{target.id}[{n}]", ast.Store()) for n in range(len(values))]
+        elif isinstance(value, ast.Name):
+            values = [trees.load(f"{value.id}[{n}]") for n in range(len(targets))]
+        pairs = zip(targets, values, strict=True) if len(targets) == len(values) else ()
+        sources = list(self._sources(value, aliases))
+        whole = frozenset((name, *source) for name in trees.bound(target) for source in sources)
+        return whole.union(*(self._bound(*pair, aliases) for pair in pairs))
+
+    def _is_written_back(self, changed: ast.expr, field: str) -> bool:
+        """Does every path from this operation store the variable in the field, before anything
+        reads the field? Note it if so."""
+        root, element = trees.root_of(changed), self._unit.subject.elements.get(field)
+        if self._op is None or not isinstance(root, ast.Name) or not element:
+            return False
+        if not (element.partitioned and isinstance(self._op.node, ast.stmt)):
+            return False
+        pending = [self._op]
+        for op in pending:
+            stored = self._stored_variable(op.node, field)
+            if stored == root.id:
+                continue
+            uses = any(trees.attribute_of_self(part) == field for part in ast.walk(op.node))
+            returns = any(isinstance(part, ast.Return) for part in trees.own_nodes(op.node))
+            if (uses and not stored) or returns or root.id in trees.bound(op.node) or not op.next:
+                return False
+            pending += [following for following in op.next if following not in pending]
+        self.written_back.setdefault(self._op, set()).add(root.id)
+        return True
+
+    def _stored_variable(self, node: ast.AST, field: str) -> str | None:
+        match node:
+            case ast.Assign(targets=[ast.Subscript(value=held)], value=ast.Name(id=name)):
+                return name if trees.attribute_of_self(held) == field else None
+        return None
 
     def _stored(self, target: ast.expr, value: ast.expr) -> Aliases:
         element = self._accesses.element(trees.root_of(target))
@@ -107,9 +159,26 @@ class AliasCheck:
         name = ast.unparse(trees.root_of(target))
         if held in self._unit.subject.elements:
             what = f"changes {name}, a part of self.{held}, after a cut, where it is only a copy."
-            way_out = f"Change it through self.{held}, or before the next access; or copy it."
+            way_out = (
+                f"Mark {self._unit.name} with @ab.atomic. Or change it through self.{held}, or "
+                f"before the next access, or write it back before self.{held} is read again."
+            )
         else:
             shared = f"self.{held}" if held else "a default value"
             what = f"changes {name}, which may be {shared}, and each worker has its own."
             way_out = "Copy it first, or declare it as a field."
         self._unit.refuse(node, f"{what}\n{way_out}")
+
+
+def shared_defaults(parameters: set[str]) -> Aliases:
+    return frozenset((name, "", True) for name in parameters)
+
+
+def with_mutable_defaults(function: types.FunctionType, names: dict[str, str]) -> set[str]:
+    parameters = signature_of(function).parameters.values()
+    return {names[p.name] for p in parameters if p.default is not p.empty and is_mutable(p.default)}
+
+
+def _unstarred_parts(node: ast.expr) -> list[ast.expr]:
+    parts = node.elts if isinstance(node, ast.Tuple | ast.List) else []
+    return [] if any(isinstance(part, ast.Starred) for part in parts) else parts

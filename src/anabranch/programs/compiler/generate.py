@@ -15,6 +15,7 @@ from anabranch.cutting.trees import assign, at, call, load
 from anabranch.programs.compiler.accesses import Accesses
 from anabranch.programs.compiler.control import Op
 from anabranch.programs.compiler.cutting import Cut, CutTask
+from anabranch.programs.compiler.source import SourceMethod
 
 TOOLS = "_END _bind _keep _lend _numbers _replica _same _super _take _touch".split()  # noqa: SIM905
 """What the runtime gives the generated code, before an `_outer` for each function."""
@@ -23,7 +24,10 @@ _OWNED = ("copy", "most_common", "multiply", "pop", "popitem", "popleft", "row")
 
 
 class Generator:
-    def __init__(self, cut: Cut, accesses: Accesses, names: dict[str, str]) -> None:
+    def __init__(
+        self, cut: Cut, accesses: Accesses, names: dict[str, str], written_back: dict[Op, set[str]]
+    ) -> None:
+        self._written_back = written_back
         self._cut, self._accesses, self._unit, self._names = cut, accesses, accesses.unit, names
         self._definition = definition_of(self._unit.functions[0])
         self.checks_keys = False
@@ -31,36 +35,18 @@ class Generator:
     def module(self) -> ast.Module:
         """Its one function takes the tools, and gives `bind`, `route` and the tasks."""
         functions = [self._bind(), self._route(), *map(self._task, self._cut.tasks)]
-        for number, function in enumerate(functions):
-            function.name = f"_task{number}"
-        result = ast.Return(ast.List([load(function.name) for function in functions], ast.Load()))
-        outers = [f"_outer{n}" for n in range(len(self._unit.functions))]
-        build = _function([*TOOLS, *outers], [*functions, result])
-        return at(ast.Module([build], []), self._definition)
+        # The tools are a part of a method's version, so later ones are named only where used.
+        tools = [*TOOLS, "_own"] if self._written_back else TOOLS
+        return module_of(self._unit, tools, functions)
 
     def _bind(self) -> ast.FunctionDef:
         """It takes the arguments as the method does, and gives the first task's variables."""
-        return self._with_signature([ast.Return(_tuple(*map(load, self._names)))])
+        return with_signature(self._definition, {}, [ast.Return(_tuple(*map(load, self._names)))])
 
     def _route(self) -> ast.FunctionDef:
         place = self._cut.tasks[0].place
-        renamed = [
-            assign(new, load(old), self._definition)
-            for old, new in self._names.items()
-            if new != old
-        ]
-        return self._with_signature(
-            [*renamed, *self._cut.routing, ast.Return(place.key if place else None)]
-        )
-
-    def _with_signature(self, body: list[ast.stmt]) -> ast.FunctionDef:
-        function = _function([], body)
-        function.args = arguments = copy.deepcopy(self._definition.args)
-        arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-        for parameter in trees.parameters(arguments):
-            parameter.annotation = None
-        trees.parameters(arguments)[0].arg = "self"
-        return function
+        body = [*self._cut.routing, ast.Return(place.key if place else None)]
+        return with_signature(self._definition, self._names, body)
 
     def _task(self, task: CutTask) -> ast.FunctionDef:
         if task.first.gathers and task.ops:
@@ -109,6 +95,8 @@ class Generator:
             if isinstance(node, ast.expr):
                 yes, no = (self._jump(following) or self._chain(following) for following in op.next)
                 return [*statements, at(ast.If(node, yes, no), node)]
+            for name in sorted(self._written_back.get(op, ())):
+                statements.append(at(ast.Expr(call("_own", load(name))), node))
             statements.append(node)
             if not op.next:
                 return statements
@@ -144,6 +132,34 @@ class Generator:
             at(ast.Try([assign("_key", key, op.node)], [failed], [], []), op.node),
             at(leave, op.node),
         ]
+
+
+def module_of(unit: SourceMethod, tools: list[str], functions: list[ast.FunctionDef]) -> ast.Module:
+    """Its one function takes the tools, and gives these functions. Each is named by its place."""
+    for number, function in enumerate(functions):
+        function.name = function_name(number)
+    result = ast.Return(ast.List([load(function.name) for function in functions], ast.Load()))
+    outers = [f"_outer{n}" for n in range(len(unit.functions))]
+    build = _function([*tools, *outers], [*functions, result])
+    return at(ast.Module([build], []), definition_of(unit.functions[0]))
+
+
+def function_name(number: int) -> str:
+    return f"_task{number}"
+
+
+def with_signature(
+    definition: ast.FunctionDef, names: dict[str, str], body: list[ast.stmt]
+) -> ast.FunctionDef:
+    """Give a function with the same parameters, less their defaults, which it knows by `names`."""
+    renamed = [assign(new, load(old), definition) for old, new in names.items() if new != old]
+    function = _function([], [*renamed, *body])
+    function.args = arguments = copy.deepcopy(definition.args)
+    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+    for parameter in trees.parameters(arguments):
+        parameter.annotation = None
+    trees.parameters(arguments)[0].arg = "self"
+    return function
 
 
 def part_variables(task: CutTask) -> list[str]:

@@ -71,7 +71,7 @@ class Inliner:
                 node.args[n] = emitter.atom(argument)
         for keyword in node.keywords:
             keyword.value = emitter.atom(keyword.value)
-        arguments = _matched(function, node)
+        arguments = matched_arguments(function, node)
         # A parameter that is only read becomes its argument, so that keys stay the same keys.
         rebound = trees.bound(*definition_of(function).body)
         given = {
@@ -99,7 +99,7 @@ class Inliner:
         return at(load(result), node)
 
 
-def _matched(function: types.FunctionType, node: ast.Call) -> dict[str, ast.expr] | None:
+def matched_arguments(function: types.FunctionType, node: ast.Call) -> dict[str, ast.expr] | None:
     """Give each parameter's argument, or None if only running the call can tell."""
     signature = signature_of(function)
     kinds = {parameter.kind for parameter in signature.parameters.values()}

@@ -10,14 +10,15 @@ from anabranch.cutting.source import definition_of, inner_codes
 from anabranch.programs.compiled import CompiledMethod, TaskElement
 from anabranch.programs.compiler import cutting
 from anabranch.programs.compiler.accesses import Accesses
-from anabranch.programs.compiler.aliases import AliasCheck
+from anabranch.programs.compiler.aliases import AliasCheck, with_mutable_defaults
 from anabranch.programs.compiler.control import control_graph
+from anabranch.programs.compiler.dependencies import warn_if_not_atomic
 from anabranch.programs.compiler.describing import describe_task
 from anabranch.programs.compiler.flatten import Flattener
 from anabranch.programs.compiler.generate import Generator
 from anabranch.programs.compiler.source import SourceClass, SourceMethod
-from anabranch.shipping.hints import signature_of
-from anabranch.vats.containers.tracking import is_mutable
+from anabranch.programs.compiler.transactions import compile_transaction
+from anabranch.programs.fields import atomic_function, is_marked_not_atomic
 
 
 def compile_methods(subject: SourceClass) -> tuple[dict[str, CompiledMethod], set[str]]:
@@ -27,13 +28,15 @@ def compile_methods(subject: SourceClass) -> tuple[dict[str, CompiledMethod], se
     for name, member in subject.members.items():
         if name.startswith("_") or not callable(member) or isinstance(member, type | staticmethod):
             continue
+        marked, member = member, atomic_function(member) or member
         if not isinstance(member, types.FunctionType) or inspect.unwrap(member) is not member:
             if isinstance(inspect.unwrap(member), types.FunctionType):
                 why = "is decorated, and the compiler cannot see what that does to it"
                 subject.refuse(name, f"{name} {why}.\nDecorate a helper that touches no state.")
             continue
         try:
-            methods[name] = _compile_method(SourceMethod(subject, name, member), deep)
+            unit = SourceMethod(subject, name, member, is_atomic=marked is not member)
+            methods[name] = (compile_transaction if unit.is_atomic else _compile_method)(unit, deep)
         except RecursionError:
             subject.refuse(name, f"{name} is nested too deeply.\nSplit its longest expression.")
     if not methods:
@@ -53,10 +56,13 @@ def _compile_method(unit: SourceMethod, deep: set[str]) -> CompiledMethod:
     cut = cutting.cut(ops, list(names.values()), accesses)
 
     aliases = AliasCheck(accesses)
-    aliases.check(ops, cut, {names[name] for name in _with_mutable_defaults(function)})
+    aliases.check(ops, cut, with_mutable_defaults(function, names))
     deep |= aliases.deep
 
-    generator = Generator(cut, accesses, names)
+    if not is_marked_not_atomic(function):
+        warn_if_not_atomic(ops, cut, accesses)
+
+    generator = Generator(cut, accesses, names, aliases.written_back)
     module = generator.module()
     code = compile(module, function.__code__.co_filename, "exec", dont_inherit=True)
     (build,) = inner_codes(code)
@@ -71,11 +77,6 @@ def _compile_method(unit: SourceMethod, deep: set[str]) -> CompiledMethod:
         checks_keys=generator.checks_keys,
         key_parameter=_key_parameter(cut, names),
     )
-
-
-def _with_mutable_defaults(function: types.FunctionType) -> list[str]:
-    parameters = signature_of(function).parameters.values()
-    return [p.name for p in parameters if p.default is not p.empty and is_mutable(p.default)]
 
 
 def _version(code: int | str, tasks: list[TaskElement]) -> int:

@@ -11,7 +11,7 @@ import inspect
 import itertools
 import random
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from anabranch.cutting import trees
@@ -39,7 +39,7 @@ _REFUSED = {
 class SourceClass:
     """The class that is being compiled."""
 
-    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, cls: type, make_constants: Callable[[], Mapping[str, Any]]) -> None:
         self.cls, self.elements = cls, dict[str, Element]()
         self.members = {n: m for base in cls.__mro__[-2::-1] for n, m in vars(base).items()}
         for name, member in self.members.items():
@@ -47,7 +47,7 @@ class SourceClass:
                 if isinstance(element := element_of(member), str):
                     self.refuse(name, f"{cls.__name__}.{name}: {element}")
                 self.elements[name] = element
-        self.constants = dict(getattr(cls(*args, **kwargs), "__dict__", {}))
+        self.constants = dict(make_constants())
         for name in self.constants.keys() & self.elements.keys():
             self.refuse(
                 "__init__",
@@ -96,9 +96,12 @@ def _is_numpy_random(value: object) -> bool:
 class SourceMethod:
     """One public method, with all the functions that are inlined in it."""
 
-    def __init__(self, subject: SourceClass, name: str, function: types.FunctionType) -> None:
-        self.subject, self.name = subject, name
+    def __init__(
+        self, subject: SourceClass, name: str, function: types.FunctionType, *, is_atomic: bool
+    ) -> None:
+        self.subject, self.name, self.is_atomic = subject, name, is_atomic
         self.functions = [function]
+        self.atomic_helpers: set[types.FunctionType] = set()
         self.variables: set[str] = set()
         self._taken = {*function.__globals__, *dir(builtins), "self"}
         self._taken |= {n.id for n in ast.walk(definition_of(function)) if isinstance(n, ast.Name)}
@@ -118,6 +121,19 @@ class SourceMethod:
         if function not in self.functions:
             self.functions.append(function)
         return self.functions.index(function)
+
+    def unmarked(self, member: Any, use: ast.AST) -> Any:
+        """Give a helper without its `@ab.atomic`, which only an atomic method may call."""
+        if (function := fields.atomic_function(member)) is None:
+            return member
+        if not self.is_atomic:
+            self.refuse(
+                use,
+                f"calls {function.__name__}, which is atomic, and {self.name} is not.\n"
+                f"Mark {self.name} with @ab.atomic too.",
+            )
+        self.atomic_helpers.add(function)
+        return function
 
     def read(
         self,
@@ -188,9 +204,8 @@ class _Renamer(ast.NodeTransformer):
             order = self._unit.subject.cls.__mro__
             later = (vars(cls).get(node.attr) for cls in order[order.index(self._owner) + 1 :])
             if isinstance(found := next(filter(None, later), None), types.FunctionType):
-                return trees.at(
-                    trees.call("_super", self._unit.index_of(found), trees.load("self")), node
-                )
+                index = self._unit.index_of(self._unit.unmarked(found, node))
+                return trees.at(trees.call("_super", index, trees.load("self")), node)
         return self.generic_visit(node)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:

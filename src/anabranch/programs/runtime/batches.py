@@ -4,8 +4,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from anabranch.base.failures import Failure
 from anabranch.programs.runtime.loading import LoadedProgram, RouteStamp
+from anabranch.vats import verbs
 from anabranch.vats.bulk import CallOutcome, Singles
+from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
 
 WorkerCalls = tuple[int, bytes]
@@ -22,12 +25,13 @@ def divide(
     shares: list[list[Any]] = [[] for _ in range(count)]
     for worker, item in zip(workers, items, strict=True):
         shares[worker].append(item)
-    parts = [
-        (worker, thread.scope.pack((single, share), f"The calls of {name}()", "calls"))
-        for worker, share in enumerate(shares)
-        if share
-    ]
+    parts = [(worker, part_of(name, share, single)) for worker, share in enumerate(shares) if share]
     return bytes(workers) if count <= 256 else array("H", workers), stamp, parts
+
+
+def part_of(name: str, calls: list[Any], single: bool = False) -> bytes:
+    data: bytes = thread.scope.pack((single, calls), f"The calls of {name}()", "calls")
+    return data
 
 
 def calls_in(part: bytes) -> Sequence[Any]:
@@ -43,3 +47,39 @@ def merge_outcomes(workers: Sequence[int], answers: list[list[CallOutcome]]) -> 
         numbers[worker].append(number)
     pairs = zip(numbers.values(), answers, strict=True)
     return [(own[n], ok, value) for own, outcomes in pairs for n, ok, value in outcomes]
+
+
+def send_call(
+    router: LoadedProgram, workers: list[Ref[Any]], turn: int, name: str, args: Any, kwargs: Any
+) -> Promise[Any]:
+    """Send one call to the worker on which it starts."""
+    (worker,), stamp = router.route(name, [args], kwargs, len(workers), 0, turn)
+    return workers[worker].call(name, stamp, args, kwargs)
+
+
+def answer_batch(resolver: Ref[Any], answers: list[Any]) -> None:
+    """They alternate: the number of a chunk's first call, and its outcomes or their promise."""
+    if any(isinstance(answer, Promise) for answer in answers):
+        verbs.when(verbs.when(verbs.gather(answers), _renumbered), resolver.resolve)
+    else:
+        resolver.resolve(_renumbered(answers))
+
+
+def only_outcome(outcomes: list[CallOutcome]) -> Any:
+    ((_, succeeded, result),) = outcomes
+    if not succeeded:
+        raise result.exception(thread.scope)
+    return result
+
+
+def calls_failed(calls: Any, error: Exception) -> list[CallOutcome]:
+    return [(call, False, Failure.of(error, thread.scope)) for call in calls]
+
+
+def flatten_outcomes(lists: list[Any]) -> list[CallOutcome]:
+    return [outcome for outcomes in lists for outcome in outcomes]
+
+
+def _renumbered(answers: list[Any]) -> list[CallOutcome]:
+    pairs = zip(answers[::2], answers[1::2], strict=True)
+    return [(first + call, *rest) for first, outcomes in pairs for call, *rest in outcomes]

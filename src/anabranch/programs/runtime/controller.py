@@ -1,17 +1,25 @@
-"""The vat that stands for a service. It passes on the calls of vats and streams, and holds them
-back while the workers drain and their state moves."""
+"""The vat that stands for a service. It passes on the calls of vats and streams, holds them back
+while the workers drain and their state moves, and has the coordinator of its transactions."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import UnknownMethodError
 from anabranch.base.stored import HasOldFields
-from anabranch.programs.runtime.batches import WorkerCalls, calls_in, divide, merge_outcomes
+from anabranch.programs.runtime.batches import (
+    WorkerCalls,
+    calls_in,
+    divide,
+    merge_outcomes,
+    send_call,
+)
 from anabranch.programs.runtime.loading import LoadedProgram, RouteStamp, supply_name
+from anabranch.programs.runtime.transactions.coordinator import Coordinator
 from anabranch.programs.runtime.worker import ProgramWorker
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
-from anabranch.vats.references import Promise, Ref, vat_of
+from anabranch.vats.core.outcomes import AnswerLater
+from anabranch.vats.references import Promise, Ref, address_of, vat_of
 from anabranch.vats.supplies import supplied
 
 # The kinds of request. Those that wait during a deployment are stored with these texts.
@@ -21,6 +29,7 @@ _CALL, _FEED = "_call", "_feed"
 class StoredService(NamedTuple):
     workers: list[int]
     fields: dict[str, str]
+    transactions: dict[str, Any] | None = None
 
 
 class ServiceEntry(HasOldFields):
@@ -36,6 +45,9 @@ class ServiceEntry(HasOldFields):
 
 
 class ServiceController(HasOldFields):
+    _coordinator: Coordinator | None = None
+    """It is made for the first transaction."""
+
     def __init__(self, service: str) -> None:
         self._service = service
         self._entry = verbs.export(ServiceEntry(self))
@@ -46,6 +58,21 @@ class ServiceController(HasOldFields):
         """(kind, arguments, resolver) of the requests that came while it was closed."""
         self._settled: Promise[Any] | None = None
         self._closed = True
+
+    def call(self, name: str, args: Any, kwargs: Any) -> Any:
+        return self._admit(_CALL, name, args, kwargs)
+
+    def open_gates(self) -> None:
+        if self._coordinator:
+            self._coordinator.open_gates()
+
+    def delete(self) -> Promise[None]:
+        self._closed = True
+        if self._coordinator:
+            self._coordinator.abandon()
+        for worker in self._workers:
+            verbs.destroy(worker)
+        return verbs.destroy(verbs.export(self))
 
     def feed(self, name: str, stamp: RouteStamp, parts: list[WorkerCalls], wanted: bool) -> Any:
         """Answer with the outcomes of each part."""
@@ -60,9 +87,15 @@ class ServiceController(HasOldFields):
         self._closed = False
         for kind, arguments, resolver in self._waiting:
             try:
-                verbs.when(self._dispatch(kind, arguments), resolver.resolve, resolver.reject)
+                answer = self._dispatch(kind, arguments)
             except UnknownMethodError as error:
                 resolver.reject(error)
+                continue
+            if isinstance(answer, AnswerLater):
+                vat, number = address_of(resolver)
+                answer.keep(vat, -number)
+            else:
+                verbs.when(answer, resolver.resolve, resolver.reject)
         self._waiting.clear()
 
     def settle(self, count: int, fields: dict[str, str]) -> Promise[Any]:
@@ -72,6 +105,8 @@ class ServiceController(HasOldFields):
         return verbs.when(self._settled, partial(self._reopen, self._closings))
 
     def _drain(self, result: object) -> Promise[Any]:
+        if self._coordinator and self._coordinator.is_active:
+            return verbs.when(self._coordinator.idle(), self._drain)
         return verbs.gather(worker.idle() for worker in self._workers)
 
     def _grow(self, count: int, fields: dict[str, str], result: object) -> Promise[Any]:
@@ -98,7 +133,7 @@ class ServiceController(HasOldFields):
             self.open()
         return self._entry, self._workers
 
-    def _admit(self, kind: str, *arguments: Any) -> Promise[Any]:
+    def _admit(self, kind: str, *arguments: Any) -> Promise[Any] | AnswerLater:
         """Pass a request on to the workers, or keep it until the service is open."""
         if not self._closed:
             return self._dispatch(kind, arguments)
@@ -106,7 +141,7 @@ class ServiceController(HasOldFields):
         self._waiting.append((kind, arguments, resolver))
         return done
 
-    def _dispatch(self, kind: str, arguments: tuple[Any, ...]) -> Promise[Any]:
+    def _dispatch(self, kind: str, arguments: tuple[Any, ...]) -> Promise[Any] | AnswerLater:
         if kind == _CALL:
             return self._route_call(*arguments)
         return self._route_batch(*arguments)
@@ -115,18 +150,26 @@ class ServiceController(HasOldFields):
         router: LoadedProgram = supplied(supply_name(self._service)).router
         return router
 
-    def _route_call(self, name: str, args: Any, kwargs: Any) -> Promise[Any]:
+    def _transactions(self) -> Coordinator:
+        self._coordinator = self._coordinator or Coordinator(self._service, self._workers)
+        return self._coordinator
+
+    def _route_call(self, name: str, args: Any, kwargs: Any) -> Promise[Any] | AnswerLater:
+        router, coordinator = self._router(), self._coordinator
+        if name in router.graph.guarded and (
+            (coordinator and coordinator.is_active) or router[name].is_atomic
+        ):
+            return self._transactions().add_call(name, args, kwargs)
         self._turn += 1
-        (worker,), stamp = self._router().route(
-            name, [args], kwargs, len(self._workers), 0, self._turn
-        )
-        return self._workers[worker].call(name, stamp, args, kwargs)
+        return send_call(router, self._workers, self._turn, name, args, kwargs)
 
     def _route_batch(
         self, name: str, stamp: RouteStamp, parts: list[WorkerCalls], wanted: bool
     ) -> Promise[Any]:
         """The sender has routed the calls, so as a rule they pass through unread."""
         count = len(self._workers)
+        if self._router()[name].is_atomic:
+            return verbs.gather(self._transactions().add_batch(name, x, wanted) for _, x in parts)
         if self._router()[name].routed(stamp, count):
             return verbs.gather(
                 self._workers[n].feed(name, stamp, data, wanted) for n, data in parts
@@ -141,4 +184,5 @@ class ServiceController(HasOldFields):
         return verbs.gather(answers)
 
     def _summarise(self) -> Any:
-        return [vat_of(worker) for worker in self._workers], self._fields
+        transactions = self._coordinator and self._coordinator.summary()
+        return [vat_of(worker) for worker in self._workers], self._fields, transactions

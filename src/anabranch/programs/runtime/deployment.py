@@ -33,9 +33,9 @@ def deploy(
     if (workers or 1) > MAX_WORKERS:
         raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
     home = cluster.open_client().home
-    vat_name = f"program {check_name(name, 'A service')}"
+    vat_name = controller_name(name)
     cluster.check_code(graph.cls.__qualname__, graph)
-    routes = _routes.setdefault((home, name), Routes())
+    routes = routes_of(home, name)
     with routes.lock:
         found = cluster.find(vat_name)
         with cluster.reading() as store:
@@ -46,12 +46,13 @@ def deploy(
         controller = cluster.spawn(ServiceController, name, name=vat_name)
         cluster.dependents[vat_of(controller)] = stored.workers
         old_workers: list[Ref[Any]] = [Ref(home, vat) for vat in stored.workers]
-        if supply_name(name) in by_home[home] and not _is_held(cluster, stored):
+        if supply_name(name) in by_home[home] and not _is_held(cluster, stored, controller):
             _drain(controller, old_workers, name)
         else:
             _check_calls_in_flight(graph, cluster, stored, name)
         classes = local_classes(graph)
-        supply = ProgramCode(graph, count, [c for c in classes if c.cls not in graph.cls.__mro__])
+        classes = [c for c in classes if c.cls not in graph.cls.__mro__]
+        supply = ProgramCode(graph, count, classes, vat_of(controller))
         codes = {supply_name(name): supply} | {c.name: c for c in supply.classes}
         cluster.supply(codes, [controller, *old_workers])
         fields = {field: str(element) for field, element in graph.elements.items()}
@@ -60,6 +61,14 @@ def deploy(
         routes.supply = supply
         cluster.dependents[vat_of(controller)] = [vat_of(worker) for worker in routes.workers]
     return Service(entry, controller, name, routes)
+
+
+def controller_name(service: str) -> str:
+    return f"program {check_name(service, 'A service')}"
+
+
+def routes_of(home: str, service: str) -> Routes:
+    return _routes.setdefault((home, service), Routes())
 
 
 def _check_fields(
@@ -86,9 +95,9 @@ def _check_fields(
             )
 
 
-def _is_held(cluster: Owner, stored: StoredService) -> bool:
+def _is_held(cluster: Owner, stored: StoredService, controller: Ref[Any]) -> bool:
     with cluster.reading() as store:
-        return any(vat in stored.workers for vat, _ in store.holds())
+        return any(vat in (*stored.workers, vat_of(controller)) for vat, _ in store.holds())
 
 
 def _drain(controller: Ref[ServiceController], workers: list[Ref[Any]], name: str) -> None:

@@ -71,13 +71,18 @@ class Executor:
                 share.orders[name] = paged
         for name, replica in list(dict.items(share.fields)):
             if isinstance(element := self.elements.get(name), Partitioned):
-                self._page(element)
+                self.page(element)
             if type(replica) is DefaultDictReplica and name in self.elements:
                 replica.default_factory = getattr(
                     self.elements[name].factory(), "default_factory", None
                 )
 
-    def _page(self, element: Partitioned) -> None:
+    def partitioned(self, field: str) -> Partitioned:
+        element = self.elements[field]
+        assert isinstance(element, Partitioned)
+        return element
+
+    def page(self, element: Partitioned) -> None:
         shard = self._own.fields[element.name]
         if (paged := element.paged(shard, self._budget)) is not shard:
             self._own.fields[element.name] = paged
@@ -207,7 +212,7 @@ class Executor:
             keys = keys if lent is shard or is_lent_in_place(lent) else restored(keys)
             inserted = element.give_back(shard, keys, lent)
             if lent is shard:
-                self._page(element)
+                self.page(element)
             if name in own.orders:
                 own.clock, order = max(own.clock, int(now() * 1e9)), own.orders[name]
                 for key in keys:

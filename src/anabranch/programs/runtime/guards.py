@@ -104,6 +104,7 @@ class TaskChecks:
             "_keep": self._keep,
             "_lend": self._lend,
             "_numbers": lambda: range(self.replicas),
+            "_own": self._own,
             "_replica": lambda replica, number: replica,
             "_same": self._same,
             "_super": lambda index, owner: types.MethodType(functions[index], owner),
@@ -145,6 +146,21 @@ class TaskChecks:
                     Guard(x, self.element, self.key) for x in thing if type(x) not in PLAIN
                 ]
         return thing
+
+    def _own(self, thing: Any) -> None:
+        """Let a copy from before a cut be changed, since the method writes it back. That is the
+        same as changing the state, unless the call has another copy of the same entry."""
+        parts = set(map(id, parts_of(thing)))
+        own = [guard for guard in self._guards if id(guard.thing) in parts]
+        for other in (*self._guards, *self._lent) if own else ():
+            is_same_entry = any(other[1:] == guard[1:] for guard in own)
+            if is_same_entry and parts.isdisjoint(map(id, parts_of(other.thing))):
+                raise AliasError(
+                    f"self.{other.element}[{other.key!r:.60}] was read twice across a cut, so the "
+                    "two are copies, and a change to one would miss the other.\n"
+                    "Mark the method with @ab.atomic."
+                )
+        self._watched = [pair for pair in self._watched if id(pair[0].thing) not in parts]
 
     def _touch(self, thing: Any, alone: bool) -> Any:
         """Watch what is about to be used, if the call holds a copy of it from before a cut."""

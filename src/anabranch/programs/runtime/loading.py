@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import starmap
 from operator import itemgetter
 from typing import Any
@@ -16,6 +16,7 @@ from anabranch.programs.compiled import CompiledMethod, CompiledProgram
 from anabranch.programs.compiler.source import LINES
 from anabranch.programs.fields import Field
 from anabranch.programs.runtime.guards import TaskChecks
+from anabranch.programs.runtime.looking_ahead import tools_for
 from anabranch.shipping.bindings import names_in
 from anabranch.vats.bulk import Singles
 from anabranch.vats.scope import thread
@@ -31,14 +32,17 @@ class LoadedMethod:
         original = method.functions[0]
         outers = {f"_outer{n}": OuterNames(function) for n, function in enumerate(method.functions)}
         build = types.FunctionType(method.code, original.__globals__)
-        bind, route, *self.functions = build(**tools.given(method.functions), **outers)
-        for function in (bind, route, *self.functions):
-            names = {"co_name": original.__name__, "co_qualname": original.__qualname__}
-            function.__code__ = function.__code__.replace(**names)
-            function.__qualname__ = original.__qualname__
+        spec = method.transaction
+        given = (tools_for if spec else tools.given)(method.functions) | outers
+        parameters = method.code.co_varnames[: method.code.co_argcount]
+        bind, route, *self.functions = build(*map(given.__getitem__, parameters))
         for function in (bind, route):
-            function.__defaults__ = original.__defaults__
-            function.__kwdefaults__ = original.__kwdefaults__
+            _make_like(function, original, with_defaults=True)
+        for number, function in enumerate(self.functions):
+            source = method.functions[spec.originals[number]] if spec else original
+            _make_like(function, source, with_defaults=spec is not None)
+        self.is_atomic = spec is not None
+        self.is_predictable = spec is None or spec.is_predictable
         self.sentinels = _sentinels(method, instance)
         self.bind, self.route = (types.MethodType(f, instance) for f in (bind, route))
         self.is_cut = len(self.tasks) > 1
@@ -57,6 +61,13 @@ class LoadedMethod:
         """Were calls with this stamp routed by the same code, for this many workers?"""
         method = self.method
         return stamp == (method.version, count) or stamp == (method.format_1_version, count)
+
+    def predicted(self, args: Any, kwargs: Any) -> Iterable[tuple[str, Any]]:
+        """Give the (field, key) that follow from the arguments, if it is atomic or has one key."""
+        keys = self.route(*args, **kwargs)
+        if spec := self.method.transaction:
+            return zip(spec.key_fields, keys, strict=True)
+        return [(str(self.tasks[0].element), keys)]
 
     def keys_of(self, calls: Sequence[Any]) -> list[Any]:
         if self._key_at is None or not self.takes_unbound(calls):
@@ -79,6 +90,16 @@ class LoadedMethod:
                     failure.frames[n] = code.co_filename, line % LINES, code.co_name
             failure = failure.cause
         return whole
+
+
+def _make_like(function: Any, original: types.FunctionType, *, with_defaults: bool) -> None:
+    function.__code__ = function.__code__.replace(
+        co_name=original.__name__, co_qualname=original.__qualname__
+    )
+    function.__qualname__ = original.__qualname__
+    if with_defaults:
+        function.__defaults__ = original.__defaults__
+        function.__kwdefaults__ = original.__kwdefaults__
 
 
 def _sentinels(method: CompiledMethod, instance: object) -> dict[str, Any]:
@@ -105,10 +126,14 @@ class LoadedProgram:
 
     def __init__(self, graph: CompiledProgram) -> None:
         self.graph, self.tools = graph, TaskChecks(graph.deep)
-        self.instance: Any = object.__new__(graph.cls)
-        self.instance.__dict__.update(graph.constants)
+        self.instance = self.new_instance()
         self.turn = 0
         self._loaded: dict[str, LoadedMethod] = {}
+
+    def new_instance(self) -> Any:
+        instance: Any = object.__new__(self.graph.cls)
+        instance.__dict__.update(self.graph.constants)
+        return instance
 
     def __getitem__(self, name: str) -> LoadedMethod:
         if name not in self._loaded:
@@ -126,6 +151,8 @@ class LoadedProgram:
         """Give the worker on which each call starts. `turn` spreads those that any may take."""
         method = self[name]
         stamp = method.method.version, count
+        if method.is_atomic:  # they stay together, in their order
+            return [0] * len(calls), stamp
         if not method.is_keyed:
             spread = [n % count for n in range(turn, turn + len(calls))]
             return [caller % count] * len(calls) if method.keeps_callers_order else spread, stamp
@@ -141,11 +168,13 @@ class LoadedProgram:
 class ProgramCode:
     """What a deployment gives the hosts."""
 
-    def __init__(self, graph: CompiledProgram, count: int, classes: list[Any]) -> None:
-        self.graph, self.count, self.classes = graph, count, classes
+    def __init__(
+        self, graph: CompiledProgram, count: int, classes: list[Any], controller: int
+    ) -> None:
+        self.graph, self.count, self.classes, self.controller = graph, count, classes, controller
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProgramCode, (self.graph, self.count, self.classes)
+        return ProgramCode, (self.graph, self.count, self.classes, self.controller)
 
     @functools.cached_property
     def router(self) -> LoadedProgram:

@@ -10,16 +10,23 @@ from collections.abc import Container, Mapping
 from functools import partial
 from typing import Any
 
-from anabranch.base.failures import Failure
 from anabranch.base.keys import stable_hashes
-from anabranch.base.stored import HasOldFields
+from anabranch.base.stored import HasOldFields, MissingCode
 from anabranch.programs.elements import Element, Partitioned, tracked, untracked
-from anabranch.programs.runtime.batches import calls_in
+from anabranch.programs.runtime.batches import (
+    answer_batch,
+    calls_failed,
+    calls_in,
+    flatten_outcomes,
+    only_outcome,
+)
 from anabranch.programs.runtime.executor import CallProgress, Executor, WorkerShare
 from anabranch.programs.runtime.frames import pack, unpack
 from anabranch.programs.runtime.loading import LoadedMethod, ProgramCode, RouteStamp, supply_name
+from anabranch.programs.runtime.transactions import shards
+from anabranch.programs.runtime.transactions.gate import Gate
 from anabranch.vats import verbs
-from anabranch.vats.bulk import CallOutcome
+from anabranch.vats.bulk import CallOutcome, call_all
 from anabranch.vats.containers import LargeDict, List
 from anabranch.vats.core.outcomes import Undo
 from anabranch.vats.references import Promise, Ref
@@ -32,6 +39,10 @@ Outcomes = list[CallOutcome] | Promise[list[CallOutcome]]
 
 
 class ProgramWorker(HasOldFields):
+    _calls_never_given_up = ("close_gate", "write_entries", "open_gate", "released")
+    """Without one of these, half of a transaction would stay, or calls would wait for ever."""
+    _gate: Gate | None = None
+
     def __init__(self, service: str, index: int) -> None:
         self._service, self._own = service, WorkerShare(index)
         self._peers: list[Ref[Any]] = []
@@ -54,6 +65,10 @@ class ProgramWorker(HasOldFields):
         super().__setstate__(state)
         supplied(supply_name(self._service))  # without the code, sleep now
 
+    def _code(self) -> ProgramCode:
+        code: ProgramCode = supplied(supply_name(self._service))
+        return code
+
     def _executor(self) -> Executor:
         supply: ProgramCode = supplied(supply_name(self._service))
         if self._running is None or self._running[0] is not supply:
@@ -65,10 +80,19 @@ class ProgramWorker(HasOldFields):
     # Calls
 
     def call(self, name: str, stamp: RouteStamp, args: Any, kwargs: Any) -> Any:
+        if self._gate and self._gate.guards(name, self._executor().code.graph):
+            return self._gate.hold(name, stamp, args, kwargs)
+        return self.start_call(name, stamp, args, kwargs)
+
+    def start_call(self, name: str, stamp: RouteStamp, args: Any, kwargs: Any) -> Any:
         if len(self._queue):
             self._asked_at = verbs.now()
         outcomes = self._start(name, stamp, [args], kwargs, True)
-        return verbs.when(outcomes, _only) if isinstance(outcomes, Promise) else _only(outcomes)
+        return (
+            verbs.when(outcomes, only_outcome)
+            if isinstance(outcomes, Promise)
+            else only_outcome(outcomes)
+        )
 
     def feed(
         self, name: str, stamp: RouteStamp, calls: bytes, wanted: bool
@@ -105,6 +129,9 @@ class ProgramWorker(HasOldFields):
     ) -> Outcomes:
         executor = self._executor()
         method = executor.code[name]
+        if method.is_atomic:  # it was not when these calls were sent
+            controller: Ref[Any] = Ref(thread.scope.home, self._code().controller)
+            return call_all(controller.call, [(name, x, kwargs) for x in calls], True, wanted)
         routed = method.routed(stamp, self._own.count)
         progress = executor.start(method, calls, kwargs, routed, wanted)
         outcomes = self._send(method, progress, wanted)
@@ -116,6 +143,7 @@ class ProgramWorker(HasOldFields):
 
     def _ended(self, which: tuple[str, int], outcomes: list[CallOutcome]) -> list[CallOutcome]:
         self._open -= Counter([which])
+        self._answer_if_quiet()
         self._answer_if_idle()
         return outcomes
 
@@ -127,26 +155,28 @@ class ProgramWorker(HasOldFields):
             for start in range(0, len(leaving), size):
                 calls, frames = zip(*leaving[start : start + size], strict=True)
                 sent = self._peers[worker].hop(name, clock, frames, wanted)
-                later.append(verbs.when(sent, None, partial(_failed, calls)))
+                later.append(verbs.when(sent, None, partial(calls_failed, calls)))
         for frame in progress.gathering:
             task = method.tasks[frame.task]
             assert task.gather is not None
             try:
                 then = partial(self._gathered, name, pack(method, frame), wanted)
             except Exception as error:
-                progress.outcomes += _failed([frame.call], error)
+                progress.outcomes += calls_failed([frame.call], error)
                 continue
             given = dict(zip(task.live, frame.variables, strict=True))
             arguments = tuple(map(given.__getitem__, task.gather.arguments))
             parts = verbs.gather(
                 peer.part(name, clock, frame.task, arguments) for peer in self._peers
             )
-            later.append(verbs.when(verbs.when(parts, then), None, partial(_failed, [frame.call])))
+            later.append(
+                verbs.when(verbs.when(parts, then), None, partial(calls_failed, [frame.call]))
+            )
         if not later:
             return progress.outcomes
         if len(later) == 1 and not progress.outcomes:
             return later[0]
-        return verbs.when(verbs.gather([progress.outcomes, *later]), _flattened)
+        return verbs.when(verbs.gather([progress.outcomes, *later]), flatten_outcomes)
 
     def _gathered(self, name: str, frame: bytes, wanted: bool, parts: list[Any]) -> Outcomes:
         executor, progress = self._executor(), CallProgress()
@@ -160,13 +190,17 @@ class ProgramWorker(HasOldFields):
     def _work_later(self, careful: bool = False) -> None:
         verbs.when(verbs.after(0, self._work, careful), None, partial(self._slice_failed, careful))
 
-    def _work(self, careful: bool) -> None:
+    def _work(self, careful: bool, past_gate: bool = False) -> None:
         """Run a slice of the queue. If `careful`, the slice is one call."""
+        gate = None if past_gate else self._gate
         queried = verbs.now() < self._asked_at + 1
         budget = _SLICE_SECONDS_WITH_QUERIES if queried else _SLICE_SECONDS
         until, calls = verbs.now() + budget, None
         while len(self._queue):
             name, stamp, data, wanted, _ = self._queue[0]
+            if gate and gate.is_closed and gate.guards(name, self._executor().code.graph):
+                gate.hold_queue(careful)
+                return
             calls = calls_in(data) if calls is None or not self._done else calls
             size = 1 if careful else self._chunk
             chunk = calls[self._done : self._done + size]
@@ -174,7 +208,7 @@ class ProgramWorker(HasOldFields):
             try:
                 outcomes = self._start(name, stamp, chunk, {}, wanted)
             except Exception as error:  # the method is gone
-                outcomes = _failed(range(len(chunk)), error)
+                outcomes = calls_failed(range(len(chunk)), error)
             self._record_chunk(outcomes, len(chunk), len(calls))
             seconds_each = (verbs.now() - start) / len(chunk) or 1e-9
             fitting = int(budget / 2 / seconds_each)
@@ -186,7 +220,7 @@ class ProgramWorker(HasOldFields):
     def _slice_failed(self, careful: bool, error: Exception) -> None:
         """A slice could not be committed. Go on one call at a time, to find the one at fault."""
         if careful:
-            self._record_chunk(_failed([0], error), 1, len(calls_in(self._queue[0][2])))
+            self._record_chunk(calls_failed([0], error), 1, len(calls_in(self._queue[0][2])))
         self._go_on(not careful)
 
     def _record_chunk(self, outcomes: Outcomes, count: int, total: int) -> None:
@@ -196,15 +230,63 @@ class ProgramWorker(HasOldFields):
         if self._done >= total:
             resolver, answers = self._queue.pop(0)[-1], self._answers
             self._done, self._answers = 0, []
-            if any(isinstance(answer, Promise) for answer in answers):
-                verbs.when(verbs.when(verbs.gather(answers), _renumbered), resolver.resolve)
-            else:
-                resolver.resolve(_renumbered(answers))
+            answer_batch(resolver, answers)
 
     def _go_on(self, careful: bool) -> None:
         if len(self._queue):
             self._work_later(careful)
         self._answer_if_idle()
+
+    # Transactions
+
+    def close_gate(self, version: int, controller: Ref[Any]) -> Promise[int]:
+        """Answer with this worker's clock, once no guarded call that began here is under way."""
+        self._gate = self._gate or Gate(verbs.export(self), controller)
+        quiet = self._gate.close(version)
+        self._answer_if_quiet()
+        return quiet
+
+    def open_gate(self, clock: int) -> None:
+        self._own.clock = max(self._own.clock, clock)
+        if self._gate:
+            self._gate.open()
+            self._after_release(self._gate)
+
+    def resume_queue(self, careful: bool) -> None:
+        self._asked_at = verbs.now()  # transactions are waiting, so the slice is short
+        self._work(careful, past_gate=True)
+
+    def queue_failed(self, careful: bool, error: Exception) -> None:
+        self._slice_failed(careful, error)
+
+    def released(self) -> None:
+        assert self._gate
+        self._gate.note_released()
+        self._after_release(self._gate)
+
+    def _after_release(self, gate: Gate) -> None:
+        if gate.is_unused:
+            self._gate = None
+        self._answer_if_quiet()
+        self._answer_if_idle()
+
+    def _answer_if_quiet(self) -> None:
+        if (gate := self._gate) and gate.awaits_quiet:
+            program = self._executor().code.graph
+            if not any(gate.guards(name, program) for name, _ in self._open):
+                gate.tell_quiet(self._own.clock)
+
+    def read_entries(self, parts: list[Any], extra_bytes: int) -> list[Any]:
+        return shards.read(self._executor(), self._own, parts, extra_bytes)
+
+    def write_entries(self, clock: int, writes: bytes) -> None:
+        executor = self._arrive(clock)
+        try:
+            shards.write(executor, self._own, thread.scope.loads(writes))
+        except MissingCode:
+            raise
+        except Exception as error:
+            raise Undo("the writes of a transaction cannot be applied") from error
 
     # Deployments
 
@@ -216,7 +298,7 @@ class ProgramWorker(HasOldFields):
         return done
 
     def _answer_if_idle(self) -> None:
-        while self._idle_waiters and not self._open and not len(self._queue):
+        while self._idle_waiters and not (self._open or len(self._queue) or self._gate):
             self._idle_waiters.pop().resolve()
 
     def set_up(self, peers: list[Ref[Any]], known: list[str]) -> None:
@@ -276,9 +358,9 @@ class ProgramWorker(HasOldFields):
         return verbs.when(verbs.gather(sent), partial(self._move_keys, name, peers, cursor))
 
     def take(self, name: str, entries: list[tuple[int, Any, Any]]) -> None:
-        element = self._executor().elements[name]
-        assert isinstance(element, Partitioned)
-        element.put(self._own.fields[name], [entry[1:] for entry in entries])
+        self._executor().partitioned(name).put(
+            self._own.fields[name], [entry[1:] for entry in entries]
+        )
         if name in self._own.orders:
             self._own.orders[name].update((key, inserted) for inserted, key, _ in entries)
 
@@ -293,27 +375,6 @@ class ProgramWorker(HasOldFields):
 
     def _summarise(self) -> Any:
         return dict(self._open)
-
-
-def _only(outcomes: list[CallOutcome]) -> Any:
-    ((_, succeeded, result),) = outcomes
-    if not succeeded:
-        raise result.exception(thread.scope)
-    return result
-
-
-def _failed(calls: Any, error: Exception) -> list[CallOutcome]:
-    return [(call, False, Failure.of(error, thread.scope)) for call in calls]
-
-
-def _flattened(lists: list[Any]) -> list[CallOutcome]:
-    return [outcome for outcomes in lists for outcome in outcomes]
-
-
-def _renumbered(answers: list[Any]) -> list[CallOutcome]:
-    """They alternate: the number of a chunk's first call, and its outcomes."""
-    pairs = zip(answers[::2], answers[1::2], strict=True)
-    return [(first + call, *rest) for first, outcomes in pairs for call, *rest in outcomes]
 
 
 def _by_owner(entries: list[Any], count: int) -> dict[int, list[Any]]:

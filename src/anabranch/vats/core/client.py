@@ -131,6 +131,14 @@ class Client(ClientPromises):
     def uncommitted(self) -> int:
         return sum(lane.calls for lane in self._lanes)
 
+    def wait_until_committed(self) -> None:
+        """Return once the calls that have been made so far are in the store."""
+        with self.lock:
+            marks = [(lane, lane.sender.acknowledged + lane.calls) for lane in self._lanes]
+        self.driver.block(
+            lambda: all(lane.sender.acknowledged >= n or not lane.calls for lane, n in marks), 0
+        )
+
     def has_awaited(self) -> bool:
         """Is a promise pending that closing should wait for?"""
         with self.lock:

@@ -124,7 +124,7 @@ class LoadedVats:
         row = self._row(message[1])
         if loading and row is not None and not row.born:
             self._fail_spawn(message[1], error)
-        elif row is not None and _pauses_on_failure(row):
+        elif row is not None and _pauses_on_failure(row, message):
             undo = Undo()
             undo.__cause__ = error
             self.hold(message[1], "paused", undo)
@@ -347,9 +347,13 @@ class LoadedVats:
         self.budget.forget(id)
 
 
-def _pauses_on_failure(row: VatRow) -> bool:
-    """A class that sets `_pauses_on_failure` is paused instead, with the message kept."""
+def _pauses_on_failure(row: VatRow, message: Message = (None,)) -> bool:
+    """A class that sets `_pauses_on_failure` is paused instead, with the message kept. One that
+    sets `_calls_never_given_up` is paused for calls of those methods."""
     try:
-        return bool(getattr(find(row.class_name), "_pauses_on_failure", False))
+        cls = find(row.class_name)
     except MissingCode:
         return True
+    if message[0] == m.CALL and message[5] in getattr(cls, "_calls_never_given_up", ()):
+        return True
+    return bool(getattr(cls, "_pauses_on_failure", False))

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import pickle
 import traceback
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from anabranch.base import stored
@@ -43,6 +44,16 @@ class Terminated(SystemExit):
 
 PASS_THROUGH = (Undo, MissingCode, Fatal, Terminated, KeyboardInterrupt, bdb.BdbQuit)
 """What a turn may raise without its changes staying."""
+
+
+class AnswerLater:
+    """A method may return this in place of a promise, which costs less. `keep(asker, promise)` is
+    called, and the vat must later give these to `HostContext.answer`, or `Promising.forward`."""
+
+    __slots__ = ("keep",)
+
+    def __init__(self, keep: Callable[[int, int], None]) -> None:
+        self.keep = keep
 
 
 class Resolver:

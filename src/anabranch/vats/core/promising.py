@@ -88,6 +88,9 @@ class Promising(Scope):
         if outcome := self.promises.listen(promise_id(promise), listener):
             self._tell(listener, outcome)
 
+    def forward(self, answer: Promise[Any], asker: int, promise: int) -> None:
+        self.listen(answer, (p.FORWARD, asker, promise))
+
     def _tell(self, listener: p.Listener, outcome: Outcome) -> None:
         context = self._context
         match listener:

@@ -33,6 +33,7 @@ from anabranch.vats.core.methods.running import Methods
 from anabranch.vats.core.names import class_name, find, unpack
 from anabranch.vats.core.outcomes import (
     PASS_THROUGH,
+    AnswerLater,
     Resolver,
     Undo,
     broken,
@@ -176,6 +177,9 @@ class Vat(Cancelling):
                 result = self.methods.start(result)
             if isinstance(result, Promise):
                 self.listen(result, (p.FORWARD, asker, promise))
+                return
+            if type(result) is AnswerLater:
+                result.keep(asker, promise)
                 return
             outcome = DONE if result is None or not asker else self.fulfilled(result, name)
         except PASS_THROUGH:
