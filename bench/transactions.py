@@ -1,5 +1,6 @@
-"""Atomic methods, against PostgreSQL at SERIALIZABLE and against the same method without the mark."""
+"""Atomic methods, against PostgreSQL at SERIALIZABLE and against unmarked methods."""
 
+import logging
 import multiprocessing
 import random
 import statistics
@@ -91,6 +92,7 @@ def in_the_server(connection, *transfer):
 def client(url, transfer, accounts, seed, start):
     import psycopg
 
+    logging.disable()  # psycopg logs each pipeline that a conflict ends
     options = "-c default_transaction_isolation=serializable -c deadlock_timeout=5ms"
     luck, done = random.Random(seed), 0
     with psycopg.connect(url, autocommit=True, options=options, prepare_threshold=0) as connection:
@@ -184,6 +186,6 @@ def unmarked():
 BENCHMARKS = {
     "transfers": many_accounts,
     "hot-transfers": few_accounts,
-    "transfer-latency": one_at_a_time,
+    "one-transfer": one_at_a_time,
     "unmarked": unmarked,
 }

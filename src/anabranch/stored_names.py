@@ -311,6 +311,7 @@ DefaultDictReplica                programs.elements:DefaultDictReplica          
 Coordinator                       programs.runtime.transactions.coordinator:Coordinator
 Coordinator.step                  programs.runtime.transactions.coordinator:Coordinator._step
 Coordinator.closed                programs.runtime.transactions.coordinator:Coordinator._closed
+Coordinator.confirmed             programs.runtime.transactions.coordinator:Coordinator._confirmed
 Coordinator.fetched               programs.runtime.transactions.coordinator:Coordinator._fetched
 Coordinator.step_failed           programs.runtime.transactions.coordinator:Coordinator._step_failed
 TransactionCounts                 programs.runtime.transactions.counts:TransactionCounts

@@ -277,12 +277,25 @@ ON_A_PRIVATE_RAY = """
             self.count += 1
             return other.add() if other else self.count
 
+    class Bank:
+        balance = ab.partitioned(lambda: dict.fromkeys("abc", 700))
+
+        @ab.atomic
+        def transfer(self, source, target):
+            if self.balance[source] > 0:
+                self.balance[source] -= 1
+                self.balance[target] += 1
+            return sorted(self.balance.values())
+
     with ab.Cluster("state", on="ray", hosts=2) as cluster:
         one, two = cluster.spawn(Counter), cluster.spawn(Counter)
+        bank = ab.compile(Bank).deploy(cluster)
+        transfers = [bank.transfer(source, "c") for source in "ab" * 1000]
         answers = [one.add(two) for _ in range(2000)]
         ab.wait(answers[0])
         os.kill(cluster.hosts()[1].pid, signal.SIGKILL)
         print(ab.wait(ab.gather(answers)) == list(range(1, 2001)), ab.wait(two.add()))
+        assert ab.wait(ab.gather(transfers))[-1] == [0, 0, 2100]
         restarts = [host.restarts for host in cluster.hosts()]
         cluster.scale(3)
         print(restarts, ab.wait(one.add(two)), cluster._store.refusals())

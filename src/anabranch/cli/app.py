@@ -37,6 +37,7 @@ from anabranch.examples import (
     ring,
     sample,
     sessions,
+    shop,
     spawn_gather,
     tpch,
     wordcount,
@@ -112,6 +113,7 @@ for _example in (
     key_value,
     recommender,
     logistic,
+    shop,
 ):
     examples.command(_example.__name__.rpartition(".")[2].replace("_", "-"))(_example.main)
 

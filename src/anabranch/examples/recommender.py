@@ -23,6 +23,7 @@ class Recommender:
     user_item = ab.partitioned(ab.Matrix)
     co_occurrence = ab.partial(ab.Matrix)
 
+    @ab.atomic(False)  # two ratings at once may miss each other, which a recommender can bear
     def add_rating(self, user: str, item: str, rating: int) -> None:
         self.user_item[user, item] = rating
         for other, score in self.user_item.row(user).items():

@@ -8,7 +8,6 @@ For calls that overlap:
 scenario      a test case, as data
 methods       writes the methods of each kind of scenario
 generator     makes the scenario of a seed
-known_faults  what the generator leaves out, and why
 running       runs a scenario, and records what its callers saw
 tasks         runs a method of the plain class one access at a time
 interleavings searches for an order of tasks that explains what the callers saw

@@ -3,7 +3,6 @@
 import random
 from dataclasses import dataclass
 
-from random_programs import known_faults
 from random_programs.methods import CommutingWriter, MixedWriter, OneKeyWriter, source_of
 from random_programs.scenario import (
     KEYS,
@@ -97,8 +96,6 @@ class Generator:
             # A restart may lose any of the plain calls, and there would be too many sets to try.
             restarts = any(isinstance(step, Restart) for step in disturbances)
             return once if restarts else plain + once
-        if known_faults.AVOID_MIXING_ONCE_AND_PLAIN_CALLS and plain and once:
-            return [self.luck.choice(plain + once)] * 2
         return plain + once
 
     def send(self, senders):

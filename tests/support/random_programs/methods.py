@@ -3,7 +3,6 @@
 The parameters `k` and `j` hold keys, and `x`, `y` and `z` hold any numbers.
 """
 
-from random_programs import known_faults
 from random_programs.scenario import KEYS
 from random_programs.writer import HEAD, Writer
 
@@ -50,11 +49,8 @@ class MixedWriter(Writer):
             [f"if self.c[{k}] < 2:", f"    self.c[{k}] += 2", f"    self.c[{j}] -= 1"],
             [f"xs = self.d[{k}][-2:]", f"self.c[{j}] += 1", f"self.d[{k}] = [*xs, x]"],
         ]
-        if not known_faults.AVOID_ALIASES_FROM_A_TUPLE:
-            choices.append([f"xs, ys = self.d[{k}], self.d[{j}]", "xs.append(len(ys))"])
-        if not known_faults.AVOID_WRITING_BACK_AN_ALIAS:
-            change = ["xs.append(x)", f"self.d[{k}] = xs"]
-            choices.append([f"xs = self.d[{k}]", f"self.c[{j}] = 1", *change])
+        change = ["xs.append(x)", f"self.d[{k}] = xs"]
+        choices.append([f"xs = self.d[{k}]", f"self.c[{j}] = 1", *change])
         return self.pick(*choices)
 
     def increment(self):

@@ -7,7 +7,8 @@ on a read if it uses a variable that comes from it, or if the read decides wheth
 import ast
 import linecache
 import warnings
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import TypeVar
 
 from anabranch.base.errors import AtomicityWarning
 from anabranch.cutting import trees
@@ -17,15 +18,10 @@ from anabranch.programs.compiler.control import Op
 from anabranch.programs.compiler.cutting import Cut
 from anabranch.programs.compiler.source import LINES
 
-
-class _Influence(NamedTuple):
-    carrier: str | Op
-    """A variable that comes from the read, or a test that does and that decides what runs."""
-    read: Op
-    has_crossed: bool = False
-
-
-Influences = frozenset[_Influence]
+K = TypeVar("K")
+Influences = dict[tuple[str | Op, bool], int]
+"""By (carrier, whether a cut lies between): the number of the first operation whose read it
+carries. A carrier is a variable, or a test that decides what runs."""
 _GATHERED_WRITES = ("clear", "assign")
 
 
@@ -38,40 +34,50 @@ class _Search:
     def __init__(self, ops: list[Op], cut: Cut, accesses: Accesses) -> None:
         self._ops, self._cut, self._accesses = ops, cut, accesses
         self._always_after = _always_after(ops)
+        self._uses = {op: trees.read(op.node) for op in ops}
+        self._replaces = {op: trees.flow([op.node])[1] for op in ops}
+        self._own_read = {op: n for n, op in enumerate(ops) if self._reads(op)}
+        self._carriers: dict[Op, list[str | Op]] = {
+            op: [*trees.modified(op.node), *[op] * (len(op.next) > 1 or _may_end(op))] for op in ops
+        }
 
     def first_pair(self) -> tuple[Op, Op] | None:
         """Give (the read, the write)."""
-        empty: Influences = frozenset()
-        before = forward(self._ops, empty, self._after, frozenset.union)
+        none: Influences = {}
+        before = forward(
+            self._ops, none, self._after, lambda a, b: _first([*a.items(), *b.items()])
+        )
         for op in filter(self._writes, self._ops):
-            arriving = self._on_arrival(op, before[op])
-            if reads := [x.read for x in self._bearing_on(op, arriving) if x.has_crossed]:
-                return min(reads, key=self._ops.index), op
+            if (
+                read := self._reads_behind(op, self._on_arrival(op, before[op])).get(True)
+            ) is not None:
+                return self._ops[read], op
         return None
 
-    def _on_arrival(self, op: Op, influences: Influences) -> list[_Influence]:
+    def _on_arrival(self, op: Op, influences: Influences) -> Influences:
         """A test stops deciding where its branches meet again."""
-        return [
-            x._replace(has_crossed=x.has_crossed or op in self._cut.starts)
-            for x in influences
-            if isinstance(x.carrier, str) or op not in self._always_after[x.carrier]
-        ]
+        is_cut = op in self._cut.starts
+        return _first(
+            ((carrier, has_crossed or is_cut), read)
+            for (carrier, has_crossed), read in influences.items()
+            if isinstance(carrier, str) or op not in self._always_after[carrier]
+        )
 
-    def _bearing_on(self, op: Op, influences: list[_Influence]) -> list[_Influence]:
-        variables = trees.read(op.node)
-        return [x for x in influences if isinstance(x.carrier, Op) or x.carrier in variables]
+    def _reads_behind(self, op: Op, influences: Influences) -> dict[bool, int]:
+        return _first(
+            (has_crossed, read)
+            for (carrier, has_crossed), read in influences.items()
+            if isinstance(carrier, Op) or carrier in self._uses[op]
+        )
 
     def _after(self, op: Op, influences: Influences) -> Influences:
         arriving = self._on_arrival(op, influences)
-        reads = {(x.read, x.has_crossed) for x in self._bearing_on(op, arriving)}
-        if self._reads(op):
-            reads.add((op, False))
-        carriers: list[str | Op] = [*trees.modified(op.node)]
-        if len(op.next) > 1 or _may_end(op):
-            carriers.append(op)
-        _, replaced = trees.flow([op.node])
-        kept = [x for x in arriving if x.carrier not in replaced]
-        return frozenset([*kept, *(_Influence(c, *read) for c in carriers for read in reads)])
+        reads = list(self._reads_behind(op, arriving).items())
+        if op in self._own_read:
+            reads.append((False, self._own_read[op]))
+        kept = [item for item in arriving.items() if item[0][0] not in self._replaces[op]]
+        new = [((c, has_crossed), read) for c in self._carriers[op] for has_crossed, read in reads]
+        return _first([*kept, *new])
 
     def _reads(self, op: Op) -> bool:
         """An update in place, such as `self.n[k] += 1`, passes nothing on."""
@@ -95,6 +101,11 @@ class _Search:
             return not isinstance(node.ctx, ast.Load)  # type: ignore[attr-defined]
         target = trees.changed(node)
         return target is not None and accesses.path(target) is not None
+
+
+def _first(pairs: Iterable[tuple[K, int]]) -> dict[K, int]:
+    """Give the lowest number for each key."""
+    return dict(sorted(pairs, key=lambda pair: -pair[1]))
 
 
 def _may_end(op: Op) -> bool:

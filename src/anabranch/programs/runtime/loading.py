@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Iterable, Sequence
 from itertools import starmap
@@ -22,6 +23,7 @@ from anabranch.vats.bulk import Singles
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import CodeName
 
+_LEAST_TO_REMEMBER, _MOST_REMEMBERED = 100, 20_000
 RouteStamp = tuple[int, int] | None
 """The method's version and the number of workers, under which a call was routed."""
 
@@ -128,6 +130,7 @@ class LoadedProgram:
         self.graph, self.tools = graph, TaskChecks(graph.deep)
         self.instance = self.new_instance()
         self.turn = 0
+        self._known_workers: dict[int, dict[Any, int]] = {}
         self._loaded: dict[str, LoadedMethod] = {}
 
     def new_instance(self) -> Any:
@@ -158,11 +161,24 @@ class LoadedProgram:
             return [caller % count] * len(calls) if method.keeps_callers_order else spread, stamp
         try:
             keys = [method.route(*c, **kwargs) for c in calls] if kwargs else method.keys_of(calls)
-            return [code % count for code in stable_hashes(keys)], stamp
+            return self._workers_of(keys, count), stamp
         except Exception:  # a worker will meet the error where the method would
             if len(calls) == 1:
                 return [0], None
         return [self.route(name, [call], {}, count, caller, turn)[0][0] for call in calls], None
+
+    def _workers_of(self, keys: list[Any], count: int) -> list[int]:
+        """Looking a key up is several times as fast as hashing it."""
+        if len(keys) < _LEAST_TO_REMEMBER or not set(map(type, keys)) <= {int, str}:
+            return [code % count for code in stable_hashes(keys)]
+        known = self._known_workers.setdefault(count, {})
+        try:
+            return list(map(known.__getitem__, keys))
+        except KeyError:
+            workers = [code % count for code in stable_hashes(keys)]
+        if len(known) < _MOST_REMEMBERED and max(map(sys.getsizeof, keys)) < 200:
+            known.update(zip(keys, workers, strict=True))
+        return workers
 
 
 class ProgramCode:

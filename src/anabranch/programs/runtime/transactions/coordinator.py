@@ -21,13 +21,13 @@ from anabranch.vats.containers import List
 from anabranch.vats.core.messages import DONE, Outcome
 from anabranch.vats.core.outcomes import AnswerLater, broken
 from anabranch.vats.core.vat import Vat
-from anabranch.vats.references import Promise, Ref
+from anabranch.vats.references import Promise, Ref, ping
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
 MAX_FETCHES = 1000
 """Of one transaction."""
-_BATCH = 2000
+_BATCH, _LOADED = 2000, 16
 _OPEN_GATES = ""
 """In place of a method's name."""
 _NOT_YET_QUIET = -1
@@ -46,16 +46,24 @@ class Coordinator:
         self._batches: List[tuple[str, bytes, bool, Ref[Any]]] = List()
         """From streams. They enter the queue bit by bit, so that other calls do not wait long."""
         self._taken, self._room = 0, 16
-        """How many calls of the first batch have entered, and how long they may make the queue."""
+        """How many calls of the first batch have entered, and how many may enter together."""
+        self._streamed_until = 0
+        """The number of the call after the last that came from a stream."""
         self._answers: list[Any] = []
         self._closed_for: int | None = None
         """The version of the program for which all gates are closed."""
         self._closing_since: float | None = None
+        self._unconfirmed: set[int] = set()
+        """The workers that may not have got all their writes yet."""
+        self._first_is_declined = False
         self._clock = 0
         """Gives the order in which keys were inserted, as the workers' clocks do."""
-        self._is_stepping = False
+        self._is_stepping, self._last_batch = False, 0
         self._fetches = 0
         """How often the first call has stalled."""
+        self._has_lost_copies = False
+        """If that happened while the first call waited, it may happen again. Each fetch then has
+        all that the call has needed so far, so that it still gets further."""
         self._careful_until = 0
         """Calls before this number are run one to a turn."""
         self._idle_waiters: list[Ref[Any]] = []
@@ -110,8 +118,12 @@ class Coordinator:
         self._wake()
 
     def _wake(self) -> None:
+        """Under load it waits for the next commit, since larger batches cost less."""
         if not self._is_stepping:
-            self._then(thread.scope.resolved(None), self._step)
+            is_loaded = self._last_batch >= _LOADED
+            self._then(
+                thread.scope.sleep(0) if is_loaded else thread.scope.resolved(None), self._step
+            )
 
     # Steps
 
@@ -127,15 +139,20 @@ class Coordinator:
         self._clock = max(self._clock, *clocks)
         self._go_on(may_run=True)
 
+    def _confirmed(self, result: object) -> None:
+        self._unconfirmed.clear()
+        self._go_on(may_run=True)
+
     def _fetched(self, version: int, wholes: list[str], keys: int, answers: list[Any]) -> None:
-        were_lost, planner = self._planner is None, self._current_planner()
+        self._has_lost_copies |= self._planner is None
+        planner = self._current_planner()
         if version != planner.code.graph.version:
             self._go_on(may_run=True)
         elif (field := planner.absorb(answers, wholes, keys)) is not None:
             self._fail_first(too_much(f"{self._queue[0][0]} reads all of self.{field}"))
             self._go_on(may_run=False)
         else:
-            self._run(self._next_calls()[: max(1, planner.planned - self._done)], were_lost)
+            self._run(self._next_calls()[: max(1, planner.planned - self._done)])
 
     def _step_failed(self, error: Exception) -> None:
         """The step has changed nothing but the copies."""
@@ -157,9 +174,16 @@ class Coordinator:
         return self._planner
 
     def _go_on(self, *, may_run: bool) -> None:
-        if len(self._queue) or len(self._batches):
-            self._take_from_streams()
-            self._pass_on_while_needed()
+        self._take_from_streams()
+        if self._unconfirmed and self._needs_open_gates():
+            # A call from a gate that opens early could reach another worker before its writes do.
+            pings = verbs.gather(ping(self._workers[n]) for n in sorted(self._unconfirmed))
+            self._then(pings, self._confirmed)
+            return
+        for _ in range(_BATCH):
+            if not (len(self._queue) and self._needs_open_gates()):
+                break
+            self._pass_on_first()
         if not len(self._queue) and not len(self._batches):
             self._is_stepping = False
             if self._idle_waiters:
@@ -178,9 +202,14 @@ class Coordinator:
         planner.look_at(calls, self._done)
         if not self._fetch():
             if calls and may_run:
-                self._run(calls, were_lost=False)
+                self._run(calls)
             else:
                 self._then(thread.scope.resolved(None), self._step)
+
+    def _needs_open_gates(self) -> bool:
+        if not len(self._queue):
+            return bool(self._idle_waiters) and not len(self._batches)
+        return self._first_is_declined or not self._runs_here(self._queue[0][0])
 
     def _next_calls(self) -> list[Any]:
         """Give the first calls of the queue, as far as they can be run here."""
@@ -217,21 +246,15 @@ class Coordinator:
         self._then(answers, partial(self._fetched, planner.code.graph.version, wholes, keys))
         return True
 
-    def _run(self, calls: list[Any], were_lost: bool) -> None:
-        """If the copies `were_lost` during a fetch, that may happen again. The next fetch then has
-        all that the call needs, so that it still gets further."""
+    def _run(self, calls: list[Any]) -> None:
         vat: Vat = thread.scope
         planner = self._current_planner()
         batch = BatchRun(planner.program, planner.copies, vat, self._now())
         batch.run(calls, self._fetches)
         self._commit(batch, calls)
-        ran = len(batch.outcomes)
-        if ran:
-            self._room = min(
-                _BATCH, 4 * ran if ran == len(calls) else max(2 * ran, self._room // 2)
-            )
-        if batch.is_declined:
-            self._pass_on_first()
+        ran = self._last_batch = len(batch.outcomes)
+        self._room = min(_BATCH, 2 * ran if batch.is_full else max(self._room, 4 * ran))
+        self._first_is_declined = batch.is_declined
         if not batch.is_stalled:
             planner.forget_if_large()
         elif self._fetches >= MAX_FETCHES:
@@ -242,7 +265,7 @@ class Coordinator:
             before = planner.copies
             if self._fetches == 1:
                 planner.forget_if_large()
-            again = were_lost or planner.copies is not before
+            again = self._has_lost_copies or planner.copies is not before
             planner.need(batch.wanted(calls[ran][0], again=again))
             planner.look_at(self._next_calls(), self._done)
             if self._fetch():
@@ -260,6 +283,7 @@ class Coordinator:
         self._clock = batch.clock
         for worker, data in packed.items():
             self._workers[worker].write_entries(self._clock, data)
+        self._unconfirmed.update(packed)
         for send in batch.sends:
             send()
         self._answer(calls, batch.outcomes)
@@ -292,16 +316,11 @@ class Coordinator:
         if count:
             del self._queue[:count]
             self._done, self._fetches = self._done + count, 0
+            self._has_lost_copies = self._first_is_declined = False
 
     def _fail_first(self, error: Exception) -> None:
         self._counts.failed += 1
         self._answer(self._queue[:1], [broken(error, thread.scope)])
-
-    def _pass_on_while_needed(self) -> None:
-        for _ in range(_BATCH):
-            if not len(self._queue) or self._runs_here(self._queue[0][0]):
-                return
-            self._pass_on_first()
 
     def _pass_on_first(self) -> None:
         """The gates are closed again only after the call has reached its worker."""
@@ -333,14 +352,13 @@ class Coordinator:
                 worker.open_gate(self._clock)
 
     def _take_from_streams(self) -> None:
-        """Some enter even if the queue is full of other calls, so that no stream starves."""
-        room = max(self._room - len(self._queue), int(len(self._queue) < 2 * _BATCH))
+        room = self._room if self._streamed_until <= self._done else 0
         while len(self._batches) and room > 0:
             name, data, wanted, resolver = self._batches[0]
             try:
                 calls = self._current_planner().calls_in(data)
                 end = min(len(calls), self._taken + room)
-                arguments = [to_queue(name, args, None) for args in calls[self._taken : end]]
+                arguments = [to_queue(name, args, {}) for args in calls[self._taken : end]]
             except MissingCode:
                 raise
             except Exception as error:
@@ -350,6 +368,7 @@ class Coordinator:
                 (name, own, (number, wanted, resolver if number == len(calls) - 1 else None))
                 for number, own in enumerate(arguments, self._taken)
             )
+            self._streamed_until = self._done + len(self._queue)
             room, self._taken = room - len(arguments), end
             if end == len(calls):
                 self._taken = 0

@@ -11,7 +11,7 @@ from typing import Any
 from anabranch.base.keys import PLAIN, stable_hashes
 from anabranch.base.sizes import MB
 from anabranch.programs.runtime.batches import calls_in
-from anabranch.programs.runtime.loading import LoadedProgram, ProgramCode
+from anabranch.programs.runtime.loading import ProgramCode
 from anabranch.programs.runtime.transactions.entries import (
     MAX_BYTES,
     MAX_KEYS,
@@ -36,7 +36,7 @@ class Planner:
 
     def __init__(self, code: ProgramCode, vat: Vat) -> None:
         self.code, self._vat = code, vat
-        self.program = LoadedProgram(code.graph)
+        self.program = code.router
         self.copies = Copies(self.program)
         memory = vat.host.limits.memory
         self._kept_bytes = _KEPT_BYTES if memory is None else min(_KEPT_BYTES, memory // 8)

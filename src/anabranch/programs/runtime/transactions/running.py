@@ -114,6 +114,8 @@ class BatchRun:
         """The next call needs entries that have not been fetched."""
         self.is_declined = False
         """The next call is unmarked, and must go to its worker."""
+        self.is_full = False
+        """It has taken as much time, or as many bytes, as one turn should."""
         self.committed = self.failed = self.conflicts = self._bytes = 0
         self.conflict_keys: Counter[tuple[str, Any]] = Counter()
 
@@ -151,7 +153,8 @@ class BatchRun:
                         self.is_stalled, self.is_declined = is_stalled, not is_stalled
                         return
                     self._commit(name, *ending)
-                if self._bytes > _TURN_BYTES or now() > until:
+                    self.is_full = self._bytes > _TURN_BYTES or now() > until
+                if self.is_full:
                     return
                 look_ahead = _FIRST_LOOK_AHEAD
 
