@@ -94,7 +94,7 @@ if TYPE_CHECKING:
     from anabranch.vats.authority.farfile import FarFile
     from anabranch.vats.authority.proxies import revocable
     from anabranch.vats.awaitables import Lock, sleep, start, step
-    from anabranch.vats.cluster import Cluster
+    from anabranch.vats.cluster import Cluster, attach
     from anabranch.vats.containers import Dict, LargeDict, List, Matrix, Set
     from anabranch.vats.core.outcomes import Undo
     from anabranch.vats.core.policy import policy
@@ -196,6 +196,7 @@ __all__ = [
     "after",
     "assign_replicas",
     "atomic",
+    "attach",
     "backup",
     "cancel",
     "collectors",
@@ -299,7 +300,7 @@ _LAZY = {
     "programs.runtime.managing": "Deployment",
     "vats.authority.farfile": "FarFile",
     "vats.authority.proxies": "revocable",
-    "vats.cluster": "Cluster",
+    "vats.cluster": "Cluster attach",
     "vats.containers": "Dict LargeDict List Matrix Set",
     "vats.core.outcomes": "Undo",
     "vats.references": "Promise Ref",

@@ -298,7 +298,7 @@ ON_A_PRIVATE_RAY = """
         assert ab.wait(ab.gather(transfers))[-1] == [0, 0, 2100]
         restarts = [host.restarts for host in cluster.hosts()]
         cluster.scale(3)
-        print(restarts, ab.wait(one.add(two)), cluster._store.refusals())
+        print(restarts, ab.wait(one.add(two)), cluster._store.reading().__enter__().refusals())
 """
 
 

@@ -573,3 +573,29 @@ def test_serving_again_keeps_the_address_of_web_keys(tmp_path, caplog):
         assert ab.serve(cluster).port == ab.serve(cluster, port=port, rate=9).port == port
     with ab.Cluster(tmp_path, hosts=0) as cluster, socket.create_server(("127.0.0.1", port)):
         assert ab.serve(cluster).port != port and f"Port {port} is taken" in caplog.text
+
+
+class Stopping:
+    def go(self):
+        raise ab.Undo("the database is down")
+
+    def approval(self):
+        approval, self.approver = ab.promise()
+        return approval
+
+
+@pytest.mark.slow
+def test_a_call_on_a_web_key_whose_vat_is_on_hold_raises(tmp_path):
+    with ab.Cluster(tmp_path, hosts=0) as cluster, ab.serve(cluster) as server:
+        answer = ab.connect(server.webkey(cluster.spawn(Stopping))).go()
+        with pytest.raises(ab.StuckError, match="on hold"):
+            ab.wait(answer, 60)
+
+
+@pytest.mark.slow
+def test_closing_with_a_remote_call_still_waiting_logs_no_error(tmp_path, caplog):
+    with ab.Cluster(tmp_path, hosts=0) as cluster, ab.serve(cluster) as server:
+        approval = ab.connect(server.webkey(cluster.spawn(Stopping))).approval()
+        ab.when(approval, None, str)
+        eventually(lambda: cluster.status().timers > 1 and server._waiting)
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []

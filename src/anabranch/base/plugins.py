@@ -4,6 +4,7 @@
 """
 
 import pkgutil
+import time
 from typing import Any
 
 
@@ -25,3 +26,6 @@ file_systems = Plugins()
 
 host_modules: set[str] = set()
 """What each new host imports at once. Otherwise each would wait its turn to, as a job starts."""
+
+IMPORTED_AT = time.time()
+"""When this program imported anabranch. A forked child has its parent's."""

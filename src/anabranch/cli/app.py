@@ -149,6 +149,34 @@ def status(
         print(*(f"job {job}" for job in jobs), found, sep="\n")
 
 
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def check(
+    context: typer.Context,
+    store: StoreArgument,
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
+    seconds: Annotated[int, typer.Option(min=1, help="How long the script may run.")] = 30,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Say which vats, waiting methods and jobs of a store a script's code would refuse or reset.
+
+    It changes nothing in the store, and exits with 1 if there are any. The script runs until it
+    first waits for its cluster. Other arguments go to the script.
+    """
+    from anabranch.cli import checking
+
+    problems, notes = checking.check(store, script, context.args, seconds)
+    if as_json:
+        found = {"problems": [problem._asdict() for problem in problems], "notes": notes}
+        print(json.dumps(found, indent=2), flush=True)
+    else:
+        verdict = (
+            f"{len(problems):,} problem{'s' * (len(problems) > 1)}." if problems else "It fits."
+        )
+        print(*problems, *notes, verdict, sep="\n", flush=True)
+    sys.stderr.flush()
+    os._exit(bool(problems))  # without waiting for threads that the script has started
+
+
 @app.command()
 def dashboard(store: StoreArgument, port: int = 0) -> None:
     """Show a store, running or stopped, on a page, until Ctrl-C. Prints its secret address."""

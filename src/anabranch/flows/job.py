@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,14 @@ class Job:
     """It runs while its cluster is open, whether or not anybody waits for it."""
 
     def __init__(
-        self, name: str, cluster: Owner, controller: Ref[Any], plan: NodePlan, stored: StoredJob
+        self,
+        name: str,
+        cluster: Owner,
+        controller: Ref[Any],
+        plan: NodePlan,
+        stored: StoredJob,
+        *,
+        pushes: bool = True,
     ) -> None:
         self.name = name
         self._cluster, self.controller = cluster, controller
@@ -43,7 +50,7 @@ class Job:
                 spec.source, cluster, stored.refs[reader.number], stored.deployments, spec.has_idle
             )
             for name, spec in plan.items()
-            if isinstance(spec.source, Pushed)
+            if pushes and isinstance(spec.source, Pushed)
             for reader in stored.layouts[name].readers
         ]
 
@@ -103,7 +110,7 @@ class Job:
     def _ask_to_rescale(self, step: str, workers: int) -> Promise[bool]:
         with self._cluster.deploying:
             stored: StoredJob = self._wait(self.controller.stored())
-            if stored.deployments != self._stored.deployments:
+            if stored.deployments != self._stored.deployments and not self._cluster.is_shared:
                 raise UsageError("The job has been deployed again. Use the Job that that gave.")
             target = plan_rescale(self._plan[step], workers, stored, self._cluster)
             version = stored.layouts[step].version
@@ -178,6 +185,22 @@ class Job:
         set_awaited_vat(promise, vat_of(self.controller))
         mark_observed(promise)  # after a wait has given up, deleting the job breaks it
         self._cluster.open_client().endless.add(promise_id(promise))
+
+
+class RehearsedJob:
+    """What a script gets for a job while `anabranch check` runs it. Its methods do nothing."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.controller = name, self
+
+    def __enter__(self) -> "RehearsedJob":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        return None
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: None
 
 
 def job_vat_name(job: str) -> str:

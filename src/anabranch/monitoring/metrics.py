@@ -8,6 +8,7 @@ from anabranch.base.errors import Error, UsageError
 from anabranch.flows.status.report import JobStatus, read_jobs
 from anabranch.monitoring.pages import Page, Pages
 from anabranch.vats.cluster import Cluster
+from anabranch.vats.hosts.runner import Meters
 
 MetricSample = tuple[str, dict[str, str], float]
 _HELP = {
@@ -63,7 +64,7 @@ def _problems(cluster: Cluster) -> Iterator[str]:
 def _samples(cluster: Cluster) -> Iterator[MetricSample]:
     reached = False
     with contextlib.suppress(Error):
-        for host, meters in zip(cluster.hosts(), cluster.fleet.meters(), strict=False):
+        for host, meters in zip(cluster.hosts(), cluster.at_owner(_meters), strict=False):
             labels = {"host": host.name}
             yield "host_up", labels, bool(host.pid and not host.trouble)
             yield "host_restarts_total", labels, host.restarts
@@ -80,6 +81,10 @@ def _samples(cluster: Cluster) -> Iterator[MetricSample]:
         for job in jobs:
             yield from _job_samples(job)
     yield "store_up", {}, reached
+
+
+def _meters(cluster: Cluster) -> list[Meters]:
+    return cluster.fleet.meters()
 
 
 def _job_samples(status: JobStatus) -> Iterator[MetricSample]:

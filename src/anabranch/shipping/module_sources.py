@@ -23,19 +23,24 @@ ModuleFiles = dict[str, str]
 
 def packed_modules() -> bytes:
     """Give what `bootstrap` installs. It is packed again only when a file has changed."""
-    files = _loaded_packages()
-    size = _size(files)
-    if size > LIMIT:
+    files = users_modules(with_neighbours=True)
+    if (size := _size(files)) > LIMIT:
         raise ShippingError(
             f"Your own modules take {format_size(size)}, and at most {format_size(LIMIT)} is sent "
             "to a cluster.\nInstall the large ones as packages, here and on the workers."
         )
-    for neighbour in _beside_the_script():  # a function may import one only when it is called
-        if size + (more := _size(neighbour)) <= LIMIT:
-            files, size = neighbour | files, size + more
     files |= _installed("anabranch")
     versions = tuple((name, path, os.stat(path).st_mtime_ns) for name, path in files.items())
     return _pack(versions)
+
+
+def users_modules(*, with_neighbours: bool) -> ModuleFiles:
+    """The neighbours of the script count too, since a function may import one when it is called."""
+    size = _size(files := _loaded_packages())
+    for neighbour in _beside_the_script() if with_neighbours else ():
+        if size + (more := _size(neighbour)) <= LIMIT:
+            files, size = neighbour | files, size + more
+    return files
 
 
 @lru_cache(maxsize=1)

@@ -1,4 +1,4 @@
-"""Open a store, and run its vats."""
+"""Open a store: as its one owner, as one of several processes that share it, or only to call it."""
 
 import atexit
 import contextlib
@@ -9,9 +9,8 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
-from anabranch.base import plugins, retrying
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import (
     Error,
@@ -23,41 +22,51 @@ from anabranch.base.errors import (
 )
 from anabranch.base.sizes import MB, format_size, parse_size
 from anabranch.cutting.source import remember_imported
+from anabranch.shipping.fingerprint import program_fingerprint
+from anabranch.vats.attached import Attached
+from anabranch.vats.attaching.addresses import parse_listen
 from anabranch.vats.core.client import Client
-from anabranch.vats.core.messages import RESUME, SHORTEN_LOGS, Placement, host_name
-from anabranch.vats.core.pending import is_settled, mark_observed
 from anabranch.vats.core.records import Limits, Notice
+from anabranch.vats.hosting import MAX_HOSTS, Hosting, HostOptions
 from anabranch.vats.hosts.fleet import Fleet
-from anabranch.vats.hosts.in_process import InProcessHost
-from anabranch.vats.hosts.processes import Processes
-from anabranch.vats.hosts.runner import CLOCK
-from anabranch.vats.hosts.session import ClientThreads
-from anabranch.vats.owner import Labels, Owner
-from anabranch.vats.references import clients
+from anabranch.vats.owner import Deployable, Labels, Owner
+from anabranch.vats.references import clients, reattach_after_fork
+from anabranch.vats.standby import Standby
 from anabranch.vats.status import HostInfo, Status, read_status
+from anabranch.vats.store.connection import StoreConnection
 from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
-from anabranch.vats.store.upgrading import upgrade
 from anabranch.vats.supplies import Supplies, by_home
 
 T = TypeVar("T")
-MAX_HOSTS = 64
 _LEAST_MEMORY = MB
-_RAY_GRACE = 60.0
-_SHORTENING_SECONDS, _ANSWER_SECONDS = 15.0, 3.0
+_SHARED_PATIENCE = 60.0
 _LINGER = 10.0
 """How long closing waits for the answers to calls that are already safe in the store."""
 
 
 class Cluster(Owner):
-    """The owner of a store, and of the hosts that run its vats. Any thread may use it.
+    """A store, and the hosts that run its vats. Any thread may use it.
 
     `hosts` is the number of processes, by default one for each core up to 4; with 0, turns run in
     this process. A host that is silent for `turn_timeout` seconds is replaced. `ab.once` keys are
     kept for `keep_once` seconds. `labels` gives hosts, by name, labels for workflows to ask for.
     With `on="ray"`, or an `engines.Ray`, hosts are actors, on machines that have their labels.
     `memory`, such as "256MB", is how much state each host keeps in memory.
+
+    With `shared`, several processes may open the store: one runs the hosts, and the others call
+    them and stand by. With `take_over` too, this one becomes the owner, if its code fits the store.
+    With `listen`, such as "10.0.0.5:0", processes on other machines can attach there, over TLS.
     """
+
+    stand_in: ClassVar[Callable[[], Owner] | None] = None
+    """While `anabranch check` runs a script: gives what the script gets in place of a cluster."""
+    standby: Standby | None = None
+    _attached: Attached | None = None
+    _sole_hosting: Hosting | None = None
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        return Cluster.stand_in() if Cluster.stand_in else super().__new__(cls)  # type: ignore[return-value]
 
     def __init__(
         self,
@@ -69,64 +78,107 @@ class Cluster(Owner):
         keep_once: float = 24 * 3600,
         labels: Labels | None = None,
         memory: int | str | None = None,
+        shared: bool = False,
+        take_over: bool = False,
+        listen: str | None = None,
     ) -> None:
         super().__init__(labels)
-        remember_imported()
         if hosts is not None:
             _check_hosts(hosts, 0 if on is None else 1)
         patience = require_seconds("turn_timeout", turn_timeout)
         if patience < 1:
             raise UsageError(f"turn_timeout must be at least 1 second, not {turn_timeout!r}.")
+        if take_over and not shared:
+            raise UsageError("take_over=True needs shared=True, here and in the store's owner.")
         limits = Limits(
             once_seconds=require_seconds("keep_once", keep_once), memory=parse_memory(memory)
         )
-        self.place = place = place_of(store)
-        self._pid, home = os.getpid(), place.home
-        if home in clients:
+        port = parse_listen(listen)
+        options = HostOptions(hosts, on, patience, limits, self._labels, port, bool(shared))
+        self._code = program_fingerprint() if shared else ""
+        self._open_first(store, options, _SHARED_PATIENCE, take_over=take_over)
+
+    def _open_first(
+        self, store: Any, options: HostOptions | None, patience: float, *, take_over: bool
+    ) -> None:
+        remember_imported()
+        self.place, self._options, self._patience = place_of(store), options, patience
+        self.is_shared = options is None or options.shared
+        self._deployed: dict[str, Deployable[Any]] = {}
+        if (home := self.place.home) in clients:
             raise StoreInUseError(
                 f"This process already has a Cluster open on {home}, and a store has one owner.\n"
                 "Use that one, or close it first. In a notebook, open it in a cell of its own."
             )
-        self._published: list[Any] = []
-        self._resuming: Any = None
-        self._grace = place.grace if on is None else _RAY_GRACE
-        self._blocked_since: dict[int, float] = {}
-        self._stopping, self._closing = threading.Event(), threading.RLock()
-        with contextlib.ExitStack() as undo:
-            self._ownership = place.own()
-            undo.callback(self._ownership.release)
-            by_home[home] = supplies = Supplies()
-            undo.callback(by_home.pop, home)
-            place.create()
-            database = undo.enter_context(contextlib.closing(place.open()))
-            database.check()
-            upgrade(database, home)
-            database.allow_shrinking()
-            self._store = Store(database)
-            self.fleet: Fleet
-            if on is not None:
-                actors = plugins.fleets.load("ray")
-                self.fleet = actors(on, self._labels, place, limits, patience, supplies)
-            elif hosts == 0:
-                self.fleet = InProcessHost(place, limits)
-            else:
-                self.fleet = Processes(place, limits, patience, supplies)
-            undo.callback(self.fleet.close)
-            count = min(self.fleet.default_hosts(), MAX_HOSTS) if hosts is None else int(hosts)
-            placement = Placement(count or 1, lenient=not count)
-            epoch = self._store.begin_run(placement)
-            self._session = ClientThreads(
-                self.fleet, self._raise_if_stuck, self.timeout_error, self._do_chores
+        if self.is_shared and getattr(by_home.get(home), "fetch", None):
+            raise UsageError(
+                "A host has imported a module that opens the store, to find a class there.\nOpen "
+                "it in a function, such as a web app's lifespan, or move the classes to a module "
+                "of their own."
             )
-            self._client = Client(home, epoch, placement, CLOCK, limits, self._session)
-            undo.callback(self._session.close)
-            self._session.start(self._client)
+        self._open(take_over=take_over)
+
+    def _open(self, *, take_over: bool) -> None:
+        place, options, home = self.place, self._options, self.place.home
+        self._pid, self._stopping, self._closing = os.getpid(), threading.Event(), threading.RLock()
+        with contextlib.ExitStack() as undo:
+            ownership = place.own() if not self.is_shared else None
+            by_home[home] = Supplies()
+            undo.callback(by_home.pop, home, None)
+            self._store = undo.enter_context(contextlib.closing(StoreConnection(place)))
+            role: Hosting | Attached
+            if options and ownership:
+                role = self._sole_hosting = Hosting(
+                    self, place, options, ownership, checks_store=True
+                )
+                undo.callback(role.close)
+            else:
+                role = self._attach(undo)
+            self._client, self._session, self._names = role.client, role.session, role.names
             clients[home] = self._client
             undo.callback(clients.pop, home, None)
+            if isinstance(role, Hosting):
+                role.admit_clients()
+            elif self.standby:
+                if take_over:
+                    self.standby.take_over(role)
+                self.standby.start(role)
             atexit.register(self.close)
             undo.callback(atexit.unregister, self.close)
-            self._do_chores()
             self._undo = undo.pop_all()
+
+    def _attach(self, undo: contextlib.ExitStack) -> Attached:
+        place, meanwhile = self.place, lambda: None
+        if self._options is not None:
+            standby = Standby(self, place, self._store, self._options, self._code, self._deployed)
+            self.standby, meanwhile = standby, standby.open_if_free
+            undo.callback(standby.close)
+            standby.open_if_free()
+        self._attached = Attached(self, place, self._store, self._patience, meanwhile)
+        undo.callback(self._attached.close)
+        if self.standby:  # first, or it might take over with no client to deploy with
+            undo.callback(self.standby.close)
+        reattach_after_fork[place.home] = self.open_client
+        undo.callback(reattach_after_fork.pop, place.home, None)
+        return self._attached
+
+    def open_client(self) -> Client:
+        if self._pid != os.getpid() and self._attached and not self.closed:
+            with _after_fork:
+                if self._pid != os.getpid():
+                    self._open_in_child(self._attached)
+        return super().open_client()
+
+    def _open_in_child(self, inherited: Attached) -> None:
+        """What the parent had stays referenced, so that nothing of it is closed from here."""
+        _inherited.append((self._undo, self.servers))
+        inherited.link.leave_to_parent()
+        parent, self.servers, self.deploying = self._pid, [], threading.RLock()
+        try:
+            self._open(take_over=False)
+        except BaseException:
+            self._pid = parent
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
@@ -136,66 +188,69 @@ class Cluster(Owner):
                 self.close(wait=isinstance(error, Exception | SystemExit))
 
     def __repr__(self) -> str:
-        return f"<Cluster on {self._client.home}{', closed' * self.closed}>"
+        return f"<Cluster on {self.place.home}{', closed' * self.closed}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a cluster stays in its own process; a vat makes others with ab.spawn")
 
+    @property
+    def is_owner(self) -> bool:
+        """Does this process run the hosts just now?"""
+        return self._own_hosting is not None and self._pid == os.getpid() and not self.closed
+
+    @property
+    def _own_hosting(self) -> Hosting | None:
+        return self.standby.hosting if self.standby else self._sole_hosting
+
+    @property
+    def hosting(self) -> Hosting:
+        if (hosting := self._own_hosting) is None:
+            raise UsageError("This process does not run the store's hosts.")
+        return hosting
+
+    @property
+    def fleet(self) -> Fleet:
+        return self.hosting.fleet
+
+    @property
+    def _lost_store(self) -> Exception | None:
+        return self._sole_hosting.fleet.lost_store if self._sole_hosting else None
+
+    def reading(self) -> contextlib.AbstractContextManager[Store]:
+        return self._store.reading()
+
     def hosts(self) -> list[HostInfo]:
         self.open_client()
-        return self._labelled(self.fleet.hosts())
+        role = self._own_hosting or self._attached
+        assert role is not None
+        return role.hosts()
 
     def scale(self, hosts: int) -> None:
         """Go on with this many hosts, spread over the machines that there now are. All vats pause
         while they move, and calls wait."""
-        client = self.open_client()
-        if client.placement.lenient:
-            raise UsageError("A cluster with hosts=0 has no processes to add to.")
+        self.open_client()
         _check_hosts(hosts, 1)
-        placement = Placement(int(hosts))
-        with self.reading() as store:
-            store.refusals()  # if the store is away, say so now, with the hosts still running
-        self._shorten_logs()
-
-        def move() -> None:
-            progress = self._retrying(lambda: self._store.halt(client.address))
-            self._retrying(lambda: self._store.rescale(client.address, placement))
-            client.relocate(placement, progress)
-
-        with self._closing:
-            self.open_client()
-            try:
-                self._session.restart(move)
-            except BaseException:  # the store is whole, but it has no hosts
-                self.close(wait=False)
-                raise
-
-    def _shorten_logs(self) -> None:
-        """Have the hosts move state to pages while they work, so that the next ones read little."""
-        client, deadline = self._client, time.monotonic() + _SHORTENING_SECONDS
-        with contextlib.suppress(TimedOutError):  # a host may have no machine
-            while time.monotonic() < deadline:
-                answers: Any = client.ask_hosts(SHORTEN_LOGS)
-                mark_observed(answers)
-                if all(client.wait(answers, _ANSWER_SECONDS)):
-                    return
-                time.sleep(0.02)
-
-    def _retrying(self, work: Callable[[], T]) -> T:
-        while True:
-            try:
-                with self.reading():
-                    return work()
-            except StoreError as error:
-                if type(error) is not StoreError:
-                    raise
-                time.sleep(retrying.STORE.longest)
+        self.at_owner(_scale, int(hosts))
 
     def status(self) -> Status:
         """Say what is waiting, and why. Print it, or read its fields."""
-        info = {"pid": self._pid, "hosts": list(map(asdict, self.hosts()))}
+        hosts = list(map(asdict, self.hosts()))
+        info = {"pid": self._pid, "hosts": hosts} if self.is_owner else self.place.owner_info()
         with self.reading() as store:
-            return read_status(store, self._client.home, info)
+            return read_status(store, self.place.home, info)
+
+    def deploy(self, deployable: Deployable[T]) -> T:
+        self.open_client()
+        if self.standby:
+            return self.standby.deploy(deployable)
+        return self._attached.join(deployable) if self._attached else deployable.apply(self)
+
+    def at_owner(self, function: Callable[..., T], *args: Any) -> T:
+        self.open_client()
+        if self._attached is None:
+            return function(self, *args)
+        result: T = self._attached.link.request(function, *args)
+        return result
 
     def run(self) -> None:
         """Serve until SIGTERM or Ctrl-C, or until another thread closes the cluster. Then close."""
@@ -205,11 +260,11 @@ class Cluster(Owner):
                 for number in (signal.SIGTERM, signal.SIGINT):
                     previous = signal.signal(number, lambda *_: self._stopping.set())
                     restore.callback(signal.signal, number, previous)
-            while not (self._stopping.is_set() or self.fleet.lost_store):
+            while not (self._stopping.is_set() or self._lost_store):
                 time.sleep(0.2)  # a handler that sets the event could deadlock with its `wait`
-        self.close(wait=not self.fleet.lost_store)
-        if self.fleet.lost_store:
-            raise self.fleet.lost_store
+        self.close(wait=not self._lost_store)
+        if lost := self._lost_store:
+            raise lost
 
     def close(self, *, wait: bool = True) -> None:
         """Wait for this process's calls, and stop the hosts. The rest goes on at the next start.
@@ -217,7 +272,11 @@ class Cluster(Owner):
         Raises `StuckError` if calls had to be dropped because the store would not take them.
         """
         with self._closing:
-            if self.closed or os.getpid() != self._pid:
+            if self.closed:
+                return
+            if os.getpid() != self._pid:
+                self.closed = True
+                reattach_after_fork.pop(self.place.home, None)
                 return
             self._stopping.set()
             try:
@@ -252,50 +311,37 @@ class Cluster(Owner):
             self._session.notify(Notice(logging.WARNING, text))
 
     def check_code(self, name: str, code: object) -> None:
-        self.fleet.check(name, code)
+        if hosting := self._own_hosting:
+            hosting.fleet.check(name, code)
 
     def _refresh_code(self) -> None:
-        self.fleet.refresh()
+        if hosting := self._own_hosting:
+            hosting.fleet.refresh()
 
-    def _raise_if_stuck(self, vat: int) -> None:
-        if self.fleet.lost_store:
-            raise self.fleet.lost_store
-        client = self._client
-        vats = (vat, *self.dependents.get(vat, ()))
-        for host in set(map(client.placement.peer_of, vats)) if vat > 0 else client.busy_hosts():
-            if blocker := self._lasting_blocker(host):
-                raise StuckError(
-                    f"{host_name(host)} cannot go on: {blocker}\nIt keeps trying, and nothing that "
-                    "was acknowledged is lost. This call may yet run."
-                )
-        with contextlib.suppress(StoreError):  # the hosts say so, if it lasts
-            self._offer_code()
-            if self._resuming is None or is_settled(self._resuming):
-                self.raise_if_held(vat)
 
-    def _lasting_blocker(self, host: int) -> str | None:
-        if (blocker := self.fleet.blocker(host)) is None:
-            self._blocked_since.pop(host, None)
-            return None
-        since = self._blocked_since.setdefault(host, time.monotonic())
-        return blocker if time.monotonic() >= since + self._grace else None
+def attach(store: str | os.PathLike[str], *, timeout: float = 10) -> Cluster:
+    """Call the vats of a store that another process runs. This process never runs them.
 
-    def _offer_code(self) -> None:
-        if self.fleet.has_new_code():
-            with self.reading() as store:
-                is_asleep = any(state == "asleep" for _, state in store.holds())
-                if is_asleep or store.held_methods(self._client.placement.hosts, 1):
-                    self._resuming = self._client.ask_hosts(RESUME)
+    It waits up to `timeout` seconds for the store to have an owner, now and whenever one is lost.
+    """
+    patience, cluster = require_seconds("timeout", timeout), Cluster.__new__(Cluster)
+    if Cluster.stand_in is None:
+        Owner.__init__(cluster, None)
+        cluster._open_first(store, None, patience, take_over=False)  # noqa: SLF001
+    return cluster
 
-    def _do_chores(self) -> None:
-        with contextlib.suppress(StoreError, UsageError):
-            self._offer_code()
-        for host in range(self._client.placement.hosts):
-            self._lasting_blocker(host)
-        info = list(map(asdict, self._labelled(self.fleet.hosts())))
-        if info != self._published:
-            self._published = info
-            self._ownership.publish_hosts(info)
+
+_inherited: list[object] = []
+_after_fork = threading.RLock()
+
+
+def _scale(cluster: Cluster, hosts: int) -> None:
+    hosting = cluster.hosting
+    try:
+        hosting.scale(hosts)
+    finally:
+        if hosting.has_failed and cluster.standby is None:
+            cluster.close(wait=False)
 
 
 def parse_memory(memory: int | str | None) -> int | None:

@@ -4,9 +4,10 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from anabranch.base.errors import StoreError, StuckError, TimedOutError, UsageError
 from anabranch.base.stored import MissingCode
@@ -17,22 +18,46 @@ from anabranch.vats.core.client import Client
 from anabranch.vats.core.names import class_name, find
 from anabranch.vats.core.outcomes import error_of
 from anabranch.vats.core.pending import is_settled, set_awaited_vat
+from anabranch.vats.naming import Names
 from anabranch.vats.references import Promise, Ref, clients, ping, vat_of
 from anabranch.vats.scope import thread
-from anabranch.vats.spawning import MAX_NAME, check_constructor
+from anabranch.vats.spawning import check_constructor
 from anabranch.vats.status import HostInfo, Status
 from anabranch.vats.store.tables import Store
-from anabranch.vats.supplies import CodeName, by_home
+from anabranch.vats.supplies import NOT_DEPLOYED, CodeName, by_home
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 Labels = Mapping[str, Mapping[str, str]]
+
+
+class Deployable(Protocol[T_co]):
+    """A job or a service, with its code."""
+
+    @property
+    def vat_name(self) -> str:
+        """Of the vat that stands for it."""
+
+    def apply(self, cluster: "Owner") -> T_co:
+        """In the store's owner: check it, supply its code and start it."""
+
+    def join(self, cluster: "Owner") -> T_co | None:
+        """In another process: give what the owner has deployed, or None if it has not yet."""
+
+    def rehearse(self, cluster: "Owner") -> tuple[T_co, list[str]]:
+        """Raise what `apply` would, and change nothing. Say which stored state it would delete."""
+
+    def finish_calls(self, cluster: "Owner") -> Promise[Any] | None:
+        """Before other code takes over: end the calls that could not go on in that."""
 
 
 class Owner:
     _client: Client
-    _store: Store
+    _names: Names
     simulated = False
     """Then only the thread that made it may use it."""
+    is_shared = False
+    """Whether other processes use the same jobs and services."""
     poll_seconds = 0.25
     """The seconds for which an effect may wait for input."""
 
@@ -43,12 +68,8 @@ class Owner:
         self.later_dependents: dict[int, Callable[[Store], list[int]]] = {}
         """For a vat that spawns more of them: how to find them all."""
         self._checked: weakref.WeakSet[type] = weakref.WeakSet()
-        self._read_lock = threading.RLock()
         self.deploying = threading.RLock()
         """Held while the numbers of a job's new workers are being chosen."""
-        self._naming = threading.RLock()
-        self._unwritten: dict[str, tuple[int, str]] = {}
-        """Names whose vats are on their way to the store."""
         self.servers: list[Any] = []
         """They are closed with it."""
         self.closed = False
@@ -75,21 +96,17 @@ class Owner:
             self.check_code(cls.__qualname__, cls)
             self._checked.add(cls)
         self._refresh_code()
-        with self._naming:
-            if name is not None and (found := self._named(name)):
-                _check_same_class(name, found[1], cls)
-                return Ref(client.home, found[0])
-            call = client.pack_call(cls.__qualname__, cls, args, kwargs)
-            vat = client.create(name, class_name(cls), call, host)
-            if name is not None and (creating := client.creating.get(vat)) is not None:
-                self._unwritten[name] = vat, class_name(cls)
-                client.listen(creating, lambda _: self._unwritten.pop(name, None))
+        pack_call = functools.partial(client.pack_call, cls.__qualname__, cls, args, kwargs)
+        if name is None:
+            return Ref(client.home, client.create(None, class_name(cls), pack_call(), host))
+        vat, stored_class = self._names.find_or_create(name, class_name(cls), pack_call, host)
+        _check_same_class(name, stored_class, cls)
         return Ref(client.home, vat)
 
     def find(self, name: str) -> Ref[Any] | None:
         """Give the vat of this name, or None. Its class is not needed."""
         client = self.open_client()
-        found = self._named(name)
+        found = self._names.find(name)
         return Ref(client.home, found[0]) if found else None
 
     @property
@@ -126,6 +143,18 @@ class Owner:
     def hosts(self) -> list[HostInfo]:
         raise NotImplementedError
 
+    def deploy(self, deployable: Deployable[T]) -> T:
+        """For jobs and services, whose own `deploy` calls this."""
+        return deployable.apply(self)
+
+    def at_owner(self, function: Callable[..., T], *args: Any) -> T:
+        """Call `function(cluster, *args)` in the store's owner. It may be called twice."""
+        return function(self, *args)
+
+    def ask(self, vat: Ref[Any], method: str) -> Any:
+        """Give the result of a method of one of our own vats that only reads."""
+        return self.open_client().wait(getattr(vat, method)(), None)
+
     def check_code(self, name: str, code: object) -> None:
         """Raise `ShippingError` if the code cannot reach the hosts."""
 
@@ -150,34 +179,20 @@ class Owner:
             raise UsageError("The cluster is closed.")
         return self._client
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[Store]:
-        with self._read_lock:
-            yield self._store
-
-    def _named(self, name: str) -> tuple[int, str] | None:
-        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or not _is_text(name):
-            raise UsageError(
-                f"A vat's name is a string of 1 to {MAX_NAME:,} characters, without NUL or lone "
-                f"surrogates, not {name!r:.80}."
-            )
-        for destroying in list(self._client.destroying.values()):
-            self._client.driver.block(functools.partial(is_settled, destroying), 0)
-        if found := self._unwritten.get(name):
-            return found
-        with self.reading() as store:
-            return store.named(name)
+    def reading(self) -> AbstractContextManager[Store]:
+        """Give the store to one thread at a time."""
+        raise NotImplementedError
 
     def timeout_error(self, seconds: float) -> TimedOutError:
         held = []
         with contextlib.suppress(StoreError), self.reading() as store:
             held = [store.describe(vat) for vat, _ in store.holds()[:3]]
-            methods = store.held_methods(self._client.placement.hosts, 3)
+            methods = store.held_methods(store.placement().hosts, 3)
             held += [f"{name} of {store.describe(vat)}" for vat, name, _ in methods]
         hint = f"\nIt may be waiting for {', '.join(held)}, on hold: see cluster.status()."
         return TimedOutError(m.timed_out(seconds) + hint * bool(held))
 
-    def raise_if_held(self, vat: int) -> None:
+    def raise_if_held(self, vat: int, *, unless_undeployed: bool = False) -> None:
         with self.reading() as store:
             if vat in self.dependents:
                 held = {held for held, _ in store.holds()}
@@ -186,7 +201,7 @@ class Owner:
                 vat = next((other for other in others if other in held), vat)
             hold = store.hold(vat) if vat > 0 else None
             label = store.describe(vat) if hold else None
-        if hold is not None:
+        if hold is not None and not (unless_undeployed and hold.reason.endswith(NOT_DEPLOYED)):
             cause = error_of((False, hold.cause), self._client) if hold.cause else None
             raise StuckError(
                 f"{label} is {hold.state}: {hold.reason}\nIts messages are kept. It tries them "
@@ -213,7 +228,3 @@ def _check_labels(labels: Any) -> dict[str, dict[str, str]]:
             m.Placement(1, lenient=True).slot_on(host)
         return {host: {str(k): str(v) for k, v in own.items()} for host, own in labels.items()}
     raise UsageError(f'labels must be like {{"host-1": {{"disk": "ssd"}}}}, not {labels!r:.80}.')
-
-
-def _is_text(name: str) -> bool:
-    return "\0" not in name and name.encode(errors="replace").decode() == name

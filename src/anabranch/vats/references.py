@@ -1,7 +1,7 @@
 """References and promises. A call on either is a message, so neither has methods of its own."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from anabranch.base.errors import ShippingError, UnknownMethodError, UsageError
@@ -42,6 +42,8 @@ class Caller(Protocol):
 clients: dict[str, Caller] = {}
 """The open clusters of this process, by home, the newest last."""
 os.register_at_fork(after_in_child=clients.clear)
+reattach_after_fork: dict[str, Callable[[], Caller]] = {}
+"""By home: gives a forked child a client of its own, where the cluster allows that."""
 
 
 def caller_for(target: "Ref[Any] | Promise[Any]") -> Caller:
@@ -113,6 +115,8 @@ class Ref(_Target, Generic[T]):
         return caller_for(self).destroy(self)
 
     def _other_caller(self) -> Caller:
+        if reattach := reattach_after_fork.get(self._home):
+            return reattach()
         raise UsageError(
             f"{self!r} cannot be called: no cluster is open on {self._home} in this process.\n"
             "Call it inside the `with ab.Cluster(...)` block, or in a vat's turn."

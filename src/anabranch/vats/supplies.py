@@ -12,6 +12,7 @@ from anabranch.vats.scope import thread
 
 CodeName = tuple[str, ...]
 """Its first part says what it is, for a message: "the workflow 'ads'"."""
+NOT_DEPLOYED = "has not been deployed since the cluster started."
 
 
 class Supplies(dict[CodeName, Any]):
@@ -20,7 +21,7 @@ class Supplies(dict[CodeName, Any]):
 
     def __missing__(self, name: CodeName) -> Any:
         if self.fetch is None or (answer := self.fetch(name)) is None:
-            raise NotSupplied(f"{name[0]} has not been deployed since the cluster started.")
+            raise NotSupplied(f"{name[0]} {NOT_DEPLOYED}")
         code, withdrawn = answer
         for old in withdrawn:
             self.pop(old, None)

@@ -28,6 +28,7 @@ from anabranch.vats.references import (
     clients,
     home_of,
     method_name,
+    reattach_after_fork,
     require_public,
 )
 from anabranch.vats.scope import thread
@@ -300,6 +301,8 @@ def vat_for(verb: str) -> Vat:
 def _caller(verb: str) -> Caller:
     if caller := _turn() or next(reversed(clients.values()), None):
         return caller
+    for reattach in reversed(reattach_after_fork.values()):
+        return reattach()
     raise UsageError(f"ab.{verb} needs an open cluster.")
 
 

@@ -9,6 +9,7 @@ from live_jobs import on
 import anabranch as ab
 from anabranch.programs.runtime.service import Routes, Service
 from anabranch.testing import Collected, Simulator
+from anabranch.vats.references import ping
 from histories.checking import Call
 
 KEYS = 6
@@ -90,6 +91,7 @@ class _Run:
         self.unmarked = ["read_odd", *luck.choice([["append_odd"], ["read_cut"] * 3])]
         self.at_once = luck.choice([2, 3, 5, 8, 30])
         self.relays = [sim.spawn(Relay) for _ in range(2)]
+        ab.wait(ab.gather(map(ping, self.relays)))
         self.deploy()
 
     def deploy(self):
@@ -99,8 +101,10 @@ class _Run:
         chance = self.luck.random()
         if chance < 0.02:
             self.deploy()
-        elif chance < 0.04:
+        elif chance < 0.03:
             self.sim.crash()
+        elif chance < 0.04:
+            self.sim.fail_over(self.luck.randint(1, 3))
         elif chance < 0.06 and not self.streams:
             self.sim.restart(hosts=self.luck.randint(1, 3))
             self.waiting, self.restarts = [], self.restarts + 1

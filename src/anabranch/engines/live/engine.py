@@ -146,7 +146,10 @@ class Live(PlanEngine):
 
     @contextlib.contextmanager
     def _temporary_cluster(self, compiler: Compiler) -> Iterator[Owner]:
-        with Lease(self._cluster, None, self._options) as lease:
+        given = self._cluster
+        if given is not None and given.is_shared:  # only the owner's code runs there
+            given = None
+        with Lease(given, None, self._options) as lease:
             self.check(compiler, lease.cluster)
             yield lease.cluster
 

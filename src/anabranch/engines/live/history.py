@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from anabranch.flows.job import job_vat_name
 from anabranch.flows.layout import Layout
 from anabranch.flows.status.report import read_job_status
-from anabranch.vats import verbs
 from anabranch.vats.owner import Owner
 from anabranch.vats.references import vat_of
 
@@ -30,7 +29,7 @@ class History:
         if controller is None:
             return cls()
         cluster.dependents.pop(vat_of(controller), None)  # they may be asleep, without their code
-        layouts = verbs.wait(controller.stored()).layouts
+        layouts = cluster.ask(controller, "stored").layouts
         with cluster.reading() as store, store.database.snapshot():
             nodes = read_job_status(store, job, vat_of(controller), {}, 0).nodes.values()
         return cls(layouts, {node.name: (node.records_in, node.records_out) for node in nodes})

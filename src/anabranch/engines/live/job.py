@@ -68,9 +68,13 @@ class LiveJob(Job):
                 self._let_go()
 
     def close(self) -> None:
-        """`stop`, without waiting long or raising. What is in flight goes on at the next start."""
+        """`stop`, without waiting long or raising. What is in flight goes on at the next start.
+
+        In a shared cluster the job goes on, since other processes have it too.
+        """
         with contextlib.suppress(Exception):
-            self.stop(_DRAIN_SECONDS if self.status().state in ("running", "finished") else 0)
+            if not self._cluster.is_shared or self.lease.is_temporary:
+                self.stop(_DRAIN_SECONDS if self.status().state in ("running", "finished") else 0)
         self._let_go()
 
     def delete(self) -> None:

@@ -178,7 +178,7 @@ class _ActorSupervisor(Supervisor):
 
     def _run_host(self, incarnation: Incarnation) -> Ending:
         fleet, ray = self._fleet, self._fleet.ray
-        host_start = HostStart(incarnation, fleet.place, fleet.limits)
+        host_start = HostStart(incarnation, fleet.place, fleet.limits, fleet.sources.for_host())
         start = actor.ActorStart(host_start, secret(), os.getcwd())
         with contextlib.ExitStack() as undo:
             undo.callback(fleet.disconnect, self.host)

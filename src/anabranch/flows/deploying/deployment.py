@@ -10,9 +10,9 @@ import os
 import pickle
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from anabranch.base.errors import Error, UsageError
 from anabranch.connectors.following import HasFirstPositions, KeepsOnServer, Share
@@ -21,7 +21,7 @@ from anabranch.flows.deploying.identity import strategy_name
 from anabranch.flows.deploying.laying_out import lay_out, read_mode_of
 from anabranch.flows.deploying.matching import check_nodes, must_be_replaced
 from anabranch.flows.deploying.side_outputs import with_stored_names
-from anabranch.flows.job import Job, job_vat_name, wait_for
+from anabranch.flows.job import Job, RehearsedJob, job_vat_name, wait_for
 from anabranch.flows.layout import Layout, NewWorker
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.placing import WorkerPlacer
@@ -51,20 +51,71 @@ Tracks = dict[str, dict[Hashable, Track]]
 def deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: type[J]) -> J:
     if not isinstance(cluster, Owner):
         raise UsageError(f"deploy takes an ab.Cluster or a Simulator, not {cluster!r:.60}.")
-    with cluster.deploying:
-        return _deploy(job, plan, cluster, drop, kind)
+    return cluster.deploy(
+        _JobToDeploy(job, plan, {drop} if isinstance(drop, str) else set(drop), kind)
+    )
 
 
-def _deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind: type[J]) -> J:
+@dataclass
+class _JobToDeploy(Generic[J]):
+    """Implements `Deployable`."""
+
+    job: str
+    plan: NodePlan
+    dropped: set[str]
+    kind: type[J]
+
+    @property
+    def vat_name(self) -> str:
+        return job_vat_name(self.job)
+
+    def apply(self, cluster: Owner) -> J:
+        with cluster.deploying:
+            match = _match(self.job, self.plan, cluster, self.dropped)
+            return _deploy(self.job, match, cluster, self.kind)
+
+    def join(self, cluster: Owner) -> J | None:
+        found = cluster.find(self.vat_name)
+        if found is None or not (stored := cluster.ask(found, "stored")).deployments:
+            return None
+        plan = with_stored_names(self.plan, stored.layouts, self.dropped)
+        return self.kind(self.job, cluster, found, plan, stored, pushes=False)
+
+    def rehearse(self, cluster: Owner) -> tuple[J, list[str]]:
+        match = _match(self.job, self.plan, cluster, self.dropped)
+        lost = [
+            name for name in sorted(self.dropped) if name in match.old and match.old[name].has_state
+        ]
+        stand_in: Any = RehearsedJob(self.job)
+        return stand_in, [f"drop= deletes the state of the node {name!r}" for name in lost]
+
+    def finish_calls(self, cluster: Owner) -> None:
+        """Records in flight can go on in other code."""
+
+
+class _Match(NamedTuple):
+    """A workflow, and the stored job that it has been found to fit."""
+
+    plan: NodePlan
+    old: dict[str, Layout]
+    new: dict[str, Layout]
+    new_workers: dict[str, list[NewWorker]]
+    next_worker: int
+    replaced: list[str]
+    """The nodes that get other workers."""
+    tracks: Tracks
+
+
+def _match(job: str, plan: NodePlan, cluster: Owner, dropped: set[str]) -> _Match:
+    """It changes nothing."""
     client = cluster.open_client()
     bind_late_names()
     for spec in plan.values():
         cluster.check_code(f"The {spec}", spec)
     if found := cluster.find(job_vat_name(job)):
         cluster.dependents.pop(vat_of(found), None)  # they may sleep until their code is supplied
-    stored: StoredJob = verbs.wait(found.stored()) if found else StoredJob({}, {}, 0, 0)
+    stored: StoredJob = cluster.ask(found, "stored") if found else StoredJob({}, {}, 0, 0)
     old, hosts = stored.layouts, cluster.hosts()
-    dropped = {drop} if isinstance(drop, str) else set(drop)
     plan = with_stored_names(plan, old, dropped)
     tracks = {
         name: _prepare_source(spec, old.get(name), cluster)
@@ -79,6 +130,11 @@ def _deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind:
         new[name], new_workers[name] = lay_out(plan, spec, count, placer)
     check_nodes(plan, new, old, dropped)
     replaced = [n for n in plan if n in old and must_be_replaced(plan[n], new[n], old[n])]
+    return _Match(plan, old, new, new_workers, placer.number, replaced, tracks)
+
+
+def _deploy(job: str, match: _Match, cluster: Owner, kind: type[J]) -> J:
+    plan, old, new, new_workers, next_worker, replaced, tracks = match
     draining = [name for name in replaced if old[name].workers]
     kept = [name for name in plan if name in old and name not in replaced]
     as_before = {name: _with_old_strategy(plan[name], old[name]) for name in draining}
@@ -110,13 +166,13 @@ def _deploy(job: str, plan: NodePlan, cluster: Owner, drop: Iterable[str], kind:
         others = {
             name: own_workers for name, own_workers in new_workers.items() if name not in draining
         }
-        stored = verbs.wait(controller.apply(layouts, others, placer.number, kept + draining))
+        stored = verbs.wait(controller.apply(layouts, others, next_worker, kept + draining))
         _supply(cluster, job, controller, plan | as_before, stored, tracks)
         wait_for(controller.changed(), None)
         wait_for(controller.stop(), None)
         new_workers = {name: new_workers[name] for name in draining}
         kept = [name for name in plan if name not in draining]
-    stored = verbs.wait(controller.apply(new, new_workers, placer.number, kept))
+    stored = verbs.wait(controller.apply(new, new_workers, next_worker, kept))
     _supply(cluster, job, controller, plan, stored, tracks)
     verbs.wait(controller.start())
     _release_dropped(job, [old[name] for name in old if name not in plan], plan)

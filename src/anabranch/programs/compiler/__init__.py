@@ -15,8 +15,9 @@ Code generation:
     generate      emit a Python function for each task
     describing    say what each task touches, for the runtime and for drawings
 An atomic method is not cut. After `source` and `accesses`, it goes through:
-    predicting    find the keys that follow from its arguments
-    transactions  check it, and emit it to run on entries that are fetched for it
+    transaction_checks  refuse what it cannot do safely
+    predicting          find the keys that follow from its arguments
+    transactions        emit it to run on entries that are fetched for it
 
 They build on `anabranch.cutting`. A *place* is where a statement must run: at one key of a
 partitioned field, or at one replica of a partial one. A *cut* is where a call may change workers.

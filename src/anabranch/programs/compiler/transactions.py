@@ -16,29 +16,25 @@ from typing import Any
 from anabranch.base.keys import stable_hash
 from anabranch.base.syntax import tree_fingerprint
 from anabranch.cutting import trees
-from anabranch.cutting.source import definition_of, inner_codes, resolve
+from anabranch.cutting.source import definition_of, inner_codes
 from anabranch.cutting.trees import at, call, load
 from anabranch.programs.compiled import CompiledMethod, TaskElement, TransactionSpec
 from anabranch.programs.compiler.accesses import Accesses
-from anabranch.programs.compiler.aliases import AliasCheck, with_mutable_defaults
 from anabranch.programs.compiler.generate import function_name, module_of, with_signature
 from anabranch.programs.compiler.predicting import Prediction
-from anabranch.programs.compiler.source import LINES, SourceMethod
-from anabranch.vats import awaitables, schedules, verbs
+from anabranch.programs.compiler.source import SourceMethod
+from anabranch.programs.compiler.transaction_checks import TransactionReader
 
 TOOLS = "_Missing _each _go_on _method _stop_if_missing _super _unless_missing _whole".split()  # noqa: SIM905
 _WHOLE, _COUNT = "whole", "count"
 _FUNCTIONS_BEFORE = 2
 """`bind` and `route` come before the method and its helpers."""
-_NEED_A_TURN: list[Any] = [verbs.after, verbs.cancel, verbs.destroy, verbs.export, verbs.first]
-_NEED_A_TURN += [verbs.gather, verbs.promise, verbs.shield, verbs.spawn, verbs.timeout, verbs.wait]
-_NEED_A_TURN += [verbs.when, awaitables.sleep, awaitables.start, schedules.every]
 
 
 def compile_transaction(unit: SourceMethod, deep: set[str]) -> CompiledMethod:
     """`deep` gains the fields whose entries the method may change in place."""
     accesses, method = Accesses(unit), unit.functions[0]
-    reader = _Reader(accesses)
+    reader = TransactionReader(accesses)
     reader.read(method, may_be_caught=False)
     deep |= reader.aliases.deep
     prediction = Prediction(accesses, reader.bodies)
@@ -74,71 +70,6 @@ def compile_transaction(unit: SourceMethod, deep: set[str]) -> CompiledMethod:
     return CompiledMethod(
         unit.name, [task], build, unit.functions, version, version, False, None, spec
     )
-
-
-class _Reader:
-    """Reads the method and its helpers, and refuses what a transaction cannot do."""
-
-    def __init__(self, accesses: Accesses) -> None:
-        self._accesses, self._unit = accesses, accesses.unit
-        self.bodies: dict[types.FunctionType, tuple[list[ast.stmt], dict[str, str]]] = {}
-        self.aliases = AliasCheck(accesses)
-        self._seen: set[tuple[types.FunctionType, bool]] = set()
-
-    def read(self, function: types.FunctionType, *, may_be_caught: bool) -> None:
-        """`may_be_caught` says that a try or a with is around its call."""
-        if (function, may_be_caught) in self._seen:
-            return
-        self._seen.add((function, may_be_caught))
-        if function not in self.bodies:
-            body, names = self.bodies[function] = self._unit.read(function, inlined=False)
-            self._accesses.check(body)
-            self.aliases.check_uncut(body, with_mutable_defaults(function, names))
-            self._refuse_promises(function)
-        for statement in self.bodies[function][0]:
-            self._visit(statement, may_be_caught)
-
-    def _visit(self, node: ast.AST, may_be_caught: bool) -> None:
-        if (element := self._accesses.element(node)) and not element.partitioned:
-            self._unit.refuse(
-                node,
-                f"uses self.{element.name} in a transaction, but that field is partial, so each "
-                "worker has another value.\nDeclare it with ab.partitioned(dict), and keep the "
-                "value under a key.",
-            )
-        if element and not isinstance(node.ctx, ast.Load):  # type: ignore[attr-defined]
-            self._unit.refuse(
-                node,
-                f"replaces all of self.{element.name}, which is spread over workers.\nChange it "
-                f"in place, as with self.{element.name}.update(...) or .clear().",
-            )
-        if trees.called(node) in ("_replicas", "_assign_replicas"):
-            self._unit.refuse(node, "uses replicas in a transaction.\nUse a partitioned field.")
-        if helper := self._accesses.helper(node):
-            if may_be_caught and helper in self._unit.atomic_helpers:
-                self._unit.refuse(
-                    node,
-                    f"calls {helper.__name__}, which is atomic, inside a try or a with. A part of "
-                    "a transaction cannot be undone alone.\nCheck first whether it would fail, or "
-                    "call a helper without the mark, whose writes then stay.",
-                )
-            self.read(helper, may_be_caught=may_be_caught)
-        may_be_caught |= isinstance(node, ast.Try | ast.TryStar | ast.With)
-        for child in ast.iter_child_nodes(node):
-            self._visit(child, may_be_caught)
-
-    def _refuse_promises(self, function: types.FunctionType) -> None:
-        definition = definition_of(function)
-        ast.increment_lineno(definition, self._unit.index_of(function) * LINES)
-        variables = trees.inner_variables(definition)
-        for node in (part for statement in definition.body for part in ast.walk(statement)):
-            found = resolve(function, node.func, variables) if isinstance(node, ast.Call) else None
-            if any(found is verb for verb in _NEED_A_TURN):
-                self._unit.refuse(
-                    node,
-                    f"uses ab.{found.__name__} in a transaction, which may run more than once "  # type: ignore[union-attr]
-                    "and cannot wait.\nCall a vat that does it. The call leaves after the commit.",
-                )
 
 
 class _Rewriter(ast.NodeTransformer):

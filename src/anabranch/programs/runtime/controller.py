@@ -62,6 +62,9 @@ class ServiceController(HasOldFields):
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
         return self._admit(_CALL, name, args, kwargs)
 
+    def entry(self) -> Ref[Any]:
+        return self._entry
+
     def open_gates(self) -> None:
         if self._coordinator:
             self._coordinator.open_gates()

@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from anabranch.base.checks import require_count
@@ -15,9 +16,10 @@ from anabranch.programs.runtime.controller import ServiceController, StoredServi
 from anabranch.programs.runtime.loading import ProgramCode, supply_name
 from anabranch.programs.runtime.service import Routes, Service
 from anabranch.vats import verbs
+from anabranch.vats.core.messages import NOWHERE
 from anabranch.vats.local_classes import local_classes
 from anabranch.vats.owner import Owner
-from anabranch.vats.references import Ref, vat_of
+from anabranch.vats.references import Promise, Ref, home_of, vat_of
 from anabranch.vats.supplies import by_home
 
 DRAIN_SECONDS = 60.0
@@ -32,17 +34,69 @@ def deploy(
     require_count("workers", 1 if workers is None else workers, 1)
     if (workers or 1) > MAX_WORKERS:
         raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
-    home = cluster.open_client().home
-    vat_name = controller_name(name)
+    dropped = {drop} if isinstance(drop, str) else set(drop)
+    return cluster.deploy(_ServiceToDeploy(graph, name, controller_name(name), workers, dropped))
+
+
+@dataclass
+class _ServiceToDeploy:
+    """Implements `Deployable`."""
+
+    graph: CompiledProgram
+    name: str
+    vat_name: str
+    workers: int | None
+    dropped: set[str]
+
+    def apply(self, cluster: Owner) -> Service:
+        return apply(self.graph, cluster, self.name, self.workers, self.dropped)
+
+    def join(self, cluster: Owner) -> Service | None:
+        return reference_to(cluster, self.name)
+
+    def rehearse(self, cluster: Owner) -> tuple[Service, list[str]]:
+        cluster.check_code(self.graph.cls.__qualname__, self.graph)
+        stored = _stored(cluster, self.name)
+        _check_fields(self.graph, stored, self.workers or len(stored.workers), self.dropped)
+        lost = sorted(self.dropped & stored.fields.keys())
+        nowhere: Ref[Any] = Ref(cluster.open_client().home, NOWHERE)
+        stand_in = Service(nowhere, nowhere, self.name, Routes())
+        return stand_in, [f"drop= deletes the field {field}" for field in lost]
+
+    def finish_calls(self, cluster: Owner) -> Promise[Any] | None:
+        """The next deployment opens it again."""
+        controller = cluster.find(self.vat_name)
+        return None if controller is None else controller.close()
+
+
+def reference_to(cluster: Owner, name: str) -> Service | None:
+    """Give the service, once it has been deployed."""
+    controller = cluster.find(controller_name(name))
+    if controller is None or not _stored(cluster, name).workers:
+        return None
+    routes = routes_of(home_of(controller), name)
+    routes.is_never_direct = cluster.is_shared
+    return Service(cluster.ask(controller, "entry"), controller, name, routes)
+
+
+def _stored(cluster: Owner, name: str) -> StoredService:
+    found = cluster.find(controller_name(name))
+    with cluster.reading() as store:
+        summary = store.summary(vat_of(found)) if found else None
+    return StoredService(*summary) if summary else StoredService([], {})
+
+
+def apply(
+    graph: CompiledProgram, cluster: Owner, name: str, workers: int | None, dropped: set[str]
+) -> Service:
+    """In the store's owner."""
+    home, vat_name = cluster.open_client().home, controller_name(name)
     cluster.check_code(graph.cls.__qualname__, graph)
     routes = routes_of(home, name)
     with routes.lock:
-        found = cluster.find(vat_name)
-        with cluster.reading() as store:
-            summary = store.summary(vat_of(found)) if found else None
-        stored = StoredService(*summary) if summary else StoredService([], {})
+        stored = _stored(cluster, name)
         count = workers or len(stored.workers) or len(cluster.hosts())
-        _check_fields(graph, stored, count, {drop} if isinstance(drop, str) else set(drop))
+        _check_fields(graph, stored, count, dropped)
         controller = cluster.spawn(ServiceController, name, name=vat_name)
         cluster.dependents[vat_of(controller)] = stored.workers
         old_workers: list[Ref[Any]] = [Ref(home, vat) for vat in stored.workers]
@@ -58,7 +112,7 @@ def deploy(
         fields = {field: str(element) for field, element in graph.elements.items()}
         routes.supply = None
         entry, routes.workers = verbs.wait(controller.settle(count, fields))
-        routes.supply = supply
+        routes.supply, routes.is_never_direct = supply, cluster.is_shared
         cluster.dependents[vat_of(controller)] = [vat_of(worker) for worker in routes.workers]
     return Service(entry, controller, name, routes)
 

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from anabranch.base.errors import TimedOutError
-from anabranch.programs.runtime.batches import divide, merge_outcomes, send_call
+from anabranch.programs.runtime.batches import divide, merge_outcomes, part_of, send_call
 from anabranch.programs.runtime.loading import ProgramCode, supply_name
 from anabranch.vats import verbs
 from anabranch.vats.bulk import CallOutcome
@@ -29,7 +29,7 @@ from anabranch.vats.references import (
     require_public,
 )
 from anabranch.vats.scope import thread
-from anabranch.vats.supplies import supplied
+from anabranch.vats.supplies import by_home, supplied
 
 _CALLS_AFTER_A_TRANSACTION = 20
 """So many guarded calls go through the controller, which can run them with the gates closed."""
@@ -42,6 +42,8 @@ class Routes:
     def __init__(self) -> None:
         self.lock, self._turns = threading.RLock(), itertools.count()
         self.supply: ProgramCode | None = None
+        self.is_never_direct = False
+        """In a shared cluster another process may rescale the service, or run other code."""
         self.workers: list[Ref[Any]] = []
         self._indirect: deque[int] = deque()
         """The promises of calls that went through the controller, and may be unanswered."""
@@ -54,6 +56,8 @@ class Routes:
     def send(
         self, method: Method, name: str, is_once: bool, args: Any, kwargs: Any
     ) -> Promise[Any]:
+        if self.is_never_direct:
+            return Method.__call__(method, *args, **kwargs)
         with self.lock:
             if (supply := self.supply) is None:
                 return Method.__call__(method, *args, **kwargs)
@@ -113,7 +117,7 @@ class Service(Ref[Any]):
 
     def __getattr__(self, name: str) -> "ServiceMethod":
         require_public(name)
-        if self._routes.supply is not None:
+        if self._routes.supply is not None and not self._routes.is_never_direct:
             self._routes.supply.router[name]  # raises if there is no such method
         return ServiceMethod(self, name, self._controller, self._service)
 
@@ -153,8 +157,15 @@ class ServiceMethod(_RoutedMethod):
     def call_all(self, calls: Sequence[Any], wanted: bool) -> Promise[list[CallOutcome]]:
         caller: Any = caller_for(self._controller)
         with caller:
-            supply: ProgramCode = supplied(supply_name(self._service))
-            sender = getattr(caller, "id", 0)
-            workers, stamp, parts = divide(supply.router, self._name, calls, supply.count, sender)
+            if caller.in_turn or supply_name(self._service) in by_home[caller.home]:
+                supply: ProgramCode = supplied(supply_name(self._service))
+                router, sender = supply.router, getattr(caller, "id", 0)
+                workers, stamp, parts = divide(router, self._name, calls, supply.count, sender)
+            else:  # only the store's owner has the code, so the controller divides them
+                workers, stamp, parts = (
+                    bytes(len(calls)),
+                    None,
+                    [(0, part_of(self._name, [*calls]))],
+                )
         answers = self._controller.feed(self._name, stamp, parts, wanted)
         return verbs.when(answers, partial(merge_outcomes, workers))

@@ -21,8 +21,8 @@ class AttachedHost(Protocol):
 
 
 class Network:
-    def __init__(self, world: World, client: Client) -> None:
-        self._world, self.client = world, client
+    def __init__(self, world: World, client: Client, owner: int) -> None:
+        self._world, self.client, self.owner = world, client, owner
         self.processes: dict[int, AttachedHost] = {}
         """The latest process of each host."""
         self.restarts = [0] * client.placement.hosts

@@ -103,11 +103,11 @@ class SimulatedHost:
     def _run_host(self, blame: int) -> Iterator[float | None]:
         """Pauses after each step, for a moment or for the seconds that it gives."""
         network, world, store = self._network, self._world, self._cluster.store
-        claimed = store.claim(self.number, network.client.address, self._capped_blame(blame))
+        claimed = store.claim(self.number, network.owner, self._capped_blame(blame))
         yield None
         client, salt = network.client, f"{world.random.getrandbits(64):016x}"
         incarnation = Incarnation(
-            client.home, self.number, client.placement, client.address, *claimed, salt
+            client.home, self.number, client.placement, network.owner, *claimed, salt
         )
         self.host = host = Host(incarnation, store, world.clock, self._cluster.limits)
         network.announce(self.number)

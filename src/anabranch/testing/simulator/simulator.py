@@ -1,5 +1,6 @@
 """A cluster for tests. Time passes only while the test waits, and a seed repeats a run exactly."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -23,6 +24,7 @@ from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Placement, host_name
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.session import log
+from anabranch.vats.naming import Names
 from anabranch.vats.owner import Labels, Owner
 from anabranch.vats.references import clients
 from anabranch.vats.status import HostInfo, Status, read_status
@@ -42,6 +44,8 @@ class Simulator(Owner):
     """
 
     simulated, poll_seconds = True, 0.0
+    _owner: int
+    """The address of the owner's client, which is the test's own until `fail_over`."""
 
     def __init__(
         self,
@@ -146,11 +150,32 @@ class Simulator(Owner):
         """As `Cluster.scale`, but the hosts get no time for a last commit."""
         client = self.open_client()
         require_count("hosts", hosts, 1)
+        if self._owner != client.address:
+            self.fail_over(hosts)
+            return
         progress = self._store.halt(client.address)
         self._store.rescale(client.address, Placement(hosts))
         client.relocate(Placement(hosts), progress)
         self._world.forget_events()
         self._start_hosts()
+
+    def fail_over(self, hosts: int | None = None) -> None:
+        """Kill the store's owner, and have a standby with the same code take over. The test is an
+        attached process from now on, so its calls under way are applied once and answered."""
+        client, store = self.open_client(), self._store
+        placement = client.placement if hosts is None else Placement(hosts)
+        require_count("hosts", placement.hosts, 1)
+        if self._owner == client.address:
+            store.add_client("", -client.address)
+        layout, self._owner = store.layout(), -store.begin_run(placement)
+        if store.layout() != layout:
+            received = store.moved_lanes(client.address, layout)
+            client.relocate(placement, {host: (count, []) for host, count in received.items()})
+        self._world.forget_events()
+        self._start_hosts()
+
+    def reading(self) -> contextlib.AbstractContextManager[Store]:
+        return contextlib.nullcontext(self._store)
 
     def hosts(self) -> list[HostInfo]:
         restarts = enumerate(self._driver.network.restarts)
@@ -173,14 +198,17 @@ class Simulator(Owner):
     def _start(self, hosts: int) -> None:
         require_count("hosts", hosts, 1)
         world, placement = self._world, Placement(hosts)
+        for client in self._store.clients():
+            self._store.remove_client(client)
         epoch = self._store.begin_run(placement)
+        self._owner = -epoch
         self._client = Client(self._home, epoch, placement, world.clock, self._limits, self._driver)
         self._start_hosts()
-        self._unwritten.clear()
+        self._names = Names(self._client, self.reading)
         clients[self._home], by_home[self._home] = self._client, Supplies()
 
     def _start_hosts(self) -> None:
-        network = self._driver.network = Network(self._world, self._client)
+        network = self._driver.network = Network(self._world, self._client, self._owner)
         cluster = SimulatedCluster(
             self._world, network, self._store, self._limits, self._inspect, self._stand_ins
         )

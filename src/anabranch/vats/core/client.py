@@ -7,6 +7,7 @@ import heapq
 import math
 import pickle
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from anabranch.base.errors import TimedOutError, UnknownMethodError, UsageError
@@ -73,11 +74,16 @@ class Client(ClientPromises):
         self._limits = limits
         self._lanes = [_Lane(limits) for _ in range(placement.hosts)]
         self._acknowledge_at = math.inf
+        self.pass_on: Callable[[Packet], None] = lambda packet: None
+        """Takes a packet that is for another client."""
 
     # What the driver calls
 
     def receive(self, packet: Packet) -> None:
-        host, _, acknowledged, first, data = packet
+        host, receiver, acknowledged, first, data = packet
+        if receiver != self.address:
+            self.pass_on(packet)
+            return
         lane = self._lanes[host]
         with self.lock:
             if first:
@@ -98,6 +104,12 @@ class Client(ClientPromises):
     def reconnected(self, host: int) -> None:
         with self.lock:
             self._post(host, self._lanes[host].sender.resend(self._clock.ticks()))
+
+    def greet(self, host: int) -> None:
+        """On a new connection: send what may have been lost, and say how far it has heard."""
+        with self.lock:
+            self.reconnected(host)
+            self.driver.send(Packet(self.address, host, self._lanes[host].received))
 
     def flush(self) -> None:
         """Send the calls that are waiting to fill a batch."""
@@ -170,6 +182,17 @@ class Client(ClientPromises):
                 for message in (*sent, *lane.unsent):
                     self._enqueue(message, sum(len(x) for x in message if type(x) is bytes))
                 lane.calls = lane.bytes = 0
+
+    def start_afresh(self, epoch: int, placement: Placement, error: Exception) -> None:
+        """The store has forgotten this client. Break its promises, and go on as a new one."""
+        with self.lock:
+            for lane in self._lanes:
+                lane.calls = lane.bytes = 0
+            self.address, self.placement = -epoch, placement
+            self.ids = VatIds(epoch, placement)
+            self._lanes = [_Lane(self._limits) for _ in range(placement.hosts)]
+            for number in list(self.pending):
+                self._settle(number, Raise(error))
 
     def close(self) -> None:
         """Break the promises that are left, so that nothing waits for ever."""
@@ -292,18 +315,16 @@ class Client(ClientPromises):
             outcome = broken(error, self)
         if asker == self.address:
             self.settle(promise, outcome)
-        elif asker > 0:
+        elif asker:
             self._enqueue((m.SETTLE, asker, 0, 0, promise, outcome), 0)
 
     def _enqueue(self, message: Message, size: int, host: int | None = None) -> None:
         if host is None:
             host = self.placement.peer_of(message[1])
-        if host < 0:
-            if host == self.address:
-                self._deliver(message)
-            else:
-                self._settle(message[3], m.DONE)
+        if host == self.address:
+            self._deliver(message)
             return
+        host = max(host, 0)  # a host passes on what is for another client
         lane = self._lanes[host]
         lane.unsent.append(message)
         lane.unsent_bytes += size

@@ -4,12 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable
 
+from anabranch.base.errors import StoreError
 from anabranch.vats.core.messages import DONE, SETTLE, Message, Outcome, VatIds
-from anabranch.vats.core.outcomes import error_of, unobserved
+from anabranch.vats.core.outcomes import StoreAway, error_of, unobserved
 from anabranch.vats.core.records import Clock, Commit, Incarnation, Limits, Notice, Reader
 from anabranch.vats.scope import Scope
 
-_PAGES_OF_AN_EPOCH = 1 << 36
+_PAGES_OF_AN_EPOCH, _FORMER_CLIENTS_KEPT = 1 << 36, 1000
 
 
 class HostContext(Scope):
@@ -21,6 +22,8 @@ class HostContext(Scope):
         self.ids = VatIds(incarnation.epoch, incarnation.placement)
         self.local: deque[Message] = deque()
         """What this group sent to this host. If the group runs it too, it is never written."""
+        self.clients = {incarnation.client, *store.clients()}
+        self._former_clients: set[int] = set()
         self.is_suspect = False
         """Whether the host has died in the turn that is now being run again."""
         self.on_progress: Callable[[], object] = lambda: None
@@ -53,19 +56,31 @@ class HostContext(Scope):
         """Then the group should end, so that the budget is checked."""
         return self.limits.memory is not None and self.expected_bytes > self.limits.memory // 8
 
+    def has_client(self, address: int) -> bool:
+        """One that has attached since this host started is looked up when it is first met."""
+        if address not in self.clients and address not in self._former_clients:
+            try:
+                is_attached = address in self.store.clients()
+            except StoreError as error:
+                raise StoreAway from error
+            (self.clients if is_attached else self._former_clients).add(address)
+            if len(self._former_clients) > _FORMER_CLIENTS_KEPT:
+                self._former_clients.clear()
+        return address in self.clients
+
     def send(self, message: Message) -> None:
         peer = self.incarnation.placement.peer_of(message[1])
         if peer == self.incarnation.host:
             self.local.append(message)
         elif peer in self.outboxes:
             self.outboxes[peer].append(message)
-        elif peer >= 0 or peer == self.incarnation.client:
+        elif peer >= 0 or self.has_client(peer):
             self.outboxes[peer] = [message]
         else:  # a call of a resolver whose client has left
             self.answer(message[2], message[3], DONE)
 
     def answer(self, asker: int, promise: int, outcome: Outcome) -> None:
-        if asker > 0 or asker == self.incarnation.client:
+        if asker > 0 or asker in self.clients or (asker and self.has_client(asker)):
             self.send((SETTLE, asker, 0, 0, promise, outcome))
         elif not outcome[0]:
             self.notices.append(unobserved(error_of(outcome, self)))

@@ -64,14 +64,13 @@ class Host:
 
         self._receivers: dict[int, LaneReceiver] = {}
         self._senders: dict[int, LaneSender] = {}
+        self._rotation: list[LaneReceiver] = []
         known = {peer: (sent, received) for peer, sent, received in store.lanes(incarnation.host)}
-        for peer in (incarnation.client, *range(incarnation.placement.hosts)):
-            sent, received = known.get(peer, (0, 0))
-            self._receivers[peer] = LaneReceiver(peer, received)
-            stored = functools.partial(store.batches, incarnation.host, peer)
-            self._senders[peer] = LaneSender(sent, stored, limits)
+        for peer in (*sorted(self._context.clients), *range(incarnation.placement.hosts)):
+            self._open_lane(peer, *known.pop(peer, (0, 0)))
         self._own = self._receivers[incarnation.host]
-        self._rotation = list(self._receivers.values())
+        self._former_clients = list(known)
+        """Those whose lanes the next commit deletes."""
         self._deletable: dict[int, int] = {}
         self._backlog = Backlog(lambda after: store.held(incarnation.host, after, limits.page))
         self._backlog.rewind()
@@ -82,7 +81,7 @@ class Host:
         self._group_since, self._busy_seconds = ticks, 0.0
         """What groups and their commits have taken since the last tidying."""
 
-        self._crashes = _CrashBlame(incarnation)
+        self._crashes = _CrashBlame(incarnation, self._context.clients)
         self._careful_until = ticks + (limits.careful_seconds if incarnation.blame else 0)
         self._effects_from = self._careful_until  # so that neither is blamed for the other
         if incarnation.blame == OWN_DEATH:  # the turn at fault may be the one after some effects
@@ -99,6 +98,11 @@ class Host:
 
     def receive(self, packet: Packet) -> None:
         peer, _, acknowledged, first, data = packet
+        if peer not in self._receivers:
+            if peer not in self._store.clients():
+                return
+            self._context.clients.add(peer)
+            self._open_lane(peer, 0, 0)
         receiver, sender = self._receivers[peer], self._senders[peer]
         if acknowledged > sender.acknowledged:
             self._deletable[peer] = acknowledged
@@ -110,7 +114,8 @@ class Host:
 
     def reconnected(self, peer: int) -> None:
         """Hear that what was sent to a peer may have been lost."""
-        self._post(peer, self._senders[peer].resend(self._clock.ticks()))
+        if sender := self._senders.get(peer):
+            self._post(peer, sender.resend(self._clock.ticks()))
 
     def finish(self, finished: Finished) -> None:
         if notice := self.effects.finish(finished):
@@ -164,6 +169,7 @@ class Host:
         self._budget = max(self._limits.group_seconds, spread)
         self._busy_seconds += ticks - self._group_since
         self._deletable.clear()
+        self._former_clients = []
         self._active_at, self._next_tidy = ticks, min(self._next_tidy, ticks + _TIDY_SECONDS)
         answered = [receiver for receiver in self._rotation if receiver.taken]
         for receiver in answered:
@@ -212,7 +218,7 @@ class Host:
             return self._build_commit()
         if group.timers or group.effects or group.holds:
             return self._build_commit()
-        if group.acknowledged or group.forget_once_before:
+        if group.acknowledged or group.forget_once_before or self._former_clients:
             return self._build_commit()
         return self._build_commit() if any(receiver.taken for receiver in self._rotation) else None
 
@@ -242,6 +248,8 @@ class Host:
             if self._busy_seconds < _BUSY_SHARE * _TIDY_SECONDS:
                 self.loaded.shorten_logs(thoroughly=False)
             self._busy_seconds = 0.0
+            if len(context.clients) > 1:
+                self._close_lanes_of_former_clients()
             context.group.acknowledged = list(self._deletable.items())
             expired = now - self._limits.once_seconds
             if self.incarnation.host == 0 and self._store.has_once_before(expired):
@@ -327,6 +335,9 @@ class Host:
             self.effects.start_new(self._clock.now())
         if context.local:
             outboxes[self.incarnation.host] = list(context.local)
+        for peer in outboxes:
+            if peer not in self._receivers:  # a new client, whose call another host has taken
+                self._open_lane(peer, 0, 0)
         for peer, receiver in self._receivers.items():
             if peer in outboxes or receiver.taken:
                 sent = self._senders[peer].sent
@@ -336,10 +347,27 @@ class Host:
                     sent = batch.last
                 group.lanes.append((peer, sent, receiver.received + receiver.taken))
         group.acknowledged = list(self._deletable.items())
+        group.former_clients = self._former_clients
         group.attempts = self._crashes.dump()
         return group
 
     # Lanes
+
+    def _open_lane(self, peer: int, sent: int, received: int) -> None:
+        self._receivers[peer] = receiver = LaneReceiver(peer, received)
+        self._rotation.append(receiver)
+        stored = functools.partial(self._store.batches, self.incarnation.host, peer)
+        self._senders[peer] = LaneSender(sent, stored, self._limits)
+
+    def _close_lanes_of_former_clients(self) -> None:
+        clients = self._context.clients
+        for peer in sorted(clients - self._store.clients() - {self.incarnation.client}):
+            clients.remove(peer)
+            self._context.outboxes.pop(peer, None)
+            if peer in self._receivers:
+                self._rotation.remove(self._receivers.pop(peer))
+                del self._senders[peer]
+                self._former_clients.append(peer)
 
     def _add(self, peer: int, batch: MessageBatch, ticks: float) -> bool:
         batches = self._senders[peer].add(batch, ticks)
@@ -365,13 +393,13 @@ class Host:
 class _CrashBlame:
     """The step that is about to be taken, and the blame of those that the host has died in."""
 
-    def __init__(self, incarnation: Incarnation) -> None:
+    def __init__(self, incarnation: Incarnation, clients: set[int]) -> None:
         self.current: str | None = None
         last, blame = json.loads(incarnation.attempts or "[null, {}]")
         if last is not None and incarnation.blame:
             blame[last] = blame.get(last, 0) + incarnation.blame
         departed = [
-            s for s in blame if s.startswith("-") and not s.startswith(f"{incarnation.client}:")
+            s for s in blame if s.startswith("-") and int(s.partition(":")[0]) not in clients
         ]
         self.blame: dict[str, int] = {step: n for step, n in blame.items() if step not in departed}
 

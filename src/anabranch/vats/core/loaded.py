@@ -27,6 +27,8 @@ from anabranch.vats.scope import thread
 _HEAVY = 256 * KB
 """A larger vat leaves memory only for being idle, since loading it again is slow."""
 _REMEMBERED_GONE = 1000
+_CALLBACKS_CHECKED = 1000
+"""When a vat is loaded. If the code of a later one is missing, that is found when it is due."""
 _FOR_HOST = (m.CREATE, m.RESUME, m.SHORTEN_LOGS, m.ADD_EFFECT, m.DROP_EFFECT)
 
 
@@ -221,6 +223,8 @@ class LoadedVats:
         self._make_room()
 
     def _is_for_host(self, message: Message) -> bool:
+        if message[1] < 0:  # for a client, from another or from before vats moved
+            return True
         if message[0] == m.DESTROY:
             return not message[4]
         return message[0] in _FOR_HOST
@@ -228,6 +232,9 @@ class LoadedVats:
     def _serve(self, message: Message) -> None:
         kind, id, asker, promise = message[:4]
         group, outcome = self._context.group, DONE
+        if id < 0:
+            self._context.send(message)
+            return
         if kind == m.CREATE:
             group.created[id] = VatRow(message[4], message[5], False, message[6])
         elif kind == m.ADD_EFFECT:
@@ -281,6 +288,8 @@ class LoadedVats:
             changes = context.store.changes(id, row.generation)
             classes = vat.heap.load(state, vat.journal.replay(row.generation, changes, count))
             stale = outdated(vat.heap.versions, classes)
+            if not row.class_name.startswith(PREFIX):
+                vat.require_callbacks(_CALLBACKS_CHECKED)
         except Exception as error:
             if (
                 type(error) is StoreError

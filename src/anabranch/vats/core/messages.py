@@ -30,7 +30,7 @@ CONTINUE = 9  # a waiting method's promise, the outcome of its await, why it mus
 CANCEL = 10  # the asker and the promise of an earlier call
 ADD_EFFECT = 11  # the effect. Its target is `queue_address`
 DROP_EFFECT = 12  # the effect's vat and promise. Likewise
-HELD = 13  # for the owner: its promise, and why the method that should answer it is on hold
+HELD = 13  # for a client: its promise, and why the method that should answer it is on hold
 _KINDS = {SETTLE: "an answer", CALLBACK: "a callback", EXPIRE: "a time-out", CANCEL: "cancel"}
 _KINDS |= {CREATE: "spawn", WAKE: "spawn", DESTROY: "destroy", CONTINUE: "a method that had waited"}
 

@@ -130,6 +130,15 @@ class Promises:
             if record.source and record.source[0] == kind:
                 yield number, record.source
 
+    def callbacks(self) -> list[bytes]:
+        """Give those that wait for a promise, pickled."""
+        records = self._records.values()
+        return [x[2] for record in records for x in record.listeners if x[0] == OBSERVE]
+
+    def has_timers(self) -> bool:
+        """Has `ab.after` set any? A sleep does not count."""
+        return any(not self._records[n].forgettable for n, _ in self.with_source(TIMER))
+
     def feeding(self, asker: int, promise: int) -> list[tuple[int, Listener]]:
         """Give the promises that this one waits for, each with its listener. With an `asker` of 0,
         give those whose outcome is not simply forwarded."""

@@ -66,6 +66,7 @@ class Incarnation(NamedTuple):
     host: int
     placement: Placement
     client: int
+    """The address of the owner's client."""
     epoch: int
     blame: int
     """For the death of the previous incarnation. 0 after a clean stop."""
@@ -158,6 +159,8 @@ class Commit:
     """(peer, sent, received)"""
     batches: list[tuple[int, MessageBatch]] = field(default_factory=list)
     acknowledged: list[tuple[int, int]] = field(default_factory=list)
+    former_clients: list[int] = field(default_factory=list)
+    """Their lanes go."""
     created: dict[int, VatRow] = field(default_factory=dict)
     saved: list[tuple[int, str, bytes | None, bytes]] = field(default_factory=list)
     """(vat, class name, summary, state)"""
@@ -208,6 +211,11 @@ class Reader(Protocol):
 
     def batches(self, host: int, peer: int, after: int, size: int) -> list[MessageBatch]:
         """Give the batches that end after a sequence number, until they reach `size` bytes."""
+
+    def clients(self) -> set[int]:
+        """Give the addresses of those that are attached."""
+
+    def timers_of(self, vat: int, count: int) -> list[Message]: ...
 
     def vat(self, vat: int) -> VatRow | None: ...
 

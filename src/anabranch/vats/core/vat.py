@@ -30,7 +30,7 @@ from anabranch.vats.core.heap import ROOT
 from anabranch.vats.core.journal import Journal
 from anabranch.vats.core.messages import DONE, Message, Outcome
 from anabranch.vats.core.methods.running import Methods
-from anabranch.vats.core.names import class_name, find, unpack
+from anabranch.vats.core.names import NotSupplied, class_name, find, unpack
 from anabranch.vats.core.outcomes import (
     PASS_THROUGH,
     AnswerLater,
@@ -84,6 +84,22 @@ class Vat(Cancelling):
         for part in ("heap", "journal", "promises", "methods"):
             vars(self).pop(part, None)
 
+    def require_callbacks(self, most: int) -> None:
+        """Raise `MissingCode` if a callback or a timer waits for code that is gone."""
+        waiting = self.promises.callbacks()
+        if self.promises.has_timers():
+            timers = self._context.store.timers_of(self.id, most)
+            waiting += [message[4] for message in timers if message[0] == m.CALLBACK]
+        for callbacks in waiting[:most]:
+            try:
+                unpack(callbacks, self)
+            except NotSupplied:
+                continue
+            except MissingCode:
+                raise
+            except Exception:  # its promise will break with that
+                continue
+
     # Turns
 
     def construct(self, call: bytes) -> None:
@@ -122,13 +138,13 @@ class Vat(Cancelling):
         if isinstance(root, Interceptor) and root._intercepts(number):  # noqa: SLF001
             call = (number, name, arguments, once)
             return self._invoke(root._intercept, call, {}, name, asker, promise)  # noqa: SLF001
-        from_client = asker == self._context.incarnation.client
+        from_client = asker < 0
         if once is not None and (number <= ROOT or number in self.heap.exported):
             if self._repeats(once, asker, promise):
                 return None
             asker, promise = self.id, self._remember(once, asker, promise)
         try:
-            method = self._find_method(number, name)
+            method = self.find_method(number, name)
             try:
                 args, kwargs = pickle.loads(arguments)
             except Exception:
@@ -143,7 +159,7 @@ class Vat(Cancelling):
             self._invoke(method, args, kwargs, name, asker, promise)
         return None
 
-    def _find_method(self, number: int, name: str) -> Any:
+    def find_method(self, number: int, name: str) -> Any:
         if number == ROOT or number in self.heap.exported:
             target = self.heap.objects[number]
         elif number < 0:

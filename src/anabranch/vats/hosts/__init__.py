@@ -4,8 +4,8 @@ In the owner, the process that opened the cluster:
 
 - `session` drives the client, with `awaiting` for asyncio.
 - `fleet` is the interface to wherever the hosts run. `in_process` and `processes` implement it, and
-  so does `engines.ray.fleet`. `supervised` restarts hosts, and `waking` is a base for fleets that
-  have threads of their own.
+  so does `engines.ray.fleet`. `supervised` restarts hosts, and `waking` and `client_sockets` are
+  bases for fleets that have threads or sockets of their own.
 
 In a host:
 

@@ -1,5 +1,6 @@
 """What a cluster needs from wherever its hosts run."""
 
+import socket
 from typing import Protocol
 
 from anabranch.vats.core.client import Client
@@ -8,13 +9,8 @@ from anabranch.vats.hosts.runner import Meters
 from anabranch.vats.status import HostInfo
 
 
-class Fleet(Protocol):
-    """The hosts, as the owner sees them. They hand their packets and notices to the client."""
-
-    lost_store: Exception | None
-    """Set once another owner has taken the store."""
-
-    def default_hosts(self) -> int: ...
+class Transport(Protocol):
+    """How a client reaches the hosts."""
 
     def start(self, client: Client) -> None: ...
 
@@ -29,6 +25,21 @@ class Fleet(Protocol):
 
     def wake(self) -> None:
         """End the waiting in `wait_for_work` and `step`."""
+
+    def stop(self, seconds: float) -> None:
+        """Give the hosts that long for their last commits, and end them. `start` may follow."""
+
+
+class Fleet(Transport, Protocol):
+    """The hosts, as the owner sees them. They hand their packets and notices to the client."""
+
+    lost_store: Exception | None
+    """Set once another owner has taken the store."""
+
+    def default_hosts(self) -> int: ...
+
+    def attach(self, client: int, host: int, connection: socket.socket) -> bool:
+        """Give a host its own connection to an attached client, if that can be done."""
 
     def check(self, name: str, code: object) -> None:
         """Raise `ShippingError` if the code cannot reach the hosts."""
@@ -45,8 +56,5 @@ class Fleet(Protocol):
         """Say what stops a host until somebody mends it."""
 
     def meters(self) -> list[Meters]: ...
-
-    def stop(self, seconds: float) -> None:
-        """Give the hosts that long for their last commits, and end them. `start` may follow."""
 
     def close(self) -> None: ...

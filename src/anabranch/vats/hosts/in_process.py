@@ -2,6 +2,7 @@
 
 import os
 import platform
+import socket
 import sys
 import threading
 import time
@@ -65,6 +66,9 @@ class InProcessHost:
 
     def wake(self) -> None:
         self._woken.set()
+
+    def attach(self, client: int, host: int, connection: socket.socket) -> bool:
+        return False
 
     def check(self, name: str, code: object) -> None:
         """No code is sent anywhere."""

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from anabranch.shipping.on_demand import PickledCode, RequestedName
+from anabranch.shipping.snapshots import Sources, import_as_in
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import Incarnation, Limits, Notice
 from anabranch.vats.hosts.code import fetch_code_from
@@ -28,6 +29,7 @@ class HostStart(NamedTuple):
     incarnation: Incarnation
     place: StorePlace
     limits: Limits
+    sources: Sources
     modules: tuple[str, ...] = ()
     quiet_seconds: float = HEARTBEAT_SECONDS
     """The time between heartbeats while they have no news."""
@@ -60,6 +62,7 @@ class Transport(Protocol):
 def prepare_process(start: HostStart, request_code: Callable[[RequestedName], PickledCode]) -> None:
     """Set this process up as a host. Call it once, before making the `HostLoop`."""
     fetch_code_from(request_code, start.incarnation.home)
+    import_as_in(start.sources)
     gc.disable()
     for module in start.modules:
         importlib.import_module(module)

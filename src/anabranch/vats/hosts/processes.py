@@ -4,80 +4,58 @@ import contextlib
 import os
 import platform
 import socket
+from typing import Any
 
 from anabranch.base import plugins
 from anabranch.base.errors import StoreError
 from anabranch.base.system.processes import Child, ProcessEnvironment
 from anabranch.vats.core.client import Client
-from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Incarnation
 from anabranch.vats.hosts import process
+from anabranch.vats.hosts.client_sockets import ClientSockets
 from anabranch.vats.hosts.code import HostCode
 from anabranch.vats.hosts.loop import HEARTBEAT_SECONDS, STOP, Heartbeat, HostStart
-from anabranch.vats.hosts.sockets import PeerSockets, Poller
 from anabranch.vats.hosts.supervised import TICK, Ending, Supervised, Supervisor
 
-_SPIN_SECONDS = 0.001
 _SUSPENDED_SECONDS = 1.0
 _LONGEST_QUIET = 1.0
 """Between an idle host's heartbeats. It is less where the host may not be silent for long."""
 
 
-class Processes(Supervised):
-    """Implements `Fleet`. The client's lock guards the sockets."""
+class Processes(ClientSockets, Supervised):
+    """Implements `Fleet`."""
 
     supervisors: list["ProcessSupervisor"]  # type: ignore[assignment]
-    _sockets: PeerSockets
-    _busy = False
-    """Left set if Ctrl-C arrives while the sockets are in use, and may have cut a packet short."""
 
     def default_hosts(self) -> int:
         return min(os.cpu_count() or 1, 4)
 
     def start(self, client: Client) -> None:
         if not self.supervisors:
-            self._sockets = PeerSockets(client.address)
-            self._idle_poller = Poller(self._sockets)
-            self._wait = Poller(self._sockets, _SPIN_SECONDS).wait
+            self._open_sockets(client.address)
         super().start(client)
 
     def _supervisor(self, host: int) -> "ProcessSupervisor":
         return ProcessSupervisor(host, self)
 
-    def send(self, packet: Packet) -> None:
-        was_busy, self._busy = self._busy, True
-        self._sockets.send(packet)
-        self._busy = was_busy
-
     def tell(self, host: int, note: object) -> None:
         with self.client.lock:
             self._sockets.tell(host, note)
 
-    def wake(self) -> None:
-        self._sockets.wake()
+    def attach(self, client: int, host: int, connection: socket.socket) -> bool:
+        with self.client.lock:
+            _pass_socket(self.supervisors[host], client, connection)
+        return True
 
-    def wait_for_work(self, seconds: float) -> None:
-        self._idle_poller.wait(seconds)
+    def _replace_sockets(self) -> None:
+        for supervisor in self.supervisors:
+            self._connect_to_owner(supervisor)
 
-    def step(self, seconds: float) -> None:
-        client, notices = self.client, []
-        ready = self._wait(seconds)
-        with client.lock:
-            interrupted, self._busy = self._busy, True
-            for arrival in () if interrupted else self._sockets.read(ready):
-                if type(arrival) is Packet:
-                    client.receive(arrival)
-                    continue
-                host, note = arrival
-                if isinstance(note, Heartbeat):
-                    self.supervisors[host].on_heartbeat(note)
-                else:
-                    notices.append(note)
-            for supervisor in self.supervisors if interrupted else ():
-                self._connect_to_owner(supervisor)
-            self._busy = False
-        for notice in notices:
-            self.notify(notice)
+    def _hear(self, host: int, note: Any) -> None:
+        if isinstance(note, Heartbeat):
+            self.supervisors[host].on_heartbeat(note)
+        else:
+            self.notify(note)
 
     def stop(self, seconds: float) -> None:
         super().stop(seconds)
@@ -150,7 +128,10 @@ class ProcessSupervisor(Supervisor):
             try:
                 with contextlib.suppress(EOFError):
                     modules, quiet = tuple(plugins.host_modules), self._quiet_seconds
-                    start = HostStart(incarnation, fleet.place, fleet.limits, modules, quiet)
+                    sources = fleet.sources.for_host()
+                    start = HostStart(
+                        incarnation, fleet.place, fleet.limits, sources, modules, quiet
+                    )
                     child.tell((start, ProcessEnvironment.now()))
                     fleet.connect(self, ours)
                     self.started.set()

@@ -17,7 +17,7 @@ from anabranch.base.errors import StuckError, UsageError
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
-from anabranch.vats.hosts.fleet import Fleet
+from anabranch.vats.hosts.fleet import Transport
 from anabranch.vats.hosts.runner import EFFECTS_GRACE
 
 log = logging.getLogger("anabranch")
@@ -25,7 +25,7 @@ _CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.25, 1.0
 """How often a wait checks whether it is stuck: at first, and when it has lasted for a while."""
 _CHORE_SECONDS = 0.5
 _IDLE_SECONDS = 0.005
-_STOPPING_SECONDS = EFFECTS_GRACE + 2
+STOPPING_SECONDS = EFFECTS_GRACE + 2
 
 
 class ClientThreads:
@@ -35,7 +35,7 @@ class ClientThreads:
 
     def __init__(
         self,
-        fleet: Fleet,
+        fleet: Transport,
         stuck: Callable[[int], None],
         timed_out: Callable[[float], Exception],
         chores: Callable[[], None],
@@ -65,7 +65,8 @@ class ClientThreads:
         for thread in self._threads:
             thread.start()
 
-    def close(self) -> None:
+    def close(self, seconds: float = STOPPING_SECONDS) -> None:
+        """The hosts get this long for their last commits."""
         self._closed = True
         self._long_wait_ended.set()
         self._fleet.wake()
@@ -73,7 +74,7 @@ class ClientThreads:
             self._threads[0].join()
         with self._io_lock:
             try:
-                self._fleet.stop(_STOPPING_SECONDS)
+                self._fleet.stop(seconds)
             finally:
                 self.client.close()
                 self._callbacks.put(None)
@@ -85,7 +86,7 @@ class ClientThreads:
         try:
             self._fleet.wake()
             with self._io_lock:
-                self._fleet.stop(_STOPPING_SECONDS)
+                self._fleet.stop(STOPPING_SECONDS)
                 meanwhile()
                 self._fleet.start(self.client)
         finally:

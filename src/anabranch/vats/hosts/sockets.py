@@ -1,7 +1,6 @@
 """Carry packets over connected sockets without ever blocking. Packets may be lost.
 
-The owner makes the sockets in pairs and hands them out, so nothing listens, and nothing else can
-connect.
+The owner makes the sockets and hands them out, so a host listens on nothing.
 """
 
 import contextlib
@@ -12,6 +11,7 @@ import socket
 import struct
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from anabranch.base.sizes import KB, MB
@@ -30,10 +30,12 @@ class PeerSockets:
     """A socket for each peer. All methods but `wake` are for one thread at a time."""
 
     def __init__(self, me: int) -> None:
-        self._me = me
+        self.me = me
         self._sockets: dict[int, _PeerSocket] = {}
         self._by_descriptor: dict[int, _PeerSocket] = {}
         self._watched: list[int] = []
+        self.on_loss: Callable[[], object] = lambda: None
+        """Called when a socket is gone."""
         self._wake_read, self._wake_write = os.pipe()
         for descriptor in (self._wake_read, self._wake_write):
             os.set_blocking(descriptor, False)
@@ -54,6 +56,10 @@ class PeerSockets:
         if connection := self._sockets.pop(peer, None):
             self._update_interest()
             connection.socket.close()
+            self.on_loss()
+
+    def has(self, peer: int) -> bool:
+        return peer in self._sockets
 
     def send(self, packet: Packet) -> None:
         self._send(*packet[1:])
@@ -75,7 +81,7 @@ class PeerSockets:
                     if events & select.POLLOUT and connection.flush():
                         self._update_interest()
                     if events != select.POLLOUT:
-                        connection.read(self._me, arrived)
+                        connection.read(self.me, arrived)
                 except OSError:
                     self.detach(connection.peer)
             elif descriptor == self._wake_read:

@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import socket
 import threading
 import time
 from typing import NamedTuple
 
 from anabranch.base import retrying
 from anabranch.base.errors import StoreError, StoreInUseError
+from anabranch.shipping.snapshots import SourceSnapshot
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import host_name
 from anabranch.vats.core.records import OUTSIDE_DEATH, Incarnation, Limits, Notice
@@ -48,6 +50,7 @@ class Supervised:
         self.place, self.limits, self.supplies = place, limits, supplies
         self.patience = patience
         """The seconds of silence after which a host is replaced."""
+        self.sources = SourceSnapshot()
         self.supervisors: list[Supervisor] = []
         self.lost_store: Exception | None = None
 
@@ -80,10 +83,16 @@ class Supervised:
                 if supervisor.is_running:
                     supervisor.thread.join()
 
+    def attach(self, client: int, host: int, connection: socket.socket) -> bool:
+        return False
+
     def check(self, name: str, code: object) -> None:
         check_code(name, code)
 
     def refresh(self) -> None:
+        if self.sources.update():
+            for supervisor in self.supervisors:
+                supervisor.code.lacks_modules = True
         for supervisor, code in self._restart_stale():
             while supervisor.code is code and not supervisor.blocker and supervisor.is_running:
                 time.sleep(0.01)

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from anabranch.vats.store.database import Cursor, Database
-from anabranch.vats.store.place import place_of
+from anabranch.vats.store.place import StorePlace, place_of
 from anabranch.vats.store.schema import table_names
 
 _ROWS_AT_ONCE_BYTES = 1 << 22
@@ -16,8 +16,11 @@ def backup(store: "str | os.PathLike[str]", destination: "str | os.PathLike[str]
 
     The copy has the same format, so the release that wrote the store can open it too.
     """
-    target = place_of(destination)
-    with contextlib.closing(place_of(store).open()) as source:
+    copy_store(place_of(store), place_of(destination))
+
+
+def copy_store(place: StorePlace, target: StorePlace) -> None:
+    with contextlib.closing(place.open()) as source:
         source.check()
         with source.snapshot():
             target.create(lambda sql: _copy(source, sql), source.format)

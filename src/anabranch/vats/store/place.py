@@ -16,6 +16,7 @@ class Ownership(Protocol):
     """Being the owner. It is lost with the process, however that ends."""
 
     def publish_hosts(self, hosts: list[Any]) -> None: ...
+    def show_life(self) -> None: ...
     def release(self) -> None: ...
 
 
@@ -29,7 +30,12 @@ class StorePlace(Protocol):
     grace: float
     """For how many seconds trouble is taken as passing, and nobody's wait fails of it."""
 
-    def own(self) -> Ownership: ...
+    def own(self, *, shared: bool = False, seconds: float = 1.0) -> Ownership:
+        """Raises `StoreInUseError` if it is not free in time. A `shared` owner loses it if it
+        gives no sign of life for `FROZEN_SECONDS`."""
+
+    def free_if_frozen(self) -> None:
+        """A standby calls this again and again, so that it can see if a shared owner is frozen."""
 
     def create(self, fill: Fill | None = None, format: int = FORMAT) -> None:
         """Make the store, whole or not at all, unless it is there. To `fill` it, it must not be."""

@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from anabranch.base.system.postgres import (
     timeouts,
 )
 from anabranch.vats.store.database import Database, Fill
+from anabranch.vats.store.ownership import FROZEN_SECONDS, HOW_TO_SHARE
 from anabranch.vats.store.postgres_tables import layout
 from anabranch.vats.store.schema import FORMAT
 
@@ -51,8 +53,11 @@ class Schema:
         self.lock = stable_hash(("anabranch", self._name)) >> 33
         self._has_sessions = False
 
-    def own(self) -> "_AdvisoryLock":
-        return _AdvisoryLock(self)
+    def own(self, *, shared: bool = False, seconds: float = 1.0) -> "_AdvisoryLock":
+        return _AdvisoryLock(self, shared, seconds)
+
+    def free_if_frozen(self) -> None:
+        """The server does that, by ending the owner's idle session."""
 
     def create(self, fill: Fill | None = None, format: int = FORMAT) -> None:
         with self.explaining(), self.connect("anabranch") as link, link.transaction():
@@ -139,13 +144,14 @@ class _AdvisoryLock:
     """Implements `Ownership`. A thread takes the lock again after an outage. If another owner was
     quicker, its epoch stops this one's hosts."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, shared: bool, seconds: float) -> None:
+        self._shared = shared
         self._schema, self._woken, self._released = schema, threading.Event(), False
         self.publish_hosts([])
         with schema.explaining():
             self._link = schema.connect(schema.session_name("owner"))
             try:
-                self._take()
+                self._take(seconds)
             except BaseException:
                 self._link.close()
                 raise
@@ -154,28 +160,39 @@ class _AdvisoryLock:
                 logging.getLogger("anabranch").warning(text, schema.home)
         self._thread = threading.Thread(target=self._keep, name="anabranch-owner", daemon=True)
         self._thread.start()
+        _held.add(self)
 
     def publish_hosts(self, hosts: list[Any]) -> None:
         self._published = json.dumps(
-            {"pid": os.getpid(), "machine": platform.node(), "hosts": hosts}
+            {"pid": os.getpid(), "machine": platform.node(), "hosts": hosts, "shared": self._shared}
         )
         self._woken.set()
+
+    def show_life(self) -> None:
+        """Its thread does."""
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, whose copy of the socket would keep the lock after its parent died."""
+        with contextlib.suppress(Exception), open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), self._link.fileno(), inheritable=False)
 
     def release(self) -> None:
         self._released = True
         self._woken.set()
         self._thread.join(2)
 
-    def _take(self) -> None:
+    def _take(self, seconds: float) -> None:
+        if self._shared and self._link.info.server_version >= 140000:
+            self._link.execute(f"SET idle_session_timeout = '{FROZEN_SECONDS}s'")
         ask = "SELECT pg_try_advisory_lock(%s)"
-        for _ in retrying.LOCK.attempts(1):
+        for _ in retrying.LOCK.attempts(seconds):
             if self._link.execute(ask, [self._schema.lock]).fetchone()[0]:
                 return
         owner = self._schema.owner_info() or {}
         raise StoreInUseError(
             f"The store in {self._schema.home} is in use by process {owner.get('pid')} on "
-            f"{owner.get('machine')}, and a store has one owner.\nShare that Cluster, or "
-            "close it first. If its machine is lost, the store is free after 15 s."
+            f"{owner.get('machine')}, and a store has one owner.\n{HOW_TO_SHARE} "
+            "If its machine is lost, the store is free after 15 s."
         )
 
     def _keep(self) -> None:
@@ -185,7 +202,7 @@ class _AdvisoryLock:
                 with self._schema.explaining():
                     if self._link.closed:
                         self._link, written = self._schema.connect("anabranch"), None
-                        self._take()
+                        self._take(1)
                     if (info := self._published) == written:
                         self._link.execute("SELECT 1")
                     elif self._link.execute("SELECT to_regclass('word')").fetchone() != (None,):
@@ -196,3 +213,12 @@ class _AdvisoryLock:
             self._woken.wait(0.5)
             self._woken.clear()
         self._link.close()
+
+
+def _leave_to_parent() -> None:
+    for lock in _held:
+        lock.leave_to_parent()
+
+
+_held: weakref.WeakSet[_AdvisoryLock] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_leave_to_parent)

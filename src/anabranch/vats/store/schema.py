@@ -85,6 +85,14 @@ DROP INDEX effects_by_due;
 CREATE INDEX effects_by_queue ON effects (host, running, queue, due, vat, number);
 
 CREATE TABLE rates (queue TEXT PRIMARY KEY, due REAL NOT NULL);
+
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+
+CREATE TABLE clients (address INTEGER PRIMARY KEY, digest TEXT NOT NULL);
+
+CREATE TABLE moved_lanes (
+    client INTEGER, layout INTEGER, host INTEGER, received INTEGER NOT NULL,
+    PRIMARY KEY (client, layout, host));
 """
 
 ADDED_IN = {2: _FORMAT_2}

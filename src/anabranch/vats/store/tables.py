@@ -17,10 +17,11 @@ from anabranch.vats.core.records import (
     OnceRow,
     VatRow,
 )
+from anabranch.vats.store.clients import Clients
 from anabranch.vats.store.database import Cursor, seal, unseal
 from anabranch.vats.store.pages import delete_unowned_pages, read_pages, write_pages
 from anabranch.vats.store.rows import as_text, dump, load, replace_row
-from anabranch.vats.store.timed_work import TimedWork, resume_methods, write_timed_work
+from anabranch.vats.store.timed_work import resume_methods, write_timed_work
 
 _ONCE_KEYS_AT_A_TIME = 50_000
 _LOG_BYTES_AT_A_TIME = 4 * MB
@@ -30,13 +31,13 @@ class Replaced(Exception):
     """The host's epoch is over: another has taken its place, and it must end."""
 
 
-class Store(TimedWork):
+class Store(Clients):
     """Implements `Reader`. A host touches only its own rows, and those of vats that it spawns."""
 
     # The owner
 
     def begin_run(self, placement: Placement) -> int:
-        """End every host's epoch, and forget earlier clients. Give the new client's epoch."""
+        """End every host's epoch, and forget the last owner's client. Give the new one's epoch."""
         self.database.evict("host-")
         with self.database.transaction() as sql:
             sql.execute("UPDATE hosts SET epoch = 0")
@@ -143,28 +144,23 @@ class Store(TimedWork):
         ]
 
     def _require_owner(self, client: int) -> None:
-        if self._query("SELECT owner FROM cluster") != [(-client,)]:
+        if self.owner_epoch() != -client:
             raise StoreInUseError(
                 "Another program has opened the store while this one was cut off from it, and "
                 "owns it now."
             )
 
     def _restart(self, sql: Cursor, placement: Placement, always_move: bool) -> None:
-        sql.execute("DELETE FROM lanes WHERE peer < 0")
-        sql.execute("DELETE FROM batches WHERE peer < 0")
+        self._drop_lanes_of_former_clients(sql)
         sql.execute("DELETE FROM holds")
         if always_move or self._query("SELECT hosts FROM cluster") != [(placement.hosts,)]:
             self._move_vats(sql, placement)
 
-    def _next_epoch(self, sql: Cursor) -> int:
-        sql.execute("UPDATE cluster SET epoch = epoch + 1")
-        return int(self._query("SELECT epoch FROM cluster")[0][0])
-
     def _move_vats(self, sql: Cursor, placement: Placement) -> None:
         """Messages in flight become kept ones, which their new hosts run before any others."""
-        self._keep(sql, 0, self.in_flight())
+        self._keep(sql, 0, [*self.in_flight(), *self._end_layout(sql)])
         for table in ("held", "timers"):
-            sql.execute(f"UPDATE {table} SET host = vat % ? % ?", (SLOTS, placement.hosts))
+            sql.execute(f"UPDATE {table} SET host = ABS(vat) % ? % ?", (SLOTS, placement.hosts))
         sql.execute("UPDATE effects SET host = slot % ?", (placement.hosts,))
         for table in ("batches", "lanes", "hosts"):
             sql.execute(f"DELETE FROM {table}")
@@ -213,6 +209,9 @@ class Store(TimedWork):
             sql.execute(
                 "INSERT INTO batches VALUES (?, ?, ?, ?, ?)", (host, peer, first, last, seal(data))
             )
+        for peer in commit.former_clients:
+            for table in ("lanes", "batches"):
+                sql.execute(f"DELETE FROM {table} WHERE host = ? AND peer = ?", (host, peer))
         self._write_state(sql, commit)
         write_pages(sql, commit)
         self._write_waiting(sql, commit)

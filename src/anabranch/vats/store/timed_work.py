@@ -69,6 +69,10 @@ class TimedWork:
         )
         return [(number, load(data, "a timer")) for number, data in rows]
 
+    def timers_of(self, vat: int, count: int) -> list[Message]:
+        rows = self._query("SELECT data FROM timers WHERE vat = ? LIMIT ?", vat, count)
+        return [load(data, "a timer") for (data,) in rows]
+
     def next_timer(self, host: int) -> float:
         [(due,)] = self._query("SELECT MIN(due) FROM timers WHERE host = ?", host)
         return math.inf if due is None or due == NEVER_DUE else float(due)

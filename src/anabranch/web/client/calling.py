@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from anabranch.base import retrying
-from anabranch.base.errors import TimedOutError, UnavailableError, UsageError
+from anabranch.base.errors import StuckError, TimedOutError, UnavailableError, UsageError
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Placement, timed_out
-from anabranch.vats.core.pending import Raise
+from anabranch.vats.core.pending import Raise, set_awaited_vat
 from anabranch.vats.core.records import Limits
-from anabranch.vats.hosts.fleet import Fleet
+from anabranch.vats.hosts.fleet import Transport
 from anabranch.vats.hosts.runner import CLOCK
 from anabranch.vats.hosts.session import ClientThreads
 from anabranch.vats.hosts.waking import Waking
@@ -34,6 +34,7 @@ class _ClientChannel:
     def __init__(self) -> None:
         self.channel = Channel(lasting=False)
         self.used_at = time.monotonic()
+        self.is_stuck = False
         self.sending = self.listening = False
         """Whether a thread is sending its calls, and whether one is waiting for late answers."""
 
@@ -48,7 +49,9 @@ class WebClient(Client):
     def __init__(
         self, connect: Callable[[str], Ref[Any]], webkey_if_any: Callable[[object], str | None]
     ) -> None:
-        threads = ClientThreads(cast(Fleet, _NoHosts()), _nothing, _timed_out, self._forget_idle)
+        threads = ClientThreads(
+            cast(Transport, _NoHosts()), self._raise_if_stuck, _timed_out, self._forget_idle
+        )
         super().__init__(FAR, 1, Placement(0), CLOCK, Limits(), threads)
         self._connect, self._webkey_if_any = connect, webkey_if_any
         self._channels: dict[str, _ClientChannel] = {}
@@ -91,6 +94,8 @@ class WebClient(Client):
             state = self._channels.get(webkey)
             if state is None or self._is_stale(state):
                 state = self._channels[webkey] = _ClientChannel()
+            if (pending := self.pending.get(promise)) is not None:
+                set_awaited_vat(pending, id(state))
             state.channel.add(method, arguments.decode(), once, promise)
             if not state.sending:
                 state.sending = True
@@ -132,7 +137,7 @@ class WebClient(Client):
                 response = _error_response(error)
             failing_since = None
             with self.lock:
-                state.used_at = time.monotonic()
+                state.used_at, state.is_stuck = time.monotonic(), "stuck" in response
                 for promise, answer in channel.take(head, response):
                     self._settle(promise, self._outcome(answer, webkey))
             self.driver.wake()
@@ -146,6 +151,13 @@ class WebClient(Client):
         except Exception as error:
             return Raise(error.with_traceback(None))
         return lambda: value
+
+    def _raise_if_stuck(self, channel: int) -> None:
+        if any(id(state) == channel and state.is_stuck for state in list(self._channels.values())):
+            raise StuckError(
+                "The vat behind this web-key is on hold. The call is kept, and may yet run.\n"
+                "See the status of its cluster."
+            )
 
     def _is_stale(self, state: _ClientChannel) -> bool:
         idle = not (state.sending or state.listening)
@@ -187,6 +199,6 @@ def _nothing(vat: int) -> None:
 
 
 class _NoHosts(Waking):
-    """The part of a `Fleet` that `ClientThreads` needs in order to wait."""
+    """The part of a `Transport` that `ClientThreads` needs in order to wait."""
 
     start = send = staticmethod(_nothing)

@@ -126,7 +126,8 @@ def exchange(webkey: str, head: dict[str, Any], calls: Iterable[str]) -> dict[st
         case {"received": int(), "more": bool(), "answers": list(answers)} if all(
             map(_is_answer, answers)
         ):
-            return {name: response[name] for name in ("received", "more", "answers")}
+            known = {name: response[name] for name in ("received", "more", "answers")}
+            return known | {"stuck": True} if response.get("stuck") is True else known
     raise UnavailableError(f"{webkey.partition('#')[0]} does not answer as anabranch does.")
 
 

@@ -4,6 +4,7 @@ A malformed request is refused before its key is looked at. Any other error is g
 that works, so that a caller cannot tell an unknown key from a revoked one.
 """
 
+import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,8 +13,18 @@ from typing import Any
 from anabranch.base.errors import StuckError, TimedOutError, UsageError
 from anabranch.vats import verbs
 from anabranch.vats.core.messages import timed_out
+from anabranch.vats.core.pending import set_awaited_vat
 from anabranch.vats.owner import Owner
-from anabranch.vats.references import Method, Promise, Ref, caller_of, ping, require_public
+from anabranch.vats.references import (
+    Method,
+    Promise,
+    Ref,
+    caller_of,
+    home_of,
+    ping,
+    require_public,
+    vat_of,
+)
 from anabranch.web.channels.incoming import check_request
 from anabranch.web.channels.keys import Grant, Hook, check_allowed, reference_from
 from anabranch.web.protocol import wire
@@ -57,7 +68,9 @@ class App:
         self._base, self._allowed = parse_base(url, _pin), parse_allowed(allow)
         self._directory = directory_of(cluster)
         self._limiter = RateLimiter(rate)
-        self._waiting = 0
+        self._waiting: set[Any] = set()
+        """The tasks of the requests that have no answer yet."""
+        self._is_closing = False
         self._cluster, self.url = cluster, str(self._base)
         seal("")  # so that a missing extra or a weak secret raises now
         verbs.wait(self._directory.gateway.announce(self._base, self._allowed, _port))
@@ -96,19 +109,21 @@ class App:
     ) -> None:
         if scope["type"] != "http":
             return
-        self._waiting += 1
+        self._waiting.add(task := asyncio.current_task())
         try:
             status, text = await self._answer(scope, receive)
         except Refusal as refusal:
             status, text = refusal.status, wire.dump({"error": refusal.error})
-        except Exception as error:
-            if not isinstance(error, StuckError) and not self._cluster.closed:
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and not self._is_closing:
+                raise
+            if not (isinstance(error, StuckError) or self._cluster.closed or self._is_closing):
                 log.exception("A web request failed.")
             message = "The cluster cannot answer now. The call may have run, or may yet."
             status = 503
             text = wire.dump({"error": {"type": "UnavailableError", "message": message}})
         finally:
-            self._waiting -= 1
+            self._waiting.discard(task)
         body = text.encode() + b"\n"
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         headers += _MORE_HEADERS.get(status, ())
@@ -129,21 +144,35 @@ class App:
             raise Refusal(404, "UsageError", _USAGE)
         if scope["method"] != "POST":
             raise Refusal(405, "UsageError", _USAGE)
-        if self._waiting > MAX_WAITING:
+        if len(self._waiting) > MAX_WAITING:
             raise Refusal(429, "UnavailableError", "Too many requests are waiting.")
         self._limiter.admit(digest := digest_of(key))
         body = await read_body(headers, receive)
         if route == "calls":
             check_request(request := wire.parse(body))
-            await self._grant(digest, scope, is_webhook=False)
-            sealed = seal(wire.dump(request))
-            status, text = await self._directory.gateway.accept(
-                digest, sealed, self._base, self._allowed
-            )
-            return status, unseal(text)
+            grant = await self._grant(digest, scope, is_webhook=False)
+            return await self._channel_request(digest, grant, request)
         if route == "hook":
             return 200, await self._hook(digest, scope, headers, body)
         return 200, await self._call(digest, scope, headers, wire.check_method(rest), body)
+
+    async def _channel_request(self, digest: bytes, grant: Grant, request: Any) -> tuple[int, str]:
+        """If the vat is on hold, the answer says so. The calls stay, and may yet be answered."""
+
+        def accept(request: Any) -> Promise[Any]:
+            sealed = seal(wire.dump(request))
+            return self._directory.gateway.accept(digest, sealed, self._base, self._allowed)
+
+        answer = accept(request)
+        if not request["lasting"] and home_of(grant.ref) == self._directory.home:
+            set_awaited_vat(answer, vat_of(grant.ref))
+        try:
+            status, text = await answer
+        except StuckError:
+            status, text = await accept(request | {"wait": 0})
+            if status == 200:
+                return status, unseal(text).removesuffix("}") + ',"stuck":true}'
+        return status, unseal(text)
 
     async def _call(
         self, digest: bytes, scope: AsgiMessage, headers: Headers, method: str, body: bytes
@@ -187,7 +216,7 @@ class App:
         return f'{{"result":{wire.encode_result(value, lambda ref: None)}}}'
 
     async def _grant(self, digest: bytes, scope: AsgiMessage, is_webhook: bool) -> Grant:
-        if (grant := self._directory.cache.get(digest)) is None:
+        if (grant := self._directory.cached(digest)) is None:
             address, *_ = scope.get("client") or [None]
             self._limiter.admit(address)  # limits the guessing of keys
             grant = await self._directory.look_up(digest)

@@ -1,5 +1,6 @@
-"""The server's view of the web-keys. A store has one owner, so the cache is never stale."""
+"""The server's view of the web-keys. Another process may revoke one, so the cache is brief."""
 
+import time
 import weakref
 from typing import Any
 
@@ -11,7 +12,7 @@ from anabranch.vats.references import Ref
 from anabranch.web.channels.keys import Grant
 from anabranch.web.protocol.secret import unseal
 
-_CACHED = 100_000
+_CACHED, _CACHED_SECONDS = 100_000, 1.0
 _directories: weakref.WeakKeyDictionary[Owner, "Directory"] = weakref.WeakKeyDictionary()
 
 
@@ -24,10 +25,16 @@ def directory_of(cluster: Owner) -> "Directory":
 class Directory:
     def __init__(self, home: str) -> None:
         self.home, self.gateway = home, Ref[Any](home, GATEWAY)
-        self.cache: dict[bytes, Grant] = {}
+        self._cache: dict[bytes, Grant] = {}
+        self._cached_until = 0.0
+
+    def cached(self, digest: bytes) -> Grant | None:
+        if (now := time.monotonic()) > self._cached_until:
+            self._cache, self._cached_until = {}, now + _CACHED_SECONDS
+        return self._cache.get(digest)
 
     async def look_up(self, digest: bytes) -> Grant | None:
-        cache = self.cache  # a withdrawal replaces it, and so drops what is on its way
+        cache = self._cache  # a withdrawal replaces it, and so drops what is on its way
         grant: Grant | None = await self.gateway.look_up(digest)
         if len(cache) > _CACHED:
             cache.clear()
@@ -46,4 +53,4 @@ class Directory:
         try:
             return bool(verbs.wait(self.gateway.withdraw(digest))[0])
         finally:
-            self.cache = {}
+            self._cache = {}

@@ -16,6 +16,8 @@ from anabranch.web.protocol.addresses import Origin, is_loopback
 from anabranch.web.server.app import RATE, App, log
 from anabranch.web.server.directory import directory_of
 
+_FINISH_SECONDS = 1.0
+
 
 class _ServeOptions(NamedTuple):
     """The arguments of `serve`."""
@@ -63,6 +65,11 @@ class Server(App):
     def close(self) -> None:
         """Stop listening. Requests get a second to finish, and the web-keys stay good."""
         self._uvicorn.should_exit = True
+        self._thread.join(_FINISH_SECONDS)
+        self._is_closing = True  # the rest get a 503, before uvicorn would log them as errors
+        for task in list(self._waiting):
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                task.get_loop().call_soon_threadsafe(task.cancel)
         self._thread.join()
         self._listener.close()  # an old uvicorn does not, if it is stopped while it starts
         with contextlib.suppress(ValueError):
@@ -128,7 +135,7 @@ def uvicorn_for(app: Any, context: Any = None) -> Any:
     uvicorn = import_extra("uvicorn", "web")
     quiet = {"log_config": None, "access_log": False, "server_header": False}
     plain = {"http": "h11", "ws": "none", "lifespan": "off", "proxy_headers": False}
-    config = uvicorn.Config(app, interface="asgi3", timeout_graceful_shutdown=1, **quiet, **plain)
+    config = uvicorn.Config(app, interface="asgi3", timeout_graceful_shutdown=2, **quiet, **plain)
     config.load()
     config.ssl = context
     return uvicorn.Server(config)

@@ -67,7 +67,7 @@ class Methods(Waiting):
         except (Exception, Undo) as error:
             if type(error) is StoreError:
                 raise StoreAway from error
-            self._hold(number, outcome, _explained(error))
+            self._hold(number, outcome, explained(error))
             return
         if notes.error:
             self._note(number, error=None)
@@ -200,15 +200,15 @@ class Methods(Waiting):
             "cluster.resume(), and when the cluster next starts."
         )
         vat.notify(logging.WARNING, text)
-        self._tell_owner(number, text)
+        self._tell_callers(number, text)
 
-    def _tell_owner(self, number: int, text: str) -> None:
+    def _tell_callers(self, number: int, text: str) -> None:
         """So that `ab.wait` does not wait for ever."""
         vat, record = self._vat, self._vat.promises.pending(number)
         for listener in record.listeners if record else ():
             if listener[:2] == (p.FORWARD, vat.id):
-                self._tell_owner(listener[2], text)
-            elif listener[:2] == (p.FORWARD, vat.host.incarnation.client):
+                self._tell_callers(listener[2], text)
+            elif listener[0] == p.FORWARD and listener[1] < 0:
                 vat.host.send((m.HELD, listener[1], 0, 0, listener[2], text))
 
 
@@ -234,7 +234,7 @@ def _not_awaitable(frame: Frame, thing: object) -> Exception:
     )
 
 
-def _explained(error: BaseException) -> str:
+def explained(error: BaseException) -> str:
     if isinstance(error, Undo) and error.__cause__:
         return f"{error}: {summary(error.__cause__)}"
     is_ours = isinstance(error, Error | MissingCode | Undo)

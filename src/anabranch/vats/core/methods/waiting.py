@@ -116,6 +116,10 @@ class Waiting:
     def _write(self, number: int, row: MethodRow) -> None:
         self._rows[number] = self._vat.host.group.methods[self._vat.id, number] = row
 
+    def try_to_load(self, number: int) -> None:
+        """Raise what would keep the method from going on in the running code."""
+        load_frames(self._row(number).frames, self._vat.heap, self._notes(number).pins)
+
     def _take_frames(self, number: int, notes: Notes, row: MethodRow) -> list[Frame]:
         frames = load_frames(row.frames, self._vat.heap, notes.pins)
         if notes.pins:
