@@ -3,7 +3,7 @@ INPUT ?= README.md docs/*.md
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: demo quick test floors lint bench pins
+.PHONY: demo quick test floors lint bench docs pins
 
 demo: .venv/.core
 	@$(BIN)/anabranch example demo $(INPUT) $(ARGS)
@@ -28,6 +28,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
+
+docs: .venv/.dev
+	$(BIN)/mkdocs $(or $(ARGS),build)
 
 # Needs uv.
 pins:

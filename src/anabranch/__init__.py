@@ -64,6 +64,8 @@ if TYPE_CHECKING:
     from anabranch.flows.workflow import Workflow
     from anabranch.monitoring.dashboard import dashboard
     from anabranch.monitoring.metrics import monitor
+    from anabranch.monitoring.opentelemetry import telemetry
+    from anabranch.operating.operator import Operator
     from anabranch.programs.fields import assign_replicas, partial, partitioned, replicas
     from anabranch.programs.graph import Graph, compile
     from anabranch.programs.marking import atomic
@@ -159,6 +161,7 @@ __all__ = [
     "MissingExtraError",
     "NoSuchVatError",
     "Operation",
+    "Operator",
     "OutputExistsError",
     "PoisonError",
     "PolledSource",
@@ -251,6 +254,7 @@ __all__ = [
     "step",
     "strategies",
     "stream",
+    "telemetry",
     "timeout",
     "tumbling",
     "wait",
@@ -296,6 +300,8 @@ _LAZY = {
     "flows.workflow": "Workflow",
     "programs.fields": "assign_replicas partial partitioned replicas",
     "programs.graph": "Graph compile",
+    "monitoring.opentelemetry": "telemetry",
+    "operating.operator": "Operator",
     "programs.marking": "atomic",
     "programs.runtime.managing": "Deployment",
     "vats.authority.farfile": "FarFile",

@@ -226,6 +226,7 @@ Throttle                          flows.runtime.throttle:Throttle               
 StateView                         flows.runtime.views:StateView                                   flows.views:StateView
 Counters                          flows.status.counters:Counters                                  flows.tally:Tally
 HotKeys                           flows.status.hotkeys:HotKeys                                    flows.hotkeys:HotKeys
+SkipRequest                       flows.runtime.skipping:SkipRequest
 
 # Strategies
 Keyed                             strategies.keyed:Keyed                                          strategies.keyed:Keyed

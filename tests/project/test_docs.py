@@ -50,3 +50,13 @@ def test_the_example_engine_passes_the_suite(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "test_threads.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-3000:]
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_search(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    index = (tmp_path / "search/search_index.json").read_text()
+    assert "api.html" in index and "operating.html#skipping-a-record" in index
+    listed = set(re.findall(r"\((\S+\.md)\)", (ROOT / "docs/index.md").read_text()))
+    assert listed == {page.name for page in (ROOT / "docs").glob("*.md")} - {"index.md"}

@@ -13,13 +13,21 @@ from anabranch import collectors as c
 
 
 @pytest.mark.slow
-def test_the_wheel_runs_on_its_own(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_on_its_own(tmp_path, source):
     def run(*command, **options):
         return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"git+file://localhost{ROOT}"
+    else:
+        pytest.skip("this copy is not a git repository")
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
+    run(*install, "--target", tmp_path / "site", package)
+    assert (tmp_path / "site/anabranch/monitoring/dashboard/page.js").exists()
     assert (tmp_path / "site/anabranch/py.typed").exists()
     (tmp_path / "in.txt").write_text("b a b")
     options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path / "site")}}
@@ -27,6 +35,8 @@ def test_the_wheel_runs_on_its_own(tmp_path):
     assert run(sys.executable, "-c", where, **options).startswith(str(tmp_path))
     out = run(tmp_path / "site/bin/anabranch", "example", "wordcount", "in.txt", **options)
     assert out.split() == ["2", "b", "1", "a"]
+    demo = ["example", "demo", ROOT / "README.md", "--seconds", "1"]
+    run(tmp_path / "site/bin/anabranch", *demo, **options)  # it fails if its two counts differ
 
 
 def test_a_small_job_imports_nothing_heavy(scripts):

@@ -85,8 +85,8 @@ def test_its_keys_go_to_pages_and_to_other_workers(restored, monkeypatch):
     """The keys would be lost if they were not in the groups that routing takes them to be in."""
     start = ab.Job.__init__
 
-    def start_and_rescale(job, *arguments):
-        start(job, *arguments)
+    def start_and_rescale(job, *arguments, **options):
+        start(job, *arguments, **options)
         for name, node in job.status().nodes.items():
             if node.strategy.startswith("Keyed"):
                 job.rescale(name, workers=len(node.workers) + 2)

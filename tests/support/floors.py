@@ -114,6 +114,7 @@ TESTS = {
         "a_class_gives_the_schema_and_others_can_read_it",
         "a_record_or_a_schema_that_does_not_fit_is_refused",
     ),
+    "opentelemetry-sdk": ["monitoring/test_telemetry.py"],
     "deltalake": _in("connectors/test_delta.py", "random_changes_in_batch_jobs"),
     "pyiceberg": ["connectors/test_iceberg.py"],
     "psycopg": _in(

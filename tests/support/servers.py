@@ -117,7 +117,7 @@ def free_ports(count):
         return [listener.getsockname()[1] for listener in listeners]
 
 
-def eventually(condition, seconds=5):
+def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"

@@ -213,6 +213,17 @@ def test_a_deployment_that_is_refused_hands_the_store_back(start, store):
     assert old("ab.wait(bank.move(1, 2)), cluster.is_owner") == (1, True)
 
 
+@pytest.mark.parametrize("files", ["edited", "gone"])
+def test_a_standby_runs_the_code_that_it_was_opened_with(start, store, tmp_path, files):
+    owner, standby = start(), start()
+    assert (owner.open(store), standby.open(store)) == (True, False)
+    (tmp_path / "code/ledger.py").write_text(LEDGER.replace("VERSION = 1", "VERSION = 2"))
+    if files == "gone":
+        (tmp_path / "code/ledger.py").unlink()
+    owner.kill()
+    assert standby("ab.wait(vat.version()), cluster.is_owner") == (1, True)
+
+
 def test_an_owner_that_is_not_shared_does_not_hand_over(start, store):
     old, new = start(), start(LEDGER + "\n", "new")
     old.open(store, "shared=False")

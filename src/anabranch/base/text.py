@@ -1,6 +1,9 @@
 """Make users' text safe to show."""
 
+import re
 from collections.abc import Iterable
+
+_WEB_KEY = re.compile(r"(#|/hook/|Bearer )[0-9a-fA-F]{40}\b")
 
 
 def printable(text: str) -> str:
@@ -13,3 +16,8 @@ def without(text: str, secrets: Iterable[object]) -> str:
     for secret in sorted(map(str, filter(None, secrets)), key=len, reverse=True):
         text = text.replace(secret, "***")
     return text
+
+
+def without_web_keys(text: str) -> str:
+    """Blank out the secret of each web-key and webhook."""
+    return _WEB_KEY.sub(r"\1***", text)

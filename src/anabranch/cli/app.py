@@ -18,7 +18,7 @@ import typer
 import anabranch as ab
 from anabranch.base.errors import Error
 from anabranch.base.system import scratch
-from anabranch.cli import web
+from anabranch.cli import operating, web
 from anabranch.cli.loading import load
 from anabranch.examples import (
     ads,
@@ -142,9 +142,9 @@ def status(
 
     found = status_of(store)
     with contextlib.closing(place_of(store).open()) as database:
-        jobs = read_jobs(Store(database))
+        jobs = read_jobs(Store(database), is_running=found.running)
     if as_json:
-        print(json.dumps(found.to_dict() | {"jobs": [job.to_dict() for job in jobs]}, indent=2))
+        operating.print_json(found.to_dict() | {"jobs": [job.to_dict() for job in jobs]})
     else:
         print(*(f"job {job}" for job in jobs), found, sep="\n")
 
@@ -231,6 +231,8 @@ def graph(
         raise ab.WriteError(f"{output} cannot be written: {error.strerror}.") from None
 
 
+for _command in operating.COMMANDS:
+    app.command()(_command)
 app.command()(web.serve)
 app.command(context_settings={"ignore_unknown_options": True})(web.call)
 

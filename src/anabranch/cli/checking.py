@@ -3,17 +3,15 @@
 import contextlib
 import signal
 import sys
-import tempfile
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from anabranch.base import stored
 from anabranch.base.errors import Error, UsageError
 from anabranch.vats import checking
-from anabranch.vats.checking import Problem, VatReader
+from anabranch.vats.checking import Problem
 from anabranch.vats.cluster import Cluster
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import NOWHERE, host_name
@@ -22,13 +20,12 @@ from anabranch.vats.hosts.code import check_code
 from anabranch.vats.hosts.runner import CLOCK
 from anabranch.vats.naming import Names
 from anabranch.vats.owner import Deployable, Owner
+from anabranch.vats.reading import VatReader
 from anabranch.vats.references import Ref, clients, vat_of
 from anabranch.vats.status import HostInfo
-from anabranch.vats.store.backups import copy_store
+from anabranch.vats.store.backups import in_todays_format
 from anabranch.vats.store.connection import StoreConnection
 from anabranch.vats.store.place import StorePlace, place_of
-from anabranch.vats.store.schema import FORMAT
-from anabranch.vats.store.upgrading import upgrade
 from anabranch.vats.supplies import Supplies, by_home
 
 T = TypeVar("T")
@@ -119,17 +116,13 @@ def check(
     store: str, script: Path, arguments: list[str], seconds: int
 ) -> tuple[list[Problem], list[str]]:
     """Give the problems, and notes on what could not be checked."""
-    with _in_todays_format(place_of(store)) as place:
+    with in_todays_format(place_of(store)) as place:
         cluster = _StandIn(place)
         _run(script, arguments, cluster, seconds)
         problems = [*cluster.problems, *checking.problems_in(place, thorough=True)]
         with cluster.reading() as reader:
-            rows = reader.database.query(
-                "SELECT name FROM vats WHERE name IS NOT NULL AND class IN (?, ?, ?, ?)",
-                *stored.spellings("anabranch:JobController"),
-                *stored.spellings("anabranch:ServiceController"),
-            )
-    names = {name for (name,) in rows}
+            names = {f"job {name}" for name in reader.jobs()}
+            names |= {f"program {name}" for name in reader.services()}
     notes = []
     for name in sorted(names - cluster.deployed):
         kind = name.partition(" ")[0]
@@ -140,21 +133,6 @@ def check(
         else:
             notes.append(str(_about(name, "not checked, since the script did not deploy it.")))
     return problems, notes
-
-
-@contextlib.contextmanager
-def _in_todays_format(place: StorePlace) -> Iterator[StorePlace]:
-    with contextlib.closing(place.open()) as database:
-        is_old = database.format < FORMAT
-        database.check()
-    if not is_old:
-        yield place
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        copy_store(place, copy := place_of(folder))
-        with contextlib.closing(copy.open()) as database:
-            upgrade(database, place.home)
-        yield copy
 
 
 def _run(script: Path, arguments: list[str], cluster: _StandIn, seconds: int) -> None:

@@ -203,6 +203,16 @@ class RehearsedJob:
         return lambda *args, **kwargs: None
 
 
+def running_job(cluster: Owner, name: str) -> Job:
+    """In the store's owner: give a job that it has deployed."""
+    code = by_home[cluster.open_client().home].get(supply_name(name))
+    if code is None:
+        raise UsageError(f"The job {name!r} has not been deployed since the cluster started.")
+    plan = {node: deployed.spec for node, deployed in code.nodes.items()}
+    stored = cluster.ask(code.controller, "stored")
+    return Job(name, cluster, code.controller, plan, stored, pushes=False)
+
+
 def job_vat_name(job: str) -> str:
     return f"job {job}"
 

@@ -22,7 +22,7 @@ class Pages:
             timeout = 10
 
             def do_GET(self) -> None:
-                status, kind, text = page(self.path.partition("?")[0], self.headers)
+                status, kind, text = page(self.path, self.headers)
                 self.send_response(status)
                 self.send_header("Content-Type", f"{kind}; charset=utf-8")
                 self.send_header("Content-Security-Policy", _POLICY)

@@ -1,8 +1,9 @@
 """Find what of a store the running code could not go on with. It reads, and changes nothing."""
 
 import contextlib
+import functools
+import inspect
 import pickle
-import types
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,20 +13,16 @@ from anabranch.base.stored import PREFIX, MissingCode
 from anabranch.base.text import printable
 from anabranch.vats.containers.large.mapping import entries_of
 from anabranch.vats.core import messages as m
-from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.heap import ROOT
-from anabranch.vats.core.loaded import LoadedVats
 from anabranch.vats.core.methods.running import explained
-from anabranch.vats.core.names import find, unpack
+from anabranch.vats.core.names import unpack
 from anabranch.vats.core.outcomes import Undo
-from anabranch.vats.core.records import Incarnation, Limits
 from anabranch.vats.core.vat import Vat
-from anabranch.vats.hosts.runner import CLOCK
-from anabranch.vats.scope import Scope, thread
+from anabranch.vats.reading import VatReader
+from anabranch.vats.scope import Scope
 from anabranch.vats.store.database import unseal
 from anabranch.vats.store.place import StorePlace
 from anabranch.vats.store.tables import Store
-from anabranch.vats.supplies import CodeName, Supplies, by_home
 
 _PAGE, _ALL, _LISTED = 1000, 1 << 60, 10
 
@@ -43,48 +40,6 @@ class Problem(NamedTuple):
 def listed(problems: list[Problem]) -> str:
     more = [f"and {len(problems) - _LISTED:,} more"] * (len(problems) > _LISTED)
     return "\n".join(f"  {line}" for line in [*problems[:_LISTED], *more])
-
-
-class _AnyCode(Supplies):
-    """Stands in for the code of jobs and services, so that their workers can be loaded."""
-
-    def __missing__(self, name: CodeName) -> Any:
-        return types.SimpleNamespace(cls=type("Supplied", (), {}), number=0)
-
-
-class VatReader:
-    """Loads vats as a host would, `migrate` included, but never runs a turn or commits."""
-
-    def __init__(self, store: Store, home: str) -> None:
-        self._store, self._home = store, home
-        self._context = HostContext(
-            Incarnation(home, 0, m.Placement(1, lenient=True), 0, 1, 0, "", ""),
-            store,
-            CLOCK,
-            Limits(),
-        )
-
-    @contextlib.contextmanager
-    def load(self, id: int) -> Iterator[Vat | None]:
-        """Give None if it is gone, or not yet made. Raises `Undo` or `MissingCode` with the reason
-        if a host would put it on hold. The vat is the thread's scope meanwhile."""
-        context, outer, supplies = self._context, thread.scope, by_home.get(self._home)
-        if supplies is None:
-            by_home[self._home] = _AnyCode()
-        try:
-            with self._store.database.snapshot():
-                row = self._store.vat(id)
-                if row and not row.born:
-                    unpack(row.state, context) if row.state else find(row.class_name)
-                vat = LoadedVats(context).wake(id) if row and row.born else None
-                if hold := context.group.holds.get(id):
-                    raise Undo(hold.reason)
-                yield vat
-        finally:
-            thread.scope = outer
-            context.begin(1)
-            if supplies is None:
-                del by_home[self._home]
 
 
 def problems_in(place: StorePlace, *, thorough: bool) -> list[Problem]:
@@ -131,7 +86,8 @@ def _in_vat(
                 _read_large_state(vat)
             if not vat.class_name.startswith(PREFIX):
                 vat.require_callbacks(_ALL)
-                yield from (("vat", why) for why in dict.fromkeys(_in_calls(vat, calls)))
+                found = dict.fromkeys([*_in_callbacks(vat), *_in_calls(vat, calls)])
+                yield from (("vat", why) for why in found)
                 yield from (("method", why) for why in _in_methods(vat, store, thorough))
     except StoreError:
         raise
@@ -148,8 +104,31 @@ def _read_large_state(vat: Vat) -> None:
             entries_of(large).values_of(keys)
 
 
+def _in_callbacks(vat: Vat) -> Iterator[str]:
+    for callbacks, count in vat.waiting_callbacks(_ALL):
+        with contextlib.suppress(Exception):  # `require_callbacks` has judged those that fail here
+            for callback in filter(None, unpack(callbacks, vat)[:2]):
+                if why := _why_not_callable(callback, [None] * count, {}):
+                    yield f"a callback is waiting, and {why}"
+
+
+def _why_not_callable(function: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
+    while isinstance(function, functools.partial):
+        args, kwargs = (*function.args, *args), function.keywords | kwargs
+        function = function.func
+    if not inspect.isfunction(getattr(function, "__func__", function)):
+        return None
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError as error:
+        return f"{function.__qualname__}() does not take its arguments: {error}"
+    except (ValueError, NameError):  # its signature cannot be read
+        return None
+    return None
+
+
 def _in_calls(vat: Vat, calls: list[m.Message]) -> Iterator[str]:
-    for _, _, _, _, number, name, arguments, _ in calls:
+    for _, _, _, _, number, name, arguments, *_ in calls:
         try:
             if number == ROOT or number in vat.heap.exported:
                 vat.find_method(number, name)
@@ -177,7 +156,9 @@ def _effects(store: Store, home: str, thorough: bool) -> Iterator[Problem]:
     )
     for name, data, error in store.database.query(first_of_each):
         try:
-            unpack(unseal(data, "an effect"), Scope(home))
+            why = _why_not_callable(*unpack(unseal(data, "an effect"), Scope(home)))
+            if why and (thorough or "TypeError" not in error):
+                yield Problem("effect", f"the effects of {name}", why)
         except MissingCode as missing:
             if thorough or not error:
                 yield Problem("effect", f"the effects of {name}", str(missing))

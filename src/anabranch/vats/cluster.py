@@ -23,6 +23,7 @@ from anabranch.base.errors import (
 from anabranch.base.sizes import MB, format_size, parse_size
 from anabranch.cutting.source import remember_imported
 from anabranch.shipping.fingerprint import program_fingerprint
+from anabranch.shipping.snapshots import SourceSnapshot
 from anabranch.vats.attached import Attached
 from anabranch.vats.attaching.addresses import parse_listen
 from anabranch.vats.core.client import Client
@@ -94,7 +95,10 @@ class Cluster(Owner):
             once_seconds=require_seconds("keep_once", keep_once), memory=parse_memory(memory)
         )
         port = parse_listen(listen)
-        options = HostOptions(hosts, on, patience, limits, self._labels, port, bool(shared))
+        sources = SourceSnapshot() if shared else None
+        options = HostOptions(
+            hosts, on, patience, limits, self._labels, port, bool(shared), sources
+        )
         self._code = program_fingerprint() if shared else ""
         self._open_first(store, options, _SHARED_PATIENCE, take_over=take_over)
 
@@ -143,6 +147,8 @@ class Cluster(Owner):
                 if take_over:
                     self.standby.take_over(role)
                 self.standby.start(role)
+            open_clusters[home] = self
+            undo.callback(open_clusters.pop, home, None)
             atexit.register(self.close)
             undo.callback(atexit.unregister, self.close)
             self._undo = undo.pop_all()
@@ -317,6 +323,8 @@ class Cluster(Owner):
     def _refresh_code(self) -> None:
         if hosting := self._own_hosting:
             hosting.fleet.refresh()
+        elif self._options and self._options.sources:
+            self._options.sources.update()
 
 
 def attach(store: str | os.PathLike[str], *, timeout: float = 10) -> Cluster:
@@ -331,6 +339,8 @@ def attach(store: str | os.PathLike[str], *, timeout: float = 10) -> Cluster:
     return cluster
 
 
+open_clusters: dict[str, Cluster] = {}
+"""Those of this process, by home."""
 _inherited: list[object] = []
 _after_fork = threading.RLock()
 

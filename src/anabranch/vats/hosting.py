@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from anabranch.base import plugins, retrying
 from anabranch.base.errors import StoreError, StuckError, TimedOutError, UsageError
+from anabranch.shipping.snapshots import SourceSnapshot
 from anabranch.vats.attaching.listener import Listener
 from anabranch.vats.attaching.relay import Relay
 from anabranch.vats.core.client import Client
@@ -49,6 +50,8 @@ class HostOptions(NamedTuple):
     labels: dict[str, dict[str, str]]
     port: tuple[str, int] | None
     shared: bool
+    sources: SourceSnapshot | None
+    """Of a shared cluster: the user's modules, as they were long before it may become the owner."""
 
 
 class Hosting:
@@ -95,6 +98,7 @@ class Hosting:
             self.session = ClientThreads(
                 self.fleet, self.raise_if_stuck, cluster.timeout_error, self._do_chores
             )
+            self.session.notices = cluster.notices
             client = Client(place.home, self.epoch, placement, CLOCK, options.limits, self.session)
             self.client, client.pass_on = client, self._pass_on
             self.names = Names(client, self._store.reading)
@@ -109,13 +113,15 @@ class Hosting:
 
     def _new_fleet(self, place: StorePlace) -> Fleet:
         hosts, on, patience, limits, labels, *_ = self._options
-        if on is not None:
-            actors = plugins.fleets.load("ray")
-            fleet: Fleet = actors(on, labels, place, limits, patience, by_home[place.home])
-            return fleet
         if hosts == 0:
             return InProcessHost(place, limits)
-        return Processes(place, limits, patience, by_home[place.home])
+        (sources := self._options.sources or SourceSnapshot()).update()
+        common = place, limits, patience, by_home[place.home], sources
+        if on is not None:
+            actors = plugins.fleets.load("ray")
+            fleet: Fleet = actors(on, labels, *common)
+            return fleet
+        return Processes(*common)
 
     def _listen(self, place: StorePlace) -> None:
         try:
@@ -260,6 +266,7 @@ class Hosting:
         for host in range(self.client.placement.hosts):
             self._lasting_blocker(host)
         self._publish_hosts()
+        self.fleet.share_log_levels()
         if self._listener and time.monotonic() > self._tidied_at + _TIDY_SECONDS:
             self._tidied_at = time.monotonic()
             self._ownership.show_life()

@@ -18,6 +18,7 @@ from anabranch.vats.core.client import Client
 from anabranch.vats.core.names import class_name, find
 from anabranch.vats.core.outcomes import error_of
 from anabranch.vats.core.pending import is_settled, set_awaited_vat
+from anabranch.vats.hosts.notices import Notices
 from anabranch.vats.naming import Names
 from anabranch.vats.references import Promise, Ref, clients, ping, vat_of
 from anabranch.vats.scope import thread
@@ -72,6 +73,7 @@ class Owner:
         """Held while the numbers of a job's new workers are being chosen."""
         self.servers: list[Any] = []
         """They are closed with it."""
+        self.notices = Notices()
         self.closed = False
 
     def __enter__(self) -> Self:
@@ -150,6 +152,13 @@ class Owner:
     def at_owner(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function(cluster, *args)` in the store's owner. It may be called twice."""
         return function(self, *args)
+
+    def take_request(self, name: str) -> dict[str, Any]:
+        """Give what an operator has asked for under this name while the store was stopped."""
+        with self.reading() as store:
+            if (request := store.setting(name)) is not None:
+                store.remove_setting(name)
+        return request or {}
 
     def ask(self, vat: Ref[Any], method: str) -> Any:
         """Give the result of a method of one of our own vats that only reads."""

@@ -151,6 +151,8 @@ def why_unpicklable(
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.scope: Any = None
+        self.step: str | None = None
+        """The node of a job whose code is running."""
         self.outer: list[Scope | None] = []
 
 

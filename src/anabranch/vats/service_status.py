@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from anabranch.base import stored
 from anabranch.base.text import printable
 from anabranch.vats.store.tables import Store
 
@@ -51,15 +50,6 @@ class ServiceStatus:
         lines += [f"  {name}: {count:,} under way" for name, count in self.under_way.items()]
         lines += [f"  {part}" for part in (self.transactions, self.error) if part]
         return "\n".join(printable(line.replace("\n", " ")) for line in lines)
-
-
-def services_in(store: Store) -> dict[str, int]:
-    """Give each service's controller, by the service's name."""
-    rows = store.database.query(
-        "SELECT name, vat FROM vats WHERE name IS NOT NULL AND class IN (?, ?) AND born = 1",
-        *stored.spellings("anabranch:ServiceController"),
-    )
-    return {name.partition(" ")[2]: vat for name, vat in sorted(rows)}
 
 
 def read_service(store: Store, name: str, controller: int, now: float) -> ServiceStatus:

@@ -8,10 +8,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from anabranch.base.text import printable
+from anabranch.base.text import printable, without_web_keys
 from anabranch.vats.core.messages import describe_vat, host_name
 from anabranch.vats.core.records import NEVER_DUE
-from anabranch.vats.service_status import ServiceStatus, read_service, services_in
+from anabranch.vats.service_status import ServiceStatus, read_service
 from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
 
@@ -81,7 +81,7 @@ class Status:
         lines.append(f"{_count(self.vats, 'vat')}{held}. Waiting: {waiting}.")
         lines += [f"  {item.vat} on {item.host}: {item.why}" for item in self.waiting]
         lines = [printable(line.replace("\n", " ")) for line in lines]
-        return "\n".join([*lines, *map(str, self.services)])
+        return without_web_keys("\n".join([*lines, *map(str, self.services)]))
 
 
 def status_of(store: str) -> Status:
@@ -99,7 +99,7 @@ def read_status(
     with store.database.snapshot():
         now = time.time() if now is None else now
         survey = _Survey(store, info is not None, now)
-        services = [read_service(store, *found, now) for found in services_in(store).items()]
+        services = [read_service(store, *found, now) for found in store.services().items()]
         has_methods = store.database.format > 1
         waiting = [*survey.holds(), *(survey.methods() if has_methods else ()), *survey.queues()]
         waiting += [*survey.effects(), *survey.timers(), *survey.promises()]

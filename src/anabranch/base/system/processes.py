@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from anabranch.base.system import logs
 from anabranch.base.system.modules import import_from, users_module_files
 
 _PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
@@ -47,18 +48,27 @@ class ProcessEnvironment(NamedTuple):
     folder: str | None
     environment: dict[str, str]
     module_files: dict[str, str]
+    log_levels: logs.Levels
 
     @classmethod
     def now(cls) -> "ProcessEnvironment":
         folder = None
         with contextlib.suppress(FileNotFoundError):
             folder = os.getcwd()
-        return cls(list(sys.path), list(sys.argv), folder, dict(os.environ), users_module_files())
+        return cls(
+            list(sys.path),
+            list(sys.argv),
+            folder,
+            dict(os.environ),
+            users_module_files(),
+            logs.levels(),
+        )
 
     def adopt(self) -> None:
         sys.path[:], sys.argv[:] = self.path, self.argv
         import_from(self.module_files)
         importlib.invalidate_caches()
+        logs.set_levels(self.log_levels)
         if self.folder:
             os.chdir(self.folder)
         if self.environment != os.environ:
@@ -124,7 +134,7 @@ class MessagePipe:
     def __init__(self, incoming: int, outgoing: int) -> None:
         for descriptor in (incoming, outgoing):
             os.set_inheritable(descriptor, False)
-        self._incoming = os.fdopen(incoming, "rb")
+        self._incoming = os.fdopen(incoming, "rb", 0)  # unbuffered, or `wait` could miss a message
         self._outgoing = os.fdopen(outgoing, "wb")
 
     def send(self, message: object) -> None:
@@ -149,10 +159,12 @@ class MessagePipe:
         with contextlib.suppress(BrokenPipeError):
             self._outgoing.close()
 
-    def _read(self, size: int) -> bytes:
-        data = self._incoming.read(size)
-        if len(data) < size:
-            raise EOFError
+    def _read(self, size: int) -> bytearray:
+        rest = memoryview(data := bytearray(size))
+        while rest:
+            if not (count := self._incoming.readinto(rest)):
+                raise EOFError
+            rest = rest[count:]
         return data
 
 
@@ -193,9 +205,12 @@ class Child:
     def ask(self, request: object) -> Any:
         """Give the child's answer. Raises EOFError if it dies first."""
         self._channel.send(request)
-        while not self.has_spoken(0.5):
-            pass
-        return self.hear()
+        while True:
+            while not self.has_spoken(0.5):
+                pass
+            if not isinstance(answer := self.hear(), logs.LogLine):
+                return answer
+            logs.deliver(answer)
 
     def has_spoken(self, seconds: float) -> bool:
         """Wait this long for something to `hear`. Raises EOFError if the child is dead."""

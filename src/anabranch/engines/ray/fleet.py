@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anabranch.base.errors import UsageError
+from anabranch.base.system import logs
 from anabranch.base.system.secret import secret
 from anabranch.engines.ray import actor
 from anabranch.engines.ray.connection import ray_module
@@ -22,6 +23,7 @@ from anabranch.engines.ray.engine import Ray
 from anabranch.engines.ray.sender import PacketSender
 from anabranch.shipping.bundle import entry, make_bundle
 from anabranch.shipping.module_sources import packed_modules
+from anabranch.shipping.snapshots import SourceSnapshot
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import OUTSIDE_DEATH, OWN_DEATH, Incarnation, Limits, Notice
 from anabranch.vats.hosts.loop import STOP, Heartbeat, HostStart
@@ -53,9 +55,10 @@ class Actors(Waking, Supervised):
         limits: Limits,
         patience: float,
         supplies: Supplies,
+        sources: SourceSnapshot,
     ) -> None:
         Waking.__init__(self)
-        Supervised.__init__(self, place, limits, patience, supplies)
+        Supervised.__init__(self, place, limits, patience, supplies, sources)
         if on != "ray" and not isinstance(on, Ray):
             raise UsageError(f'on= takes "ray" or an engines.Ray, not {on!r:.60}.')
         self.engine = on if isinstance(on, Ray) else Ray()
@@ -88,6 +91,10 @@ class Actors(Waking, Supervised):
     def send(self, packet: Packet) -> None:
         if sender := self._senders.get(packet.receiver):
             sender.send(packet)
+
+    def tell(self, host: int, note: object) -> None:
+        if sender := self._senders.get(host):
+            sender.send(note)
 
     def refresh(self) -> None:
         """A host has the user's modules that were loaded when it started."""
@@ -150,6 +157,7 @@ class Actors(Waking, Supervised):
                 other.add_peers.remote({host: handle})
             self._actors = self._actors | {host: handle}
             self._senders[host] = sender
+        sender.send(logs.levels())
         self.client.reconnected(host)
 
     def disconnect(self, host: int) -> None:

@@ -72,7 +72,13 @@ class _JobToDeploy(Generic[J]):
     def apply(self, cluster: Owner) -> J:
         with cluster.deploying:
             match = _match(self.job, self.plan, cluster, self.dropped)
-            return _deploy(self.job, match, cluster, self.kind)
+            job = _deploy(self.job, match, cluster, self.kind)
+        for step, workers in cluster.take_request(f"rescale {self.vat_name}").items():
+            try:
+                job.rescale(step, workers=workers)
+            except Error as error:
+                logging.getLogger("anabranch").warning("A rescale was not made: %s", error)
+        return job
 
     def join(self, cluster: Owner) -> J | None:
         found = cluster.find(self.vat_name)

@@ -39,7 +39,7 @@ def _advance(turn: Turn, source: DeployedNode, lines: SourceBatch) -> bool:
     if turn.is_suspect or turn.satisfied or any(map(worker.is_blocked, worker.backlogs)):
         return False
     specs = {name: node.spec for name, node in nodes.items()}
-    done: Advanced | None = source.spec.text_shortcut.advance(specs, lines)
+    done: Advanced | None = turn.timed(source, source.spec.text_shortcut.advance, specs, lines)
     if done is None or not _is_in_time(turn, done):
         return False
     for name, came, went in done.counts:
@@ -51,7 +51,7 @@ def _advance(turn: Turn, source: DeployedNode, lines: SourceBatch) -> bool:
     ((_, port),) = nodes[done.counts[-1][0]].spec.links["out"]
     if done.partials is not None:
         turn.send_rest()  # earlier records may be waiting to be combined
-        worker.counters.enter(target.spec, port, done.records)
+        worker.counters.enter(target.spec, port, done.records, thread.scope.now())
         turn.take(target, "deliver", COMBINED, done.partials)
         return True
     indexes = done.lines or ()
@@ -83,9 +83,13 @@ def _enter_piece(turn: Turn, node: DeployedNode, source: Source[Any], piece: lis
         if turn.satisfied:
             break
         if unreadable:
-            if "unreadable" not in node.spec.links:
-                raise reads[0]
-            turn.forward(node, "unreadable", records := reads)
+            if "unreadable" in node.spec.links:
+                turn.forward(node, "unreadable", reads)
+            else:
+                for error in reads:
+                    if not turn.worker.skips(node.spec.name, getattr(error, "text", None), error):
+                        raise error
+            records = reads
         else:
             records, locate = joined(reads)
             # Items are read again after an undone turn, so no operation may change the originals.

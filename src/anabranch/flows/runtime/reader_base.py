@@ -105,6 +105,7 @@ class ReaderBase(WorkerVat):
                 self._ended |= polled.ended or turn.satisfied
 
         done = self._take_turn(work)
+        self.counters.note_lag(self.node, at, is_behind=bool(behind) and not self._ended)
         self._turns_started += 1
         self._throttle.in_flight += (count := self._total - before)
         self.suspect_records = max(0, self.suspect_records - count)

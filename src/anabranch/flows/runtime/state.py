@@ -10,6 +10,7 @@ from anabranch.flows.context import Worker
 from anabranch.flows.runtime.backlog import Backlog
 from anabranch.flows.runtime.held_calls import HeldCalls
 from anabranch.flows.runtime.outbox import Outbox
+from anabranch.flows.runtime.skipping import SkipRequest
 from anabranch.flows.runtime.supply import DeployedNode, Routes
 from anabranch.flows.runtime.timers import KeyTimers
 from anabranch.flows.status.counters import Counters
@@ -26,6 +27,8 @@ class WorkerState(HasOldFields):
     """Its strategy's."""
     suspect_records = 0
     """For a reader: its host has died in one of this many next records."""
+    skip_request: SkipRequest | None = None
+    """While it looks for a record that an operator wants skipped."""
     routes: Routes = MappingProxyType({})
     """Of the nodes whose keys or workers have moved since the code was supplied."""
     _held: Mapping[str, HeldCalls] = MappingProxyType({})
@@ -120,6 +123,10 @@ class WorkerState(HasOldFields):
         """Have its sinks show the records that they hold back."""
         waits = [wait for box in self._outboxes.values() if (wait := box.publish()) is not None]
         return verbs.gather(waits) if waits else None
+
+    def skips(self, step: str, record: Any, error: BaseException) -> bool:
+        """If an operator has asked for that, skip this record, which has failed."""
+        return False
 
     def call_backlog(self, address: str) -> None:
         """Have a later turn go on with a backlog, if it can."""

@@ -65,11 +65,13 @@ class Turn:
         """The `id` of each promise for work that is still to be done in the worker's own node."""
         host = thread.scope.host
         self.is_suspect: bool = host.is_suspect or worker.suspect_records > 0
+        self.is_suspect |= worker.skip_request is not None
         """If so, each record gets a turn for each node, so that the one at fault can be named."""
         self._limits: Limits = host.limits
+        self._now: float = host.clock.now()
         self._ticks: Callable[[], float] = host.clock.ticks
         self._ends_at = self._ticks() + host.limits.turn_seconds
-        self._bytes_written = 0
+        self._bytes_written, self._counted_seconds = 0, 0.0
         self._parcels: dict[tuple[str, int], Parcel] = {}
         self._combiners: dict[tuple[str, Hashable], Combiner] = {}
 
@@ -77,7 +79,7 @@ class Turn:
 
     def deliver(self, node: DeployedNode, port: str, records: list[Any]) -> None:
         spec = node.spec
-        self.worker.counters.enter(spec, port, records)
+        self.worker.counters.enter(spec, port, records, self._now)
         can_combine = combines(spec.operation, spec.strategy) and not self.is_suspect
         if not can_combine or self.worker.is_blocked(self._address(node, port)):
             self.take(node, "deliver", port, records)
@@ -85,7 +87,7 @@ class Turn:
         if (spec.name, self.origin) not in self._combiners:
             combiner = spec.operation.combiner(self.ceiling(spec.name))
             self._combiners[spec.name, self.origin] = combiner
-        self._combiners[spec.name, self.origin].add(records)
+        self.timed(node, self._combiners[spec.name, self.origin].add, records)
 
     def ceiling(self, node: str) -> float:
         """The node's watermark will not pass this before it has had what this turn sends."""
@@ -99,7 +101,8 @@ class Turn:
         """
         has_keys, address = hook not in ("deliver", "process"), self._address(node, port)
         must_wait = not has_keys and self.worker.is_blocked(address)
-        if must_wait or (self.is_suspect and records and node.spec.runs_user_code):
+        may_fail = node.spec.runs_user_code or self.worker.skip_request is not None
+        if must_wait or (self.is_suspect and records and may_fail):
             if self._put_off(node, hook, port, records, first=has_keys):
                 return
             self._ends_at = math.inf
@@ -133,7 +136,8 @@ class Turn:
         """Call a hook, and then pass on what it emitted."""
         strategy = node.spec.strategy
         try:
-            result = hook(ctx := TurnContext(self, node, port, pace), *args)
+            ctx = TurnContext(self, node, port, pace)
+            result = self.timed(node, hook, ctx, *args)
             promises, size = len(self.promises), self._bytes_sent()
             for output, records in ctx.emitted.items():
                 for piece in _batches(records):
@@ -149,6 +153,17 @@ class Turn:
         if pace or node.spec.source:
             self.count_in_flight(self._address(node, port), size, self.promises[promises:])
         return result
+
+    def timed(self, node: DeployedNode, function: Callable[..., Any], *args: Any) -> Any:
+        """Count the call's time as the node's, less that of later nodes which it runs."""
+        name, start, before = node.spec.name, self._ticks(), self._counted_seconds
+        outer, thread.step = thread.step, name
+        try:
+            return function(*args)
+        finally:
+            seconds = self._ticks() - start - (self._counted_seconds - before)
+            thread.step, self._counted_seconds = outer, self._counted_seconds + seconds
+            self.worker.counters.add(name, "microseconds", int(seconds * 1e6))
 
     def done(self) -> Promise[Any] | None:
         """Its value holds the times that were stamped on the way."""

@@ -11,6 +11,7 @@ from anabranch.base.errors import UsageError
 from anabranch.flows.callbacks import is_paced
 from anabranch.flows.context import Worker
 from anabranch.flows.groups import moves_groups
+from anabranch.flows.runtime import skipping
 from anabranch.flows.runtime.backlog import Backlog
 from anabranch.flows.runtime.blame import show
 from anabranch.flows.runtime.key_passes import KeyPass
@@ -28,7 +29,7 @@ from anabranch.vats.containers import LargeDict
 from anabranch.vats.containers.large.mapping import as_large, entries_of
 from anabranch.vats.containers.large.positions import END
 from anabranch.vats.core.names import NotSupplied
-from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, expected
+from anabranch.vats.core.outcomes import PASS_THROUGH, Undo, UndoAndRepeat, expected
 from anabranch.vats.references import Promise
 from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
@@ -47,7 +48,8 @@ class WorkerVat(MovingWorker):
     """If its watermark can go by the clock: where the controller expects it to have work."""
     _last_timers: KeyTimers | None = None
     """At the end of input: those that have yet to fire."""
-    _prepared_in = 0
+    _prepared_in = _turns_to_skip_in = 0
+    _last_skip_asked_at = 0.0
     _born_in: int | None = None
     """For a worker that a rescale has added: the number of the deployment at the time."""
 
@@ -72,6 +74,10 @@ class WorkerVat(MovingWorker):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._supply()  # without the code, sleep now rather than fail in a turn
+        request = skipping.requested()
+        if request is not None and request.asked_at > self._last_skip_asked_at:
+            self._last_skip_asked_at, self._turns_to_skip_in = request.asked_at, skipping.MOST_TURNS
+            self.skip_request = request
 
     def process(
         self, port: str, data: Pickles | list[Any], origin: Hashable
@@ -99,9 +105,37 @@ class WorkerVat(MovingWorker):
                     "have been rearranged.\nDeploy them as they were, with their functions mended "
                     "if need be. Stop the job cleanly, and then rearrange them."
                 )
-            self._run_turn(lambda turn: turn.go_on(address, *found))
+            if self.skip_request is None:
+                self._run_turn(lambda turn: turn.go_on(address, *found))
+            else:
+                self._go_on_or_skip(address, *found)
         self.call_backlog(address)
         self._schedule_timer()
+
+    def _go_on_or_skip(self, address: str, node: DeployedNode, input: str | None) -> None:
+        batches, failed = self.backlogs[address].batches, thread.scope.host.failed_batches
+        first, place = batches[0], (thread.scope.id, address)
+        records, (data, error) = first.batch().records, failed.get(place, (None, None))
+        if data == first.records and self.skips(node.spec.name, records[0], error):
+            batches.pop(0).resolver.resolve()
+            return
+        try:
+            self._run_turn(lambda turn: turn.go_on(address, node, input))
+        except Undo as undo:
+            if len(records) != 1 or data == first.records or undo.__cause__ is None:
+                raise
+            failed[place] = first.records, undo.__cause__
+            raise UndoAndRepeat from None
+        self._turns_to_skip_in -= 1
+        if self._turns_to_skip_in <= 0:
+            self.skip_request = None
+
+    def skips(self, step: str, record: Any, error: BaseException) -> bool:
+        if self.skip_request is None or type(error).__name__ != self.skip_request.error:
+            return False
+        self.skip_request = None
+        skipping.divert(self.job, self._supply().controller, step, record, error)
+        return True
 
     def call_backlog(self, address: str) -> None:
         backlog = self.backlogs[address]
@@ -407,6 +441,9 @@ class WorkerVat(MovingWorker):
         """No reader hears of the times that were stamped on what a timer emitted."""
         if times := times_in(answer):
             self._supply().controller.timers_emitted(self.node, times)
+
+    def _log_source(self) -> str:
+        return f"step {thread.step or self.node!r} of job {self.job!r}"
 
     def _summarise(self) -> Any:
         return (

@@ -13,7 +13,11 @@ from anabranch.flows.status.hotkeys import HotKeys
 from anabranch.vats.scope import thread
 
 NodeCounts = dict[tuple[str, str], int]
-"""By (node, what): in, out, late, sent to its workers, or processed by them."""
+"""By (node, what): in, out, late, sent to its workers, or processed by them; and microseconds.
+Three are no counts: `behind_since` and `sampled_at` are times, and `recent` weighs the hot keys."""
+HALF_LIFE = 2.0
+"""Of a key's share, in seconds."""
+_LEAST_KEPT = 50
 _SAMPLE, _LONGEST_GAP = 16, 10_000
 Decision = tuple[float, str, str]
 """When, at which node, and what."""
@@ -50,32 +54,54 @@ class Counters:
         else:
             self.troubles[node] = trouble
 
-    def enter(self, spec: NodeSpec, port: str, records: Sequence[Any]) -> None:
+    def enter(self, spec: NodeSpec, port: str, records: Sequence[Any], now: float) -> None:
         """Count records that come to a node, and look at the keys of a few."""
         self.add(spec.name, "in", size := len(records))
         total = self.counts[spec.name, "in"]
         weight = total - self._sampled_at.get(spec.name, 0)
-        if weight >= min(total // 64, _LONGEST_GAP) and has(
-            operation := spec.operation.on(port), "key"
-        ):
+        is_due = (
+            weight >= min(total // 64, _LONGEST_GAP) or now > self._last_sample(spec.name) + 0.25
+        )
+        if is_due and has(operation := spec.operation.on(port), "key"):
             self._sampled_at[spec.name] = total
             sample = records if size <= _SAMPLE else random.Random(total).sample(records, _SAMPLE)
             with contextlib.suppress(Exception):  # the strategy will meet the error too
                 keys = Counter(f"{operation.key(record)!r:.80}" for record in sample)
                 weighted = {key: n * weight / len(sample) for key, n in keys.items()}
-                self._keys.setdefault(spec.name, HotKeys(24)).add(weighted)
+                self._add_keys(spec.name, weighted, 0, now)
+
+    def _last_sample(self, node: str) -> float:
+        return self.counts.get((node, "sampled_at"), 0) / 1000
+
+    def _add_keys(self, node: str, weighted: dict[str, float], others: float, now: float) -> None:
+        keys = self._keys.setdefault(node, HotKeys(24))
+        if keys.total > _LEAST_KEPT:
+            passed = max(0.0, now - self._last_sample(node))
+            keys.fade(max(0.5 ** (passed / HALF_LIFE), _LEAST_KEPT / keys.total))
+        keys.add(weighted)
+        keys.total += others
+        self.counts[node, "sampled_at"], self.counts[node, "recent"] = (
+            int(now * 1000),
+            int(keys.total),
+        )
+
+    def note_lag(self, node: str, now: float, *, is_behind: bool) -> None:
+        if is_behind:
+            self.counts.setdefault((node, "behind_since"), int(now * 1000))
+        else:
+            self.counts.pop((node, "behind_since"), None)
 
     def take_over(self, other: "Counters") -> None:
         """Add what a helper has counted."""
         for (node, what), count in other.counts.items():
-            self.add(node, what, count)
+            if what not in ("sampled_at", "recent"):
+                self.add(node, what, count)
         for now, node, text in other.decisions:
             self.note(node, text, now)
         for node, shares in other.hot_keys().items():
             weighted = {key: share * other.counts[node, "in"] for key, share in shares.items()}
             rest = other.counts[node, "in"] - sum(weighted.values())
-            self._keys.setdefault(node, HotKeys(24)).add(weighted)
-            self._keys[node].total += max(0, rest)
+            self._add_keys(node, weighted, max(0, rest), thread.scope.now())
 
     def hot_keys(self) -> dict[str, dict[str, float]]:
         """Give each node's commonest keys, with their shares of what this worker sent there."""

@@ -30,8 +30,12 @@ class HotKeys:
             self._floor = known[dropped]
             self._keep(kept, 1)
         if self.total > 2 * _HALF_LIFE:
-            self.total, self._floor = self.total / 2, self._floor / 2
-            self._keep(list(self._counts), 0.5)
+            self.fade(0.5)
+
+    def fade(self, factor: float) -> None:
+        """Have all that came so far count for less."""
+        self.total, self._floor = self.total * factor, self._floor * factor
+        self._keep(list(self._counts), factor)
 
     def above(self, share: float) -> dict[Any, float]:
         """Give the keys that surely have more than this share, with the share that is sure."""

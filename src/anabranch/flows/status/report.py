@@ -3,18 +3,18 @@
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
-from anabranch.base import stored
 from anabranch.base.errors import UsageError
 from anabranch.base.sizes import format_size
-from anabranch.base.text import printable
+from anabranch.base.text import printable, without_web_keys
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.plan import NodePlan
+from anabranch.flows.status.counters import HALF_LIFE
 from anabranch.flows.timing import NEVER
 from anabranch.vats.core.messages import host_name
 from anabranch.vats.core.outcomes import error_of
@@ -23,7 +23,7 @@ from anabranch.vats.store.tables import Store
 
 _ENOUGH = 1000
 """With fewer records, a skew may be chance."""
-_SILENCE = 15
+_SILENCE, _NOTABLE_LAG = 15, 5
 _BOTTLENECK = 1.4
 """Times its fair share."""
 
@@ -64,6 +64,10 @@ class NodeStatus:
     """For change capture: the bytes of WAL that its slot is behind. None if that is not known."""
     decisions: Sequence[tuple[float, str]] = ()
     """The last ten rescales and changes of routing: when, in seconds since 1970, what and why."""
+    seconds: float = 0.0
+    """The time that its code has taken, in all workers together."""
+    seconds_behind: float | None = None
+    """For a source: for how long it has had more to read. 0 if it has caught up."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,10 @@ class JobStatus:
     error: str | None
     """Why it is paused, or which source or sink it is waiting for."""
     nodes: dict[str, NodeStatus]
+    paused_by: str | None = None
+    """The node whose error has paused it."""
+    last_state: str | None = None
+    """If it is stopped only because its store is: what it was."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -82,12 +90,18 @@ class JobStatus:
         printer.text(str(self))
 
     def __str__(self) -> str:
-        lines = [f"{self.name}: {self.state}", *(f"  {x}" for x in (self.error or "").splitlines())]
+        was = f"; it was {self.last_state}" * bool(self.last_state)
+        lines = [
+            f"{self.name}: {self.state}{was}",
+            *(f"  {x}" for x in (self.error or "").splitlines()),
+        ]
         for node in self.nodes.values():
             counts = f"{node.records_in:,} in, {node.records_out:,} out, {node.backlog:,} waiting"
             lines.append(f"  {node.name}, {node.strategy}: {counts}")
             if node.late:
                 lines.append(f"    {node.late:,} late")
+            if (node.seconds_behind or 0) >= _NOTABLE_LAG:
+                lines.append(f"    behind its input for {node.seconds_behind:,.0f} s")
             if node.lag is not None:
                 lines.append(f"    the slot's lag: {format_size(node.lag)}")
             if node.gaps:
@@ -107,20 +121,23 @@ class JobStatus:
                 lines.append(f"    {time.strftime('%F %T UTC', time.gmtime(at))}: {text}")
             if node.advice:
                 lines.append(f"    {node.advice}")
-        return "\n".join(map(printable, lines))
+        return without_web_keys("\n".join(map(printable, lines)))
 
 
-def read_jobs(store: Store) -> list[JobStatus]:
+def read_jobs(store: Store, *, is_running: bool = True) -> list[JobStatus]:
     """Give the status of every job, without advice, for which their code is needed."""
     with store.database.snapshot():
-        rows = store.database.query(
-            "SELECT name, vat FROM vats WHERE name IS NOT NULL AND class IN (?, ?) AND born = 1",
-            *stored.spellings("anabranch:JobController"),
-        )
-        return [
-            read_job_status(store, name.partition(" ")[2], vat, {}, time.time())
-            for name, vat in sorted(rows)
-        ]
+        jobs = [read_job_status(store, *job, {}, time.time()) for job in store.jobs().items()]
+    return jobs if is_running else list(map(_in_a_stopped_store, jobs))
+
+
+def _in_a_stopped_store(job: JobStatus) -> JobStatus:
+    if job.state not in ("running", "waiting"):
+        return job
+    nodes = {
+        name: dataclasses.replace(node, seconds_behind=None) for name, node in job.nodes.items()
+    }
+    return JobStatus(job.name, "stopped", None, nodes, last_state="running")
 
 
 def vats_of_job(controller: int, store: Store) -> list[int]:
@@ -148,11 +165,7 @@ def read_job_status(
             )
             for role, vat in members
         ]
-        keys: Counter[str] = Counter()
-        for counts, hot, *_ in summaries.values():
-            keys.update({k: share * counts[node, "in"] for k, share in hot.get(node, {}).items()})
-        seen = sum(counts.get((node, "in"), 0) for counts, *_ in summaries.values())
-        hottest = [(key, n / seen) for key, n in keys.most_common(5) if n / seen >= 0.02]
+        hottest = _hottest(node, list(summaries.values()))
         imbalance, advice = _judge(plan.get(node), workers, hottest)
         flow = (
             total[node, "in"],
@@ -174,12 +187,18 @@ def read_job_status(
             total[node, "gaps"],
             since[0] if holder and since and since[0] else None,
             decisions=[(at, text) for at, own, text in decisions if own == node][-10:],
+            seconds=total[node, "microseconds"] / 1e6,
+            seconds_behind=None if before else _seconds_behind(node, summaries.values(), now),
         )
     holds = map(store.hold, (controller, *vats))
     if hold := next(filter(None, holds), None):
         cause = error_of((False, hold.cause), Scope("")) if hold.cause else None
+        why = "\n".join([hold.reason, *getattr(cause, "__notes__", ())])
+        named = (
+            node for node in nodes if f"In the node {node!r}" in why or f"sink {node!r}" in why
+        )
         return JobStatus(
-            name, "paused", "\n".join([hold.reason, *getattr(cause, "__notes__", ())]), nodes
+            name, "paused", why, nodes, next(named, None) or _held_node(store, whole, nodes)
         )
     troubles = [f"{n}: {why}" for *_, own, _ in summaries.values() for n, why in own.items()]
     asked = (item for *_, own in summaries.values() for item in own.items())
@@ -187,6 +206,34 @@ def read_job_status(
     if troubles and state == "running":
         return JobStatus(name, "waiting", "\n".join(dict.fromkeys(troubles)), nodes)
     return JobStatus(name, state, None, nodes)
+
+
+def _held_node(store: Store, summaries: dict[int, Any], nodes: dict[str, NodeStatus]) -> str | None:
+    """Give the first node that a worker on hold has counted for, which is its own."""
+    counted = {node for vat, own in summaries.items() if store.hold(vat) for node, _ in own[0]}
+    sources = (name for name, node in nodes.items() if not node.before)
+    return next((name for name in nodes if name in counted), None) or next(sources, None)
+
+
+def _hottest(node: str, summaries: list[Any]) -> list[tuple[str, float]]:
+    """What each worker has seen counts by how much it was, and how long ago."""
+    latest = max((counts.get((node, "sampled_at"), 0) for counts, *_ in summaries), default=0)
+    keys, seen = Counter[str](), 0.0
+    for counts, hot, *_ in summaries:
+        age = (latest - counts.get((node, "sampled_at"), 0)) / 1000
+        weight = counts.get((node, "recent"), counts.get((node, "in"), 0)) * 0.5 ** (
+            age / HALF_LIFE
+        )
+        keys.update({key: share * weight for key, share in hot.get(node, {}).items()})
+        seen += weight
+    return [(key, n / seen) for key, n in keys.most_common(5) if n >= 0.02 * seen > 0]
+
+
+def _seconds_behind(node: str, summaries: Iterable[Any], now: float) -> float:
+    since = [
+        counts[node, "behind_since"] for counts, *_ in summaries if (node, "behind_since") in counts
+    ]
+    return max(0.0, now - min(since) / 1000) if since else 0.0
 
 
 def _judge(

@@ -1,29 +1,30 @@
 """A page that shows a store as it runs. It only reads, and needs none of the user's code."""
 
-import contextlib
 import hmac
 import importlib.resources
 import json
 import math
 import os
 import secrets
-import time
+import urllib.parse
 from email.message import Message
 from functools import partial
 from typing import Any
 
-from anabranch.base.errors import Error
-from anabranch.flows.status.report import read_jobs
+from anabranch.base.errors import Error, UsageError
+from anabranch.base.text import without_web_keys
+from anabranch.monitoring.dashboard.views import Views
 from anabranch.monitoring.pages import Page, Pages
 from anabranch.vats.cluster import Cluster
-from anabranch.vats.status import read_status
-from anabranch.vats.store.place import StorePlace, place_of
-from anabranch.vats.store.tables import Store
+from anabranch.vats.store.place import place_of
 
 _FILES = {
     "/": ("page.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript")
+        for name in ("page", "dom", "graph", "lists")
+    },
 }
 
 
@@ -32,32 +33,26 @@ def dashboard(store: Cluster | str | os.PathLike[str], *, port: int = 0) -> Page
     place = store.place if isinstance(store, Cluster) else place_of(store)
     place.open().close()
     key = secrets.token_hex(20)
-    pages = Pages(partial(_page, place, key), "127.0.0.1", port)
+    pages = Pages(partial(_page, Views(place), key), "127.0.0.1", port)
     pages.url += f"#{key}"
     return pages
 
 
-def _page(place: StorePlace, key: str, path: str, headers: Message) -> Page:
+def _page(views: Views, key: str, address: str, headers: Message) -> Page:
+    path, _, query = address.partition("?")
     if path in _FILES:
         name, kind = _FILES[path]
         return 200, kind, importlib.resources.files(__name__).joinpath(name).read_text("utf-8")
-    if path != "/state":
+    if path not in ("/state", "/list", "/vat"):
         return 404, "text/plain", "There is no such page."
     given = str(headers.get("Authorization", "")).encode(errors="replace")
     if not hmac.compare_digest(given, f"Bearer {key}".encode()):
         return 401, "text/plain", "This needs the whole address, with the key after its #."
     try:
-        return 200, "application/json", json.dumps(_finite(_state(place)))
+        data = views.read(path.removeprefix("/"), dict(urllib.parse.parse_qsl(query)))
     except Error as error:
-        return 503, "text/plain", str(error)
-
-
-def _state(place: StorePlace) -> dict[str, Any]:
-    with contextlib.closing(place.open()) as database:
-        store = Store(database)
-        status = read_status(store, place.home, place.owner_info())
-        jobs = [job.to_dict() for job in read_jobs(store)]
-    return status.to_dict() | {"jobs": jobs, "time": time.time()}
+        return 404 if isinstance(error, UsageError) else 503, "text/plain", str(error)
+    return 200, "application/json", without_web_keys(json.dumps(_finite(data)))
 
 
 def _finite(value: Any) -> Any:

@@ -186,6 +186,12 @@ class ServiceController(HasOldFields):
             answers.append(verbs.when(sent, partial(merge_outcomes, workers)))
         return verbs.gather(answers)
 
+    def _log_source(self) -> str:
+        return f"service {self._service!r}"
+
+    def _span_name(self, method: str, arguments: bytes) -> str:
+        return f"{self._service}.{method}"
+
     def _summarise(self) -> Any:
         transactions = self._coordinator and self._coordinator.summary()
         return [vat_of(worker) for worker in self._workers], self._fields, transactions

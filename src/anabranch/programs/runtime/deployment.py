@@ -1,6 +1,7 @@
 """Match a graph to the stored service of its name. All is checked before anything changes."""
 
 import contextlib
+import logging
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -49,7 +50,13 @@ class _ServiceToDeploy:
     dropped: set[str]
 
     def apply(self, cluster: Owner) -> Service:
-        return apply(self.graph, cluster, self.name, self.workers, self.dropped)
+        service = apply(self.graph, cluster, self.name, self.workers, self.dropped)
+        for workers in cluster.take_request(f"rescale {self.vat_name}").values():
+            try:
+                apply(self.graph, cluster, self.name, workers, set())
+            except UsageError as error:
+                logging.getLogger("anabranch").warning("A rescale was not made: %s", error)
+        return service
 
     def join(self, cluster: Owner) -> Service | None:
         return reference_to(cluster, self.name)

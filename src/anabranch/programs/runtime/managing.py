@@ -10,7 +10,7 @@ from anabranch.programs.runtime.loading import supply_name
 from anabranch.vats import verbs
 from anabranch.vats.owner import Owner
 from anabranch.vats.references import Ref, home_of, vat_of
-from anabranch.vats.service_status import ServiceStatus, read_service, services_in
+from anabranch.vats.service_status import ServiceStatus, read_service
 from anabranch.vats.supplies import by_home
 
 
@@ -54,7 +54,7 @@ class Deployment:
     def _controller(self) -> Ref[Any]:
         if (found := self._cluster.find(deployment.controller_name(self.name))) is None:
             with self._cluster.reading() as store:
-                names = ", ".join(map(repr, services_in(store))) or "none"
+                names = ", ".join(map(repr, store.services())) or "none"
             raise UsageError(f"The store has no service {self.name!r}. It has: {names}.")
         return found
 

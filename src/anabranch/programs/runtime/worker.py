@@ -373,6 +373,14 @@ class ProgramWorker(HasOldFields):
             raise Undo(f"the merge of {name} failed") from error
         self._own.fields[name] = tracked(own if merged is None else merged)
 
+    def _log_source(self) -> str:
+        return f"service {self._service!r}"
+
+    def _span_name(self, method: str, arguments: bytes) -> str:
+        return (
+            f"{self._service}.{thread.scope.loads(arguments)[0][0] if method == 'call' else method}"
+        )
+
     def _summarise(self) -> Any:
         return dict(self._open)
 

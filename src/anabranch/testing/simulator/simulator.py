@@ -23,7 +23,6 @@ from anabranch.vats.core.client import Client
 from anabranch.vats.core.host import Host
 from anabranch.vats.core.messages import Placement, host_name
 from anabranch.vats.core.records import Notice
-from anabranch.vats.hosts.session import log
 from anabranch.vats.naming import Names
 from anabranch.vats.owner import Labels, Owner
 from anabranch.vats.references import clients
@@ -216,9 +215,9 @@ class Simulator(Owner):
             SimulatedHost(number, cluster)
 
     def _notify(self, notice: Notice) -> None:
-        if not (notice.once and notice.text in self.log):
+        if notice.payload is None and not (notice.once and notice.text in self.log):
             self.log.append(notice.text)
-            log.log(notice.level, "%s", notice.text)
+        self.notices.notify(notice)
 
     def _inspect(self, host: Host) -> None:
         if self._check_aliases:

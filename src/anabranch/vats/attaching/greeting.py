@@ -102,6 +102,12 @@ def _proof(secret: str, nonce: bytes) -> str:
     return hmac.new(secret.encode(), nonce, "sha256").hexdigest()
 
 
+def knock(connection: socket.socket) -> None:
+    """Return once the owner has answered at all."""
+    connection.sendall(_MAGIC + bytes(_NONCE_BYTES))
+    hear(connection)
+
+
 def greet(
     connection: socket.socket, contact: Contact, client: int, secret: str, **wishes: object
 ) -> dict[str, Any]:

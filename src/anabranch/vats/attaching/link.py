@@ -27,8 +27,10 @@ from anabranch.vats.hosts.client_sockets import ClientSockets
 from anabranch.vats.scope import Scope
 from anabranch.vats.store.connection import StoreConnection
 from anabranch.vats.store.place import StorePlace
+from anabranch.vats.store.tables import Store
 
 _LOOK_SECONDS, _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 0.02, 0.25
+_SILENT_SECONDS = 1.5
 _NO_OWNER = "no process has it open with ab.Cluster"
 
 
@@ -282,3 +284,17 @@ def _forgotten() -> UnavailableError:
         f"This process was cut off from the store's owner for over {FORGET_SECONDS:g} s, and its "
         "answers were dropped. A call that was under way may have run, or not."
     )
+
+
+def is_silent(place: StorePlace, store: Store) -> bool:
+    """Does the owner take connections, and not answer? If it cannot be reached, that is unknown."""
+    if (found := store.setting("contact")) is None:
+        return False
+    try:
+        with addresses.connect_locally(place, Contact(*found).path, _SILENT_SECONDS) as connection:
+            greeting.knock(connection)
+    except (TimeoutError, BlockingIOError):  # the second, once its backlog is full
+        return True
+    except OSError:
+        return False
+    return False

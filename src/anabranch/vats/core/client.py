@@ -53,6 +53,9 @@ class _Lane:
 class Client(ClientPromises):
     """Implements `Caller`."""
 
+    start_trace: Callable[[str], str] | None = None
+    """While calls are traced: gives the trace for a call of this method, or "" to leave it out."""
+
     def __init__(
         self,
         home: str,
@@ -218,6 +221,10 @@ class Client(ClientPromises):
     ) -> Promise[Any]:
         if isinstance(target, Ref):
             vat, number = address_of(target)
+            if self.start_trace and (trace := self.start_trace(method)):
+                return self.ask(
+                    m.CALL, vat, (number, method, arguments, once, trace), len(arguments)
+                )
             return self.ask(m.CALL, vat, (number, method, arguments, once), len(arguments))
         promise = self._new_promise(target)
         self._sources[promise._id] = []

@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable
 
 from anabranch.base.errors import StoreError
+from anabranch.base.keys import stable_hash
 from anabranch.vats.core.messages import DONE, SETTLE, Message, Outcome, VatIds
 from anabranch.vats.core.outcomes import StoreAway, error_of, unobserved
 from anabranch.vats.core.records import Clock, Commit, Incarnation, Limits, Notice, Reader
+from anabranch.vats.core.tracing import Span, child_of
 from anabranch.vats.scope import Scope
 
 _PAGES_OF_AN_EPOCH, _FORMER_CLIENTS_KEPT = 1 << 36, 1000
@@ -24,6 +26,10 @@ class HostContext(Scope):
         """What this group sent to this host. If the group runs it too, it is never written."""
         self.clients = {incarnation.client, *store.clients()}
         self._former_clients: set[int] = set()
+        self.is_only_reading = False
+        self.failed_batches: dict[tuple[int, str], tuple[bytes, BaseException]] = {}
+        """For a job that is told to skip a record: by (vat, address), what has just failed."""
+        self._spans = 0
         self.is_suspect = False
         """Whether the host has died in the turn that is now being run again."""
         self.on_progress: Callable[[], object] = lambda: None
@@ -41,6 +47,16 @@ class HostContext(Scope):
         """Give the time, and never the same twice, so that a queue keeps its order."""
         self._last_arrival = max(self.clock.now(), math.nextafter(self._last_arrival, math.inf))
         return self._last_arrival
+
+    def add_span(
+        self, name: str, parent: str, start: float, vat: str, *, trace: str, error: str | None
+    ) -> None:
+        span = Span(name, trace, parent, start, self.clock.now(), vat, error)
+        self.notices.append(Notice(0, "", payload=span))
+
+    def new_trace(self, parent: str) -> str:
+        self._spans += 1
+        return child_of(parent, stable_hash((self.incarnation.salt, self._spans)))
 
     def begin(self, number: int) -> None:
         """Start a group, dropping whatever is left of the last."""

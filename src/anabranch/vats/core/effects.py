@@ -98,6 +98,12 @@ class Effects:
         """Put the results into the group."""
         context = self._context
         for effect, outcome, error, may_retry in self.finished:
+            if effect.trace:
+                trace, why = context.new_trace(effect.trace), error or None
+                name = f"effect {effect.name}"
+                context.add_span(
+                    name, effect.trace, effect.started, effect.origin, trace=trace, error=why
+                )
             failures = effect.failures + (outcome is not None)
             if may_retry and failures <= effect.retries:
                 pause = EFFECT.pause(failures)
@@ -185,7 +191,7 @@ class Effects:
             if (start := group.rates.get(effect.queue, queue.next_start)) > now:
                 return False
             group.rates[effect.queue] = max(start, effect.due, now - _CATCHING_UP) + 1 / rate
-        group.effects[effect[:2]] = effect._replace(running=True)
+        group.effects[effect[:2]] = effect._replace(running=True, started=now)
         return True
 
     def _launch(self, effect: Effect) -> None:

@@ -26,7 +26,7 @@ from anabranch.vats.core.effects import Effects
 from anabranch.vats.core.lanes import Backlog, LaneReceiver, LaneSender
 from anabranch.vats.core.loaded import LoadedVats
 from anabranch.vats.core.messages import Packet
-from anabranch.vats.core.outcomes import StoreAway, Undo
+from anabranch.vats.core.outcomes import StoreAway, Undo, UndoAndRepeat
 from anabranch.vats.core.performing import Finished
 from anabranch.vats.core.records import (
     BLAME_LIMIT,
@@ -311,6 +311,8 @@ class Host:
         except (StateError, PoisonError) as error:
             self._roll_back()
             consumed = loaded.give_up(message, error, loading=loading)
+        except UndoAndRepeat:
+            self._roll_back()
         except (Undo, MissingCode, DamagedStoreError) as error:
             self._roll_back()
             paused = isinstance(error, Undo) and not loading

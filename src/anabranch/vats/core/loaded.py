@@ -29,7 +29,7 @@ _HEAVY = 256 * KB
 _REMEMBERED_GONE = 1000
 _CALLBACKS_CHECKED = 1000
 """When a vat is loaded. If the code of a later one is missing, that is found when it is due."""
-_FOR_HOST = (m.CREATE, m.RESUME, m.SHORTEN_LOGS, m.ADD_EFFECT, m.DROP_EFFECT)
+_FOR_HOST = (m.CREATE, m.RESUME, m.SHORTEN_LOGS, m.ADD_EFFECT, m.DROP_EFFECT, m.RETRY_EFFECT)
 
 
 class LoadedVats:
@@ -242,6 +242,8 @@ class LoadedVats:
             group.effects[effect[:2]] = effect
         elif kind == m.DROP_EFFECT:
             group.effects[message[4:]] = None
+        elif kind == m.RETRY_EFFECT:
+            self._retry_effect(*message[4:])
         elif kind == m.SHORTEN_LOGS:
             outcome = True, pickle.dumps(self.shorten_logs(thoroughly=True))
         else:
@@ -255,6 +257,13 @@ class LoadedVats:
             self.resuming = bool(held)
             self.full |= self.resuming
         self._context.answer(asker, promise, outcome)
+
+    def _retry_effect(self, vat: int, number: int) -> None:
+        """Make it due now, with one attempt more. One that is running is left to its thread."""
+        effects = self._context.group.effects
+        if (vat, number) not in effects and (effect := self._context.store.effect(vat, number)):
+            due, retries = self._context.arrival_time(), effect.retries + 1
+            effects[vat, number] = effect._replace(running=False, due=due, retries=retries)
 
     def _row(self, id: int) -> VatRow | None:
         group = self._context.group
@@ -288,7 +297,7 @@ class LoadedVats:
             changes = context.store.changes(id, row.generation)
             classes = vat.heap.load(state, vat.journal.replay(row.generation, changes, count))
             stale = outdated(vat.heap.versions, classes)
-            if not row.class_name.startswith(PREFIX):
+            if not (row.class_name.startswith(PREFIX) or context.is_only_reading):
                 vat.require_callbacks(_CALLBACKS_CHECKED)
         except Exception as error:
             if (
@@ -339,7 +348,7 @@ class LoadedVats:
         return row is not None and row.class_name.startswith(PREFIX) and _pauses_on_failure(row)
 
     def _refuse(self, message: Message) -> None:
-        if message[0] in (m.DESTROY, m.CANCEL):
+        if message[0] in (m.DESTROY, m.CANCEL, m.CANCEL_ALL):
             self._context.answer(message[2], message[3], DONE)
         elif message[0] == m.CALL or (message[0] == m.CALLBACK and message[2]):
             why = "does not exist: it was destroyed, or its constructor failed."

@@ -17,7 +17,7 @@ Outcome = tuple[bool, bytes]
 
 DONE: Outcome = (True, pickle.dumps(None, 5))
 
-CALL = 0  # object's number, method, arguments, once
+CALL = 0  # object's number, method, arguments, once; and if it is traced, its trace
 SETTLE = 1  # promise, outcome
 CALLBACK = 2  # callbacks and their data, pinned objects, the outcome to hand them or None
 EXPIRE = 3  # the time-out's promise, the promise that it watches, seconds
@@ -31,6 +31,8 @@ CANCEL = 10  # the asker and the promise of an earlier call
 ADD_EFFECT = 11  # the effect. Its target is `queue_address`
 DROP_EFFECT = 12  # the effect's vat and promise. Likewise
 HELD = 13  # for a client: its promise, and why the method that should answer it is on hold
+CANCEL_ALL = 14  # from an operator
+RETRY_EFFECT = 15  # the effect's vat and promise. Its target is `queue_address`
 _KINDS = {SETTLE: "an answer", CALLBACK: "a callback", EXPIRE: "a time-out", CANCEL: "cancel"}
 _KINDS |= {CREATE: "spawn", WAKE: "spawn", DESTROY: "destroy", CONTINUE: "a method that had waited"}
 

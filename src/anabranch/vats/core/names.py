@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.base import stored
 from anabranch.base.stored import MissingCode
+from anabranch.vats.core import stand_ins
 from anabranch.vats.scope import Scope
 
 
@@ -37,9 +38,13 @@ class FindingUnpickler(pickle.Unpickler):
         self._classes = {} if classes is None else classes
 
     def find_class(self, module: str, name: str) -> Any:
+        if stand_ins.are_wanted.get() and stand_ins.is_users_module(module):
+            return stand_ins.stand_in_for(module, name)
         try:
             found = super().find_class(module, name) if "." not in name else _nested(module, name)
         except Exception as error:
+            if stand_ins.are_wanted.get():
+                return stand_ins.stand_in_for(module, name)
             why = f" ({type(error).__name__}: {error})"
             if str(error).startswith("Can't get attribute"):
                 why = " in the running program"

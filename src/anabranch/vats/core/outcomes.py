@@ -30,6 +30,10 @@ class Undo(BaseException):
     """
 
 
+class UndoAndRepeat(Undo):
+    """Undo the turn, and run its message again. Whoever raises it sees to it that this ends."""
+
+
 class Fatal(BaseException):
     """Ends the host, wherever it is raised. The simulator's stand-in for a crash."""
 

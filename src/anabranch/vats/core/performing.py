@@ -36,6 +36,12 @@ def may_linger() -> bool:
     return bool(_performing.may_linger())
 
 
+class EffectScope(Scope):
+    def __init__(self, home: str, effect: Effect) -> None:
+        super().__init__(home)
+        self.effect = effect
+
+
 def perform(
     effect: Effect,
     home: str,
@@ -43,7 +49,7 @@ def perform(
     stand_in: Callable[[Any], Any] | None = None,
 ) -> Finished:
     """`stand_in` gives what to call in place of a function."""
-    scope, policy = Scope(home), NO_POLICY
+    scope, policy = EffectScope(home, effect), NO_POLICY
     _performing.may_linger, outer = may_linger, running_effect.set(effect.key)
     try:
         with scope:

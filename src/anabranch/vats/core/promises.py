@@ -135,6 +135,21 @@ class Promises:
         records = self._records.values()
         return [x[2] for record in records for x in record.listeners if x[0] == OBSERVE]
 
+    def outermost_work(self) -> list[int]:
+        """Give the methods, effects and timers that none of the vat's methods is waiting for."""
+        return [
+            number
+            for number, record in self._records.items()
+            if record.source and record.source[0] in (METHOD, EFFECT, TIMER)
+            if not self.is_awaited(number)
+        ]
+
+    def is_awaited(self, number: int) -> bool:
+        """Directly, or as a part of another promise."""
+        listeners = self._records[number].listeners if number in self._records else []
+        wholes = (x[1] for x in listeners if x[0] in (PART, RACE))
+        return any(x[0] == AWAIT for x in listeners) or any(map(self.is_awaited, wholes))
+
     def has_timers(self) -> bool:
         """Has `ab.after` set any? A sleep does not count."""
         return any(not self._records[n].forgettable for n, _ in self.with_source(TIMER))

@@ -1,18 +1,22 @@
 """A vat's side of its promises: make them, send the calls behind them, and pass outcomes on."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from anabranch.base.errors import TimedOutError
+from anabranch.base.stored import PREFIX
 from anabranch.vats.core import messages as m
 from anabranch.vats.core import promises as p
 from anabranch.vats.core.context import HostContext
 from anabranch.vats.core.heap import Heap
 from anabranch.vats.core.messages import DONE, Outcome
 from anabranch.vats.core.names import unpack
-from anabranch.vats.core.outcomes import broken, joined, not_a_reference
+from anabranch.vats.core.outcomes import broken, error_of, joined, not_a_reference
 from anabranch.vats.core.paging import VatPages
-from anabranch.vats.core.records import NEVER_DUE, Notice, OnceRow, VatRow
+from anabranch.vats.core.records import NEVER_DUE, LastError, Notice, OnceRow, VatRow
+from anabranch.vats.core.tracing import error_in
 from anabranch.vats.references import Promise, Ref, address_of, caller_for, promise_id
 from anabranch.vats.scope import Scope
 
@@ -21,13 +25,16 @@ class Promising(Scope):
     """The base of `Vat`."""
 
     in_turn = True
+    trace = ""
+    """During a turn that is traced."""
+    turn_error: Outcome | None = None
 
     def __init__(self, id: int, row: VatRow, context: HostContext) -> None:
         super().__init__(context.home)
         self.id, self.name, self.class_name = id, row.name, row.class_name
         self.heap = Heap(functools.partial(VatPages, id, context))
         self.promises = p.Promises(self, context.store.promises(id) if row.born else ())
-        self._context = context
+        self._context, self.has_failed = context, row.has_failed
         self._calls: list[tuple[int, int, int, tuple[Any, ...], float | None]] = []
         """(promise, kind, target, details, due), to send when the turn ends."""
 
@@ -59,6 +66,37 @@ class Promising(Scope):
             else:
                 self._context.group.timers[self.id, promise] = due, message
         self._calls.clear()
+
+    def note_error(self, method: str, outcome: Outcome, *, failed: bool) -> None:
+        """Keep it as the vat's last error, for operators."""
+        self.turn_error, errors = outcome, self._context.group.errors
+        is_hidden = not failed and self.id in errors and errors[self.id].failed
+        if not (is_hidden or self.class_name.startswith(PREFIX)):
+            errors[self.id] = LastError(self.now(), method, failed, outcome[1])
+            self.has_failed |= failed
+
+    def note_unobserved(self, outcome: Outcome) -> None:
+        if not vars(error_of(outcome, self)).get("_is_expected"):
+            self.note_error("", outcome, failed=True)
+
+    def note_recovery(self, method: str) -> None:
+        group = self._context.group
+        if self.has_failed:
+            group.recovered.append((self.id, method))
+        if (error := group.errors.get(self.id)) and method in (error.method, ""):
+            group.errors[self.id] = error._replace(failed=False)
+
+    @contextlib.contextmanager
+    def span(self, name: str, parent: str, start: float | None = None) -> Iterator[None]:
+        """Trace the block. Jobs and services go on for ever, so what they send is not traced."""
+        trace, start = self._context.new_trace(parent), start or self.now()
+        outer, self.turn_error = self.trace, None
+        self.trace = "" if self.class_name.startswith(PREFIX) else trace
+        try:
+            yield
+        finally:
+            self.trace, error = outer, error_in(self.turn_error)
+            self._context.add_span(name, parent, start, str(self), trace=trace, error=error)
 
     def fulfilled(self, result: object, name: str) -> Outcome:
         return True, self.pack(result, f"The result of {name}()", "result")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from anabranch.base.sizes import KB, MB
 from anabranch.vats.core.messages import Message, Outcome, Placement
@@ -88,6 +88,8 @@ class VatRow(NamedTuple):
     state: bytes
     """The constructor's call, until it is born."""
     generation: int = 0
+    has_failed: bool = False
+    """Whether its last error has ended its work."""
 
 
 class OnceRow(NamedTuple):
@@ -113,6 +115,19 @@ class Effect(NamedTuple):
     """Its function's name. If that has a policy, "module:qualified name"."""
     slot: int = 0
     """It runs on the host that has this slot."""
+    started: float = 0.0
+    """When its last attempt did."""
+    origin: str = ""
+    """Its vat, as a log names it."""
+    trace: str = ""
+
+
+class LastError(NamedTuple):
+    at: float
+    method: str
+    failed: bool
+    """Whether it ended work that nothing in the vat was there to see to."""
+    failure: bytes
 
 
 class MethodRow(NamedTuple):
@@ -143,6 +158,8 @@ class Notice(NamedTuple):
     level: int
     text: str
     once: bool = False
+    payload: object = None
+    """In place of a line of ours: a `Span`, or a `LogLine` of the user's code."""
 
 
 @dataclass(slots=True)
@@ -159,6 +176,11 @@ class Commit:
     """(peer, sent, received)"""
     batches: list[tuple[int, MessageBatch]] = field(default_factory=list)
     acknowledged: list[tuple[int, int]] = field(default_factory=list)
+    errors: dict[int, LastError] = field(default_factory=dict)
+    recovered: list[tuple[int, str]] = field(default_factory=list)
+    """(vat, method): it has been started again, so it no longer counts as failed. "" is any."""
+    skipped: list[tuple[int, float, str]] = field(default_factory=list)
+    """(a job's controller, when, the JSON of a record that was skipped)"""
     former_clients: list[int] = field(default_factory=list)
     """Their lanes go."""
     created: dict[int, VatRow] = field(default_factory=dict)
@@ -214,6 +236,10 @@ class Reader(Protocol):
 
     def clients(self) -> set[int]:
         """Give the addresses of those that are attached."""
+
+    def setting(self, name: str) -> Any: ...
+
+    def effect(self, vat: int, number: int) -> Effect | None: ...
 
     def timers_of(self, vat: int, count: int) -> list[Message]: ...
 

@@ -74,6 +74,8 @@ def save(vat: Vat, context: HostContext) -> None:
         outcomes, sleeps = vat.promises.sweep()
         for number in sleeps:
             group.timers[vat.id, number] = None
+        for outcome in outcomes if vat.id not in group.errors else ():
+            vat.note_unobserved(outcome)
         errors = [error_of(outcome, vat) for outcome in outcomes]
         if getattr(type(heap.objects[ROOT]), "_pauses_on_failure", False):  # a job is being deleted
             errors = [error for error in errors if not isinstance(error, NoSuchVatError)]

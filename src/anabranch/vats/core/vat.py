@@ -20,7 +20,7 @@ from anabranch.base.errors import (
     UsageError,
 )
 from anabranch.base.keys import stable_hash
-from anabranch.base.stored import MissingCode
+from anabranch.base.stored import PREFIX, MissingCode
 from anabranch.vats.core import messages as m
 from anabranch.vats.core import promises as p
 from anabranch.vats.core.cancelling import Cancelling
@@ -43,6 +43,9 @@ from anabranch.vats.core.outcomes import (
 from anabranch.vats.core.records import Effect, OnceRow, VatRow
 from anabranch.vats.references import PING, Once, Promise, Ref, address_of
 from anabranch.vats.scope import why_unpicklable, within_limit
+
+_UNTRACED = 8
+"""The length of a call's message."""
 
 
 class Interceptor:
@@ -84,13 +87,17 @@ class Vat(Cancelling):
         for part in ("heap", "journal", "promises", "methods"):
             vars(self).pop(part, None)
 
-    def require_callbacks(self, most: int) -> None:
-        """Raise `MissingCode` if a callback or a timer waits for code that is gone."""
-        waiting = self.promises.callbacks()
+    def waiting_callbacks(self, most: int) -> list[tuple[bytes, int]]:
+        """Give each pair of callbacks, pickled, and how many arguments they will be given."""
+        waiting = [(callbacks, 1) for callbacks in self.promises.callbacks()]
         if self.promises.has_timers():
             timers = self._context.store.timers_of(self.id, most)
-            waiting += [message[4] for message in timers if message[0] == m.CALLBACK]
-        for callbacks in waiting[:most]:
+            waiting += [(x[4], int(x[6] is not None)) for x in timers if x[0] == m.CALLBACK]
+        return waiting[:most]
+
+    def require_callbacks(self, most: int) -> None:
+        """Raise `MissingCode` if a callback or a timer waits for code that is gone."""
+        for callbacks, _ in self.waiting_callbacks(most):
             try:
                 unpack(callbacks, self)
             except NotSupplied:
@@ -115,7 +122,7 @@ class Vat(Cancelling):
     def run(self, message: Message) -> None:
         kind = message[0]
         if kind == m.CALL:
-            self._on_call(*message[2:])
+            (self._on_call if len(message) == _UNTRACED else self._on_traced_call)(*message[2:])
         elif kind == m.SETTLE:
             self.settle(*message[4:])
         elif kind == m.CALLBACK:
@@ -124,12 +131,23 @@ class Vat(Cancelling):
             self.methods.go_on(*message[4:])
         elif kind == m.CANCEL:
             self._on_cancel(*message[2:])
+        elif kind == m.CANCEL_ALL:
+            self._on_cancel_all(*message[2:])
         elif kind == m.EXPIRE:
             self._on_expire(*message[4:])
         elif kind == m.DESTROY:
             self._on_withdraw(*message[2:])
         if self._calls:
             self.end_turn()
+
+    def _on_traced_call(self, *call: Any) -> None:
+        """One of our own classes can say what to call it, with `_span_name(method, arguments)`."""
+        *call, parent = call  # type: ignore[assignment]
+        name = f"{type(self.root).__qualname__}.{call[3]}"
+        if self.class_name.startswith(PREFIX) and hasattr(type(self.root), "_span_name"):
+            name = self.root._span_name(*call[3:5])  # noqa: SLF001
+        with self.span(name, parent):
+            self._on_call(*call)
 
     def _on_call(
         self, asker: int, promise: int, number: int, name: str, arguments: bytes, once: Once | None
@@ -202,6 +220,7 @@ class Vat(Cancelling):
             raise
         except BaseException as error:
             outcome = broken(error, self, f"In {name}() of {self}")
+            self.note_error(name, outcome, failed=not asker)
         self._context.answer(asker, promise, outcome)
 
     def _repeats(self, once: Once, asker: int, promise: int) -> bool:
@@ -240,7 +259,7 @@ class Vat(Cancelling):
             self.set_source(promise, None)
         args: tuple[Any, ...] = ()
         try:
-            on_value, on_error = unpack(callbacks, self)
+            on_value, on_error, *trace = unpack(callbacks, self)
             if outcome is None:
                 callback = on_value
             elif outcome[0]:
@@ -253,8 +272,14 @@ class Vat(Cancelling):
             callback, outcome = None, broken(error, self)
         if callback is not None:
             name = getattr(getattr(callback, "func", callback), "__name__", "a callback")
-            self._invoke(callback, args, {}, name, asker, promise)
+            if trace:
+                with self.span(f"{type(self.root).__qualname__}.{name}", *trace):
+                    self._invoke(callback, args, {}, name, asker, promise)
+            else:
+                self._invoke(callback, args, {}, name, asker, promise)
         elif outcome is not None:
+            if not (outcome[0] or asker):
+                self.note_unobserved(outcome)
             self._context.answer(asker, promise, outcome)
         self.heap.unpin(pins)
 
@@ -275,6 +300,8 @@ class Vat(Cancelling):
     ) -> Promise[Any]:
         self.bytes_sent += len(arguments)
         if isinstance(target, Ref):
+            if self.trace:
+                return self._ask(m.CALL, *address_of(target), method, arguments, once, self.trace)
             return self._ask(m.CALL, *address_of(target), method, arguments, once)
         self.listen(target, (p.PIPE, promise := self.new_promise(), method, arguments, once))
         return self.promises.handle(promise)
@@ -301,7 +328,17 @@ class Vat(Cancelling):
         number = self.new_promise((p.EFFECT, slot if is_limited else None))
         key = f"{self._context.incarnation.salt}-{self.id:x}-{number:x}"
         effect = Effect(
-            self.id, number, key, name, call, self.now(), retries, queue=queue, slot=slot
+            self.id,
+            number,
+            key,
+            name,
+            call,
+            self.now(),
+            retries,
+            queue=queue,
+            slot=slot,
+            origin=str(self),
+            trace=self.trace,
         )
         if is_limited:
             self._calls.append((number, m.ADD_EFFECT, m.queue_address(slot), tuple(effect), None))
@@ -314,6 +351,15 @@ class Vat(Cancelling):
 
     def _interrupt(self, method: int) -> None:
         self.methods.cancel(method)
+
+    def _on_cancel_all(self, asker: int, promise: int) -> None:
+        """Cancel its methods, and the effects and timers that no method waits for."""
+        if not self.class_name.startswith(PREFIX):
+            for number in self.promises.outermost_work():
+                if not self.methods.drop_if_held(number):
+                    self._cancel(number, asks_itself=True)
+            self.note_recovery("")
+        self._context.answer(asker, promise, DONE)
 
     @property
     def root(self) -> Any:
@@ -335,7 +381,9 @@ class Vat(Cancelling):
 
     def pack_callbacks(self, *callbacks: object) -> tuple[bytes, list[int]]:
         try:
-            data, pins = self.heap.pack_callback(callbacks)
+            data, pins = self.heap.pack_callback(
+                (*callbacks, self.trace) if self.trace else callbacks
+            )
         except UsageError:
             raise
         except Exception as error:

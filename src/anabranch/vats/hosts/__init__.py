@@ -13,5 +13,5 @@ In a host:
 - `loop` is the main loop of a host that has a process to itself, over any transport.
 - `process` starts that loop in a child process, with `sockets` as its transport.
 
-`code` has both sides of sending a host the code that it cannot import.
+`notices` logs what hosts report. `code` sends a host the code that it cannot import.
 """

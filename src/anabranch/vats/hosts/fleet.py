@@ -47,6 +47,9 @@ class Fleet(Transport, Protocol):
     def refresh(self) -> None:
         """Return once no host runs code that has since been defined or supplied anew."""
 
+    def share_log_levels(self) -> None:
+        """Tell the hosts if the levels of this process's loggers have changed."""
+
     def has_new_code(self) -> bool:
         """Has code that a host was missing been defined since this was last asked?"""
 

@@ -76,6 +76,9 @@ class InProcessHost:
     def refresh(self) -> None:
         """The host shares the program's code."""
 
+    def share_log_levels(self) -> None:
+        """The host shares the program's loggers."""
+
     def has_new_code(self) -> bool:
         before = self._definitions
         self._definitions = self._count_definitions()

@@ -8,19 +8,24 @@ import gc
 import importlib
 import math
 import sys
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from anabranch.base.system import logs
 from anabranch.shipping.on_demand import PickledCode, RequestedName
 from anabranch.shipping.snapshots import Sources, import_as_in
 from anabranch.vats.core.messages import Packet
 from anabranch.vats.core.records import Incarnation, Limits, Notice
 from anabranch.vats.hosts.code import fetch_code_from
+from anabranch.vats.hosts.notices import name_sources
 from anabranch.vats.hosts.runner import Meters, Runner, open_store
 from anabranch.vats.store.place import StorePlace
 
 HEARTBEAT_SECONDS = 0.25
+_MOST_LOG_LINES = 10_000
 STOP = "stop"
 """The owner sends this to have a host make its last commit and end."""
 
@@ -47,7 +52,7 @@ class Transport(Protocol):
     """`receive` adds each peer that it has connected to anew, and the loop takes them out."""
 
     def receive(self, seconds: float) -> list[Any]:
-        """Wait that long at most, and give what has arrived. All but a `Packet` means `STOP`."""
+        """Wait that long at most. Give the packets that have come, and what the owner has told."""
 
     def send(self, output: Packet | Notice | Heartbeat) -> None:
         """Send a packet to its receiver, and anything else to the owner, without blocking.
@@ -84,6 +89,30 @@ class HostLoop:
         )
         self._runner.host.report_progress_to(self._show_progress)
         self._shown_at = -math.inf
+        self._log_lines: deque[logs.LogLine] = deque(maxlen=_MOST_LOG_LINES)
+        self._thread = threading.get_ident()
+        name_sources()
+        logs.forward_to(self._log)
+
+    def _log(self, line: logs.LogLine) -> None:
+        """Only the loop's own thread may use the transport."""
+        self._log_lines.append(line)
+        if threading.get_ident() == self._thread:
+            self._send_log_lines()
+        else:
+            self._transport.wake()
+
+    def _send_log_lines(self) -> None:
+        while self._log_lines:
+            self._transport.send(Notice(0, "", payload=self._log_lines.popleft()))
+
+    def _hear(self, arrival: Any) -> None:
+        """Over sockets it comes as (sender, note)."""
+        note = arrival[1] if type(arrival) is tuple else arrival
+        if isinstance(note, dict):
+            logs.set_levels(note)
+        else:
+            self._runner.stop()
 
     def _show_progress(self) -> None:
         if time.monotonic() > self._shown_at + HEARTBEAT_SECONDS:
@@ -103,11 +132,13 @@ class HostLoop:
             seconds = min(runner.delay(), max(0.0, next_at - time.monotonic()))
             for arrival in transport.receive(seconds):
                 if type(arrival) is not Packet:
-                    runner.stop()
+                    self._hear(arrival)
                 elif runner.trouble is None:  # otherwise it is lost, and will be sent again
                     host.receive(arrival)
             while new_peers and runner.trouble is None:
                 host.reconnected(new_peers.pop())
+            if self._log_lines:  # those of an effect go before its result
+                self._send_log_lines()
             runner.step()
             has_news = (runner.trouble, runner.meters) != last
             next_at = last_at + (HEARTBEAT_SECONDS if has_news else self._quiet_seconds)
@@ -115,3 +146,4 @@ class HostLoop:
                 last, last_at = Heartbeat(runner.trouble, runner.meters), time.monotonic()
                 next_at = last_at + self._quiet_seconds
                 transport.send(last)
+        self._send_log_lines()

@@ -6,7 +6,6 @@ waiting, a background thread does the I/O.
 """
 
 import functools
-import logging
 import math
 import queue
 import threading
@@ -18,9 +17,9 @@ from anabranch.vats.core.client import Client
 from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
 from anabranch.vats.hosts.fleet import Transport
+from anabranch.vats.hosts.notices import Notices, log
 from anabranch.vats.hosts.runner import EFFECTS_GRACE
 
-log = logging.getLogger("anabranch")
 _CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.25, 1.0
 """How often a wait checks whether it is stuck: at first, and when it has lasted for a while."""
 _CHORE_SECONDS = 0.5
@@ -52,7 +51,7 @@ class ClientThreads:
         """The threads that have waited for a while. The background thread sleeps meanwhile."""
         self._long_wait_ended = threading.Event()
         self._closed = self._in_callback = self._restarting = False
-        self._logged_once: set[str] = set()
+        self.notices = Notices()
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=target, name="anabranch-client", daemon=True)
@@ -94,10 +93,7 @@ class ClientThreads:
             self._wake_waiters()
 
     def notify(self, notice: Notice) -> None:
-        if notice.text not in self._logged_once:
-            log.log(notice.level, "%s", notice.text)
-        if notice.once:
-            self._logged_once.add(notice.text)
+        self.notices.notify(notice)
 
     def defer(self, callback: Callable[[], None]) -> None:
         self._callbacks.put(callback)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from anabranch.base import retrying
 from anabranch.base.errors import StoreError, StoreInUseError
+from anabranch.base.system import logs
 from anabranch.shipping.snapshots import SourceSnapshot
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import host_name
@@ -45,12 +46,17 @@ class Supervised:
     """Implements part of `Fleet`."""
 
     def __init__(
-        self, place: StorePlace, limits: Limits, patience: float, supplies: Supplies
+        self,
+        place: StorePlace,
+        limits: Limits,
+        patience: float,
+        supplies: Supplies,
+        sources: SourceSnapshot,
     ) -> None:
         self.place, self.limits, self.supplies = place, limits, supplies
         self.patience = patience
         """The seconds of silence after which a host is replaced."""
-        self.sources = SourceSnapshot()
+        self.sources, self._log_levels = sources, logs.levels()
         self.supervisors: list[Supervisor] = []
         self.lost_store: Exception | None = None
 
@@ -89,7 +95,18 @@ class Supervised:
     def check(self, name: str, code: object) -> None:
         check_code(name, code)
 
+    def tell(self, host: int, note: object) -> None:
+        """Send a host something that is not part of the protocol."""
+        raise NotImplementedError
+
+    def share_log_levels(self) -> None:
+        if (levels := logs.levels()) != self._log_levels:
+            self._log_levels = levels
+            for supervisor in self.supervisors:
+                self.tell(supervisor.host, levels)
+
     def refresh(self) -> None:
+        self.share_log_levels()
         if self.sources.update():
             for supervisor in self.supervisors:
                 supervisor.code.lacks_modules = True

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 from anabranch.vats.store.database import Cursor, Database
 from anabranch.vats.store.place import StorePlace, place_of
-from anabranch.vats.store.schema import table_names
+from anabranch.vats.store.schema import FORMAT, table_names
+from anabranch.vats.store.upgrading import upgrade
 
 _ROWS_AT_ONCE_BYTES = 1 << 22
 
@@ -42,3 +45,18 @@ def _copy(source: Database, sql: Cursor) -> None:
 def _insert(sql: Cursor, table: str, rows: list[Any]) -> None:
     if rows:
         sql.executemany(f"INSERT INTO {table} VALUES (?{', ?' * (len(rows[0]) - 1)})", rows)
+
+
+@contextlib.contextmanager
+def in_todays_format(place: StorePlace) -> Iterator[StorePlace]:
+    """For reading: give the store, or if it has an older format, an upgraded temporary copy."""
+    with contextlib.closing(place.open()) as database:
+        is_old = database.format < FORMAT
+    if not is_old:
+        yield place
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy_store(place, copy := place_of(folder))
+        with contextlib.closing(copy.open()) as database:
+            upgrade(database, place.home)
+        yield copy

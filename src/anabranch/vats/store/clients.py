@@ -27,6 +27,10 @@ class Clients(TimedWork):
         with self.database.transaction() as sql:
             _set(sql, name, value)
 
+    def remove_setting(self, name: str) -> None:
+        with self.database.transaction() as sql:
+            sql.execute("DELETE FROM settings WHERE name = ?", (name,))
+
     def layout(self) -> int:
         return self.setting("layout") or 0
 

@@ -93,6 +93,20 @@ CREATE TABLE clients (address INTEGER PRIMARY KEY, digest TEXT NOT NULL);
 CREATE TABLE moved_lanes (
     client INTEGER, layout INTEGER, host INTEGER, received INTEGER NOT NULL,
     PRIMARY KEY (client, layout, host));
+
+ALTER TABLE effects ADD COLUMN started REAL NOT NULL DEFAULT 0;
+ALTER TABLE effects ADD COLUMN origin TEXT NOT NULL DEFAULT '';
+ALTER TABLE effects ADD COLUMN trace TEXT NOT NULL DEFAULT '';
+CREATE INDEX effects_failing ON effects (vat) WHERE error <> '';
+CREATE INDEX methods_on_hold ON methods (vat) WHERE trouble <> '';
+CREATE INDEX vats_deployed ON vats (vat) WHERE SUBSTR(name, 1, 4) IN ('job ', 'prog');
+
+CREATE TABLE errors (
+    vat INTEGER PRIMARY KEY, at REAL NOT NULL, method TEXT NOT NULL, summary TEXT NOT NULL,
+    failed INTEGER NOT NULL, data BLOB NOT NULL);
+CREATE INDEX errors_failed ON errors (vat) WHERE failed = 1;
+
+CREATE TABLE skipped (vat INTEGER, at REAL, entry TEXT NOT NULL, PRIMARY KEY (vat, at));
 """
 
 ADDED_IN = {2: _FORMAT_2}

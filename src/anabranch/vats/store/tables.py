@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from anabranch.base import stored
 from anabranch.base.errors import StoreError, StoreInUseError
 from anabranch.base.sizes import MB
 from anabranch.vats.core.messages import SLOTS, Message, Placement, describe_vat, host_name
@@ -19,10 +20,12 @@ from anabranch.vats.core.records import (
 )
 from anabranch.vats.store.clients import Clients
 from anabranch.vats.store.database import Cursor, seal, unseal
+from anabranch.vats.store.errors import write_errors
 from anabranch.vats.store.pages import delete_unowned_pages, read_pages, write_pages
 from anabranch.vats.store.rows import as_text, dump, load, replace_row
 from anabranch.vats.store.timed_work import resume_methods, write_timed_work
 
+_OF_A_VAT = ("vats", "changes", "promises", "timers", "once", "methods", "errors", "skipped")
 _ONCE_KEYS_AT_A_TIME = 50_000
 _LOG_BYTES_AT_A_TIME = 4 * MB
 
@@ -103,6 +106,28 @@ class Store(Clients):
     def named(self, name: str) -> tuple[int, str] | None:
         """Give the id and the class name of the vat of that name."""
         return next(iter(self._query("SELECT vat, class FROM vats WHERE name = ?", name)), None)
+
+    def jobs(self) -> dict[str, int]:
+        """Give each job's controller, by the job's name."""
+        return self._deployed("anabranch:JobController")
+
+    def services(self) -> dict[str, int]:
+        return self._deployed("anabranch:ServiceController")
+
+    def _deployed(self, class_name: str) -> dict[str, int]:
+        rows = self._query(
+            "SELECT name, vat FROM vats WHERE SUBSTR(name, 1, 4) IN ('job ', 'prog') "
+            "AND class IN (?, ?) AND born = 1",
+            *stored.spellings(class_name),
+        )
+        return {name.partition(" ")[2]: vat for name, vat in sorted(rows)}
+
+    def keep_for_the_next_start(self, messages: list[Message]) -> None:
+        """For whoever holds the lock of a stopped store."""
+        placement = self.placement()
+        with self.database.transaction() as sql:
+            for message in messages:
+                self._keep(sql, placement.peer_of(message[1]), [message])
 
     def hold(self, vat: int) -> Hold | None:
         row = _first(self._query("SELECT state, reason, cause FROM holds WHERE vat = ?", vat))
@@ -215,8 +240,10 @@ class Store(Clients):
         self._write_state(sql, commit)
         write_pages(sql, commit)
         self._write_waiting(sql, commit)
+        if commit.errors or commit.recovered or commit.skipped:
+            write_errors(sql, commit)
         if commit.destroyed:
-            for table in ("vats", "changes", "promises", "timers", "once", "methods"):
+            for table in _OF_A_VAT:
                 sql.executemany(f"DELETE FROM {table} WHERE vat = ?", zip(commit.destroyed))
 
     def _write_state(self, sql: Cursor, commit: Commit) -> None:
@@ -295,10 +322,13 @@ class Store(Clients):
 
     def vat(self, vat: int) -> VatRow | None:
         rows = self._query(
-            "SELECT name, class, born, state, generation FROM vats WHERE vat = ?", vat
+            "SELECT name, class, born, state, generation, failed FROM vats "
+            "LEFT JOIN errors USING (vat) WHERE vat = ?",
+            vat,
         )
-        for name, class_name, born, state, generation in rows:
-            return VatRow(name, class_name, bool(born), unseal(state, "its state"), generation)
+        for name, class_name, born, state, generation, failed in rows:
+            state = unseal(state, "its state")
+            return VatRow(name, class_name, bool(born), state, generation, bool(failed))
         return None
 
     def has_vat(self, vat: int) -> bool:

@@ -1,6 +1,7 @@
 """Read and write what waits for its time or its turn: timers, effects and `async def` methods."""
 
 import math
+from typing import Any
 
 from anabranch.vats.core.messages import Message
 from anabranch.vats.core.records import NEVER_DUE, Commit, Effect, MethodRow
@@ -10,6 +11,8 @@ from anabranch.vats.store.rows import as_text, dump, load, replace_row
 _WRITE_METHOD = """INSERT INTO methods VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (vat, number)
     DO UPDATE SET name = excluded.name, label = excluded.label, place = excluded.place,
         since = excluded.since, trouble = excluded.trouble, data = excluded.data"""
+_EFFECTS = """SELECT vat, number, key, name, data, due, retries, failures, running, blame, error,
+    queue, slot, started, origin, trace FROM effects"""
 
 
 def resume_methods(sql: Cursor, host: int, vat: int) -> None:
@@ -48,10 +51,25 @@ def write_timed_work(sql: Cursor, commit: Commit) -> None:
         )
 
 
+def _effect_of(row: tuple[Any, ...]) -> Effect:
+    return Effect._make((*row[:4], unseal(row[4], "an effect"), *row[5:]))
+
+
 def _columns_of(effect: Effect) -> tuple[object, ...]:
     progress = effect.due, effect.retries, effect.failures, int(effect.running), effect.blame
     call, error = seal(effect.call), as_text(effect.error)
-    return effect.key, effect.name, *progress, error, call, effect.queue, effect.slot
+    return (
+        effect.key,
+        effect.name,
+        *progress,
+        error,
+        call,
+        effect.queue,
+        effect.slot,
+        effect.started,
+        as_text(effect.origin),
+        effect.trace,
+    )
 
 
 class TimedWork:
@@ -79,12 +97,15 @@ class TimedWork:
 
     def effects(self, host: int, queue: str, count: int) -> list[Effect]:
         rows = self._query(
-            "SELECT vat, number, key, name, data, due, retries, failures, running, blame, error, "
-            "queue, slot FROM effects WHERE host = ? AND running = 0 AND queue = ? "
+            f"{_EFFECTS} WHERE host = ? AND running = 0 AND queue = ? "
             "ORDER BY due, vat, number LIMIT ?",
             *(host, queue, count),
         )
-        return [Effect._make((*r[:4], unseal(r[4], "an effect"), *r[5:])) for r in rows]
+        return list(map(_effect_of, rows))
+
+    def effect(self, vat: int, number: int) -> Effect | None:
+        rows = self._query(f"{_EFFECTS} WHERE vat = ? AND number = ?", vat, number)
+        return _effect_of(rows[0]) if rows else None
 
     def effect_queues(self, host: int) -> dict[str, float]:
         return dict(

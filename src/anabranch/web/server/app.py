@@ -44,6 +44,21 @@ _MORE_HEADERS = {
     405: [(b"allow", b"POST")],
     429: [(b"retry-after", b"1")],
 }
+_PAGE = b"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>A web-key</title>
+<h1>This address is a web-key</h1>
+<p>It lets a program call one object of an anabranch cluster. Opening it here has called nothing.
+<p>The end of the address is a secret: whoever has it can make those calls. Do not pass it on.
+<p>To make a call: <code>anabranch call ADDRESS METHOD</code>, or <code>ab.connect(address)</code>
+in Python. An address with <code>/hook/</code> in it takes a POST instead.
+</html>
+"""
+_PAGE_HEADERS = [
+    (b"content-type", b"text/html; charset=utf-8"),
+    (b"content-length", b"%d" % len(_PAGE)),
+    (b"content-security-policy", b"default-src 'none'"),
+    (b"referrer-policy", b"no-referrer"),
+]
 
 
 class App:
@@ -108,6 +123,10 @@ class App:
         self, scope: AsgiMessage, receive: Receive, send: Callable[[AsgiMessage], Awaitable[None]]
     ) -> None:
         if scope["type"] != "http":
+            return
+        if _is_from_a_browser(scope):
+            await send({"type": "http.response.start", "status": 200, "headers": _PAGE_HEADERS})
+            await send({"type": "http.response.body", "body": _PAGE})
             return
         self._waiting.add(task := asyncio.current_task())
         try:
@@ -250,6 +269,17 @@ class App:
             webkey_by_ref = dict(zip(refs, webkeys.split(), strict=True))
             text = wire.encode_result(value, webkey_by_ref.get)
         return f'{{"result":{text}}}'
+
+
+def _is_from_a_browser(scope: AsgiMessage) -> bool:
+    """Is it a web-key or a webhook that someone has opened? Its key is not looked at."""
+    path: str = scope["path"].removeprefix(scope.get("root_path", "")).lstrip("/")
+    wants_a_page = b"text/html" in dict(scope["headers"]).get(b"accept", b"")
+    if scope["method"] != "GET" or not wants_a_page or path.partition("/")[0] not in ("", "hook"):
+        return False
+    scope["path"] = scope["path"].removesuffix(path.partition("/")[2])  # for an access log
+    scope["raw_path"] = scope["path"].encode()
+    return True
 
 
 def _header(headers: Headers, name: str) -> str | None:

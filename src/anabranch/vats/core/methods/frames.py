@@ -196,6 +196,12 @@ class _Unpickler(FindingUnpickler):
         return kept_object(number)
 
 
+def saved_variables(data: bytes) -> dict[str, Any]:
+    """Give those of the method and of its helpers, to look at. It needs none of their code."""
+    saved = _Unpickler(io.BytesIO(data), {}).load()
+    return {name: value for frame in saved for name, value in frame[6].items()}
+
+
 def load_frames(data: bytes, heap: Heap, kept: Collection[int]) -> list[Frame]:
     """Give them as frames of the running code. Whatever it raises, nothing has changed."""
     classes: dict[str, type] = {}

@@ -26,7 +26,7 @@ from anabranch.vats.core.outcomes import (
     error_of,
     summary,
 )
-from anabranch.vats.core.records import NEVER_DUE
+from anabranch.vats.core.records import NEVER_DUE, MethodRow
 from anabranch.vats.references import Promise, caller_for, promise_id
 
 MAX_DEPTH = 200
@@ -37,17 +37,43 @@ class Methods(Waiting):
     def start(self, coroutine: Any) -> Promise[Any]:
         """Run it up to its first await. Give the promise of its result."""
         frame = self._enter(coroutine)
-        number = self._vat.new_promise(tuple(Notes()))
+        number = self._vat.new_promise(tuple(Notes(trace=self._vat.trace)))
+        self._vat.note_recovery(frame.function.shown.rpartition(".")[2])
         promise = self._vat.promises.handle(number)
         self._run(number, [frame], None, [])
         return promise
 
     def go_on(self, number: int, outcome: Outcome, trouble: str | None) -> None:
         """Hand a method the outcome of its await. With `trouble`, hold it instead."""
-        vat, notes = self._vat, self._notes(number)
+        notes = self._notes(number)
         if trouble is not None:
             self._hold(number, outcome, trouble)
-            return
+        elif notes.trace:
+            row = self._row_as_it_waits(number)
+            with self._vat.span(f"{row.name}: await {row.label}", notes.trace, row.since):
+                self._go_on(number, notes, outcome)
+        else:
+            self._go_on(number, notes, outcome)
+
+    def drop_if_held(self, number: int) -> bool:
+        """End a method that cannot go on, without running any more of it."""
+        vat, record = self._vat, self._vat.promises.pending(number)
+        if not (record and is_method(record) and self._row_as_it_waits(number).trouble):
+            return False
+        vat.heap.unpin(self._notes(number).pins)
+        self.sharing.pop(number, None)
+        self._unsaved.pop(number, None)
+        self._forget(number)
+        vat.host.group.timers[vat.id, number] = None
+        vat.settle(number, cancelled(vat))
+        return True
+
+    def _row_as_it_waits(self, number: int) -> MethodRow:
+        unsaved = self._unsaved.get(number)
+        return unsaved.row(b"") if unsaved else self._row(number)
+
+    def _go_on(self, number: int, notes: Notes, outcome: Outcome) -> None:
+        vat = self._vat
         errors, value = list[BaseException](), None
         try:
             if (given := notes.error or outcome)[0]:
@@ -111,6 +137,7 @@ class Methods(Waiting):
     ) -> None:
         """Go on until it waits or ends. The innermost frame gets the value, or the error."""
         name, context = frames[0].function.shown, contextvars.copy_context()
+        has_waited = frames[0].number > 0
         while frames:
             function, at, variables = frames.pop()
             first = variables.get(function.code.first_parameter)
@@ -131,7 +158,7 @@ class Methods(Waiting):
                 value = ready.value
             except (Error, RuntimeError, TypeError) as error:
                 errors.append(error.with_traceback(None))
-        self._end(number, name.rpartition(".")[2], value, errors)
+        self._end(number, name.rpartition(".")[2], value, errors, has_waited)
 
     def _await(
         self, number: int, frames: list[Frame], awaited: Any, context: contextvars.Context
@@ -167,12 +194,27 @@ class Methods(Waiting):
             self._note(number, is_cleaning_up=is_cleaning_up)
         return None
 
-    def _end(self, number: int, name: str, value: Any, errors: list[BaseException]) -> None:
+    def _is_seen_to(self, number: int) -> bool:
+        """Will other code of the vat hear how the method has ended?"""
+        record = self._vat.promises.pending(number)
+        return (
+            any(x[0] not in (p.FORWARD, p.REMEMBER) for x in record.listeners) if record else False
+        )
+
+    def _end(
+        self, number: int, name: str, value: Any, errors: list[BaseException], has_waited: bool
+    ) -> None:
         vat, note = self._vat, f"In {name}() of {self._vat}"
         self._forget(number)
         vat.set_source(number, None)
         if errors:
-            vat.settle(number, broken(errors.pop(), vat, note))
+            is_cancelled, outcome = (
+                isinstance(errors[-1], CancelledError),
+                broken(errors.pop(), vat, note),
+            )
+            if not is_cancelled:
+                vat.note_error(name, outcome, failed=has_waited and not self._is_seen_to(number))
+            vat.settle(number, outcome)
             return
         try:
             if type(value) is CoroutineType:
@@ -187,7 +229,7 @@ class Methods(Waiting):
     def _hold(self, number: int, outcome: Outcome, why: str) -> None:
         """A timer that is never due keeps the outcome, until resuming makes it due."""
         vat, unsaved = self._vat, self._unsaved.get(number)
-        row = unsaved.row(b"") if unsaved else self._row(number)
+        row = self._row_as_it_waits(number)
         trouble = f"it waits at {row.label} ({row.place}), and cannot go on: {why}"
         if unsaved:
             self._unsaved[number] = unsaved._replace(trouble=trouble)

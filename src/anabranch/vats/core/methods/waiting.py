@@ -64,6 +64,7 @@ class Notes(NamedTuple):
     """It is handling `CancelledError`, which another must not cut short."""
     error: Outcome | None = None
     """What its await raises, whatever the outcome."""
+    trace: str = ""
 
 
 class Unsaved(NamedTuple):
