@@ -16,6 +16,7 @@ from bench import (
     mapreduce,
     measure,
     one_machine,
+    operating,
     programs,
     sharing,
     transactions,
@@ -31,13 +32,14 @@ BENCHMARKS |= live.BENCHMARKS | programs.BENCHMARKS | web.BENCHMARKS | machines.
 BENCHMARKS |= mapreduce.BENCHMARKS | event_time.BENCHMARKS | nexmark.BENCHMARKS
 BENCHMARKS |= live_limits.BENCHMARKS | columns.BENCHMARKS | lake.BENCHMARKS
 BENCHMARKS |= large_state.BENCHMARKS | durable.BENCHMARKS | transactions.BENCHMARKS
-BENCHMARKS |= sharing.BENCHMARKS
+BENCHMARKS |= sharing.BENCHMARKS | operating.BENCHMARKS
 GROUPS = {"live": ["nexmark", *live_limits.BENCHMARKS, "latency", "overhead", "few_keys"]}
 GROUPS["columns"] = list(columns.BENCHMARKS)
 GROUPS["state"] = list(large_state.BENCHMARKS)
 GROUPS["async"] = list(durable.BENCHMARKS)
 GROUPS["transactions"] = list(transactions.BENCHMARKS)
 GROUPS["sharing"] = list(sharing.BENCHMARKS)
+GROUPS["operating"] = list(operating.BENCHMARKS)
 GROUPS["lake"] = list(lake.BENCHMARKS)
 
 

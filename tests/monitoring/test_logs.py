@@ -39,5 +39,5 @@ def test_steps_log_at_the_programs_level(caplog, engine):
     caplog.set_level(logging.INFO, "shop")
     assert ab.stream([7]).with_engine(engine()).map(noisy).to_list() == [7]
     [(message, source)] = lines(caplog)
-    assert message == "saw 7" and (engine is engines.Local or "noisy" in source)
+    assert message == "saw 7" and (engine is engines.Local or "step 'chain' of job" in source)
     assert [x.record_id for x in caplog.records if x.name == "shop"] == [7]

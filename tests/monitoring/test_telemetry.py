@@ -54,10 +54,10 @@ def test_a_trace_outlasts_a_restart_and_marks_errors(tmp_path, monkeypatch):
     with ab.Cluster("state", hosts=0) as cluster, ab.telemetry(cluster, tracer_provider=provider):
         ab.wait(cluster.spawn(Order, 1, name="order").begin())
         eventually(lambda: path_to("effect charge", spans()))
-    assert "refused order 1" in next(x for x in spans() if "charge" in x.name).status.description
+    assert "refused order 1" in next(x for x in spans() if "effect " in x.name).status.description
     with ab.Cluster("state", hosts=0) as cluster, ab.telemetry(cluster, tracer_provider=provider):
         Path("down").unlink()
-        eventually(lambda: any("charge" in x.name and x.status.is_ok for x in spans()))
+        eventually(lambda: any("effect " in x.name and x.status.is_ok for x in spans()))
     assert len({span.context.trace_id for span in spans()}) == 1
 
 

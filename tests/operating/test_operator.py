@@ -90,6 +90,23 @@ def test_a_method_that_has_failed_is_started_anew_only_by_name():
         assert operator.ls(failing=True) == []
 
 
+def test_a_method_that_fails_before_any_await_is_listed_and_retried_once():
+    with ab.Cluster("state", hosts=0) as cluster:
+        ab.wait(cluster.spawn(Order, 1, name="order").begin("check"))
+    operator = ab.Operator("state")
+    assert [entry.why for entry in operator.ls(failing=True)] == ["check() ended with KeyError: 1"]
+    os.remove("down")
+    for _ in range(2):
+        operator.retry(failing=True, call="check")
+    with ab.Cluster("state", hosts=0) as cluster:
+        ab.wait(cluster.find("order").keep({}))
+    assert operator.ls(failing=True) == []
+    assert [x["value"] for part in ("number", "note") for x in operator.dump("order", part)] == [
+        2,
+        {},
+    ]
+
+
 def test_an_effect_that_hangs_is_listed_and_run_again(monkeypatch):
     monkeypatch.setattr("anabranch.operating.troubles.HANGING_SECONDS", 0.2)
     with ab.Cluster("state", hosts=0) as cluster:
@@ -147,13 +164,49 @@ def test_skip_takes_out_one_record_and_no_other(is_running):
         assert operator.show("sums")["job"]["paused_by"] == "total"
         if not is_running:
             cluster.close()
-        assert "Asked to skip a record of 1." in anabranch("skip", "state", "sums")
+        assert "Asked to skip the bad record in 1." in anabranch("skip", "state", "sums")
         if not is_running:
             start_sums(cluster := ab.Cluster("state", hosts=0))
     with cluster:
         eventually(lambda: totals() == [(1, 10), (2, 10)])
         assert [x["record"] for x in operator.show("sums")["skipped"]] == ["x", "y"]
         assert "is a job that is running" in anabranch("skip", "state", "sums", fails=True)
+
+
+def test_skip_keeps_the_other_records_that_a_flat_map_has_made():
+    Path("numbers.txt").write_text("1 x 2 y\n3\n4 z\n")
+    with ab.Cluster("state", hosts=0) as cluster:
+        lines = ab.read_text("numbers.txt").with_engine(engines.Live(cluster=cluster, name="all"))
+        job, operator = (
+            lines.flat_map(str.split).map(int).start(sinks.text("out.txt")),
+            ab.Operator(cluster),
+        )
+        for _ in range(2):
+            eventually(lambda: operator.ls(state="paused"))
+            operator.skip("all")
+        job.wait()
+        skipped = operator.show("all")["skipped"]
+    assert Path("out.txt").read_text().split() == ["1", "2", "3", "4"]
+    assert [(x["record"], x["step"][:8]) for x in skipped] == [(x, "map(int)") for x in "xyz"]
+
+
+def test_skip_refuses_what_failed_after_waiting_for_the_watermark():
+    with ab.Cluster("state", hosts=0) as cluster:
+        lines = ab.stream(["1", "x"]).with_engine(engines.Live(cluster=cluster, name="sums"))
+        lines.with_time(len).stateful_map(len, add_up, initial=int).start(sinks.discard())
+        eventually(lambda: ab.Operator(cluster).ls(state="paused"))
+        assert "Nothing was skipped" in anabranch("skip", "state", "sums", fails=True)
+        assert ab.Operator(cluster).show("sums")["skipped"] == []
+
+
+def test_a_paused_job_that_was_rescaled_while_stopped_starts():
+    Path("numbers.txt").write_text("x\n")
+    with ab.Cluster("state", hosts=0) as cluster:
+        start_sums(cluster)
+        eventually(lambda: ab.Operator(cluster).ls(state="paused"))
+    ab.Operator("state").rescale("sums", "total", workers=3)
+    with ab.Cluster("state", hosts=0) as cluster:
+        assert start_sums(cluster).status().state == "paused"
 
 
 @pytest.mark.parametrize("is_running", [True, False])
@@ -204,6 +257,7 @@ def test_mistakes_get_a_message():
     assert "There is no store" in anabranch("ls", "elsewhere", fails=True)
     assert "The states are" in anabranch("ls", "state", "--state", "sad", fails=True)
     assert "Say which" in anabranch("cancel", "state", fails=True)
+    assert "Say which" in anabranch("cancel", "state", "--error", "", fails=True)
     with sqlite3.connect("state/store.sqlite") as database:
         database.execute("UPDATE vats SET state = x'0102030405060708090a'")
     database.close()

@@ -137,7 +137,6 @@ def test_other_cuts_do_not_warn(compiled, body):
     "body",
     [
         "xs, ys = self.a[k], self.a[j]\nxs.append(1)",
-        "(xs, n), ys = (self.a[k], 1), self.a[j]\nxs.append(n)",
         "xs = self.a[k]\nself.b[j] = 1\nxs.append(1)\nif j:\n    self.a[k] = xs",
         "xs = self.a[k]\nself.b[j] = 1\nxs.append(1)\nn = len(self.a[j])\nself.a[k] = xs",
     ],
@@ -147,10 +146,26 @@ def test_a_change_to_a_copy_that_is_not_written_back_is_refused(compiled, body):
         compiled(body, "@ab.atomic(False)")
 
 
+def test_a_copy_in_a_nested_tuple_is_refused_when_it_is_changed(compiled):
+    body = """
+        (xs, n), ys = (self.a[k], 1), self.a[j]
+        for n in range(9):
+            self.b[n] = 1
+        xs.append(n)
+    """
+    with Simulator(1) as sim:
+        service = compiled(body, "@ab.atomic(False)").deploy(sim, workers=3)
+        ab.wait(ab.gather(service.put(key, [0]) for key in "xy"))
+        with pytest.raises(ab.AliasError):
+            ab.wait(service.m("x", "y"))
+
+
 def test_a_copy_that_is_written_back_may_be_changed(compiled):
     body = """
-        xs, ys, own = self.a[k], self.a[j], []
-        self.b[j] = 1
+        xs, own = self.a[k], []
+        for n in range(9):
+            self.b[n] = 1
+        ys = self.a[j]
         xs.append(1)
         ys.append(2)
         own.append(3)

@@ -32,6 +32,7 @@ RELEASED = [
 
 
 PASSED_BUT_NEVER_STORED = {
+    "Coordinator._add",
     "List._read",
     "OutgoingChannels._reference",
     "OutgoingChannels._webkey",

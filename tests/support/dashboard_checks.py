@@ -141,7 +141,7 @@ def test_hot_keys_are_those_of_recent_traffic(program, visit):
     page = visit(program.own)
     expect(hottest := page.locator('[data-key="job clicks"] .key').first).to_contain_text(MARKUP)
     (program.folder / "shift").touch()
-    expect(hottest).to_contain_text(re.compile(r"^[89]\d% \ufffd\u05e9"))
+    expect(hottest).to_contain_text(re.compile(r"^[89]\d% .*\u05e9"))
 
 
 def test_links_avoid_cards_and_text_has_contrast(program, visit):

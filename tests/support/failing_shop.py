@@ -54,6 +54,11 @@ class Order:
         await ab.sleep(0.01)
         return await other.pay()
 
+    async def check(self):
+        if os.path.exists("down"):
+            raise KeyError(self.number)
+        self.number += 1
+
     def begin(self, method="pay"):
         ab.start(getattr(self, method)())
 

@@ -2,7 +2,8 @@
 
     python tests/support/record_stores.py [PROGRAM ...]
 
-To record with a release, put its `src` on PYTHONPATH, and use Python 3.11.
+To record with a release, put its `src` on PYTHONPATH, use Python 3.11, and name the programs that
+it can run.
 
 A program that already has recordings in that format is left alone. Each other runs to its end, with
 one turn in each commit, and a copy is taken after every commit. The copies that are kept are the
@@ -53,6 +54,9 @@ PROGRAMS = [
     "handles",
     "query",
     "joins",
+    "waiting",
+    "transfers",
+    "pages",
 ]
 """Those with small stores are first, since a name is kept from the first program that has it."""
 NEUTRAL = Path("/tmp/anabranch-recording")
@@ -116,7 +120,8 @@ def run(program):
         copying_each_commit(folder) as commits,
     ):
         if getattr(program, "SIMULATED", True):
-            cluster = Simulator(seed=1, hosts=3, faults=False, check_aliases=False)
+            options = {"memory": program.MEMORY} if hasattr(program, "MEMORY") else {}
+            cluster = Simulator(seed=1, hosts=3, faults=False, check_aliases=False, **options)
         else:
             cluster = ab.Cluster(tempfile.mkdtemp(dir=NEUTRAL), hosts=0)
         with contextlib.closing(cluster):

@@ -217,7 +217,7 @@ def skip(
     """Take out the record that has paused a job, and go on. `show` lists the skipped records."""
     operator = _operator(store)
     entries = operator.skip(name, failing=failing, error=error, dry_run=dry_run)
-    _report(operator, "skip a record of", entries, dry_run, as_json)
+    _report(operator, "skip the bad record in", entries, dry_run, as_json)
 
 
 def rescale(

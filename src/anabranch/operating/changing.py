@@ -17,9 +17,11 @@ from anabranch.vats.owner import Owner
 from anabranch.vats.references import promise_id
 from anabranch.vats.scope import Scope
 from anabranch.vats.store.place import StorePlace
+from anabranch.vats.store.rows import load
 from anabranch.vats.store.schema import FORMAT
 from anabranch.vats.store.tables import Store
 
+_KEPT = "SELECT data FROM held WHERE vat IN (SELECT vat FROM errors WHERE failed = 1)"
 Request = tuple[Any, ...]
 """A message without its asker and its promise."""
 
@@ -59,8 +61,11 @@ class Changes:
         self.send([*((m.RESUME, vat) for vat in vats), *effects])
 
     def call(self, vats: list[int], method: str) -> None:
+        """A vat that has such a call waiting in the store does not get another."""
+        kept = (load(data, "a message") for (data,) in self.store.database.query(_KEPT))
+        called = {message[1] for message in kept if message[0] == m.CALL and message[5] == method}
         arguments = Scope(self._home).pack_call(method, (), {})
-        self.send([(m.CALL, vat, 0, method, arguments, None) for vat in vats])
+        self.send([(m.CALL, vat, 0, method, arguments, None) for vat in vats if vat not in called])
 
     def cancel(self, vats: list[int]) -> None:
         self.send([(m.CANCEL_ALL, vat) for vat in vats])
@@ -72,6 +77,10 @@ class Changes:
                 error = pickle.loads(hold.cause).summary.partition(":")[0].rpartition(".")[2]
                 self.store.set_setting(skipping.setting_for(vat), (time.time(), error))
         self.send([(m.RESUME, vat) for vat in vats])
+
+    def withdraw_skip(self, vats: list[int]) -> None:
+        for vat in vats:
+            self.store.remove_setting(skipping.setting_for(vat))
 
     def rescale_later(self, vat_name: str, step: str, workers: int) -> None:
         name = f"rescale {vat_name}"

@@ -164,7 +164,7 @@ class Operator:
     def _chosen(
         self, name: str | None, filter: dict[str, Any], *, failing: bool = False
     ) -> tuple[list[Entry], dict[int, list[int]]]:
-        if (wanted := Filter(name, **filter)) == Filter():
+        if (wanted := Filter(name, **filter)) in (Filter(), Filter(error="")):
             raise UsageError(
                 "Say which: give a name, a pattern such as '*', or a filter such as --failing."
             )
@@ -215,10 +215,11 @@ def _skip(changes: Changes, job: Entry, vats: list[int]) -> None:
         if showing.skipped_by(store, job.vat, asked_at):
             return
         if is_paused:
+            changes.withdraw_skip(paused)
             raise UsageError(
-                f"The job {job.label} has paused again, and its error is not that of one record on "
-                "its way through a step.\nMend the cause and retry. For a record that a sink "
-                "refuses, deploy the job with on_error=ab.divert(...) at that sink."
+                f"Nothing was skipped, and the job {job.label} is still paused. skip cannot take "
+                "out what fails in a timer, in map_async or in a sink's server.\nMend the cause "
+                "and retry, or start the job with on_error=ab.divert(...) at that step."
             )
         time.sleep(0.05)
 

@@ -186,7 +186,8 @@ def records_of(
                 continue
             parts = _parts_of(loaded.root, entry.kind if members else "")
             seen.update(parts)
-            records = _records(word, {n: x for n, x in parts.items() if part in (None, n)})
+            chosen = {name: value for name, value in parts.items() if part in (None, name)}
+            records = _records(word, chosen, with_empty=members is None)
             while some := list(itertools.islice(records, 1000)):
                 with _outside():
                     yield from some
@@ -214,9 +215,9 @@ def _parts_of(root: Any, kind: str) -> dict[str, Any]:
     return attributes_of(root)
 
 
-def _records(word: str, parts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _records(word: str, parts: dict[str, Any], *, with_empty: bool) -> Iterator[dict[str, Any]]:
     for name, value in parts.items():
-        if (items := items_of(value)) is None:
+        if (items := items_of(value)) is None or (with_empty and not len(value)):
             yield {word: name, "value": as_data(value, short=False)}
             continue
         for key, item in items:

@@ -43,7 +43,7 @@ def _all(store: Store, now: float, is_running: bool) -> Iterator[tuple[int, str,
     for vat, name, why in query("SELECT vat, name, error FROM effects WHERE error <> ''"):
         yield vat, "retrying", f"the effect {name} failed with {why}"
     for vat, name, _, _ in hanging_effects(store, now) if is_running else ():
-        yield vat, "hanging", f"the effect {name} has run for over {HANGING_SECONDS:g} s"
+        yield vat, "hanging", f"the effect {name} has not ended"
 
 
 def hanging_effects(store: Store, now: float) -> list[tuple[int, str, int, int]]:

@@ -80,7 +80,7 @@ class _Converter:
         for key, item in itertools.islice(items, self._most):
             name = self._text(key if type(key) is str else repr(key))
             while name in shown:  # as 1 and "1" would
-                name += " "
+                name += f" ({type(key).__name__})"
             shown[name] = self.convert(item, depth)
         return shown | ({"...": f"and {count - len(shown):,} more"} if len(shown) < count else {})
 

@@ -46,7 +46,17 @@ _LINGER = 10.0
 """How long closing waits for the answers to calls that are already safe in the store."""
 
 
-class Cluster(Owner):
+class _Replaceable:
+    """It is a class of its own so that `help(Cluster)` shows the arguments of `__init__`."""
+
+    stand_in: ClassVar[Callable[[], Owner] | None] = None
+    """While `anabranch check` runs a script: gives what the script gets in place of a cluster."""
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        return cls.stand_in() if cls.stand_in else super().__new__(cls)  # type: ignore[return-value]
+
+
+class Cluster(Owner, _Replaceable):
     """A store, and the hosts that run its vats. Any thread may use it.
 
     `hosts` is the number of processes, by default one for each core up to 4; with 0, turns run in
@@ -60,14 +70,9 @@ class Cluster(Owner):
     With `listen`, such as "10.0.0.5:0", processes on other machines can attach there, over TLS.
     """
 
-    stand_in: ClassVar[Callable[[], Owner] | None] = None
-    """While `anabranch check` runs a script: gives what the script gets in place of a cluster."""
     standby: Standby | None = None
     _attached: Attached | None = None
     _sole_hosting: Hosting | None = None
-
-    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
-        return Cluster.stand_in() if Cluster.stand_in else super().__new__(cls)  # type: ignore[return-value]
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +58,7 @@ class Status:
     waiting: list[Waiting]
     methods: int = 0
     """How many `async def` methods wait."""
-    services: list[ServiceStatus] = dataclasses.field(default_factory=list)
+    services: Sequence[ServiceStatus] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -12,6 +12,7 @@ A program works in the current folder, and has:
 - optionally `surroundings()`, a context manager for what it needs before the store is opened;
 - optionally `SIMULATED = False`, to be recorded with `hosts=0` and not on the simulator;
 - optionally `TURNS_IN_A_COMMIT`, by default 1, so that each message is in the store at some time;
+- optionally `MEMORY`, each simulated host's budget in bytes;
 - optionally `ONLY_HALFWAY = True`, if `finish` can go on only from there.
 
 The file `SECOND_HALF` is made between the two calls. Except in `unnamed`, a job has at most one

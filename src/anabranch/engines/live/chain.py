@@ -1,6 +1,7 @@
 """Run a row of per-record steps in a turn, as the same fused loop that batch engines run."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from anabranch.connectors.source import Place, SourceBatch
 from anabranch.flows.callbacks import paces
 from anabranch.flows.context import Context
 from anabranch.flows.operation import Operation
+from anabranch.flows.runtime import skipping
 from anabranch.operations import Stateless
 from anabranch.streams import plan
 from anabranch.streams.collecting.code import Code
@@ -46,6 +48,24 @@ class _TurnTaskContext(task.TaskContext):
 
     def divert(self, *details: Any) -> None:
         divert(self.ctx, *details)
+
+
+class _SkippingContext(_TurnTaskContext):
+    """While an operator's skip is asked for, each step that has no `on_error=` diverts to `TO`.
+    So what a `flat_map` has made of one record is skipped one by one, and not as a whole."""
+
+    TO: Any = object()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._skip = skipping.skipper()
+
+    def divert(self, *details: Any) -> None:
+        to, label, error, record, place = details
+        if to is not self.TO:
+            super().divert(*details)
+        elif not self._skip(label, record, error, place):
+            raise error
 
 
 class _ChainOutlet(Outlet):
@@ -112,14 +132,17 @@ class Chain(Stateless):
 
     def _run(self, batch: list[Any], ctx: Context, room: int) -> int:
         """With a limit, stop after `room` records, and give the room that is left."""
-        loop, end, context = compiled = self._idle.pop() if self._idle else self._compile()
+        may_skip = len(batch) == 1 and skipping.is_asked_for()
+        is_new = may_skip or not self._idle
+        loop, end, context = compiled = self._compile(may_skip) if is_new else self._idle.pop()
         context.ctx = ctx
         end.held[:] = [self.collector.start()] if self.collector else []
         end.left[0] = room
         try:
             with contextlib.suppress(EnoughError):
                 self._feed(loop, end, batch, ctx)
-                self._idle.append(compiled)  # one that was cut short may hold records
+                if not may_skip:
+                    self._idle.append(compiled)  # one that was cut short may hold records
         except Exception:
             ctx.explain_error()
             raise
@@ -128,9 +151,13 @@ class Chain(Stateless):
         del context.ctx
         return end.left[0]
 
-    def _compile(self) -> tuple[Loop, _ChainOutlet, _TurnTaskContext]:
-        end = _ChainOutlet(context := _TurnTaskContext(), self)
-        return Loop(self.steps, end, context), end, context
+    def _compile(self, may_skip: bool) -> tuple[Loop, _ChainOutlet, _TurnTaskContext]:
+        steps, context = self.steps, _SkippingContext() if may_skip else _TurnTaskContext()
+        if may_skip:
+            to = _SkippingContext.TO
+            steps = [dataclasses.replace(step, on_error=step.on_error or to) for step in steps]
+        end = _ChainOutlet(context, self)
+        return Loop(steps, end, context), end, context
 
     def _feed(self, loop: Loop, end: _ChainOutlet, batch: list[Any], ctx: Context) -> None:
         if not end.seeders:

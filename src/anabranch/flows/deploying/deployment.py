@@ -76,8 +76,8 @@ class _JobToDeploy(Generic[J]):
         for step, workers in cluster.take_request(f"rescale {self.vat_name}").items():
             try:
                 job.rescale(step, workers=workers)
-            except Error as error:
-                logging.getLogger("anabranch").warning("A rescale was not made: %s", error)
+            except Exception as error:  # a job that is paused raises the error of its step
+                logging.getLogger("anabranch").warning("A rescale has not been finished: %r", error)
         return job
 
     def join(self, cluster: Owner) -> J | None:

@@ -87,7 +87,9 @@ def _enter_piece(turn: Turn, node: DeployedNode, source: Source[Any], piece: lis
                 turn.forward(node, "unreadable", reads)
             else:
                 for error in reads:
-                    if not turn.worker.skips(node.spec.name, getattr(error, "text", None), error):
+                    if not turn.worker.skips(
+                        node.spec.name, getattr(error, "text", None), error, None
+                    ):
                         raise error
             records = reads
         else:

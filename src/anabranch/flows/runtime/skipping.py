@@ -7,9 +7,11 @@ written to the store's table `skipped` instead. One request skips one record.
 
 import json
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anabranch.connectors.diverting import diverted_entry
+from anabranch.connectors.source import Place
 from anabranch.vats.references import Ref, vat_of
 from anabranch.vats.scope import thread
 
@@ -33,8 +35,34 @@ def requested() -> SkipRequest | None:
     return found and SkipRequest(*found)
 
 
-def divert(job: str, controller: Ref[Any], step: str, record: Any, error: BaseException) -> None:
-    vat, entry = thread.scope, diverted_entry(step, error, record)
+def is_asked_for() -> bool:
+    return getattr(thread.scope.root, "skip_request", None) is not None
+
+
+def skipper() -> Callable[[object, Any, BaseException, Place | None], bool]:
+    """Give `skip(step, record, error, place)` for this turn, which says if it has skipped.
+
+    It skips each failure of the kind that was asked for, since they all stem from one record.
+    """
+    worker = thread.scope.root
+    request = worker.skip_request
+
+    def skip(step: object, record: Any, error: BaseException, place: Place | None) -> bool:
+        worker.skip_request = worker.skip_request or request
+        return bool(worker.skips(str(step), record, error, place))
+
+    return skip
+
+
+def divert(
+    job: str,
+    controller: Ref[Any],
+    step: str,
+    record: Any,
+    error: BaseException,
+    place: Place | None,
+) -> None:
+    vat, entry = thread.scope, diverted_entry(step, error, record, place)
     vat.host.group.skipped.append((vat_of(controller), vat.host.arrival_time(), json.dumps(entry)))
     text = f"The job {job!r} has skipped a record at {step!r}, as asked. See anabranch show."
     vat.notify(logging.WARNING, text)

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from anabranch.base.stored import HasOldFields
+from anabranch.connectors.source import Place
 from anabranch.flows.context import Worker
 from anabranch.flows.runtime.backlog import Backlog
 from anabranch.flows.runtime.held_calls import HeldCalls
@@ -124,7 +125,7 @@ class WorkerState(HasOldFields):
         waits = [wait for box in self._outboxes.values() if (wait := box.publish()) is not None]
         return verbs.gather(waits) if waits else None
 
-    def skips(self, step: str, record: Any, error: BaseException) -> bool:
+    def skips(self, step: str, record: Any, error: BaseException, place: Place | None) -> bool:
         """If an operator has asked for that, skip this record, which has failed."""
         return False
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from anabranch.base.errors import UsageError
+from anabranch.connectors.source import Place
 from anabranch.flows.callbacks import is_paced
 from anabranch.flows.context import Worker
 from anabranch.flows.groups import moves_groups
@@ -116,13 +117,16 @@ class WorkerVat(MovingWorker):
         batches, failed = self.backlogs[address].batches, thread.scope.host.failed_batches
         first, place = batches[0], (thread.scope.id, address)
         records, (data, error) = first.batch().records, failed.get(place, (None, None))
-        if data == first.records and self.skips(node.spec.name, records[0], error):
+        if data == first.records and self.skips(
+            node.spec.name, records[0], error, first.batch().locate(0)
+        ):
             batches.pop(0).resolver.resolve()
             return
         try:
             self._run_turn(lambda turn: turn.go_on(address, node, input))
         except Undo as undo:
-            if len(records) != 1 or data == first.records or undo.__cause__ is None:
+            is_one_record = len(records) == 1 and first.hook in ("deliver", "process")  # not a key
+            if not is_one_record or data == first.records or undo.__cause__ is None:
                 raise
             failed[place] = first.records, undo.__cause__
             raise UndoAndRepeat from None
@@ -130,11 +134,11 @@ class WorkerVat(MovingWorker):
         if self._turns_to_skip_in <= 0:
             self.skip_request = None
 
-    def skips(self, step: str, record: Any, error: BaseException) -> bool:
+    def skips(self, step: str, record: Any, error: BaseException, place: Place | None) -> bool:
         if self.skip_request is None or type(error).__name__ != self.skip_request.error:
             return False
         self.skip_request = None
-        skipping.divert(self.job, self._supply().controller, step, record, error)
+        skipping.divert(self.job, self._supply().controller, step, record, error, place)
         return True
 
     def call_backlog(self, address: str) -> None:

@@ -209,7 +209,7 @@ class Flattener(Emitter):
                 f"replaces all of self.{element.name}, which is spread over workers.\nChange it "
                 f"key by key, or call self.{element.name}.clear().",
             )
-        if isinstance(node, ast.Name):
+        if isinstance(node, ast.Name | ast.Tuple | ast.List):  # these two touch no state by now
             return node
         return self._with_fixed_indexes(node, [later] if later else [])  # type: ignore[no-any-return]
 

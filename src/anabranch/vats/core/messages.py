@@ -35,6 +35,7 @@ CANCEL_ALL = 14  # from an operator
 RETRY_EFFECT = 15  # the effect's vat and promise. Its target is `queue_address`
 _KINDS = {SETTLE: "an answer", CALLBACK: "a callback", EXPIRE: "a time-out", CANCEL: "cancel"}
 _KINDS |= {CREATE: "spawn", WAKE: "spawn", DESTROY: "destroy", CONTINUE: "a method that had waited"}
+_KINDS |= {CANCEL_ALL: "cancel", RESUME: "retry"}
 
 SLOTS = 1 << 10
 GATEWAY, NOWHERE = SLOTS, 2 * SLOTS

@@ -150,10 +150,6 @@ class Promises:
         wholes = (x[1] for x in listeners if x[0] in (PART, RACE))
         return any(x[0] == AWAIT for x in listeners) or any(map(self.is_awaited, wholes))
 
-    def has_timers(self) -> bool:
-        """Has `ab.after` set any? A sleep does not count."""
-        return any(not self._records[n].forgettable for n, _ in self.with_source(TIMER))
-
     def feeding(self, asker: int, promise: int) -> list[tuple[int, Listener]]:
         """Give the promises that this one waits for, each with its listener. With an `asker` of 0,
         give those whose outcome is not simply forwarded."""

@@ -76,8 +76,11 @@ class Promising(Scope):
             self.has_failed |= failed
 
     def note_unobserved(self, outcome: Outcome) -> None:
-        if not vars(error_of(outcome, self)).get("_is_expected"):
-            self.note_error("", outcome, failed=True)
+        """A method that raised before its first await has noted its error, but not as a failure."""
+        known = self._context.group.errors.get(self.id)
+        if not (known and known.failed) and not vars(error_of(outcome, self)).get("_is_expected"):
+            method = known.method if known and known.failure == outcome[1] else ""
+            self.note_error(method, outcome, failed=True)
 
     def note_recovery(self, method: str) -> None:
         group = self._context.group

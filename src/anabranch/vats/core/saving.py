@@ -74,7 +74,7 @@ def save(vat: Vat, context: HostContext) -> None:
         outcomes, sleeps = vat.promises.sweep()
         for number in sleeps:
             group.timers[vat.id, number] = None
-        for outcome in outcomes if vat.id not in group.errors else ():
+        for outcome in outcomes:
             vat.note_unobserved(outcome)
         errors = [error_of(outcome, vat) for outcome in outcomes]
         if getattr(type(heap.objects[ROOT]), "_pauses_on_failure", False):  # a job is being deleted

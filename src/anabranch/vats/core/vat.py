@@ -90,9 +90,8 @@ class Vat(Cancelling):
     def waiting_callbacks(self, most: int) -> list[tuple[bytes, int]]:
         """Give each pair of callbacks, pickled, and how many arguments they will be given."""
         waiting = [(callbacks, 1) for callbacks in self.promises.callbacks()]
-        if self.promises.has_timers():
-            timers = self._context.store.timers_of(self.id, most)
-            waiting += [(x[4], int(x[6] is not None)) for x in timers if x[0] == m.CALLBACK]
+        timers = self._context.store.timers_of(self.id, most)
+        waiting += [(x[4], int(x[6] is not None)) for x in timers if x[0] == m.CALLBACK]
         return waiting[:most]
 
     def require_callbacks(self, most: int) -> None:
