@@ -38,6 +38,10 @@ class UnmarkedBank:
         self.balance[target] += amount
         return True
 
+    def total(self):
+        """Both classes need it: a dict that any method iterates keeps its order, at a cost."""
+        return sum(self.balance.values())
+
 
 class Bank(UnmarkedBank):
     @ab.atomic

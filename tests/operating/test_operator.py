@@ -190,10 +190,29 @@ def test_skip_keeps_the_other_records_that_a_flat_map_has_made():
     assert [(x["record"], x["step"][:8]) for x in skipped] == [(x, "map(int)") for x in "xyz"]
 
 
-def test_skip_refuses_what_failed_after_waiting_for_the_watermark():
+def test_skip_takes_out_a_record_that_has_waited_for_the_watermark():
     with ab.Cluster("state", hosts=0) as cluster:
-        lines = ab.stream(["1", "x"]).with_engine(engines.Live(cluster=cluster, name="sums"))
-        lines.with_time(len).stateful_map(len, add_up, initial=int).start(sinks.discard())
+        lines = ab.stream(["1", "x", "2"], partitions=1).with_engine(
+            engines.Live(cluster=cluster, name="sums")
+        )
+        sums = lines.with_time(len).stateful_map(len, add_up, initial=int)
+        job = sums.start(sinks.text("out.txt"))
+        eventually(lambda: ab.Operator(cluster).ls(state="paused"))
+        ab.Operator(cluster).skip("sums")
+        job.wait()
+    assert Path("out.txt").read_text().split() == ["1", "3"]
+
+
+def test_skip_refuses_a_timer():
+    def set_timer(state, record, ctx):
+        ctx.at(ctx.time + 5)
+        return 1
+
+    with ab.Cluster("state", hosts=0) as cluster:
+        lines = ab.stream(["1"]).with_engine(engines.Live(cluster=cluster, name="sums"))
+        lines.with_time(len).process(len, set_timer, on_timer=lambda *_: 1 / 0).start(
+            sinks.discard()
+        )
         eventually(lambda: ab.Operator(cluster).ls(state="paused"))
         assert "Nothing was skipped" in anabranch("skip", "state", "sums", fails=True)
         assert ab.Operator(cluster).show("sums")["skipped"] == []
