@@ -120,7 +120,7 @@ class Call(Stateless):
 
     def failed(self, record: Any, error: Exception, ctx: Context) -> None:
         """Override it to go on. The call is not made again, since what it wrote has stayed."""
-        if thread.scope.root.skips(thread.step, record, error):
+        if thread.scope.root.skips(thread.step, record, error, None):
             return
         error.add_note("The call is not made again. To go on past it, divert it with on_error=.")
         raise error

@@ -197,6 +197,7 @@ FULL_DISK = """
     import os, subprocess
     import anabranch as ab
     from large_classes import Archive
+    from servers import eventually
 
     os.mkdir("disk")
     subprocess.run("mount -t tmpfs -o size=48m none disk".split(), check=True)
@@ -210,6 +211,7 @@ FULL_DISK = """
         except ab.StuckError as error:
             print("disk is full" in str(error), start > 20_000)
         os.remove("disk/ballast")
+        eventually(lambda: not cluster.hosts()[0].trouble)  # until then a wait may still raise
         found = ab.wait(archive.everything(), timeout=30)
         print(found == {n: str(n).rjust(200) for n in range(start + 1000)})
 """
