@@ -203,6 +203,18 @@ def test_skip_takes_out_a_record_that_has_waited_for_the_watermark():
     assert Path("out.txt").read_text().split() == ["1", "3"]
 
 
+def test_skip_takes_out_a_call_that_has_failed():
+    with ab.Cluster("state", hosts=0) as cluster:
+        stock, operator = ab.compile(Stock).deploy(cluster, "stock"), ab.Operator(cluster)
+        texts = ab.stream(["1", "x", "2"]).with_engine(engines.Live(cluster=cluster, name="calls"))
+        job = texts.start(sinks.calls(stock.add_number))
+        eventually(lambda: operator.ls(state="paused"))
+        operator.skip("calls")
+        job.wait()
+        assert {x["key"]: x["value"] for x in operator.dump("stock")} == {1: 1, 2: 1}
+        assert [x["record"] for x in operator.show("calls")["skipped"]] == ["x"]
+
+
 def test_skip_refuses_a_timer():
     def set_timer(state, record, ctx):
         ctx.at(ctx.time + 5)

@@ -79,6 +79,9 @@ class Stock:
     def add(self, item):
         self.left[item] += 1
 
+    def add_number(self, text):
+        self.left[int(text)] += 1
+
 
 def add_up(total, line):
     return total + int(line), total + int(line)
