@@ -94,8 +94,10 @@ class Process:
 
     def __init__(self, folder, source=LEDGER, prefix=()):
         folder.mkdir(exist_ok=True)
-        (folder / "ledger.py").write_text(textwrap.dedent(source))
-        (folder / "serve.py").write_text(_SERVE)
+        for name, text in (("ledger.py", textwrap.dedent(source)), ("serve.py", _SERVE)):
+            # Processes that are still starting must never see the file empty.
+            (folder / "draft").write_text(text)
+            (folder / "draft").replace(folder / name)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         self.popen = subprocess.Popen(
             [*prefix, sys.executable, "-B", "serve.py"], cwd=folder, **pipes

@@ -6,7 +6,8 @@ differs from its `args`.
 
 import ast
 import contextlib
-import sys
+import copyreg
+import opcode
 import traceback
 import types
 from dataclasses import dataclass
@@ -40,7 +41,8 @@ class Failure:
         def portable(value: object) -> object:
             return value if _copy(value, codec) is not None else repr(value)
 
-        copy = _copy(error, codec)
+        alone = _without_tblib(error)
+        copy = _copy(alone, codec)
         faithful = type(copy) is type(error) and _text(copy) == _text(error)
         attributes = {name: portable(value) for name, value in vars(error).items()}
         parts = (type(error), tuple(map(portable, error.args)), attributes)
@@ -52,7 +54,7 @@ class Failure:
                 (frame.f_code.co_filename, line or 1, frame.f_code.co_name)
                 for frame, line in traceback.walk_tb(error.__traceback__)
             ],
-            whole=codec.dumps(error) if faithful else None,
+            whole=codec.dumps(alone) if faithful else None,
             parts=codec.dumps(parts) if _copy(parts, codec) else None,
             cause=cls.of(cause, codec, depth + 1) if cause and depth < _MAX_CAUSES else None,
             explicit_cause=error.__cause__ is not None,
@@ -69,8 +71,7 @@ class Failure:
         trace = None
         for file, line, function in reversed(self.frames):
             if not is_ours(file) or trace is None:
-                frame = _frame(file, line, function)
-                trace = types.TracebackType(trace, frame, frame.f_lasti, line)
+                trace = types.TracebackType(trace, *_frame(file, line, function), line)
         return error.with_traceback(trace)
 
     def _rebuild(self, codec: Serializer) -> BaseException:
@@ -84,6 +85,22 @@ class Failure:
                 vars(error).update(attributes)
                 return error
         return Error(f"{self.summary}\n(Its class could not be brought back from the worker.)")
+
+
+class _OwnReduction:
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._error.__reduce__()
+
+
+def _without_tblib(error: BaseException) -> object:
+    """Importing Dask makes tblib pickle all exceptions. Such a pickle needs tblib to be read, and
+    reading it keeps the caller's variables alive until the garbage collector runs."""
+    reducer = copyreg.dispatch_table.get(type(error))
+    is_tblibs = getattr(reducer, "__module__", None) == "tblib.pickling_support"
+    return _OwnReduction(error) if is_tblibs else error
 
 
 def _copy(value: object, codec: Serializer) -> Any:
@@ -100,12 +117,14 @@ def _text(error: BaseException) -> str:
         return "<unprintable>"
 
 
-def _frame(file: str, line: int, function: str) -> types.FrameType:
-    """Make a frame that a traceback shows as this place."""
-    call = ast.parse("frame()", mode="eval")
-    for node in ast.walk(call):  # no columns, or a traceback would underline the wrong ones
+def _frame(file: str, line: int, function: str) -> tuple[types.FrameType, int]:
+    """Make a frame, and the offset of an instruction, that a traceback shows as this place.
+
+    It is that of a generator that never runs, so it does not keep its callers' variables alive.
+    """
+    expression = ast.parse("lambda: (yield)", mode="eval")
+    for node in ast.walk(expression):  # no columns, or a traceback would underline the wrong ones
         vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
-    code = compile(call, file, "eval")
-    code = code.replace(co_name=function, co_qualname=function)
-    frame: types.FrameType = eval(code, {"frame": sys._getframe})  # noqa: SLF001
-    return frame
+    generate = eval(compile(expression, file, "eval"), {})
+    generate.__code__ = generate.__code__.replace(co_name=function, co_qualname=function)
+    return generate().gi_frame, generate.__code__.co_code[::2].index(opcode.opmap["YIELD_VALUE"]) * 2

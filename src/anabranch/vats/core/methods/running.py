@@ -39,9 +39,8 @@ class Methods(Waiting):
         frame = self._enter(coroutine)
         number = self._vat.new_promise(tuple(Notes(trace=self._vat.trace)))
         self._vat.note_recovery(frame.function.shown.rpartition(".")[2])
-        promise = self._vat.promises.handle(number)
         self._run(number, [frame], None, [])
-        return promise
+        return self._vat.promises.handle(number)
 
     def go_on(self, number: int, outcome: Outcome, trouble: str | None) -> None:
         """Hand a method the outcome of its await. With `trouble`, hold it instead."""
