@@ -17,7 +17,7 @@ nesting, library            the parts of nested types and arrays, and pyarrow it
 """
 
 from anabranch.connectors.arrow.casting import conformed
-from anabranch.connectors.arrow.records import MapItems, UnreadableRow, read_rows, to_records
+from anabranch.connectors.arrow.records import MapItems, read_rows, to_records
 from anabranch.connectors.arrow.tables import TableBuilder, as_rows
 from anabranch.connectors.arrow.widening import ColumnTypes, common_types
 
@@ -25,7 +25,6 @@ __all__ = [
     "ColumnTypes",
     "MapItems",
     "TableBuilder",
-    "UnreadableRow",
     "as_rows",
     "common_types",
     "conformed",

@@ -14,9 +14,10 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from anabranch.base import stored
-from anabranch.base.errors import BadRecordError, UsageError, WriteError
+from anabranch.base.errors import UsageError, WriteError
 from anabranch.base.system import disks
 from anabranch.base.system.locations import Location
+from anabranch.connectors.blaming import pickled_records
 from anabranch.connectors.files.compression import packed, suffix_compression
 from anabranch.connectors.files.finding import is_data
 from anabranch.connectors.files.folder_fields import folder_fields
@@ -26,8 +27,9 @@ from anabranch.connectors.staging import STAGING_FOLDER
 
 
 def appender_for(sink: FileOutput[Any]) -> Appender[Any]:
+    """For the formats made of lines, where bytes added to a file's end add records to it."""
     target = sink.resolved_target()
-    if sink.appendable and target.is_local:
+    if target.is_local:
         return _SingleFileAppender(sink, target)
     return FilePerBatch(sink, check_folder_of_batches(sink))
 
@@ -119,13 +121,7 @@ class FilePerBatch(_FileAppender):
 
     def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
         memo = self.check(records, memo)
-        try:
-            return stored.dumps(list(records)), memo
-        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-            raise BadRecordError(
-                f"A record cannot be kept until it is written to {self._sink}: {error}.\n"
-                "Convert it to a dict of plain values in a map step."
-            ) from error
+        return pickled_records(list(records), self._sink), memo
 
     def check(self, records: Sequence[Any], memo: Any) -> Any:
         """Raise for a bad record now, so that it fails in its own turn. Give the next memo."""

@@ -52,8 +52,6 @@ class FileOutput(Sink[T]):
     """A path and a format. `FileSink` adds the commit, and `appending` a workflow's writes."""
 
     suffix: str
-    appendable = True
-    """Whether bytes added to a file's end can add records to it."""
     writes_fields = True
     """Whether a record is written as its fields, of which some can be left out."""
     partition_names: Sequence[str] = ()

@@ -15,8 +15,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from anabranch.base import stored
-from anabranch.base.errors import BadRecordError, WriteError
+from anabranch.base.errors import WriteError
 from anabranch.base.system.locations import Location
+from anabranch.connectors.blaming import pickled_records, writing_committed_records
 from anabranch.connectors.holding import Held, HoldingAppender
 from anabranch.connectors.staging.attempts import Staged
 from anabranch.connectors.staging.rolling import Rolling
@@ -84,13 +85,7 @@ class StagingAppender(HoldingAppender):
     def encode(self, records: Sequence[Any], memo: Any) -> tuple[bytes, Any]:
         name, own = memo or (os.urandom(12).hex(), None)
         prepared, own = self.prepare(records, own)
-        try:
-            return stored.dumps((name, prepared)), (name, own)
-        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-            raise BadRecordError(
-                f"A record cannot be kept until it is written to {self._shown}: {error}.\n"
-                "Convert it to a dict of plain values in a map step."
-            ) from error
+        return pickled_records((name, prepared), self._shown), (name, own)
 
     def split(self, piece: bytes) -> list[tuple[bytes, Any]]:
         name, prepared = pickle.loads(piece)
@@ -106,13 +101,8 @@ class StagingAppender(HoldingAppender):
             if name not in self._checked:
                 self._check_output(batches, self.last_published(batches))
                 self._checked.add(name)
-            try:
+            with writing_committed_records():
                 data, sizes, summary = self.stage(writer, list(prepared), batches.summary)
-            except BadRecordError as error:
-                raise BadRecordError(
-                    f"{error}\nThis record has already passed the job's steps, so only the sink's "
-                    "on_error=ab.divert(...) gets the job past it."
-                ) from None
             if not data:
                 return position or Held(None, StagedBatches(writer, name))
             put(self.staging_folder() / f"{name}-{number}", data)

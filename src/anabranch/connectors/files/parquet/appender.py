@@ -11,6 +11,7 @@ from typing import Any
 from anabranch.base.errors import BadRecordError, WriteError
 from anabranch.base.system.locations import Location
 from anabranch.connectors.arrow import ColumnTypes, TableBuilder, common_types
+from anabranch.connectors.blaming import writing_committed_records
 from anabranch.connectors.files.appending import FilePerBatch
 from anabranch.connectors.files.parquet.folder import ParquetFolder
 from anabranch.connectors.files.parquet.schemas import as_stored
@@ -89,18 +90,11 @@ class ParquetAppender(FilePerBatch):
             raise BadRecordError(str(error)) from None
 
     def write_file(self, file: Location, writer: int, records: list[Any]) -> None:
-        try:
-            self._add(file, writer, records)
-        except BadRecordError as error:
-            raise BadRecordError(
-                f"{error}\nThis record has already passed the job's steps, so only the sink's "
-                "on_error=ab.divert(...) gets the job past it."
-            ) from None
-
-    def _add(self, file: Location, writer: int, records: list[Any]) -> None:
-        table = self._table(records, builder := TableBuilder(self._columns, self._schema))
-        with self.naming_conflicts(records):
-            self._folder.add(file, table, builder.types, writer)
+        builder = TableBuilder(self._columns, self._schema)
+        with writing_committed_records():
+            table = self._table(records, builder)
+            with self.naming_conflicts(records):
+                self._folder.add(file, table, builder.types, writer)
 
     @contextlib.contextmanager
     def naming_conflicts(self, records: list[Any]) -> Iterator[None]:

@@ -13,6 +13,7 @@ from anabranch.columns.records import ROWS
 from anabranch.columns.values import NONE, Same, Value
 from anabranch.connectors.arrow.columns import fields_of, may_be_unreadable
 from anabranch.connectors.arrow.library import conversion_errors, pa
+from anabranch.connectors.arrow.nesting import is_text
 from anabranch.connectors.column_reader import ColumnReader, Wanted
 from anabranch.connectors.files.finding import File
 from anabranch.connectors.files.folder_fields import folder_fields
@@ -109,7 +110,7 @@ class Footer:
         chunks = {
             name: first.column(self._chunk_of[name]) for name in names if name in self._chunk_of
         }
-        texts = (name for name in chunks if _is_text(self._kinds[name]))
+        texts = (name for name in chunks if is_text(self._kinds[name]))
         repeating = [name for name in texts if _is_all_in_dictionary(chunks[name])]
         size = sum(chunk.total_uncompressed_size for chunk in chunks.values())
         size = size if len(chunks) == len(names) else first.total_byte_size
@@ -151,7 +152,7 @@ class Footer:
         )
         is_time = types.is_date32(kind) or (types.is_timestamp(kind) and kind.tz in (None, "UTC"))
         if found is None or not (
-            is_number or _is_text(kind) or (is_time and _fit_python(kind, found))
+            is_number or is_text(kind) or (is_time and _fit_python(kind, found))
         ):
             return None
         has_none = not found.has_null_count or found.null_count > 0
@@ -159,10 +160,6 @@ class Footer:
             return Between(found.min, found.max, has_none, types.is_floating(kind))
         except conversion_errors():
             return None
-
-
-def _is_text(kind: Any) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _is_all_in_dictionary(chunk: Any) -> bool:

@@ -59,7 +59,6 @@ class ParquetSink(FileSink[object]):
     """
 
     suffix = ".parquet"
-    appendable = False
     takes_columns = True
 
     def __init__(
