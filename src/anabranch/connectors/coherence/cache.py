@@ -4,22 +4,19 @@ The client's own serializer builds whatever Python class a value names, so it is
 """
 
 import functools
-import json
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from anabranch.base.errors import UnavailableError, UsageError, WriteError
+from anabranch.base.errors import UnavailableError, UsageError
 from anabranch.base.extras import import_extra
 
 DEFAULT_ADDRESS = "localhost:1408"
 _MARK, _FORMAT = b"\x15", "anabranch"
 _CONNECT_SECONDS, _REQUEST_SECONDS, _LISTING_SECONDS = 5, 60, 900
-_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = 1 << 20
 _THREAD = "anabranch-coherence"
-_LARGEST = 3 << 20
-_LONG = 1 << 63
 _starting = threading.Lock()
 
 
@@ -48,7 +45,7 @@ class Cache:
         """In pieces, since gRPC limits a message. A later entry of a key wins."""
         piece, size = dict[bytes, bytes](), 0
         for key, value in entries:
-            if piece and size + len(key) + len(value) > _AT_ONCE:
+            if piece and size + len(key) + len(value) > _BYTES_AT_ONCE:
                 self._run(lambda cache, piece=piece: cache.put_all(piece))  # type: ignore[misc]
                 piece, size = {}, 0
             piece[key], size = value, size + len(key) + len(value)
@@ -103,6 +100,7 @@ async def _all(answers: Any) -> list[Any]:
 
 @functools.cache
 def _background(process: int) -> tuple[Any, dict[str, Any]]:
+    """Give the event loop, and the sessions by address. A forked process needs its own."""
     import asyncio
 
     loop = asyncio.new_event_loop()
@@ -161,52 +159,3 @@ async def _connect(address: str) -> Any:
     # Its constructor prefers the address in the environment.
     options._address = address  # noqa: SLF001
     return await asyncio.wait_for(coherence.Session.create(options), _CONNECT_SECONDS)
-
-
-def encode(value: Any) -> bytes:
-    try:
-        if value is None:
-            raise TypeError("a cache does not give it back")
-        # An escaped character would become a Character in Java.
-        options: Any = {"ensure_ascii": False, "allow_nan": False, "separators": (",", ":")}
-        if len(text := json.dumps(_for_java(value), **options).encode()) > _LARGEST:
-            raise ValueError(f"a proxy takes at most {_LARGEST:,} bytes")
-        return text
-    except (TypeError, ValueError, RecursionError) as error:
-        raise WriteError(f"Coherence takes plain values, not {value!r:.100}: {error}.") from None
-
-
-def _for_java(value: Any) -> Any:
-    if isinstance(value, dict):
-        if not all(isinstance(key, str) and not key.startswith("@") for key in value):
-            raise TypeError("a dict's keys must be strings that do not start with @")
-        if any(item is None for item in value.values()):  # a proxy leaves out such fields
-            entries = [{"key": key, "value": _for_java(item)} for key, item in value.items()]
-            return {"@class": "java.util.LinkedHashMap", "@ordered": True, "entries": entries}
-        return {key: _for_java(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_for_java, value))
-    if type(value) is int and not -_LONG <= value < _LONG:
-        return {"@class": "math.BigInt", "value": str(value)}
-    return value
-
-
-def decode(text: bytes) -> Any:
-    return json.loads(text, object_hook=_from_java)
-
-
-def _from_java(fields: dict[str, Any]) -> Any:
-    kind = fields.get("@class", "")
-    if kind == "math.BigInt":
-        return int(fields["value"])
-    if kind == "math.BigDec":
-        import decimal
-
-        return decimal.Decimal(fields["value"])
-    if "entries" in fields and ("map" in kind.lower() or "@ordered" in fields):
-        return {as_key(entry["key"]): entry.get("value") for entry in fields["entries"]}
-    return fields
-
-
-def as_key(value: Any) -> Any:
-    return tuple(map(as_key, value)) if isinstance(value, list) else value

@@ -11,7 +11,8 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from anabranch.base.errors import UsageError
-from anabranch.connectors.coherence.cache import Cache, decode, encode
+from anabranch.connectors.coherence.cache import Cache
+from anabranch.connectors.coherence.values import decode, encode
 from anabranch.connectors.files.ranged import RangedFile
 
 _PIECE = 512 * 1024

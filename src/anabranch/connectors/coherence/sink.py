@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from anabranch.connectors.blaming import calling_user_code
-from anabranch.connectors.coherence.cache import Cache, encode
+from anabranch.connectors.coherence.cache import Cache
+from anabranch.connectors.coherence.values import encode
 from anabranch.connectors.sink import Appender, Divert, Sink, Writer, check_divert, task_number
 from anabranch.shipping.bindings import freeze
 

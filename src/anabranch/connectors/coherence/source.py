@@ -5,7 +5,8 @@ from typing import Any
 
 from anabranch.base.chunks import chunked
 from anabranch.base.errors import UsageError
-from anabranch.connectors.coherence.cache import Cache, as_key, decode
+from anabranch.connectors.coherence.cache import Cache
+from anabranch.connectors.coherence.values import as_key, decode
 from anabranch.connectors.source import PARTITIONS, Source
 
 _AT_ONCE = 1000
