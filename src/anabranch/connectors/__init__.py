@@ -1,6 +1,6 @@
 """Sources and sinks. `anabranch.sources` and `anabranch.sinks` are their public names.
 
-source, following, sink                 the contracts
+source, following, sink, column_reader  the contracts
 diverting, blaming                      bad records, and `on_error=`
 holding, staging/                       sinks that publish many batches at once
 classes, into, changes                  typed records, and `ab.Change`

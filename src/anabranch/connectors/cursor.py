@@ -41,6 +41,8 @@ def first_fingerprint(batches: Iterable[SourceBatch | ReadError]) -> int | None:
 
 
 class TrackCursor:
+    """Reads one track from a position. Raises `ReadError` if the input before it has changed."""
+
     def __init__(self, source: Source[Any], name: object, track: Track, position: Position) -> None:
         self._source, self._name, self._track = source, name, track
         self.position = position
@@ -48,7 +50,10 @@ class TrackCursor:
         self._batch, self._taken = SourceBatch([]), 0
 
     def read(self, count: int) -> SourceBatch | ReadError | None:
-        """Give up to `count` records, or None at the end. While it catches up, it gives none."""
+        """Give up to `count` records, or None at the end.
+
+        While it skips to its starting position, it gives empty batches.
+        """
         if self._taken == len(self._batch.records):
             self._batch, self._taken = next(self._batches, None) or SourceBatch([]), 0
             if self._ended:

@@ -57,8 +57,8 @@ class Into:
     @functools.cached_property
     def _names(self) -> frozenset[str]:
         """A pydantic class may read its fields under other names, so none are given for one."""
-        is_pydantic = hasattr(self._cls, "__pydantic_validator__")
-        return frozenset(() if is_pydantic else annotations_of(self._cls))
+        has_validator = hasattr(self._cls, "__pydantic_validator__")
+        return frozenset(() if has_validator else annotations_of(self._cls))
 
     @functools.cached_property
     def _convert(self) -> Convert:

@@ -75,7 +75,7 @@ class Items(BatchSource[T]):
             )
 
     def tracks(self, readers: int) -> dict[Hashable, Track]:
-        """Each reader takes every so many items, so that a longer list continues a shorter one.
+        """Each reader takes every n-th item, so that a longer list continues a shorter one.
 
         With `partitions`, those are the tracks.
         """

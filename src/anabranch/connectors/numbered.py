@@ -32,8 +32,11 @@ def comes_next(number: int, last: int | None) -> bool:
 
 
 class NumberedAppender(Appender[Any]):
-    """A writer's name is random, and lies in the store. So a new store starts afresh, and an
-    older copy of the same store is detected, as is a server that has lost commits."""
+    """The server keeps the number of each writer's last batch, under the writer's name.
+
+    That name is random, and is kept in the store. So a new store starts afresh, and an older copy
+    of the same store is detected, as is a server that has lost commits.
+    """
 
     keeps_ledger_after_refusal = False
     """Whether a ledger that has raised `BadRecordError` can be used again."""

@@ -45,4 +45,4 @@ class _TransactionWriter(Writer[Any]):
         self._transaction.write(records)
 
     def close(self) -> None:
-        """The transaction is the receipt."""
+        """There is no receipt: `commit` gets the transaction as its ticket."""

@@ -11,6 +11,7 @@ several builders found. Importing this package does not import pyarrow.
 tables, arrays, scalars     Python to Arrow: records, nested values, single values
 records                     Arrow to Python
 columns                     both ways, for records that are held in columns
+frames, source              DataFrames and tables as input and output, and a source over one
 widening, casting           the type that holds two others, and how an array gets another type
 declared, guessing          the types that a record class declares, for columns without values
 nesting, library            the parts of nested types and arrays, and pyarrow itself

@@ -2,6 +2,7 @@
 
 text, jsonl, csv/, parquet/         the formats
 finding, opening, textfile, lines   reading: list the files, decode them, cut them into ranges
+json_columns                        reading JSON Lines into columns
 folder_fields                       fields from name=value folders
 tailing/                            reading files that grow
 parts, output, appending            writing: what is shared, in a batch job, in a workflow

@@ -157,7 +157,8 @@ class FilePerBatch(_FileAppender):
 def draft_of(folder: Location, name: str, ending: str = "1") -> Iterator[Location]:
     """Name a file beside the folder, so that a crash leaves nothing in it, and remove it after.
 
-    `name` is the path of the finished file within the folder.
+    `name` is the path of the finished file within the folder. `ending` is "1" or "2", so that a
+    file can have two drafts at once.
     """
     if "/" in name:
         name = f"part-{xxh3_64_intdigest(name.encode())}.draft"

@@ -59,6 +59,6 @@ class ArchiveAppender(Appender[Any]):
 
 
 def _is_plain(head: bytes) -> bool:
-    """Sinks once wrote plain text under such a name. An interrupted write may leave zeros."""
+    """An older release wrote plain text to .zst files. Zeros may be an interrupted write."""
     magic = empty_archive("zstd")[:4]
     return any(found not in (0, wanted) for found, wanted in zip(head, magic, strict=False))

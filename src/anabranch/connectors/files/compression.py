@@ -106,7 +106,7 @@ def _decompressor_maker(library: Any, compression: str) -> Callable[[], Any]:
 
 def _streams(file: IO[bytes], make_decompressor: Callable[[], Any]) -> Iterator[bytes]:
     """Unpack streams laid end to end. Python's own readers take a damaged later stream for
-    trailing rubbish, and stop there without a word."""
+    trailing rubbish, and silently stop there."""
     data = b""
     while data := data or file.read(CHUNK):
         if not (data := data.lstrip(b"\0")):  # padding

@@ -145,7 +145,7 @@ def is_data(name: str) -> bool:
 
 
 def _may_match(pattern: list[str], names: list[str], is_file: bool) -> bool:
-    """A wildcard leaves out the names that a folder does, unless the pattern asks for them.
+    """A wildcard skips names that start with . or _, unless the pattern asks for them.
 
     `_*` and `_logs/*` ask, and so does `*.csv` for a file named `_a.csv`.
     """

@@ -82,7 +82,7 @@ class RolledLines(RolledFormat):
     def stage(self, records: Sequence[Any], folders: list[str] | None, summary: Any) -> Staged:
         by_folder: dict[str, list[Any]] = defaultdict(list)
         for folder, record in zip(folders or [""] * len(records), records, strict=True):
-            by_folder[folder].append(self.in_file(record))
+            by_folder[folder].append(self._as_written(record))
         pieces = [(f, *piece) for f, own in by_folder.items() for piece in self._encoded(own)]
         sizes = dict.fromkeys(by_folder, 0)
         for folder, data, _ in pieces:
@@ -90,7 +90,7 @@ class RolledLines(RolledFormat):
         shapes = self._sink.distinct_shapes([*(summary or ()), *(shape for *_, shape in pieces)])
         return Staged(msgspec.msgpack.encode(pieces), sizes, shapes)
 
-    def in_file(self, record: Any) -> Any:
+    def _as_written(self, record: Any) -> Any:
         if self.partitioning and self._sink.writes_fields:
             return self.partitioning.without_fields(record)
         return record

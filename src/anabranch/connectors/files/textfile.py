@@ -105,7 +105,7 @@ class TextFile:
         return self.decoded(self.pieces(start, stop), keep_ends=keep_ends)
 
     def pieces(self, start: int, stop: int) -> Iterator[Piece]:
-        """Give the same runs undecoded."""
+        """Like `lines`, but undecoded."""
         return self._whole_lines(start, stop if self.opening.seekable else END)
 
     def decoded(
@@ -138,7 +138,7 @@ class TextFile:
             return None
 
     def raw_lines(self, start: int, stop: int) -> Iterator[bytes]:
-        """Give the same lines undecoded, leaving out any that is too long to hold."""
+        """Give runs of undecoded lines, leaving out any line that is too long to hold."""
         return (data for data, _ in self._whole_lines(start, stop) if isinstance(data, bytes))
 
     def line_number(self, offset: int) -> int:

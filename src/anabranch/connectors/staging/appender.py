@@ -41,10 +41,15 @@ class StagedBatches(NamedTuple):
     shrinking: float = 1.0
     """The bytes written for each byte staged, when it last published."""
     took: float = 0.0
+    """The seconds that it took to publish, the last time."""
     numbers: range = range(0)
+    """The batches that are staged and not yet published."""
     size: int = 0
+    """Their bytes."""
     largest: tuple[tuple[str, int], ...] = ()
+    """Their largest partitions, each with its bytes."""
     summary: Any = None
+    """The `Staged.summary` of the last of them."""
 
 
 class StagingAppender(HoldingAppender):
@@ -65,8 +70,10 @@ class StagingAppender(HoldingAppender):
 
     @abstractmethod
     def stage(self, writer: int, prepared: list[Any], summary: Any) -> Staged:
-        """Raise `BadRecordError` now for whatever the output would refuse later. No data says
-        that the output does not exist yet, and that the records leave it so."""
+        """Encode a batch. Raise `BadRecordError` now for whatever the output would refuse later.
+
+        Empty `data` means that the output does not exist yet, and these records do not create it.
+        """
 
     @abstractmethod
     def staging_folder(self) -> Location: ...
@@ -109,7 +116,7 @@ class StagingAppender(HoldingAppender):
         largest = (Counter(dict(batches.largest)) + Counter(sizes)).most_common(_LARGEST_PARTITIONS)
         size = batches.size + sum(sizes.values())
         is_full = largest and largest[0][1] * batches.shrinking >= _FULL * self._rolling.size
-        seconds = 0.0 if is_full else self._rolling.patience(batches.took)
+        seconds = 0.0 if is_full else self._rolling.seconds_to_wait(batches.took)
         return Held(seconds, batches._replace(size=size, largest=tuple(largest), summary=summary))
 
     def publish(self, writer: int, position: Held) -> Held:
@@ -124,7 +131,10 @@ class StagingAppender(HoldingAppender):
         return Held(None, StagedBatches(writer, batches.name, last, shrinking, took))
 
     def is_published(self, batches: StagedBatches, noted: int | None) -> bool:
-        """It may be after a crash, or by a host that was replaced while it was still at work."""
+        """Does the output have these batches already? `noted` is what `last_published` gave.
+
+        A host may have published them just before it crashed, or after it was replaced.
+        """
         if noted == batches.numbers[-1]:
             return True
         self._check_output(batches, noted)

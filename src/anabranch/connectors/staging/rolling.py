@@ -23,7 +23,10 @@ class Rolling(NamedTuple):
             return cls(_USUAL_SIZE, seconds)
         return cls(parse_size("roll_size", size), _SECONDS_TO_FILL if seconds is None else seconds)
 
-    def patience(self, last_publishing: float) -> float:
-        """Give the seconds that a record waits. Publishing takes half the time at most, so that
-        a slow destination gets fewer and larger files."""
+    def seconds_to_wait(self, last_publishing: float) -> float:
+        """Say how long a staged record waits, given the seconds that the last publishing took.
+
+        It waits at least that long, so publishing takes half the time at most, and a slow
+        destination gets fewer and larger files.
+        """
         return max(_USUAL_SECONDS if self.seconds is None else self.seconds, last_publishing)

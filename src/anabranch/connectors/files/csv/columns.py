@@ -103,7 +103,7 @@ class _Blocks:
         return self._batch(fields, count, locate)
 
     def from_rows(self, batch: SourceBatch) -> SourceBatch:
-        """A collector that has had rows takes no more columns, so it pays to convert them."""
+        """Convert rows to columns, since a collector that gets rows takes no more columns."""
         rows, names = batch.records, self._layout.names
         if len(rows) < _FEW_ROWS or set(map(len, rows)) != {len(names)}:
             self._done += len(rows)

@@ -122,7 +122,7 @@ def _without_empty_rows(rows: list[SampledRow]) -> list[SampledRow]:
 
 
 def _is_as_our_sink_writes(rows: list[SampledRow], delimiter: str) -> bool:
-    """Then there is nothing to guess. The last row of the sample may be cut short."""
+    """Such a file needs no guess at its header. The last row of the sample may be cut short."""
     names = next(csv.reader([rows[0].text], delimiter=delimiter))
     return (
         rows[0].text == header_line(names, delimiter)

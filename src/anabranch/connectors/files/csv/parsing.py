@@ -16,11 +16,15 @@ from anabranch.connectors.source import Place, SourceBatch
 
 NO_QUOTING = "If quotes are ordinary characters in this file, pass quote=None."
 BlockParser = Callable[[bytes, Callable[[int], Place]], SourceBatch | None]
-"""Takes lines in UTF-8, and the `locate` of their rows. It gives None unless all is well."""
+"""Takes lines in UTF-8, and the `locate` of their rows. None leaves them to `RowParser`."""
 
 
 class RowParser:
-    """Turns the lines of one range into records."""
+    """Turns the lines of one range into records.
+
+    The range starts at the byte `offset`, which is within quotes if `inside`. Its first
+    `lines_above` lines are the header and what precedes it, and are skipped.
+    """
 
     def __init__(
         self,
@@ -52,6 +56,7 @@ class RowParser:
     def take(
         self, lines: list[str] | BadLine, only_finish: bool = False
     ) -> Iterator[SourceBatch | ReadError]:
+        """Parse the next lines. With `only_finish`, end the unfinished row and start no other."""
         damage = lines if isinstance(lines, BadLine) else None
         texts = [lines.text] if isinstance(lines, BadLine) else lines
         above = min(len(texts), max(0, self._lines_above - self._count))
@@ -85,7 +90,7 @@ class RowParser:
         return self._file.place(self._offset, lines_before, self._starts[1][index])
 
     def error(self, reason: str) -> ReadError:
-        """Blame the row in hand, and drop it."""
+        """Give an error for the unfinished row, and drop that row."""
         text, self.unfinished = "".join(self.unfinished), []
         return self._file.error(reason, self._offset, self._first_line, text)
 

@@ -187,7 +187,10 @@ class _CsvFile:
             yield rows.error(f"A quote opens in this row and is never closed.\n{NO_QUOTING}")
 
     def whole_rows(self, start: int, stop: int) -> int:
-        """Give the end of the last row whose quotes are closed. One that is too long counts."""
+        """Give the end of the last row whose quotes are closed.
+
+        An open row that is longer than `max_line` counts as closed, so that reading reports it.
+        """
         position = closed = max(start, min(self._first_row, stop))
         inside = False
         for data in self.file.raw_lines(position, stop):

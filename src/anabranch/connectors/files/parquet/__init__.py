@@ -1,6 +1,7 @@
 """Parquet, through pyarrow. `connectors.arrow` converts the values.
 
-source, int96             reading, and Spark's timestamps
+source, row_groups        reading, and the partitions that it reads
+columns, int96            reading into columns, and Spark's timestamps
 sink                      writing in a batch job
 appender, folder, lock    writing in a workflow, and keeping one schema in all its files
 rolled                    writing with partition_by=, roll_size= or roll_seconds=

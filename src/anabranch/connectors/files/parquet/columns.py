@@ -170,7 +170,10 @@ def _is_all_in_dictionary(chunk: Any) -> bool:
 
 
 def _fit_python(kind: Any, statistics: Any) -> bool:
-    """Any count of nanoseconds does, but for the one that pandas takes for NaT."""
+    """Can Python hold every time between the least and the greatest of a column?
+
+    Any count of nanoseconds fits, except the one that pandas takes for NaT.
+    """
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
         return bool(statistics.min_raw > -(2**63))
     is_as_stored = pa.types.is_date32(kind) or getattr(kind, "unit", "s") != "s"

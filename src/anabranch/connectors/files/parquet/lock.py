@@ -35,9 +35,8 @@ class FolderLock:
                         f"Another writer is giving the files in {self._folder} a wider schema. "
                         f"If there is no such writer any more, remove {others[0]}."
                     )
-                time.sleep(
-                    random.SystemRandom().uniform(0.005, 0.1)
-                )  # so that two do not keep meeting
+                # The pause is random, so that two writers do not collide again and again.
+                time.sleep(random.SystemRandom().uniform(0.005, 0.1))
             yield
         finally:
             own.remove()
