@@ -8,7 +8,9 @@ survey      list the files that are there now, and the log of each
 content     read an open file, compressed or not
 tracks      a file's stored position
 resuming    go on from the positions of an earlier run
+comparing   compare files with each other, and with what a track has read
 matching    decide which file belongs to which track, and which are new
+unseen      find files that came and went between two looks
 known       a follower's tracks, and the files that it keeps open
 looking     apply a survey and its matches to the tracks
 reading     read a track's next records

@@ -57,10 +57,10 @@ class Contents:
 
     def is_same_inode(self, file: SeenFile, position: FilePosition) -> bool:
         content = self.open(file) if file.inode == position.inode else None
-        return content is not None and not was_born_apart(position, content)
+        return content is not None and not birth_times_differ(position, content)
 
 
-def was_born_apart(position: FilePosition, content: Content) -> bool:
+def birth_times_differ(position: FilePosition, content: Content) -> bool:
     return bool(position.born and content.born and position.born != content.born)
 
 

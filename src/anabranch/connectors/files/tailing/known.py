@@ -24,7 +24,7 @@ class KnownFiles:
         return len(self._holding) < OPEN_FILES
 
     def detach(self, track: FileTrack) -> None:
-        """Its open file is all that is left, so that must stay open."""
+        """The file is deleted or out of sight, so never close it to make room for another."""
         track.detached = True
         self._holding.pop(track, None)
 
@@ -40,10 +40,10 @@ class KnownFiles:
             self._holding.pop(track, None)
             self._holding[track] = None
             if len(self._holding) > OPEN_FILES:
-                self.let_go(next(iter(self._holding)))
+                self.close_file(next(iter(self._holding)))
         return held
 
-    def let_go(self, track: FileTrack) -> None:
+    def close_file(self, track: FileTrack) -> None:
         self._holding.pop(track, None)
         track.held = None
 
@@ -52,5 +52,5 @@ class KnownFiles:
         self.pieces.append(TrackRecords(name, position, last=position.state != "reading"))
 
     def forget(self, name: Hashable) -> None:
-        self.let_go(self.tracks.pop(name))
+        self.close_file(self.tracks.pop(name))
         self.pieces.append(TrackRecords(name, None, last=True))

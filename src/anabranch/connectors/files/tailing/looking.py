@@ -30,7 +30,7 @@ class Looker:
         self._surveyor = Surveyor(source.listing, source.olddir)
         self._began: FilePosition | None = None
         self._old_before = sys.maxsize
-        """Files that were rotated before this time are none of the job's concern."""
+        """Files that were rotated before this time are not read."""
         self._last_order = 0
         self._next_search = 0.0
 
@@ -180,7 +180,7 @@ class Looker:
             self._last_order += 1
             name = emptied.pop(file.inode, None) or self._free_name(position.name)
             if name in self._known.tracks:
-                self._known.let_go(self._known.tracks.pop(name))
+                self._known.close_file(self._known.tracks.pop(name))
                 reused.add(name)
             position = position._replace(order=self._last_order)
             self._known.tracks[name], placed[name] = FileTrack(position), Placement(file, position)
@@ -203,7 +203,7 @@ class Looker:
             track.exhausted = position.state == "ended" and is_known
             track.changed_at, track.unpacked = time.monotonic(), None
         if track.held and track.held.identity != file.identity:
-            self._known.let_go(track)
+            self._known.close_file(track)
         track.found = file
         if position != track.position:
             track.position = position

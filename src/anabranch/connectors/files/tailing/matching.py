@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from anabranch.connectors.files.tailing.comparing import (
     Contents,
+    birth_times_differ,
     open_if_readable,
     still_open,
-    was_born_apart,
 )
 from anabranch.connectors.files.tailing.content import Content
 from anabranch.connectors.files.tailing.names import age_order, uncompressed_name
@@ -24,7 +24,7 @@ from anabranch.connectors.files.tailing.tracks import FilePosition, FileState, F
 
 _COPYING_TIME = 1_000_000_000
 """A copy that lacks lines which we have read was finished within this many nanoseconds of them."""
-_WAY_OUT = "If rotated files go to another folder, pass olddir=."
+_OLDDIR_ADVICE = "If rotated files go to another folder, pass olddir=."
 
 
 class Placement(NamedTuple):
@@ -46,7 +46,7 @@ def same_file(track: FileTrack, candidates: Iterable[SeenFile]) -> Placement | N
         if position.state == "copy" and not file.rotated:
             continue  # it has changed, so it may be a copy no longer
         content = open_if_readable(file)
-        if content is None or was_born_apart(position, content):
+        if content is None or birth_times_differ(position, content):
             continue
         if not content.head if position.is_empty else position.fits(content):
             return Placement(file, position.moved_to(file, content))
@@ -226,7 +226,7 @@ class LogMatch:
         how = "cut, replaced or deleted" if self._current else "deleted or moved away"
         self.gaps.append(
             f"{position.path} was {how}, and no copy of it is found. Any lines after line "
-            f"{position.lines:,} are lost. {_WAY_OUT}"
+            f"{position.lines:,} are lost. {_OLDDIR_ADVICE}"
         )
 
     def _settle_empty(self, name: Hashable, track: FileTrack, held: Content | None) -> None:
@@ -243,7 +243,7 @@ class LogMatch:
         if track.found is None and not position.is_skipped and self._may_have_missed(position):
             self.gaps.append(
                 f"{position.path} was empty when the job stopped. It has been rotated since, and "
-                f"a rotated file may be gone, with its lines. {_WAY_OUT}"
+                f"a rotated file may be gone, with its lines. {_OLDDIR_ADVICE}"
             )
 
     def _may_have_missed(self, empty: FilePosition) -> bool:
@@ -320,14 +320,14 @@ class LogMatch:
         return bool(upgraded) and (not rotated_after or made <= min(rotated_after))
 
     def _is_snapshot(self, file: SeenFile, current: Placement | None) -> bool:
-        """Is it a copy of the log's current file? That must then have been there before it."""
+        """Is it a copy of the log's current file? A copy cannot be older than its original."""
         kept = next((p for p in self.placed.values() if not p.file.rotated), None)
         if (log := kept or current) is None or log.position.born > file.modified:
             return False
         return self._contents.contains(log.file, file)
 
     def _has_rotated(self) -> bool:
-        """Or could it have? A file that only has a rotated name is otherwise none of ours."""
+        """Might the log have been rotated? If not, a file with a rotated name is unrelated."""
         read = {name: t for name, t in self._tracks.items() if not t.position.is_skipped}
         return not read or any(
             name not in self._stayed or track.position.is_empty or self.placed[name].file.rotated

@@ -68,17 +68,19 @@ class Surveyor:
         files: dict[tuple[int, int], SeenFile] = {}
         paths = set()
 
-        def add(path: str, *facts: Log | bool | None) -> None:
+        def add(path: str, log: Log | None, *, listed: bool, rotated: bool, numbered: bool) -> None:
             paths.add(path)
-            if file := _look_at(path, *facts):
+            if found := _stat_file(path):
+                facts = found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+                file = SeenFile(path, *facts, log, listed, rotated, numbered)
                 files.setdefault(file.identity, file)
 
         for log in listed:
             origin, numbered = _rotated_from(*os.path.split(log.path), logs)
             if origin and (numbered or _is_draft_or_archive(log.path, origin)):
-                add(log.target, origin, True, True, numbered)
+                add(log.target, origin, listed=True, rotated=True, numbered=numbered)
             else:
-                add(log.target, log, True, False)
+                add(log.target, log, listed=True, rotated=False, numbered=False)
         folders = {folder: self._entries(folder) for folder in {folder for folder, _ in logs}}
         self._folders = {name: kept for name, kept in self._folders.items() if name in folders}
         inodes = {last.inode for last in known}
@@ -87,7 +89,7 @@ class Surveyor:
                 if (path := f"{folder.rstrip('/')}/{name}") not in paths:
                     origin, numbered = _rotated_from(folder, name, logs)
                     if origin or inode in inodes:
-                        add(path, origin, False, True, numbered)
+                        add(path, origin, listed=False, rotated=True, numbered=numbered)
         return list(files.values())
 
     def _logs_by_place(self, known: Iterable[LastSeen]) -> dict[tuple[str, str], Log]:
@@ -118,14 +120,13 @@ class Surveyor:
         return entries
 
 
-def _look_at(path: str, *facts: Log | bool | None) -> SeenFile | None:
+def _stat_file(path: str) -> os.stat_result | None:
+    """Give None if it is gone, or is not a regular file."""
     try:
         found = os.stat(path)
     except FileNotFoundError:
         return None
-    if not stat.S_ISREG(found.st_mode):
-        return None
-    return SeenFile(path, found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, *facts)  # type: ignore[arg-type]
+    return found if stat.S_ISREG(found.st_mode) else None
 
 
 def _rotated_from(

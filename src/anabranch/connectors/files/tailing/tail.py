@@ -16,10 +16,11 @@ from anabranch.connectors.source import SourceBatch
 LINGER = 5.0
 """How long a rotated file must stay unchanged before it counts as ended."""
 _EVERY = 0.01
+"""The seconds of the shortest sleep in a poll."""
 _REST = 10
-"""It waits this many times as long as a look took, before the next."""
+"""The pause after a look is this many times as long as the look took."""
 _QUIET_EVERY, _QUIET_REST = 0.25, 200
-"""While no file changes, the pauses grow to these."""
+"""While no file changes, the pause grows to these seconds, or to this multiple if that is more."""
 
 
 class Tail(Follower):
@@ -55,7 +56,7 @@ class Tail(Follower):
 
     def close(self) -> None:
         for track in self._known.tracks.values():
-            self._known.let_go(track)
+            self._known.close_file(track)
             track.unpacked = None
 
     def _result(self) -> PollResult:
@@ -124,7 +125,7 @@ class Tail(Follower):
             try:
                 self._read_track(name, track, count)
             except ChangedError:
-                self._recover(name, track)
+                self._wait_for_look(track)
             except (ReadError, OSError):
                 if not self._known.pieces:
                     raise
@@ -135,14 +136,14 @@ class Tail(Follower):
             if name in self._due:
                 return
 
-    def _recover(self, name: Hashable, track: FileTrack) -> None:
-        """Its later files wait too, until a look has found this one again."""
+    def _wait_for_look(self, track: FileTrack) -> None:
+        """The file has changed. Read no file of its log until a look has found this one again."""
         log = track.position.log_path
         self._due = {n: t for n, t in self._due.items() if t.position.log_path != log}
         self._unsettled = True
         if track.detached:  # overwritten, as by shred
             track.detached = False
-            self._known.let_go(track)
+            self._known.close_file(track)
 
     def _read_track(self, name: Hashable, track: FileTrack, count: int) -> None:
         stored, is_over = self._known.open(track), self._is_over(track)
@@ -179,7 +180,7 @@ class Tail(Follower):
 
     def _end(self, name: Hashable, track: FileTrack, stored: Content, damage: str | None) -> None:
         position, track.unpacked = track.position, None
-        self._known.let_go(track)
+        self._known.close_file(track)
         if track.detached:
             self._known.forget(name)
             others = (other for other in self._known.tracks.values() if other.found)

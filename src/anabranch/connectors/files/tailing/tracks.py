@@ -27,6 +27,7 @@ class FilePosition(NamedTuple):
     head: bytes = b""
     """Its first bytes, even if they have not been read."""
     born: int = 0
+    """When the file was created, or 0 if that is not known."""
     log_path: str = ""
     log_target: str = ""
     state: FileState = "reading"
