@@ -18,6 +18,7 @@ from anabranch.connectors.arrow import conformed
 from anabranch.connectors.arrow.library import Misfit, pa
 from anabranch.connectors.lake.change_rows import by_record, staged_rows
 from anabranch.connectors.lake.destination import BatchMark, TableLayout
+from anabranch.connectors.lake.fitting import blaming_records
 from anabranch.connectors.lake.schemas import grown_schema
 from anabranch.connectors.lake.writer import TableWriter, rows_schema
 from anabranch.connectors.staging import STAGING_FOLDER, tables
@@ -47,7 +48,7 @@ class TableAppender(StagingAppender):
         with contextlib.suppress(*ignored), self.naming_errors():
             exists = self._writer.table.layout() is not None
             try:
-                self._layout = self._writer.make_room(None)
+                self._layout = self._writer.create_or_grow(None)
             except Misfit as misfit:
                 raise UsageError(f"{self.destination} cannot be created. {misfit}") from None
             if exists and empties:
@@ -57,7 +58,7 @@ class TableAppender(StagingAppender):
         """Convert the records now, while a step can still mend them."""
         layout = self._writer.planned(self._layout)
         table, labels = self._writer.fitter.fit(records, layout)
-        fits = None if self._needs_room(table, layout) else _fingerprint(layout)
+        fits = None if self._has_new_fields(table, layout) else _fingerprint(layout)
         return (tables.as_bytes(table), self._sizes(table, labels), fits), None
 
     def each_record(self, prepared: Fitted) -> Iterator[tuple[Fitted, Any]]:
@@ -80,12 +81,12 @@ class TableAppender(StagingAppender):
         return Staged(tables.as_bytes(whole), sizes, None)
 
     def _fit_again(self, table: Any) -> tuple[Any, dict[str, int]]:
-        """The table lacks some of its columns, or has changed since the turn."""
+        """Convert staged rows again: they have new fields, or the layout has changed since."""
         fit, rows = self._writer.fitter.fit_rows, staged_rows(table)
         table, labels = fit(rows, layout := self._writer.planned(self._layout))
-        if self._layout is None or self._needs_room(table, self._layout):
-            with _blaming_records():
-                self._layout = self._writer.make_room(table.schema)
+        if self._layout is None or self._has_new_fields(table, self._layout):
+            with blaming_records():
+                self._layout = self._writer.create_or_grow(table.schema)
             if self._layout is None and self._writer.key is None:  # else it is only a truncate
                 raise BadRecordError("Every value is None, so no column has a type.")
             table, labels = fit(rows, self._layout or layout)
@@ -95,8 +96,8 @@ class TableAppender(StagingAppender):
         """Changes are held in memory when they are applied, so their partitions count together."""
         return tables.sizes_of(table, None if self._writer.key else labels)
 
-    def _needs_room(self, table: Any, layout: TableLayout) -> bool:
-        with _blaming_records():
+    def _has_new_fields(self, table: Any, layout: TableLayout) -> bool:
+        with blaming_records():
             wanted = grown_schema(layout.schema, rows_schema(table.schema))
             return bool(wanted != grown_schema(layout.schema, pa.schema([])))
 
@@ -119,11 +120,3 @@ class TableAppender(StagingAppender):
 def _fingerprint(layout: TableLayout) -> int:
     schema = b"" if layout.schema is None else layout.schema.serialize().to_pybytes()
     return xxh3_64_intdigest(schema + repr(layout.partition_by).encode())
-
-
-@contextlib.contextmanager
-def _blaming_records() -> Iterator[None]:
-    try:
-        yield
-    except Misfit as misfit:
-        raise BadRecordError(str(misfit)) from None

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress
 from typing import Any
 
@@ -47,10 +47,8 @@ class Fitter:
 
     def fit_rows(self, rows: Rows, layout: TableLayout) -> tuple[Any, Any]:
         """The same, for records that are rows already."""
-        try:
+        with blaming_records():
             return self._checked(self._from_rows(rows, _types_in(layout)), rows, layout)
-        except Misfit as misfit:
-            raise BadRecordError(str(misfit)) from None
 
     def _fit(self, records: Sequence[Any], layout: TableLayout) -> tuple[Any, Any]:
         known = _types_in(layout)
@@ -132,7 +130,7 @@ class Fitter:
         return array_of(values, kind, (name,))
 
     def _new_type(self, inferred: Any, name: str) -> Any:
-        change = schemas.roomy(self._destination.stored_type)
+        change = schemas.with_wide_decimals(self._destination.stored_type)
         return schemas.with_single_types(inferred, change, (name,))
 
     def _check_required(
@@ -185,12 +183,23 @@ class Fitter:
         return BadRecordError(f"{misfit}\nThe record: {shown_record(records[0])}\n{_ADVICE}")
 
 
+@contextlib.contextmanager
+def blaming_records() -> Iterator[None]:
+    try:
+        yield
+    except Misfit as misfit:
+        raise BadRecordError(str(misfit)) from None
+
+
 def _types_in(layout: TableLayout) -> dict[str, Any]:
     return {field.name: field.type for field in layout.schema or ()}
 
 
 def _is_plausible(declared: Any, values: list[Any]) -> bool:
-    """A step may have changed the type. Text would take any number, and the other way round."""
+    """Could these values be of the declared type? A step may have changed them.
+
+    A conversion would not tell, since it turns numbers into text, and text into numbers.
+    """
     first = next((value for value in values if value is not None), None)
     if pa.types.is_null(declared):
         return False

@@ -41,7 +41,8 @@ class DataFile(ABC):
     def read(self, request: Request) -> Iterator[tuple[int, int, Any]]:
         """Give record batches with at least the wanted columns.
 
-        Before each come two indexes: of the share's first row in the file, and of its own.
+        Each item is the index in the file of the share's first row, that of the batch's first
+        row, and the batch.
         """
 
 

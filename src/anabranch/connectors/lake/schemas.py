@@ -55,7 +55,7 @@ def with_single_types(kind: Any, change: StoredType, path: ColumnPath = ()) -> A
     return changed
 
 
-def roomy(stored_type: StoredType) -> StoredType:
+def with_wide_decimals(stored_type: StoredType) -> StoredType:
     """For inferred types. Later decimals may have more digits than the first ones."""
 
     def change(kind: Any) -> Any:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from anabranch.base.errors import BadRecordError, WriteError
+from anabranch.base.errors import WriteError
 from anabranch.base.system.locations import Location, Reach
 from anabranch.connectors.arrow import ColumnTypes, common_types
-from anabranch.connectors.arrow.library import Misfit
 from anabranch.connectors.lake.appender import TableAppender
 from anabranch.connectors.lake.destination import TableLayout
+from anabranch.connectors.lake.fitting import blaming_records
 from anabranch.connectors.lake.writer import TableWriter
 from anabranch.connectors.sink import Appender, Divert, Sink, Writer, check_divert
 from anabranch.connectors.staging import attempts, tables
@@ -68,10 +68,8 @@ class TableSink(Sink[Any]):
         receipts = [receipt for receipt in receipts if receipt.summary is not None]
         types = common_types(ColumnTypes.from_data(receipt.summary) for receipt in receipts)
         with self._writer.naming_errors():
-            try:
-                layout = self._writer.make_room(types.schema)
-            except Misfit as misfit:
-                raise BadRecordError(str(misfit)) from None
+            with blaming_records():
+                layout = self._writer.create_or_grow(types.schema)
             if layout is None and receipts and self._writer.key is None:
                 raise WriteError(
                     f"{self} cannot be created, since every value is None. Pass schema=."

@@ -73,12 +73,14 @@ class TableWriter:
         except Misfit as misfit:
             raise UsageError(f"schema= does not go with {self.table.name}. {misfit}") from None
 
-    def make_room(self, schema: Any) -> TableLayout | None:
+    def create_or_grow(self, schema: Any) -> TableLayout | None:
         """Create the table, or add the columns of these rows. Give None if there is no table, and
         no column to make one of. Raises `Misfit` if a table cannot have the columns."""
-        return despite_conflicts(self.table.name, partial(self._make_room, rows_schema(schema)))
+        return despite_conflicts(
+            self.table.name, partial(self._create_or_grow, rows_schema(schema))
+        )
 
-    def _make_room(self, schema: Any) -> TableLayout | None:
+    def _create_or_grow(self, schema: Any) -> TableLayout | None:
         planned = self.planned(found := self.table.layout())
         wanted = grown_schema(planned.schema, schema)
         if found is not None:

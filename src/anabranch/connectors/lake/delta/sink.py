@@ -229,6 +229,6 @@ def _last_batch(table: Any, writer: str) -> int | None:
 
 
 def _properties(mark: BatchMark | None, retries: int | None) -> Any:
-    """deltalake's own retries notice a commit that has the same writer's number."""
+    """None allows deltalake's own retries, which notice a commit by the same writer."""
     noted = [deltalake.Transaction(f"anabranch-{mark.writer}", mark.number)] if mark else None
     return deltalake.CommitProperties(app_transactions=noted, max_commit_retries=retries)

@@ -103,7 +103,7 @@ class NewestTable:
         return table
 
     def _start_of(self, version: int) -> bytes | None:
-        """A commit begins with its time."""
+        """Give a commit file's first bytes. They hold its time, which differs in a new table."""
         try:
             with self._address.commit_file(version).open() as file:
                 return file.read(4096)
