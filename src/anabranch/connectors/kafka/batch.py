@@ -28,7 +28,7 @@ _PATIENCE = 45.0
 """The seconds for which brokers may be down at the end, before the job's work is given up."""
 
 
-class BatchTransaction:
+class KafkaTransaction:
     def __init__(
         self,
         producer: TransactionalProducer,
@@ -37,8 +37,8 @@ class BatchTransaction:
     ) -> None:
         self._with_ids = with_ids
         self._producer, self._encoder, limits = producer, encoder, encoder.limits
-        self._fits = limits.max_message_bytes if limits else 0
-        self._takes_no_key = limits is not None
+        self._largest_accepted = limits.max_message_bytes if limits else 0
+        self._keyless_is_checked = limits is not None
         self._sizes: list[int] = []
         try:
             producer.open(_SHORTEST)  # so that a missing topic or permission shows before the work
@@ -89,7 +89,8 @@ class BatchTransaction:
         doubtful = [
             row
             for row in rows
-            if stored_size(row) > self._fits or (row[0] is None and not self._takes_no_key)
+            if stored_size(row) > self._largest_accepted
+            or (row[0] is None and not self._keyless_is_checked)
         ]
         if not doubtful:
             return
@@ -99,6 +100,6 @@ class BatchTransaction:
                 self._producer.open(_SHORTEST)
         finally:
             self._producer.close()
-        self._takes_no_key |= any(key is None for key, _ in doubtful)
+        self._keyless_is_checked |= any(key is None for key, _ in doubtful)
         if not self._encoder.compresses:
-            self._fits = max(self._fits, *map(stored_size, doubtful))
+            self._largest_accepted = max(self._largest_accepted, *map(stored_size, doubtful))

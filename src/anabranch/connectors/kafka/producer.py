@@ -206,7 +206,7 @@ class TransactionalProducer:
             self._batch_bytes = max(1, min(self._batch_bytes, sum(sizes)) // 2)
             return _SendAgain()
         causes = {cause.name(): cause for cause, _ in failed}
-        causes.setdefault(getattr(error, "name", str)(), error)
+        causes.setdefault(getattr(error, "name", str)(), error)  # `error` may be plain text
         for name, cause in causes.items():
             reason = self._settings.clean(reason_of(cause))
             if name in _TOO_LARGE:

@@ -12,7 +12,7 @@ from typing import Any
 
 from anabranch.base.errors import BadRecordError, UnavailableError, UsageError, WriteError
 from anabranch.connectors.kafka.avro import AvroEncoder, with_id
-from anabranch.connectors.kafka.batch import BatchTransaction
+from anabranch.connectors.kafka.batch import KafkaTransaction
 from anabranch.connectors.kafka.client import (
     REQUEST_TIMEOUT,
     KafkaClient,
@@ -76,11 +76,11 @@ class KafkaSink(TransactionalSink[Any]):
     def __str__(self) -> str:
         return f"kafka({self.topic})"
 
-    def begin(self) -> BatchTransaction:
+    def begin(self) -> KafkaTransaction:
         self.register_schemas()
         limits = self.limits()
         producer = self.producer(os.urandom(12).hex(), limits)
-        return BatchTransaction(producer, self.encoder(limits), self.with_ids)
+        return KafkaTransaction(producer, self.encoder(limits), self.with_ids)
 
     def appender(self) -> Appender[Any]:
         return _KafkaAppender(self)
@@ -94,7 +94,7 @@ class KafkaSink(TransactionalSink[Any]):
         return MessageEncoder(str(self), self.settings, *parts, limits, self.on_error)
 
     def register_schemas(self) -> None:
-        """Do it before any work, for the schemas that are known by then."""
+        """Register the schemas that the sink was given, so that a refusal comes before any work."""
         for role, (_, encoder) in zip(_ROLES, self._parts, strict=True):
             if isinstance(encoder, AvroEncoder) and encoder.schema is not None:
                 self._id_of(role, encoder.schema)

@@ -27,7 +27,7 @@ from anabranch.connectors.source import BATCH, BatchSource, Place, SourceBatch
 
 Start = Literal["earliest", "latest"] | datetime.datetime | float
 _RANGE = 250_000
-"""Offsets in one partition of a batch job."""
+"""A batch job cuts a Kafka partition into ranges of this many offsets."""
 _DISCOVER_EVERY, _DISCOVER_TIMEOUT, _REPORT_EVERY = 2.0, 3.0, 0.5
 _TRANSACTION_NOTICE, _TRANSACTION_WAIT = 3.0, 90.0
 """The seconds after which waiting for an open transaction is reported, and a batch job gives up.
@@ -67,6 +67,7 @@ class KafkaSource(BatchSource[Any]):
         self.group = group or self.settings.given.get("group.id")
         self._value = _decoder("format", format, registry)
         self._key = _decoder("key_format", key_format, registry) if messages else None
+        """None if a record is only the message's value."""
 
     def __str__(self) -> str:
         return f"read_kafka({', '.join(self.topics)})"
@@ -182,10 +183,9 @@ def _decoder(argument: str, format: Format, registry: RegistrySpec | None) -> An
 def _milliseconds(start: Start) -> int | None:
     if start in ("earliest", "latest"):
         return None
-    is_instant = isinstance(start, datetime.datetime) and start.tzinfo is not None
-    seconds: Any = (
-        start.timestamp() if isinstance(start, datetime.datetime) and is_instant else start
-    )
+    seconds: Any = start
+    if isinstance(start, datetime.datetime) and start.tzinfo is not None:
+        seconds = start.timestamp()
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e11:
         raise UsageError(
             'start must be "earliest", "latest", a datetime with a time zone, or seconds since '
@@ -285,7 +285,7 @@ class _KafkaFollower(Follower):
             raise ReadError(self._missing)
         self._check_ids(ids)
         new = [t for t in tracks if t not in self._consumer.offsets and self._share.has(t)]
-        if bounded and self._discover_at:
+        if bounded and self._discover_at:  # it reads only the partitions that it found first
             new = []
         first = partial(self._source.first_offsets, admin)
         find_starts: Callable[[Any], Offsets] = first if self._starts_at_ends else admin.starts

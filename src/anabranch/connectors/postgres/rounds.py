@@ -20,7 +20,7 @@ _PRIMARY_KEY = """
     SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY(indkey)
     WHERE indrelid = %s::regclass AND indisprimary ORDER BY attnum"""
 _TIMESTAMPTZ = 1184
-_ANEW = "start the job under a new name, which reads every row again."
+_START_AGAIN = "start the job under a new name, which reads every row again."
 
 
 class ColumnPosition(NamedTuple):
@@ -125,7 +125,7 @@ class Round:
         if not is_comparable and total:
             raise ReadError(
                 f"{source} cannot tell which rows with the value {old.value} it has read, since "
-                f"one of the columns {old.columns} is gone.\nPut the column back, or {_ANEW}"
+                f"one of the columns {old.columns} is gone.\nPut the column back, or {_START_AGAIN}"
             )
         self._seen.update(old.digests)
         yield self._select("0", digest, f"{tied} AND {digest} >= %s", old.value, old.floor)
@@ -133,7 +133,7 @@ class Round:
             raise ReadError(
                 f"{source} cannot tell which rows with the value {old.value} are new, since more "
                 f"than {_REMEMBERED:,} share it.\nPoll by a column whose values differ, such as "
-                f"an id, and {_ANEW}"
+                f"an id, and {_START_AGAIN}"
             )
         self.position = self.position._replace(rows=total)
 

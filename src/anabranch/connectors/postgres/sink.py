@@ -12,9 +12,9 @@ from anabranch.connectors.changes import Change, step_for
 from anabranch.connectors.numbered import NumberedAppender
 from anabranch.connectors.postgres.writing import (
     LEDGER,
-    BatchTransaction,
     KnownColumns,
     PostgresLedger,
+    PostgresTransaction,
     SqlRow,
     sendable_runs,
 )
@@ -47,8 +47,8 @@ class PostgresSink(TransactionalSink[Any]):
     def __str__(self) -> str:
         return f"postgres({'.'.join(self.table)})"
 
-    def begin(self) -> BatchTransaction:
-        return BatchTransaction(self)
+    def begin(self) -> PostgresTransaction:
+        return PostgresTransaction(self)
 
     def appender(self) -> Appender[Any]:
         return _PostgresAppender(self)
@@ -97,7 +97,7 @@ class _PostgresAppender(NumberedAppender):
         super().__init__(sink)
         self._sink = sink
         self._table = KnownColumns()
-        """A turn cannot ask the server."""
+        """The columns as they were last seen, since a turn cannot ask the server."""
 
     def start(self, first: bool) -> None:
         """Say now if the table is missing. If the server is down, the job will wait for it."""
@@ -148,7 +148,8 @@ class _PostgresAppender(NumberedAppender):
         return PostgresLedger(self._sink, name, self._table)
 
     def append(self, writer: int, number: int, pieces: list[bytes], position: Any) -> str:
-        """The position says where the last batch went. Elsewhere, no ledger means no loss."""
+        """The position names the server and table of the last batch. If the sink now writes
+        elsewhere, a missing row in the ledger there does not mean that commits were lost."""
         place = f"{self._sink.server.address} {self._sink}"
         if number and position != place:
             name, _ = pickle.loads(pieces[0])

@@ -106,7 +106,7 @@ def _converted(value: Any, column: Column) -> Any:
         return items if len(kinds) == 1 and kinds <= _PLAIN else _adaptable(items)
     if isinstance(value, tuple):
         return _adaptable(tuple(sendable(value, Column())))
-    if change := _change(value, column):
+    if change := _describe_change(value, column):
         raise ValueError(change)
     if isinstance(value, uuid.UUID) and column.type in _TEXTS:
         return str(value)  # the server would assign it, but not compare it
@@ -117,7 +117,7 @@ def _converted(value: Any, column: Column) -> Any:
     return value if type(value) in _PLAIN else _adaptable(value)
 
 
-def _change(value: Any, column: Column) -> str | None:
+def _describe_change(value: Any, column: Column) -> str | None:
     """Say how the column would change or refuse the value."""
     kind = column.type
     if isinstance(value, str):

@@ -191,7 +191,7 @@ class _SharedTransaction:
     has_begun: bool = False
 
 
-class BatchTransaction(_TableWriter):
+class PostgresTransaction(_TableWriter):
     """Implements `Transaction`. It begins with the first rows.
 
     A job's sinks with one connection string share it, or one could wait for the other's locks.

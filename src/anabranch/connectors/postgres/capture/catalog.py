@@ -1,4 +1,4 @@
-"""Look up the tables to capture, and refuse those whose changes could not be told."""
+"""Look up the tables to capture, and refuse those whose changes cannot be captured."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -22,7 +22,7 @@ _REWRITTEN = """
         AND nullif(relfilenode, 0) IS DISTINCT FROM pg_relation_filenode(oid)"""
 
 
-class Snapshot:
+class CopySnapshot:
     """With `at_wal`, it has exactly the transactions that were committed before `lsn`."""
 
     def __init__(

@@ -17,7 +17,7 @@ from anabranch.base.system.postgres import PostgresServer, library, timeouts
 from anabranch.connectors.following import Follower, PollResult, TrackRecords
 from anabranch.connectors.postgres.capture import catalog
 from anabranch.connectors.postgres.capture.catalog import Table
-from anabranch.connectors.postgres.capture.copying import Snapshot, TextKey
+from anabranch.connectors.postgres.capture.copying import CopySnapshot, TextKey
 from anabranch.connectors.postgres.capture.decoding import (
     Announced,
     Encoded,
@@ -40,7 +40,7 @@ class TableProgress(NamedTuple):
     oid: int
     columns: tuple[tuple[str, str], ...]
     numbers: tuple[tuple[str, int], ...]
-    """Of every column that it has had."""
+    """The name and the number of every column that it has had."""
     key: tuple[str, ...]
     is_copied: bool = False
     last: TextKey | None = None
@@ -69,7 +69,7 @@ class ChangeFollower(Follower):
         self._place = position.place if position else None
         self._progress = dict(position.tables) if position else {}
         self._wal: WalReader | None = None
-        self._snapshot: Snapshot | None = None
+        self._snapshot: CopySnapshot | None = None
         self._copy: tuple[Table, Relation, CopyOut] | None = None
         self._gaps: list[str] = []
         self._warnings: list[str] = []
@@ -193,7 +193,7 @@ class ChangeFollower(Follower):
                 count, seconds, math.inf if self._source.is_endless else self._wal_end
             )
         if self._snapshot is None:
-            self._snapshot = Snapshot(self._source.server, self._source.names, at_wal=True)
+            self._snapshot = CopySnapshot(self._source.server, self._source.names, at_wal=True)
             self._check_tables(self._snapshot.tables.values())
         if not any(map(self._is_followed, self._tables)):
             self._place = WalPlace(max(self._place.lsn, self._snapshot.lsn))
@@ -232,7 +232,7 @@ class ChangeFollower(Follower):
         key = key if set(key) <= dict(columns).keys() else ()
         return Relation(table.name, columns, key, table.unique)
 
-    def _of_copied_rows(self, changes: list[Encoded], snapshot: Snapshot) -> list[Encoded]:
+    def _of_copied_rows(self, changes: list[Encoded], snapshot: CopySnapshot) -> list[Encoded]:
         """Of the table that is partly copied, the new snapshot will give the other rows."""
         name = self._pending()[0]
         if self._is_followed(name) and (last := self._progress[name].last) is not None:
@@ -243,7 +243,7 @@ class ChangeFollower(Follower):
 
     # The rows that exist
 
-    def _copy_rows(self, count: int, seconds: float, snapshot: Snapshot) -> list[Encoded]:
+    def _copy_rows(self, count: int, seconds: float, snapshot: CopySnapshot) -> list[Encoded]:
         records = [] if self._copy else self._begin_copy(self._pending()[0], snapshot)
         assert self._copy is not None
         table, relation, copy = self._copy
@@ -260,7 +260,7 @@ class ChangeFollower(Follower):
             self._snapshot = None
         return records + [(relation, line) for line in lines]
 
-    def _begin_copy(self, name: str, snapshot: Snapshot) -> list[Encoded]:
+    def _begin_copy(self, name: str, snapshot: CopySnapshot) -> list[Encoded]:
         table, progress = snapshot.tables[name], self._progress.get(name)
         relation, copy = snapshot.copy(table, progress.last if progress else None)
         self._copy = table, relation, copy

@@ -10,7 +10,7 @@ from anabranch.base.system.postgres import PostgresServer, TableName, quoted, ta
 from anabranch.connectors.changes import Change
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.postgres.capture import catalog
-from anabranch.connectors.postgres.capture.copying import Snapshot
+from anabranch.connectors.postgres.capture.copying import CopySnapshot
 from anabranch.connectors.postgres.capture.decoding import decoded
 from anabranch.connectors.postgres.capture.follower import TRACK, Captured, ChangeFollower
 from anabranch.connectors.postgres.capture.slot import Slot, check_server, slot_name
@@ -54,7 +54,7 @@ class ChangeSource(BatchSource[Change[dict[str, Any]]]):
     def batches(self, partition: None) -> Iterator[SourceBatch]:
         with (
             self._naming_errors(),
-            contextlib.closing(Snapshot(self._server, self._names, at_wal=False)) as snapshot,
+            contextlib.closing(CopySnapshot(self._server, self._names, at_wal=False)) as snapshot,
         ):
             for table in snapshot.tables.values():
                 relation, copy = snapshot.copy(table, None)
@@ -65,7 +65,7 @@ class ChangeSource(BatchSource[Change[dict[str, Any]]]):
         return [SourceBatch(decoded(batch.records))]
 
     def first_positions(self, shares: Sequence[Share]) -> list[Positions]:
-        """Say at once what is wrong with the server or the tables. A server that is down is not."""
+        """Refuse a wrong server or table at once. If the server is down, the job waits for it."""
         with contextlib.suppress(UnavailableError), self._connection() as connection:
             check_server(self._server, connection)
             tables = catalog.find_tables(connection, self._names)

@@ -25,7 +25,7 @@ class CopyOut:
         self._link, self.has_ended = connection.pgconn, False
         self._link.send_query(command.encode())
         self.flush()
-        self._check(self._link.get_result)
+        self._check_result()
 
     def receive(self, count: int, seconds: float) -> list[bytes]:
         """Give up to `count` messages, waiting up to `seconds` for the first."""
@@ -38,8 +38,8 @@ class CopyOut:
                 size, has_waited = size + length, False
             elif length < 0:
                 self.has_ended = True
-                self._check(link.get_result)
-                self._check(link.get_result)
+                self._check_result()
+                self._check_result()
             elif has_waited and not self._is_ready(
                 selectors.EVENT_READ, 0 if messages else seconds
             ):
@@ -58,11 +58,11 @@ class CopyOut:
         while self._link.flush():
             self._is_ready(selectors.EVENT_WRITE, None)
 
-    def _check(self, get_result: Any) -> None:
+    def _check_result(self) -> None:
         while self._link.is_busy():
             self._is_ready(selectors.EVENT_READ, None)
             self._link.consume_input()
-        psycopg, result = library(), get_result()
+        psycopg, result = library(), self._link.get_result()
         if result is not None and result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
             raise psycopg.errors.error_from_result(result)
 
