@@ -1,9 +1,10 @@
-"""`Stream`, the public face of a plan. Steps only describe; terminals run a job and block."""
+"""The public `Stream` class. Its steps only build a plan. `runnable.py` has its terminals."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
+from functools import reduce
 from types import NoneType
-from typing import Any, Literal, TypedDict, TypeGuard, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeGuard, TypeVar, Unpack, overload
 
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.errors import UsageError
@@ -20,8 +21,10 @@ from anabranch.streams.collecting.collector import (
     check_collector,
     optional,
 )
+from anabranch.streams.distinct import distinct_steps
 from anabranch.streams.engine import Chooser, Engine
 from anabranch.streams.joins import JoinOptions, join_step
+from anabranch.streams.map_async import AsyncOptions, map_async_step
 from anabranch.streams.plan import Divert, How, Label, Plan, TimeSpec
 from anabranch.streams.planning.tee import Branch
 from anabranch.streams.registry import check_engine
@@ -35,15 +38,6 @@ U = TypeVar("U")
 K = TypeVar("K")
 R = TypeVar("R")
 S = TypeVar("S")
-MAX_CONCURRENCY = 10_000
-
-
-class AsyncOptions(TypedDict, total=False):
-    concurrency: int
-    timeout: Duration | None
-    retries: int
-    on_error: Divert | None
-    name: str | None
 
 
 class Stream(Runnable[T]):
@@ -66,17 +60,19 @@ class Stream(Runnable[T]):
 
     def with_step(self, step: plan.Step) -> "Stream[Any]":
         """For anabranch's own modules: give a stream with this step added."""
-        return self._then(step)
-
-    def _then(self, step: plan.Step) -> "Stream[Any]":
         return Stream(self._plan.then(step))
+
+    def _with_steps(self, steps: Iterable[plan.Step]) -> "Stream[Any]":
+        return Stream(reduce(Plan.then, steps, self._plan))
 
     def _each(
         self, kind: type[plan.RecordStep], name: str, function: Any, on_error: Any, /, **more: Any
     ) -> "Stream[Any]":
         # The next step may run what map gives, as in .map(fetch).map(asyncio.run). The loop checks.
         frozen = freeze(function, f"The function given to {name}", awaited=kind is plan.MapStep)
-        return self._then(kind(Label.here(name, function), frozen, check_divert(on_error), **more))
+        return self.with_step(
+            kind(Label.here(name, function), frozen, check_divert(on_error), **more)
+        )
 
     # Steps for each record
 
@@ -134,7 +130,7 @@ class Stream(Runnable[T]):
         With `format`, the function gets a table of that kind instead, and returns one. `size` is
         then 65,536 unless it is given.
         """
-        return self._then(map_batches_step(function, format, size, on_error))
+        return self.with_step(map_batches_step(function, format, size, on_error))
 
     def peek(self, action: Callable[[T], object], *, on_error: Divert | None = None) -> "Stream[T]":
         """Call `action(record)` as each record passes."""
@@ -163,22 +159,8 @@ class Stream(Runnable[T]):
         Results keep the order of their records. A call is made at least once, and its result
         counts once.
         """
-        require_count("concurrency", concurrency, 1)
-        require_count("retries", retries, 0)
-        if concurrency > MAX_CONCURRENCY:
-            raise UsageError(
-                f"concurrency can be at most {MAX_CONCURRENCY:,}, not {concurrency:,}."
-            )
-        step = plan.MapAsyncStep(
-            Label.here("map_async", function),
-            freeze(function, "The function given to map_async", awaited=True),
-            int(concurrency),
-            None if timeout is None else require_seconds("timeout", timeout),
-            int(retries),
-            check_divert(on_error),
-            name=name,
-        )
-        return self._then(step)
+        step = map_async_step(function, concurrency, timeout, retries, on_error, name)
+        return self.with_step(step)
 
     # Steps that go by time, or have state
 
@@ -201,11 +183,10 @@ class Stream(Runnable[T]):
         """
         clock = TimeSpec.of(time, lateness, idle, late)
         if time is None:
-            return self._then(plan.ForgetTimeStep(Label.here("with_time")))
+            return self.with_step(plan.ForgetTimeStep(Label.here("with_time")))
         ahead = None if max_ahead is None else require_seconds("max_ahead", max_ahead)
         label = Label.here("with_time", time)
-        read, watch = plan.with_time_steps(label, clock, check_divert(on_error), ahead)
-        return self._then(read).with_step(watch)
+        return self._with_steps(plan.with_time_steps(label, clock, check_divert(on_error), ahead))
 
     def process(
         self,
@@ -235,7 +216,7 @@ class Stream(Runnable[T]):
             strategy=strategy,
             name=name,
         )
-        return self._then(step)
+        return self.with_step(step)
 
     def running(
         self,
@@ -250,7 +231,7 @@ class Stream(Runnable[T]):
         always the last. A batch engine gives only the last."""
         groups, label = standard.group_by(key, collector), Label.here("running", key)
         seconds = require_seconds("every", every)
-        return self._then(
+        return self.with_step(
             plan.RunningStep(label, groups, every=seconds, strategy=strategy, name=name)
         )
 
@@ -335,7 +316,7 @@ class Stream(Runnable[T]):
     ) -> "Stream[Any]":
         """Replace each record with the result of a service's or a vat's `method(record)`, or with
         `star`, of `method(*record)`."""
-        return self._then(CallSink(method, star=star, on_error=on_error).step(wanted=True))
+        return self.with_step(CallSink(method, star=star, on_error=on_error).step(wanted=True))
 
     def named(self, name: str) -> "Stream[T]":
         """Name the stream's source. A live job finds its position again under that name."""
@@ -355,50 +336,36 @@ class Stream(Runnable[T]):
 
         A key that has had no record for `ttl` is forgotten, so its next record is kept.
         """
-        label = Label.here("distinct", key)
-        if ttl is not None:
-            marked = plan.StatefulMapStep(
-                label,
-                _unless_seen,
-                key=optional(key, "key") or _itself,
-                initial=bool,
-                ttl=require_seconds("ttl", ttl),
-                strategy=strategy,
-                name=name,
-            )
-            return self._then(marked).with_step(plan.FlatMapStep(label.silent(), _itself))
-        return self._then(
-            plan.DistinctStep(label, optional(key, "key"), strategy=strategy, name=name)
-        )
+        return self._with_steps(distinct_steps(key, ttl, strategy, name))
 
     def sorted(self, key: Callable[[T], Any] | None = None, reverse: bool = False) -> "Stream[T]":
         """Sort the whole stream, stably."""
-        return self._then(
+        return self.with_step(
             plan.SortedStep(Label.here("sorted", key), optional(key, "key"), bool(reverse))
         )
 
     def limit(self, count: int, *, name: str | None = None) -> "Stream[T]":
         """Keep the first `count` records, and stop reading. The input may be endless."""
         require_count("limit", count, 0)
-        return self._then(plan.LimitStep(Label.here("limit", count), int(count), name=name))
+        return self.with_step(plan.LimitStep(Label.here("limit", count), int(count), name=name))
 
     def skip(self, count: int, *, name: str | None = None) -> "Stream[T]":
         """Drop the first `count` records."""
         require_count("skip", count, 0)
-        return self._then(plan.SkipStep(Label.here("skip", count), int(count), name=name))
+        return self.with_step(plan.SkipStep(Label.here("skip", count), int(count), name=name))
 
     def concat(self, other: "Stream[U]") -> "Stream[T | U]":
         """Follow these records with those of `other`."""
-        return self._then(plan.ConcatStep(Label.here("concat"), plan_of(other)))
+        return self.with_step(plan.ConcatStep(Label.here("concat"), plan_of(other)))
 
     def union(self, other: "Stream[U]") -> "Stream[T | U]":
         """Give the records of both streams, in no order between them. Both may be endless."""
-        return self._then(plan.ConcatStep(Label.here("union"), plan_of(other), in_turn=False))
+        return self.with_step(plan.ConcatStep(Label.here("union"), plan_of(other), in_turn=False))
 
     def repartition(self, partitions: int) -> "Stream[T]":
         """Cut the stream into this many even partitions, each a task of its own. Order is kept."""
         require_count("partitions", partitions, 1)
-        return self._then(
+        return self.with_step(
             plan.RepartitionStep(Label.here("repartition", partitions), int(partitions))
         )
 
@@ -452,7 +419,7 @@ class Stream(Runnable[T]):
         with None. The right side is the one held in memory, so let it be the smaller.
         """
         step = join_step(plan_of(other), left_key, right_key, how, options)
-        return self._then(step)
+        return self.with_step(step)
 
     def lookup(
         self,
@@ -470,7 +437,7 @@ class Stream(Runnable[T]):
         if how not in ("left", "inner"):
             raise UsageError(f'how must be "left" or "inner", not {how!r:.60}.')
         keys = freeze(key, "key"), freeze(table_key, "table_key")
-        return self._then(
+        return self.with_step(
             plan.LookupStep(Label.here("lookup"), plan_of(table), *keys, how, name=name)
         )
 
@@ -487,7 +454,7 @@ class Stream(Runnable[T]):
     ) -> "Stream[Any]":
         """Collect, and go on with (key, result) pairs, or with the one result if it has no keys."""
         label = Label.here("collect_to_stream", check_collector(collector).name)
-        return self._then(plan.CollectStep(label, collector, strategy=strategy, name=name))
+        return self.with_step(plan.CollectStep(label, collector, strategy=strategy, name=name))
 
     @overload
     def group_by(
@@ -513,21 +480,13 @@ class Stream(Runnable[T]):
         """Short for `collect_to_stream(c.group_by(key, collector))`."""
         groups = standard.group_by(key, standard.to_list() if collector is None else collector)
         label = Label.here("group_by", key)
-        return self._then(plan.CollectStep(label, groups, strategy=strategy, name=name))
+        return self.with_step(plan.CollectStep(label, groups, strategy=strategy, name=name))
 
     def with_engine(self, engine: Engine | Chooser | str) -> "Stream[T]":
         """Run the steps after this one on `engine`."""
-        return self._then(
+        return self.with_step(
             plan.WithEngineStep(Label.here("with_engine", engine), check_engine(engine))
         )
-
-
-def _unless_seen(seen: bool, record: Any) -> tuple[bool, list[Any]]:
-    return True, [] if seen else [record]
-
-
-def _itself(record: Any) -> Any:
-    return record
 
 
 def plan_of(other: Stream[Any]) -> Plan:

@@ -92,4 +92,5 @@ class WindowedStream(Generic[T]):
 
 
 def _itself(record: Any) -> Any:
+    """Do not rename it. A live job recognises its stored node by the names of its functions."""
     return record
