@@ -49,8 +49,9 @@ def string(value: str) -> Any:
     return pa.scalar(value, pa.string())
 
 
-def without_nulls(mask: Any, value: bool = False) -> Any:
-    return pc.coalesce(mask, pa.scalar(value, pa.bool_())) if mask.null_count else mask
+def without_nulls(mask: Any) -> Any:
+    """Give the mask with False for each null."""
+    return pc.coalesce(mask, pa.scalar(False, pa.bool_())) if mask.null_count else mask
 
 
 def least_and_greatest(numbers: Any) -> tuple[int, int]:

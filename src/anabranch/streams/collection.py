@@ -18,7 +18,6 @@ from anabranch.streams.planning.pieces import (
     records_of,
     shipping_target,
 )
-from anabranch.streams.planning.pieces import shipping_to as shipping_to
 from anabranch.streams.planning.planner import Flow
 from anabranch.streams.planning.stages import (
     Assignment,

@@ -67,5 +67,4 @@ def _uses_of_arguments(operation: Operation, use: Use) -> Iterator[tuple[Term, U
 
 
 def _key(term: Term) -> str | int | None:
-    is_key = isinstance(term, Constant) and type(term.value) in (str, int)
-    return term.value if isinstance(term, Constant) and is_key else None
+    return term.value if isinstance(term, Constant) and type(term.value) in (str, int) else None
