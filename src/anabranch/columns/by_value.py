@@ -30,9 +30,7 @@ def by_value(function: e.Function, arguments: Sequence[Value], count: int) -> Va
             distinct = column.with_array(encoded.dictionary)
             fewer = [distinct if argument is column else argument for argument in arguments]
             results = _called(function, fewer, len(encoded.dictionary))
-            if are_immutable(
-                results
-            ):  # or the records would share what each should have its own of
+            if are_immutable(results):  # records must not share a mutable result
                 return _spread(from_values(results, True), encoded)
     return from_values(_called(function, arguments, count), True)
 
@@ -70,7 +68,7 @@ def _only_column(arguments: Sequence[Value]) -> Column | None:
 
 
 def _called(function: e.Function, arguments: Sequence[Value], count: int) -> list[Any]:
-    """Rows would pass on large results a few at a time, so this must not pile them up."""
+    """Raises `Declined` if the results are too large. On rows, only a few are held at a time."""
     results, calls, weight = list[Any](), _calls(function, arguments, count), 0
     stride = 64 if function in _MAY_MAKE_MUCH else 2048
     while some := list(islice(calls, min(stride, len(results) + 8))):

@@ -37,7 +37,7 @@ def row_numbers(count: int, step: int = 1) -> Any:
 
 
 def integer(value: int) -> Any:
-    """A kernel takes far longer to find a type for a Python number than to use this."""
+    """Give an Arrow scalar. A kernel is far slower if it must infer a Python number's type."""
     return pa.scalar(value, pa.int64())
 
 

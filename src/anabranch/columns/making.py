@@ -140,7 +140,7 @@ def _from_dictionary(array: Any) -> Column | None:
 
 
 class _Decimals(Column):
-    """Arrow's take 128 bits. They are narrowed when they are used, which may be after a filter."""
+    """Arrow's decimals have 128 bits. They are cut to 64 when used, perhaps after a filter."""
 
     def __init__(self, wide: Any) -> None:
         super().__init__(Kind.DECIMAL, partial(_units, wide), wide.type.scale)

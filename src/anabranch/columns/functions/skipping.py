@@ -1,6 +1,6 @@
-"""Tell from the least and greatest values of some records that filters would drop them all.
+"""Tell from the least and greatest values of some records whether filters would drop them all.
 
-The answer is yes only if no filter could raise for one of them either, since that would be lost.
+The answer is no if a filter could raise for one of them, since skipping them would hide the error.
 """
 
 import operator

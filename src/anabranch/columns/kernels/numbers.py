@@ -23,14 +23,15 @@ from anabranch.columns.making import MOST_DIGITS
 from anabranch.columns.values import Column, Kind, Same, Value
 
 _ROUNDED_BELOW, _NEAR_A_HALF = 1e9, 0.499999
-"""Below the first, a product is off by less than the distance of the second from a half."""
+"""`round` multiplies by a power of ten. While the product is below `_ROUNDED_BELOW`, its error is
+less than 0.5 - `_NEAR_A_HALF`. So it rounds as in Python, unless it is that close to a half."""
 
 
 def decimals_are_exact() -> bool:
     """Does the decimal context leave all results that fit 64 bits as they are?"""
     context = decimal.getcontext()
     is_wide = min(context.prec, context.Emax - context.prec, -context.Emin) > MOST_DIGITS
-    return is_wide and context.rounding != decimal.ROUND_FLOOR  # by which x - x is -0
+    return is_wide and context.rounding != decimal.ROUND_FLOOR  # under which x - x is -0
 
 
 def _exact_pair(arguments: Arguments) -> tuple[Exact, Exact] | None:

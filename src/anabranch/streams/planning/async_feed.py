@@ -12,7 +12,7 @@ from anabranch.streams.planning.stages import Batches, Stage, StageRunner
 from anabranch.streams.tasks.async_calls import AsyncCalls
 
 _ROUNDS_AHEAD = 8
-"""Calls go on behind a slow one, for this many times `concurrency` records."""
+"""While the oldest call is unfinished, up to this many times `concurrency` records are taken."""
 
 
 class _Submitted(NamedTuple):

@@ -92,7 +92,7 @@ class _StagePlan:
         stage, feed = self.stage, self.stage.feed
         is_source = isinstance(feed, SourceFeed)
         inlet = self._source_inlet(to_explain) if is_source else self._exchange_inlet(senders)
-        has_columns, marks, told = inlet is not None, [], len(self.lines)
+        has_columns, marks, inlet_lines = inlet is not None, [], len(self.lines)
         for step, (_, _, obstacle) in zip(stage.steps, self._translations, strict=False):
             marks.append(has_columns and not obstacle)
             if (step.label.text and step.label.is_shown) or (has_columns and obstacle):
@@ -107,7 +107,7 @@ class _StagePlan:
         if self._why_rows and not any(marks):
             self.lines = [explanation("all steps", False, self._why_rows)]
         elif inlet is None and not any(marks):
-            del self.lines[told:]
+            del self.lines[inlet_lines:]
         self.sends_columns = marks[-1] and self._can_send_columns()
         outlet = self._column_outlet() if marks[-1] else stage.end.outlet
         stage.in_columns = InColumns(inlet or feed.inlet, outlet, tuple(marks))
@@ -180,7 +180,10 @@ class _StagePlan:
 
 
 def _let_right_filter_left(join: ShuffleExchange, senders: list[_StagePlan]) -> None:
-    """The left side then runs second, so it must do nothing whose order could show."""
+    """Run the right side first, and drop the left records whose keys it lacks.
+
+    That changes the order of the two sides, so the left must have no visible side effects.
+    """
     stages = [sender.stage for sender in senders]
     left, right = ([stage for stage in stages if join.side_of(stage) == n] for n in (0, 1))
     if not all(sender.sends_columns for sender in senders) or not all(map(_only_computes, left)):

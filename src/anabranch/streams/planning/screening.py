@@ -11,6 +11,7 @@ from anabranch.streams.windows import Windows, read_time
 
 
 def by_time_and_key(step: plan.Step) -> list[plan.PeekStep]:
+    """If the step has `on_error`, give a step that diverts records with a bad time or key."""
     keyed = plan.WindowedStep | plan.StatefulMapStep | plan.ProcessStep
     if not isinstance(step, keyed) or step.on_error is None:
         return []

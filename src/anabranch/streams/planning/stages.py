@@ -54,6 +54,7 @@ class Feed(ABC):
     blocking = False
     """Does `prepare` run the upstream stages? If not, `waves` runs them as it goes."""
     readable = False
+    """Can `direct` give the records to the client, without a task?"""
     endless = False
 
     def prepare(self, job: "StageRunner") -> None:  # noqa: B027

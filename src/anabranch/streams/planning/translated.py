@@ -49,7 +49,8 @@ def translated(stage: Stage) -> list[Translation]:
     ]
     if not any(one.obstacle for one in found) and not any(map(has_format, stage.steps)):
         return found
-    # A whole batch passes a step before any record reaches the next, which must not show.
+    # On columns, a whole batch passes a step before any record reaches the next. So if some step
+    # runs the user's code, a step that reads what that code could change must stay on rows.
     for index, one in enumerate(found):
         for name in filter(None, (expression.changeable for expression in one.expressions)):
             found[index] = _untranslated(f"it reads {name}, which another step could change")
@@ -73,7 +74,7 @@ def _of_step(step: RecordStep) -> Translation:
     expression = translate_step(step)
 
     def use(later: Use) -> Use:
-        if step.on_error:  # which shows all of a record
+        if step.on_error:  # a diverted record is written with all its fields
             return WHOLE
         if isinstance(step, FilterStep):
             return united(use_of_record(expression), later)

@@ -49,7 +49,7 @@ class Diversions:
         """Divert a record that the client could not write."""
         self.add({to.id: 1}, [[(to.id, diverted_entry(f"write({sink})", error, record))]])
 
-    def beside(self, sink: Sink[Any], share: bool) -> SinkOutput:
+    def begin_side_output(self, sink: Sink[Any], share: bool) -> SinkOutput:
         """Begin an output that is committed with the diverted records. With `share`, it may be one
         that a divert has begun already."""
         if share and any(d.sink.destination == sink.destination for d in self._diverts.values()):

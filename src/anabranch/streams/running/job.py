@@ -116,7 +116,7 @@ class BatchJob(StageRunner):
         return self._diversions.begin(sink)
 
     def side_output(self, sink: Sink[Any], *, share: bool = False) -> SinkOutput:
-        return self._diversions.beside(sink, share)
+        return self._diversions.begin_side_output(sink, share)
 
     def close_at_end(self, generator: Generator[T, None, None]) -> Generator[T, None, None]:
         self._stack.callback(generator.close)

@@ -1,7 +1,8 @@
 """Call the function of `map_batches`, and with `on_error`, find the records at fault in a batch.
 
-What the function made of a batch is lost when it raises, unless it yielded it. So the records of a
-failed batch are given to it again in parts, and as seldom as is known to be safe.
+When the function raises, its results for the batch are lost, except those that it has yielded. So
+the records of a failed batch are given to it again in parts. A record is left out of those only if
+its result is known to have been yielded.
 """
 
 import contextlib

@@ -25,7 +25,7 @@ from anabranch.streams.tasks.column_steps import translate_step
 from anabranch.streams.tasks.context import TaskContext
 from anabranch.streams.tasks.inlets import Inputs, Partitions
 
-Batches = Iterable[SourceBatch | ReadError]
+_SourceBatches = Iterable[SourceBatch | ReadError]
 
 
 def from_source(
@@ -63,7 +63,7 @@ def grouped(
     """A payload in columns is (keys, table)."""
     in_columns = ColumnCollector(collector)
 
-    def results(side: Side) -> Batches:
+    def results(side: Side) -> _SourceBatches:
         reducing = Reducing(in_columns.parts)
         try:
             for _, table in side.payloads():
@@ -110,7 +110,7 @@ def _gathered(side: Side, room: float) -> Iterator[joining.Keyed]:
 
 
 def in_order(reverse: bool, context: TaskContext, inputs: Inputs) -> Partitions:
-    def sorted_columns(side: Side) -> Batches:
+    def sorted_columns(side: Side) -> _SourceBatches:
         if side.weight > context.share(1) or not _are_columns(payloads := list(side.payloads())):
             raise Declined
         order = keys.sorted_rows(joined([key for key, _ in payloads]).value, reverse)

@@ -69,6 +69,7 @@ class Loop:
         self._batch: SourceBatch = SourceBatch([])
         self._rest: Iterator[Any] = iter(())
         self._ticks = chain.from_iterable(self._strides())
+        """Gives True without end, and calls the outlet's `relieve` after each `stride`."""
         self._code = code = Code()
         code.add(f"room = {_UNPACED_RECORDS}\nchecked = list")
         code.enter("for record in records:")
@@ -239,7 +240,11 @@ if type({result}) is checked or not {code.bind(dataframe_name)}(type({result})):
         return record if isinstance(step, FilterStep | PeekStep) else result
 
     def _emit_inner_loop(self, items: str, is_last: bool) -> str:
-        """A record may yield any number. Unless in a short list, ticks relieve the outlet."""
+        """Write the loop over the items that `flat_map` gives for one record.
+
+        There may be any number. Unless they are a short list, they are read in step with `_ticks`,
+        which calls the outlet's `relieve` after each `stride` of them.
+        """
         code, item = self._code, self._code.variable()
         with code.block(f"if type({items}) is not list or (room := room - len({items})) < 0:"):
             refuse = code.bind(refuse_dataframe)
@@ -270,6 +275,7 @@ if type({result}) is checked or not {code.bind(dataframe_name)}(type({result})):
 
 
 def _first_cut(steps: Sequence[RecordStep]) -> int:
+    """Give the index of the first step that needs a new loop, or else the number of steps."""
     loops = 0
     for index, step in enumerate(steps):
         loops += isinstance(step, FlatMapStep)
@@ -292,7 +298,7 @@ if type({both}) is not tuple or len({both}) != 2: {code.bind(check_pair)}({both}
 
 
 def _reading_time(code: Code, step: ReadTimeStep, record: str, result: str) -> str:
-    """Only a finite float gives zero when it is taken from itself."""
+    """`x - x == 0` is a quick test that a float is finite."""
     value, read = code.variable(), code.bind(partial(read_time, zone=step.zone))
     return f"""\
 {value} = {code.call(step.function, record)}

@@ -157,7 +157,7 @@ class _Rewriter:
             self.time = _Time(lost_at=label)
 
     def refuse_if_lost(self, step: Step) -> None:
-        """Or it would go by the clock, without a word."""
+        """Raise if the records have lost their times. The step would silently use the clock."""
         if self.time.lost_at is not None:
             raise UsageError(
                 f"The step {step.label} needs the records' times, and they have none after "

@@ -43,14 +43,14 @@ class Processing(KeyLogic):
         """For a live worker: run (key, (key, seconds, form, record)), each after all that are
         earlier. Give the keys that may now be due at another time."""
         (ctx, emitted, changes), on_record, initial = out.calls, self._on_record, self._initial
-        changed: dict[Any, Held] = {}
+        changed_keys: dict[Any, Held] = {}
         quiet_until: dict[Any, float] = {}
         """For some keys: a time before which they have no timer, and no record that waits."""
         for key, (_, time, form, record) in keyed:
             if (held := get(key)) is None:
                 put(key, held := [DROP, None, [], form])
             elif (held[1] or held[2]) and time >= quiet_until.get(key, time):
-                self.advance(changed.setdefault(key, held), key, time, out)
+                self.advance(changed_keys.setdefault(key, held), key, time, out)
                 quiet_until[key] = self.next_due(held)
             ctx.key, ctx.time, state = key, time, held[0]
             try:
@@ -60,15 +60,15 @@ class Processing(KeyLogic):
                 out.failed(error, record)
             if changes or (state is DROP and held[1]):
                 self._settle(held, state, changes)
-                changed[key], quiet_until[key] = held, time
+                changed_keys[key], quiet_until[key] = held, time
             else:
                 held[0] = state
                 if state is DROP:
-                    changed[key] = held
+                    changed_keys[key] = held
             if emitted:
                 out.records += [(time, held[3], output) for output in emitted]
                 emitted.clear()
-        return changed
+        return changed_keys
 
     def is_alive(self, held: Held) -> bool:
         return held[0] is not DROP or bool(self._is_timed and held[2])
