@@ -8,9 +8,10 @@ from anabranch.connectors.sink import Sink, divert_of
 from anabranch.connectors.source import Source
 from anabranch.engines.live import keyed, stamping
 from anabranch.engines.live.calling import Queued
-from anabranch.engines.live.chain import Chain, Unreadable, divert_unsendable
+from anabranch.engines.live.chain import Chain
 from anabranch.engines.live.columns.shortcut import ColumnShortcut
 from anabranch.engines.live.counting import Counting
+from anabranch.engines.live.diverting import Unreadable, divert_unsendable
 from anabranch.engines.live.identity import KINDS, functions_and_parts
 from anabranch.flows.gathering import DivertLimit, Whole
 from anabranch.flows.operation import Identity, Operation

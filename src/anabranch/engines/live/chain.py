@@ -6,38 +6,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anabranch import operations
-from anabranch.base.chunks import send_in_pieces
-from anabranch.base.errors import ReadError
-from anabranch.connectors.diverting import diverted_entry
 from anabranch.connectors.source import Place, SourceBatch
+from anabranch.engines.live.diverting import divert
 from anabranch.flows.callbacks import paces
 from anabranch.flows.context import Context
-from anabranch.flows.operation import Operation
 from anabranch.flows.runtime import skipping
 from anabranch.operations import Stateless
 from anabranch.streams import plan
 from anabranch.streams.collecting.code import Code
 from anabranch.streams.collecting.collector import Collector
-from anabranch.streams.plan import Divert, Label, RecordStep
+from anabranch.streams.plan import Label, RecordStep
 from anabranch.streams.tasks import context as task
 from anabranch.streams.tasks.frames import NoCodec
 from anabranch.streams.tasks.fusion import Loop
 from anabranch.streams.tasks.outlet import EnoughError, Outlet
-
-
-def divert(
-    ctx: Context, to: Divert, label: Label, error: Exception, record: Any, place: Place | None
-) -> None:
-    ctx.emit(diverted_entry(label, error, record, place), to.id)
-
-
-def divert_unsendable(
-    step: plan.Step, is_keyed: bool, record: Any, error: Exception, ctx: Context
-) -> None:
-    """With `is_keyed`, the record is (key, seconds, form, record)."""
-    bare = record[-1] if is_keyed or step.timed else record
-    divert(ctx, step.on_error, step.label, error, bare, None)  # type: ignore[attr-defined]
 
 
 class _TurnTaskContext(task.TaskContext):
@@ -179,41 +161,3 @@ class Chain(Stateless):
 
 def _place(ctx: Context, batch: list[Any], start: int, index: int) -> Place | None:
     return ctx.place(start + index, batch[start + index])
-
-
-class DivertingCall(operations.Call):
-    def __init__(self, step: plan.CallStep) -> None:
-        super().__init__(step.method, star=step.star, results=step.wanted)
-        self._label, self._on_error = step.label, step.on_error
-        self.outputs = ("out", *([step.on_error.id] if step.on_error else []))  # type: ignore[misc]
-
-    def failed(self, record: Any, error: Exception, ctx: Context) -> None:
-        if self._on_error is None:
-            return super().failed(record, error, ctx)
-        return divert(ctx, self._on_error, self._label, error, record, None)
-
-
-class TimedCall(DivertingCall):
-    """Records come as (seconds, form, record), and each result gets its record's time."""
-
-    def apply(self, batch: list[Any], ctx: Context) -> None:
-        def call(timed: list[Any]) -> None:
-            outcomes, kept = self._call([record for _, _, record in timed])
-            ctx.then(outcomes, (kept, [entry[:2] for entry in timed]))
-
-        send_in_pieces(list(batch), call)
-
-    def resume(self, kept: Any, outcomes: list[Any], ctx: Context) -> None:
-        records, times = kept
-        timed = [(n, ok, (*times[n], result) if ok else result) for n, ok, result in outcomes]
-        super().resume(records, timed, ctx)
-
-
-class Unreadable(Operation):
-    """Turns a source's errors into diverted records."""
-
-    def __init__(self, label: Label) -> None:
-        self._label = label
-
-    def react(self, state: None, record: ReadError, ctx: Context) -> None:
-        ctx.emit(diverted_entry(self._label, record, record.text, task.place_of(record)))

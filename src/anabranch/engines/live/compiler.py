@@ -11,10 +11,12 @@ from anabranch.connectors.source import Source
 from anabranch.engines.live import counting, joining, keyed, timed_steps, whole
 from anabranch.engines.live.building import CompiledPart, NodeBuilder
 from anabranch.engines.live.calling import MapAsync
-from anabranch.engines.live.chain import DivertingCall, EarlyLimit, TimedCall, Unreadable
+from anabranch.engines.live.chain import EarlyLimit
+from anabranch.engines.live.diverting import Unreadable
 from anabranch.engines.live.history import History
 from anabranch.engines.live.identity import KINDS
 from anabranch.engines.live.running import Running
+from anabranch.engines.live.vat_calls import DivertingCall, TimedCall
 from anabranch.flows.operation import Identity, Operation
 from anabranch.flows.runtime.pushing import Pushed
 from anabranch.flows.strategy import Single

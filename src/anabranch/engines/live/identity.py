@@ -13,7 +13,9 @@ from anabranch.engines.live import (
     whole,
     windowing,
 )
-from anabranch.engines.live.chain import Chain, DivertingCall, TimedCall, Unreadable
+from anabranch.engines.live.chain import Chain
+from anabranch.engines.live.diverting import Unreadable
+from anabranch.engines.live.vat_calls import DivertingCall, TimedCall
 from anabranch.flows.gathering import DivertLimit
 from anabranch.flows.operation import Identity, Operation
 from anabranch.streams import plan

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from anabranch.engines.live.chain import divert
 from anabranch.engines.live.combining import KeyCombiner, Merging
+from anabranch.engines.live.diverting import divert
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP, Operation
 from anabranch.flows.shortcuts import COMBINED, Combinable, Combiner

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, ClassVar
 
-from anabranch.engines.live.chain import divert
+from anabranch.engines.live.diverting import divert
 from anabranch.engines.live.joining import TwoSided
 from anabranch.engines.live.keyed import IN_ORDER
 from anabranch.flows.context import Context

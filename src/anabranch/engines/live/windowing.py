@@ -4,8 +4,8 @@ from operator import itemgetter
 from typing import Any
 
 from anabranch.base.seconds import plus
-from anabranch.engines.live.chain import divert
 from anabranch.engines.live.combining import KeyCombiner, PaneCombiner
+from anabranch.engines.live.diverting import divert
 from anabranch.engines.live.keyed import Collecting
 from anabranch.engines.live.ordered import KEY, arrival
 from anabranch.engines.live.panes import PaneLogic, Panes
