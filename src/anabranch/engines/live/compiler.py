@@ -144,14 +144,8 @@ class Compiler(NodeBuilder):
             case plan.RunningStep():
                 return self.stateful(Running(step), step, part)
             case plan.CollectStep():
-                return self._collect(
-                    _bounded(
-                        part,
-                        label,
-                        f"{_ADD_A_WINDOW}.group_by(...). Or use running(key, collector).",
-                    ),
-                    step,
-                )
+                advice = f"{_ADD_A_WINDOW}.group_by(...). Or use running(key, collector)."
+                return self._collect(_bounded(part, label, advice), step)
             case plan.DistinctStep():
                 return self.stateful(keyed.Distinct(step.key), step, part)
             case plan.SortedStep():

@@ -65,8 +65,10 @@ class Live(PlanEngine):
             raise UsageError(
                 "A cluster has its own store, hosts, turn_timeout and memory. Leave them out."
             )
-        for argument, count, least in (("hosts", hosts, 0), ("readers", readers, 1)):
-            require_count(argument, least if count is None else count, least)
+        if hosts is not None:
+            require_count("hosts", hosts, 0)
+        if readers is not None:
+            require_count("readers", readers, 1)
         self._job_name, self._cluster, self.readers = Workflow(name).name, cluster, readers
         place = None if store is None else place_of(store)
         self._home = None if place is None else str(store) if place.is_shared else place.home

@@ -97,11 +97,11 @@ class LiveQuery(Query):
         plan: Plan,
         inherited: Engine | None,
     ) -> None:
-        self._engine, self._compiler, self._open_cluster = engine, compiler, open_cluster
-        part = self._compiler.compile(plan, inherited)
+        self._engine, self._open_cluster = engine, open_cluster
+        part = compiler.compile(plan, inherited)
         self.endless, self._senders, self._sinks = part.endless, [_ToCaller(0)], list[Any]()
-        self._compiler.write(part, self._senders[0], plan.label, None, "caller")
-        self._flow = self._compiler.finish(self._stand_in)
+        compiler.write(part, self._senders[0], plan.label, None, "caller")
+        self._flow = compiler.finish(self._stand_in)
 
     def __str__(self) -> str:
         steps = self._flow.specs.values()

@@ -30,12 +30,8 @@ class WatchTime(Stateless):
     outputs = ("out", "late")
 
     def __init__(self, step: plan.WatchTimeStep) -> None:
-        self._label, self._max_ahead = step.label, step.max_ahead
+        self._label, self.max_ahead = step.label, step.max_ahead
         self.timing = Timing(step.clock.lateness, step.clock.idle)
-
-    @property
-    def max_ahead(self) -> float | None:
-        return self._max_ahead
 
     def apply(self, batch: list[Any], ctx: Context) -> None:
         times = list(map(_TIME, batch))
@@ -43,7 +39,7 @@ class WatchTime(Stateless):
         if newest >= MILLISECONDS_FROM and not ctx.local.get("warned"):
             ctx.local["warned"] = True
             thread.scope.notify(logging.WARNING, milliseconds_warning(self._label))
-        if self._max_ahead is not None and newest > (limit := now() + self._max_ahead):
+        if self.max_ahead is not None and newest > (limit := now() + self.max_ahead):
             batch = _without(batch, [n for n, time in enumerate(times) if time > limit], ctx)
             times = list(map(_TIME, batch))
         late = ctx.stamp(times)

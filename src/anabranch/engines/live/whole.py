@@ -1,5 +1,6 @@
 """Steps that need all of a stream in one place."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,10 +62,9 @@ class Collect(Gathering):
             items.append((rank, state))
 
     def end(self, items: List[Any], ctx: Context) -> None:
-        collector, ranked = self._collector, thread.scope.copy(list(items))
-        state = ranked[0][1] if ranked else collector.start()
-        for _, later in ranked[1:]:
-            state = collector.combine(state, later)
+        collector = self._collector
+        states = [state for _, state in thread.scope.copy(list(items))]
+        state = functools.reduce(collector.combine, states) if states else collector.start()
         result = collector.finish(state)
         results: Iterable[Any] = (
             result.items() if isinstance(collector, ByKeyCollector) else [result]

@@ -51,7 +51,8 @@ class MapReduce(Engine):
     ) -> None:
         self._storage: Location | None = None
         super().__init__(memory=memory, storage=storage, storage_options=storage_options)
-        require_count("workers", 1 if workers is None else workers, 1)
+        if workers is not None:
+            require_count("workers", workers, 1)
         if not isinstance(settings or {}, Mapping):
             raise UsageError(f"settings is a dict of Hadoop's properties, not {settings!r:.60}.")
         self._settings = dict(settings or {})

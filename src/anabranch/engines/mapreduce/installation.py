@@ -35,13 +35,11 @@ def classpath() -> list[str]:
             raise EngineError(f"`{command} classpath` failed: {done.stderr.strip()[-1000:]}")
         text = done.stdout.strip().rpartition("\n")[2]
     elif home or not text:
+        problem = (
+            f"HADOOP_HOME is {home}, which has no bin/hadoop." if home else "Hadoop was not found."
+        )
         raise EngineError(
-            (
-                f"HADOOP_HOME is {home}, which has no bin/hadoop."
-                if home
-                else "Hadoop was not found."
-            )
-            + "\nSet HADOOP_HOME to its installation, or HADOOP_CLASSPATH to its jars."
+            f"{problem}\nSet HADOOP_HOME to its installation, or HADOOP_CLASSPATH to its jars."
         )
     entries = [os.environ.get("HADOOP_CONF_DIR", ""), *text.split(os.pathsep)]
     return [
