@@ -18,4 +18,7 @@ Before code travels, `bindings` freezes the variables that a function reads. `pi
 picklers. They leave classes to `classes`, with `enums`, `structs` and `generic_models` for special
 kinds, and typing objects to `hints`. When pickling fails, `culprit` finds the object at fault.
 Once code is loaded, `arrival` sets up `string_annotations` and `process_pools` for it.
+
+`snapshots` keeps all hosts of a cluster on one version of the user's modules, and `fingerprint`
+tells whether two processes run the same program. `per_worker` is for objects that cannot be sent.
 """

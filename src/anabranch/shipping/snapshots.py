@@ -66,7 +66,7 @@ class _Loader(importlib.abc.SourceLoader):
 
 
 class _Finder:
-    """It leaves a file that is unchanged to the usual ways, which have its bytecode."""
+    """Serves only files that have changed. The usual finders have the others' cached bytecode."""
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
@@ -84,4 +84,5 @@ class _Finder:
 
 
 def import_as_in(sources: Sources) -> None:
+    """In a host: import these modules from the snapshot, even if their files have changed."""
     sys.meta_path.insert(0, _Finder(sources))

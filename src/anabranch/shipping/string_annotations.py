@@ -14,6 +14,7 @@ from typing import Any
 from anabranch.shipping.hints import annotations_of
 
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
+_SMALL = (types.ModuleType, types.UnionType, int, float)
 _defined_here: set[str] = set()
 
 
@@ -68,6 +69,3 @@ def _names_in(hint: object) -> Iterator[str]:
 def _could_be_in_a_type(value: object) -> bool:
     """A word of a string may also be the name of a large table, which must not be sent."""
     return callable(value) or isinstance(value, _SMALL) or type(value).__module__ == "typing"
-
-
-_SMALL = (types.ModuleType, types.UnionType, int, float)

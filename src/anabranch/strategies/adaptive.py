@@ -21,9 +21,9 @@ from anabranch.vats.verbs import now
 LOADS = "loads"
 _SAMPLE = 64
 _HOT, _COOL = 1.1, 0.5
-"""A key is split above this many times one worker's fair share, and joined again below that."""
+"""In multiples of a worker's fair share: a key is split above _HOT, and joined below _COOL."""
 _BUSY, _EVEN = 1.3, 1.05
-"""Groups move off a worker with this many times its share, until it has that."""
+"""Likewise: groups move off a worker whose load is above _BUSY, until it is down to _EVEN."""
 _LEAST_GAIN = 0.9
 _RECORDS_FOR_A_MOVE = 10
 """Times `min_records`. A move costs more than a split, so it needs more evidence."""
@@ -181,7 +181,7 @@ def _can_split(operation: Any) -> bool:
 
 
 def _sample(items: list[Any]) -> list[Any]:
-    """Runs from all over, since an even stride could fall in step with keys that take turns."""
+    """Take eight short runs. Every nth item could miss keys that come in a repeating order."""
     if len(items) <= _SAMPLE:
         return list(items)
     stride = len(items) // 8

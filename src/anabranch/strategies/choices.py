@@ -17,8 +17,8 @@ from anabranch.flows.status.hotkeys import HotKeys
 from anabranch.strategies.splitting import Splitting
 
 _EPSILON = 1e-4
-_REFRESH = 1000
-_MEMORY = 100_000
+_RECORDS_BETWEEN_REFRESHES = 1000
+_MOST_EXCESS_LOAD = 100_000
 """How far one worker's load is remembered to lie above the least, so that an old skew fades."""
 
 
@@ -42,7 +42,7 @@ class PartialKey(Splitting):
             loads[chosen] += 1
             parts[chosen].append(record)
         least = min(loads)
-        ctx.local["loads"] = [min(load - least, _MEMORY) for load in loads]
+        ctx.local["loads"] = [min(load - least, _MOST_EXCESS_LOAD) for load in loads]
         return zip(workers, parts, strict=True)
 
     def advise(self, operation: Any, hottest: float, workers: int) -> str | None:
@@ -68,7 +68,7 @@ class DChoices(WChoices):
 
     def choices(self, ctx: Context, shares: list[float], n: int, records: int) -> int:
         count, age = ctx.local.get("choices", (n, math.inf))
-        if age >= _REFRESH:
+        if age >= _RECORDS_BETWEEN_REFRESHES:
             count, age = fewest_choices(sorted(shares, reverse=True), n), 0
         ctx.local["choices"] = count, age + records
         return int(count)

@@ -2,6 +2,8 @@
 
 They ask a join for `key` (which may be None), `keep(record)`, the form in which a record is stored,
 and `meet(records, kept, ctx)`, which emits the matches of one side's records among kept ones.
+
+A worker's "shelf" is a dict from each key to the kept records of one side.
 """
 
 import math
@@ -23,7 +25,7 @@ _SHORT = 16
 
 
 def appended(items: Any, more: Iterable[Any]) -> Any:
-    """Extend a list that is an entry. A long one becomes a container, to save by changes."""
+    """Extend a key's list. A long one becomes an `ab.List`, of which only changes are saved."""
     items.extend(more)
     return List(items) if type(items) is list and len(items) > _SHORT else items
 

@@ -32,7 +32,7 @@ class Splitting(Keyed):
     """
 
     roles = ("splitter", "keeper")
-    moves_groups = True
+    moves_groups = True  # a class that overrides routing or state hooks does not inherit it
 
     def __init__(
         self, workers: int | None = None, *, merge: bool = True, merge_every: float = 1

@@ -96,7 +96,7 @@ class Dask(RemoteEngine):
         return export(stream, self, "to_bag", adopt)
 
     def _send(self, program: Program | None) -> Any:
-        """As a task's result, unlike scattered data, it outlives the loss of every worker."""
+        """Send the bundle as a task's result. Scattered data would be lost with its workers."""
         with _large_graphs():
             code = list(make_bundle(program, private=self.private))
             return self.client.submit(tuple, code, key=f"anabranch_program-{os.urandom(8).hex()}")
@@ -171,7 +171,7 @@ def _start(workers: int) -> tuple[str, object]:
 
 @contextlib.contextmanager
 def _large_graphs() -> Iterator[None]:
-    """Dask advises scattering a large argument, which a lost worker would take with it."""
+    """Hide Dask's advice to scatter a large argument, which would be lost with its worker."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         yield

@@ -28,7 +28,8 @@ _PURE_ROUTING = (Keyed, Single, Whole, Counting, Queued)
 
 
 class CompiledPart(NamedTuple):
-    """Where compiling stands: records leave `ends`, and have yet to pass `steps`."""
+    """A stream compiled so far. Its records leave the nodes `ends`. The per-record `steps` come
+    next, and have no node yet."""
 
     ends: tuple[Node, ...]
     sources: tuple[str, ...]
@@ -36,7 +37,7 @@ class CompiledPart(NamedTuple):
     single: bool
     """Whether all its records pass through one worker."""
     in_reader: bool = False
-    """Whether that is the reader of its one source."""
+    """Whether that worker is the reader of its one source."""
     steps: tuple[RecordStep, ...] = ()
     in_branch: bool = False
     late: Sink[Any] | None = None
@@ -107,6 +108,7 @@ class NodeBuilder:
         return True
 
     def stateful(self, operation: Operation, step: plan.Step, *parts: CompiledPart) -> CompiledPart:
+        """Add the node of a step that cannot be fused, with one part for each of its inputs."""
         inputs = [self.fused(part).ends for part in parts]
         node = self.node(operation, step.label, *inputs, strategy=step.strategy, name=step.name)
         spec = self.flow.specs[node.name]
@@ -140,6 +142,7 @@ class NodeBuilder:
         return sides
 
     def fused(self, part: CompiledPart, label: Label | None = None, **ending: Any) -> CompiledPart:
+        """Add the part's `steps` as one `Chain`. `ending` is that chain's collector or limit."""
         if not part.steps and not ending:
             return part
         chain = Chain(part.steps, label or part.steps[-1].label, **ending)
@@ -175,6 +178,7 @@ class NodeBuilder:
         return self._limited.setdefault(to, (label, []))[1]
 
     def output(self, sink: Any, label: Label, kind: str, name: str | None) -> list[Node]:
+        """Give the list of the nodes that lead to this sink, for the caller to add to."""
         for other in self._outputs:
             if kind == other.kind != "tee" and _place(other.sink) == _place(sink):
                 return other.ends
@@ -189,7 +193,7 @@ def _has_columns_in_text(source: Source[Any]) -> bool:
 
 
 def _is_pure(operation: Operation) -> bool:
-    """The user's functions are taken to be, apart from that of `peek`."""
+    """The user's functions are assumed to be pure, except the one given to `peek`."""
     if isinstance(operation, Chain):
         peeks = (s for s in operation.steps if isinstance(s, plan.PeekStep) and not is_screening(s))
         return operation.limit is None and not any(peeks)

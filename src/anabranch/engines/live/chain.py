@@ -79,7 +79,8 @@ class EarlyLimit(NamedTuple):
 
 
 class Chain(Stateless):
-    """It may end in a collector, and then emits a state for each batch; or before a limit."""
+    """Fused steps. With `collector`, it emits one state for each batch in place of the records.
+    With `limit`, it stops once it has passed on that many records."""
 
     def __init__(
         self,

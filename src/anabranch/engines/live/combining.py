@@ -21,8 +21,8 @@ Groups = defaultdict[Any, list[Any]]
 Partial = tuple[Any, Any, Any]
 """A key, its pane as (start, form) or None, and the collector's state."""
 Fold = Callable[[list[Any], Context], list[Any]]
-"""Gives a list of the state of some records. It is empty if they were all diverted."""
-_FEWEST = 4
+"""Folds records into one state, given in a list. The list is empty if all were diverted."""
+_FEWEST_TO_COMBINE = 4
 _NO_PANE: tuple[float, float, int, Groups | None] = (0, 0, 0, None)
 
 
@@ -46,7 +46,7 @@ class KeyCombiner:
     def finish(self, ctx: Context) -> tuple[list[Any], list[Partial]]:
         records, partials, fold = self._as_they_are, list[Partial](), self._fold
         for pane, groups in self._groups.items():
-            fewest = _FEWEST if _are_routable(groups) else float("inf")
+            fewest = _FEWEST_TO_COMBINE if _are_routable(groups) else float("inf")
             for key, group in groups.items():
                 if len(group) < fewest:
                     records += group
@@ -98,7 +98,7 @@ def _are_routable(groups: Groups) -> bool:
 
 
 class Merging(Operation):
-    """What a collecting operation is for partial states."""
+    """Stands in for a `Collecting` operation on the port where partial states arrive."""
 
     key = itemgetter(0)
 

@@ -41,7 +41,7 @@ class Compiler(NodeBuilder):
         super().__init__(name)
         self._history, self._engine, self._readers = history, engine, readers
         self.reached_limits: list[str] = []
-        """Those that had ended their sources under store format 1."""
+        """The `limit` nodes that had already ended their sources under store format 1."""
         self._limits = 0
 
     def compile(self, whole_plan: Plan, inherited: Engine | None = None) -> CompiledPart:
@@ -102,6 +102,7 @@ class Compiler(NodeBuilder):
         return CompiledPart((node,), (node.name,), endless, single, single)
 
     def _after(self, first: CompiledPart, then: CompiledPart) -> None:
+        """Have the sources of `then` start only when `first` has ended."""
         for name in then.sources:
             self.flow.specs[name].after += tuple(node.name for node in first.ends)
 
@@ -305,7 +306,7 @@ def _must_be_live(whole_plan: Plan, steps: int) -> bool:
 
 
 def _is_for_hosts(source: Source[Any]) -> bool:
-    """Can a reader find its own place in it again?"""
+    """Can a host read the source, and resume it after a restart? If not, this process pushes it."""
     if isinstance(source, EngineSource) or source.scope == "process":
         return False
     try:

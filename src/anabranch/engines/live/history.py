@@ -1,4 +1,4 @@
-"""What the stored job of a stream's name is like.
+"""Tell the compiler how the job of the same name was laid out, if the store has one.
 
 Some steps can be compiled in two ways, and the choice depends on whether their input is endless. A
 job may gain or lose `follow=True`, so it must keep the way in which its state was made.

@@ -1,4 +1,4 @@
-"""How the nodes of a live job are known again, when the job is started once more."""
+"""How the nodes of a restarted live job are matched with their stored state."""
 
 from typing import Any
 

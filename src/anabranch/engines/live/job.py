@@ -65,7 +65,7 @@ class LiveJob(Job):
             try:
                 super().stop(timeout)
             finally:
-                self._let_go()
+                self._release_store()
 
     def close(self) -> None:
         """`stop`, without waiting long or raising. What is in flight goes on at the next start.
@@ -75,7 +75,7 @@ class LiveJob(Job):
         with contextlib.suppress(Exception):
             if not self._cluster.is_shared or self.lease.is_temporary:
                 self.stop(_DRAIN_SECONDS if self.status().state in ("running", "finished") else 0)
-        self._let_go()
+        self._release_store()
 
     def delete(self) -> None:
         if self._final is not None:
@@ -83,12 +83,12 @@ class LiveJob(Job):
         status = self.status()
         super().delete()
         self._final = status
-        self._let_go()
+        self._release_store()
 
     def status(self) -> JobStatus:
         return self._with_lags(self._final) if self._final else super().status()
 
-    def _let_go(self) -> None:
+    def _release_store(self) -> None:
         with contextlib.suppress(Error):
             was_open, self._final = self._final is None, self.status()
             if was_open and self.lease.is_temporary:  # nobody could go on from its positions

@@ -20,7 +20,7 @@ from anabranch.vats.scope import thread
 Panes = list[Any]
 """[the panes' starts in order, their states, the form, the end of the last window that closed]"""
 _END = itemgetter(0)
-_KEPT = 10_000
+_MOST_CACHED = 10_000
 
 
 class PaneLogic:
@@ -87,7 +87,7 @@ class PaneLogic:
         """
         if (found := self._known.get((since, form, closed))) is None:
             spans = self._placing.around(since, form)[3]
-            if len(self._known) > _KEPT:
+            if len(self._known) > _MOST_CACHED:
                 self._known.clear()
             found = spans[bisect_right(spans, closed, key=_END)], spans[-1][0]
             self._known[since, form, closed] = found

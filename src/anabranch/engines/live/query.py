@@ -22,7 +22,7 @@ from anabranch.vats.owner import Owner
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
 
-_AT_ONCE = 8 * MB
+_MOST_BYTES_AT_ONCE = 8 * MB
 
 
 class Mailbox:
@@ -66,7 +66,7 @@ class Mailbox:
         if self._taker is not None and (len(self._parcels) or not self._open):
             parcels, size = list[tuple[int, bytes]](), 0
             for output, data, _ in self._parcels:
-                if (size := size + len(data)) > _AT_ONCE and parcels:
+                if (size := size + len(data)) > _MOST_BYTES_AT_ONCE and parcels:
                     break
                 parcels.append((output, data))
             self._taker.resolve(parcels)
@@ -74,6 +74,8 @@ class Mailbox:
 
 
 class _ToCaller(Sender):
+    """Puts records in the `Mailbox`. Output 0 is the results, and the others are side outputs."""
+
     mailbox: Ref[Any]
 
     def __init__(self, output: int) -> None:
@@ -111,13 +113,13 @@ class LiveQuery(Query):
         return f"a job on {self._engine}{nodes}\n "
 
     def explain_columns(self) -> list[str]:
-        from anabranch.engines.live.columns.route import Route
+        from anabranch.engines.live.columns.route import ColumnRoute
         from anabranch.streams.planning.translated import explanation
 
         specs, lines = self._flow.plan(), []
         for name, spec in specs.items():
             if spec.text_shortcut:
-                lines += Route(specs, name).explanation()
+                lines += ColumnRoute(specs, name).explanation()
             elif spec.source:
                 lines.append(explanation(name, False, "only JSON Lines are read in columns here"))
         return lines

@@ -30,7 +30,7 @@ def borrow() -> Child:
 
 
 def give_back(workers: list[Child]) -> None:
-    """Keep the workers warm, and of the others as many as there are cores for."""
+    """Keep all these workers warm. Close older idle ones while there are more than cores."""
     for worker in workers:
         with contextlib.suppress(EOFError):
             worker.tell(None)
@@ -41,7 +41,7 @@ def give_back(workers: list[Child]) -> None:
 
 
 def retire_if_stale() -> None:
-    """Start afresh once the client has reloaded a module, of which a worker may hold the old."""
+    """Close the idle workers if the client has reloaded a module: they may have the old one."""
     now = loaded_modules("__spec__")
     with _lock:
         stale = any(name in now and now[name] is not spec for name, spec in _specs.items())

@@ -16,7 +16,7 @@ from anabranch.base.system.locations import Location, PathLike
 from anabranch.base.system.processes import cores
 from anabranch.connectors.sink import Sink
 from anabranch.engines.mapreduce.formats import FormatSink, HadoopAccess, class_name, hadoop_path
-from anabranch.engines.mapreduce.session import Jobs, Split, Stages
+from anabranch.engines.mapreduce.session import HadoopSession, Jobs, Split
 from anabranch.engines.mapreduce.submitter import Submitter, framed, pairs
 from anabranch.shipping.bundle import bootstrap_source, client_environment
 from anabranch.shipping.module_sources import packed_modules
@@ -90,9 +90,9 @@ class MapReduce(Engine):
 
     def open(self, program: Program) -> Session:
         hadoop, jobs = self._submitter(), self._new_jobs()
-        setting = client_environment() if hadoop.is_local else None
-        data = pickle.dumps((os.urandom(8).hex(), setting, pickle.dumps(program)))
-        return Stages(hadoop, jobs, self._send_kit(), data, self._pythons)
+        environment = client_environment() if hadoop.is_local else None
+        data = pickle.dumps((os.urandom(8).hex(), environment, pickle.dumps(program)))
+        return HadoopSession(hadoop, jobs, self._send_kit(), data, self._pythons)
 
     def close(self) -> None:
         with self._lock:

@@ -26,7 +26,7 @@ def java(tool: str) -> str:
 
 
 def classpath() -> list[str]:
-    """Give Hadoop's, as its own command does."""
+    """Give Hadoop's classpath, as `hadoop classpath` does."""
     home = os.environ.get("HADOOP_HOME")
     text = os.environ.get("HADOOP_CLASSPATH", "")
     if command := shutil.which("hadoop", path=home and os.path.join(home, "bin")):

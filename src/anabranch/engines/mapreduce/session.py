@@ -20,7 +20,8 @@ from anabranch.engines.mapreduce.submitter import Submitter, framed, pairs
 from anabranch.engines.mapreduce.worker import STUB, TRAILER, read_framed
 from anabranch.streams.engine import Done, Session, Task
 
-IN_CONFIGURATION = 32 * KB
+_LARGEST_IN_CONFIGURATION = 32 * KB
+"""A program up to this size travels in the job's configuration, and a larger one as a file."""
 _MAPREDUCE = "org.apache.hadoop.mapreduce"
 BlockSpan = tuple[int, int, int, int, str]
 """(task, input, start, stop, path)"""
@@ -101,7 +102,7 @@ class Jobs:
             self._hadoop.ask("delete", self.folder)
 
 
-class Stages(Session):
+class HadoopSession(Session):
     def __init__(
         self, hadoop: Submitter, jobs: Jobs, kit: str, program: bytes, pythons: list[str]
     ) -> None:
@@ -117,7 +118,7 @@ class Stages(Session):
             "mapreduce.fileoutputcommitter.algorithm.version": 2,
             "mapreduce.fileoutputcommitter.marksuccessfuljobs": False,
         }
-        if len(program) <= IN_CONFIGURATION:
+        if len(program) <= _LARGEST_IN_CONFIGURATION:
             self._settings["anabranch.program"] = base64.b64encode(program)
         else:
             hadoop.ask("put", cached.setdefault("program", f"{jobs.folder}/program"), program)
@@ -169,6 +170,7 @@ class Stages(Session):
         by_file: dict[str, list[BlockSpan]] = {}
         for index, task in enumerate(tasks):
             described = pickle.dumps((task.work, len(task.inputs), task.outputs), 5)
+            # The description travels as input 0. Like a split, it is written to our own file.
             for number, block in enumerate([Split(described), *task.inputs]):
                 if isinstance(block, Split):
                     start = len(data)

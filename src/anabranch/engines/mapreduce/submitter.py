@@ -26,7 +26,7 @@ _FEW_RETRIES = {
 
 
 def framed(parts: Iterable[object]) -> bytes:
-    """Give their number, and each after its length."""
+    """Encode the parts for `Wire.java`: their count, then each one's length and bytes."""
     encoded = [part if isinstance(part, bytes) else _text(part).encode() for part in parts]
     pieces = chain.from_iterable((struct.pack(">i", len(data)), data) for data in encoded)
     return b"".join([struct.pack(">i", len(encoded)), *pieces])

@@ -1,7 +1,7 @@
 """What runs in a task's Python process.
 
 It reads its description and its inputs' frames, each after the number of its input. It writes one
-file: each output's frames, then its report with where those lie, then the length of that.
+file: each output's frames, then a pickle of its report and their offsets, then that one's length.
 """
 
 import pickle

@@ -104,7 +104,7 @@ class RemoteEngine(Engine):
 
 
 def check_reachable(system: str, address: str, default_port: int, advice: str) -> None:
-    """The systems' own clients keep trying for minutes."""
+    """Fail at once if nothing listens there. The systems' own clients keep trying for minutes."""
     try:
         url = urlsplit(address if "://" in address else f"//{address}")
         place = (url.hostname, url.port or default_port)

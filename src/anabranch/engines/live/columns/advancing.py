@@ -13,7 +13,7 @@ from anabranch.columns.library import Declined, pc, real, row_numbers
 from anabranch.columns.records import Columns, zipped
 from anabranch.columns.values import NONE, TUPLE, Built, Column, Kind, Same, Value
 from anabranch.connectors.source import SourceBatch
-from anabranch.engines.live.columns.route import Move, Route
+from anabranch.engines.live.columns.route import ColumnAction, ColumnRoute
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.shortcuts import Advanced
 from anabranch.streams.time.placing import Pane, Placing
@@ -22,16 +22,16 @@ from anabranch.streams.windows import MILLISECONDS_FROM, NUMBER
 _MOST_PANES = 32
 
 
-def advanced(route: Route, lines: SourceBatch, *, even_if_slower: bool) -> Advanced:
+def advanced(route: ColumnRoute, lines: SourceBatch, *, even_if_slower: bool) -> Advanced:
     records = route.reader.parse_text(lines.records, route.fields)
     if records is None:
         raise Declined
     batch, total = _Batch(records), len(records)
     counts = [(route.source.name, total, total)]
-    for node, moves in groupby(route.moves, operator.attrgetter("node.name")):
+    for node, actions in groupby(route.actions, operator.attrgetter("node.name")):
         before = len(batch.records)
-        for move in moves:
-            batch.make(move)
+        for action in actions:
+            batch.run(action)
         if node == route.target.name:  # it will count the records that it is given
             counts.insert(0, (node, before - len(batch.records), 0))
         else:
@@ -51,7 +51,7 @@ def advanced(route: Route, lines: SourceBatch, *, even_if_slower: bool) -> Advan
     return done._replace(records=results, lines=numbers if route.is_filtered else None)
 
 
-def _parsed(route: Route, lines: SourceBatch, numbers: list[int]) -> list[Any]:
+def _parsed(route: ColumnRoute, lines: SourceBatch, numbers: list[int]) -> list[Any]:
     assert route.source.source is not None
     some = SourceBatch([lines.records[number] for number in numbers], lines.locate)
     records = []
@@ -70,25 +70,25 @@ class _Batch:
         self.key: Value = NONE
         self.stamps: list[tuple[str, float, float]] = []
 
-    def make(self, move: Move) -> None:
+    def run(self, action: ColumnAction) -> None:
         if not self.records:
             return
-        if move.kind == "drop time":
+        if action.kind == "drop time":
             self.times = None
-        elif move.kind == "stamp":
-            self._stamp(move.node)
-        elif move.expression is None:
+        elif action.kind == "stamp":
+            self._stamp(action.node)
+        elif action.expression is None:
             return
-        elif move.kind == "filter":
-            kept = passing(move.expression, self.records)
+        elif action.kind == "filter":
+            kept = passing(action.expression, self.records)
             self.records, self.lines = self.records.selected(kept), kept.of(self.lines)
             self.times = self.times and kept.of(self.times)
-        elif move.kind == "map":
-            self.records = Columns(evaluate(move.expression, self.records), len(self.records))
-        elif move.kind == "key":
-            self.key = evaluate(move.expression, self.records)
+        elif action.kind == "map":
+            self.records = Columns(evaluate(action.expression, self.records), len(self.records))
+        elif action.kind == "key":
+            self.key = evaluate(action.expression, self.records)
         else:
-            self.times = _checked_times(evaluate(move.expression, self.records))
+            self.times = _checked_times(evaluate(action.expression, self.records))
 
     def _stamp(self, node: NodeSpec) -> None:
         """Late records are left to the rows, and so is the warning about milliseconds."""
@@ -112,7 +112,7 @@ def _checked_times(times: Value) -> Column:
     return times
 
 
-def _combined(route: Route, batch: _Batch, done: Advanced) -> Advanced:
+def _combined(route: ColumnRoute, batch: _Batch, done: Advanced) -> Advanced:
     collector, count = route.collector, len(batch.records)
     assert collector is not None
     panes = _panes(route.target.operation.placing, batch.times) if batch.times else []
@@ -132,7 +132,7 @@ def _combined(route: Route, batch: _Batch, done: Advanced) -> Advanced:
 
 
 def _panes(placing: Placing, times: Value) -> list[Pane]:
-    """Give all from that of the least time to that of the greatest."""
+    """Give every pane from the one with the least time to the one with the greatest."""
     assert isinstance(times, Column)
     time, greatest = (end.as_py() for end in pc.min_max(times.array).values())
     panes: list[Pane] = []

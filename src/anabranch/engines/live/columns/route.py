@@ -29,7 +29,7 @@ from anabranch.streams.time.carrying import takes_time_off
 _OPERATIONS_FOR_A_FIELD = 5
 
 
-class Move(NamedTuple):
+class ColumnAction(NamedTuple):
     """One thing that a node does to each record."""
 
     node: NodeSpec
@@ -38,41 +38,43 @@ class Move(NamedTuple):
     text: str = ""
 
 
-class Route:
+class ColumnRoute:
     def __init__(self, specs: Mapping[str, NodeSpec], source: str) -> None:
         self.source, self._specs = specs[source], specs
         assert self.source.source is not None
         self.reader = self.source.source.column_reader()
         self.collector: ColumnCollector | None = None
         self._obstacle: tuple[str, str] | None = None
-        self._found: list[Move] = []
+        self._found: list[ColumnAction] = []
         self._name = ""
         """Of the step that is being translated."""
         self.target = self._follow()
         """The node that the records or the partial states come to."""
         self.is_filtered = False
-        self.moves, self.fields = self._chosen()
+        self.actions, self.fields = self._chosen()
 
     @property
-    def pays(self) -> bool:
+    def is_worthwhile(self) -> bool:
         """Making a column of parsed JSON costs about as much as a few operations on rows."""
-        operations = sum(len(move.expression.operations) for move in self.moves if move.expression)
+        operations = sum(
+            len(action.expression.operations) for action in self.actions if action.expression
+        )
         return bool(self.collector) or operations >= _OPERATIONS_FOR_A_FIELD * len(self.fields)
 
     def explanation(self) -> list[str]:
-        if self.moves and not self.pays:
+        if self.actions and not self.is_worthwhile:
             return [explanation(self.source.name, False, "its steps are quicker on rows")]
-        if not self.moves:
+        if not self.actions:
             reason = self._obstacle[1] if self._obstacle else "all of each record is used"
             return [explanation(self.source.name, False, reason)]
         lines = [explanation(f"{self.source.name}: {', '.join(self.fields) or 'no fields'}", True)]
-        lines += [explanation(move.text, True) for move in self.moves if move.text]
+        lines += [explanation(action.text, True) for action in self.actions if action.text]
         if self.collector:
             return [*lines, explanation(f"partial {self.target.label}", True)]
         name, obstacle = self._obstacle or ("the rest", None)
         return [*lines, explanation(name, False, obstacle)]
 
-    # Finding the moves
+    # Finding the actions
 
     def _follow(self) -> NodeSpec:
         """Give the first node that is not wholly translated."""
@@ -85,7 +87,7 @@ class Route:
                     return following
                 if not self._only_link(following):
                     raise Untranslatable("its output goes to several places")
-                self._add_moves(following)
+                self._add_actions(following)
             except Untranslatable as obstacle:
                 self._obstacle = self._name, str(obstacle)
                 return following
@@ -97,37 +99,41 @@ class Route:
         links = node.links.get("out", ())
         return self._specs[links[0][0]] if len(links) == 1 else None
 
-    def _add_moves(self, node: NodeSpec) -> None:
+    def _add_actions(self, node: NodeSpec) -> None:
         first = len(self._found)
         try:
-            self._found.extend(self._moves_of(node))
+            self._found.extend(self._actions_of(node))
         except Untranslatable:
             # The node's other steps could change what these read, between one record and the next.
             own = self._found[first:]
             self._found[first:] = takewhile(
-                lambda m: not (m.expression and m.expression.changeable), own
+                lambda action: not (action.expression and action.expression.changeable), own
             )
             raise
 
-    def _moves_of(self, node: NodeSpec) -> Iterator[Move]:
+    def _actions_of(self, node: NodeSpec) -> Iterator[ColumnAction]:
         operation = node.operation
         if type(operation) is Chain and not (operation.collector or operation.limit):
             for step in operation.steps:
                 self._name = step.label.text or node.label
-                yield _move_of_step(node, step)
+                yield _action_of_step(node, step)
         elif type(operation) is WatchTime and operation.max_ahead is None:
-            yield Move(node, "stamp")
+            yield ColumnAction(node, "stamp")
         elif _adds_key(node):
             key, time = operation.key_and_time
-            yield Move(node, "key", translate(key) if key else None)
+            yield ColumnAction(node, "key", translate(key) if key else None)
             if time:
-                yield from [Move(node, "read time", translate(time)), Move(node, "stamp")]
+                yield from [
+                    ColumnAction(node, "read time", translate(time)),
+                    ColumnAction(node, "stamp"),
+                ]
         else:
             raise Untranslatable("this kind of step takes Python's objects")
 
     # Choosing the way
 
-    def _chosen(self) -> tuple[list[Move], list[str]]:
+    def _chosen(self) -> tuple[list[ColumnAction], list[str]]:
+        """Give the actions to run on columns, and the fields to parse for them."""
         if self.reader is None:
             return [], []
         if (
@@ -136,21 +142,21 @@ class Route:
         ):
             return self._found, fields
         self.collector = None
-        moves = list(takewhile(lambda move: not _adds_key(move.node), self._found))
-        whole_nodes = [move for move in moves if move.node is not self.target]
+        actions = list(takewhile(lambda action: not _adds_key(action.node), self._found))
+        whole_nodes = [action for action in actions if action.node is not self.target]
         if whole_nodes and (fields := self._fields(whole_nodes, WHOLE)) is not None:
             self.target = self._only_link(whole_nodes[-1].node) or self.target
             return whole_nodes, fields
-        moves = list(takewhile(lambda move: move.kind not in ("map", "drop time"), moves))
-        while moves and moves[-1].kind != "filter":
-            moves.pop()
-        if not moves or (fields := self._fields(moves, {})) is None:
+        actions = list(takewhile(lambda action: action.kind not in ("map", "drop time"), actions))
+        while actions and actions[-1].kind != "filter":
+            actions.pop()
+        if not actions or (fields := self._fields(actions, {})) is None:
             return [], []
-        self.target, self.is_filtered = moves[-1].node, True
-        return moves, fields
+        self.target, self.is_filtered = actions[-1].node, True
+        return actions, fields
 
-    def _fields(self, moves: list[Move], use: Use) -> list[str] | None:
-        for _, kind, expression, _ in reversed(moves):
+    def _fields(self, actions: list[ColumnAction], use: Use) -> list[str] | None:
+        for _, kind, expression, _ in reversed(actions):
             if expression and kind == "map":
                 use = use_of_record(expression, use)
             elif expression:
@@ -163,16 +169,16 @@ def _adds_key(node: NodeSpec) -> bool:
     return type(node.operation) in (AddKey, Stamp)
 
 
-def _move_of_step(node: NodeSpec, step: plan.RecordStep) -> Move:
+def _action_of_step(node: NodeSpec, step: plan.RecordStep) -> ColumnAction:
     text = step.label.text if step.label.is_shown else ""
     if takes_time_off(step):
-        return Move(node, "drop time")
+        return ColumnAction(node, "drop time")
     if isinstance(step, plan.ReadTimeStep):
-        return Move(node, "read time", translate(step.function), text)
+        return ColumnAction(node, "read time", translate(step.function), text)
     if not isinstance(step, plan.MapStep | plan.FilterStep):
         raise Untranslatable("this kind of step takes Python's objects")
     kind: Literal["map", "filter"] = "map" if isinstance(step, plan.MapStep) else "filter"
-    return Move(node, kind, translate_step(step), text)
+    return ColumnAction(node, kind, translate_step(step), text)
 
 
 def _collector_of(node: NodeSpec) -> ColumnCollector:

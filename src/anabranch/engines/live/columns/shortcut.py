@@ -8,7 +8,9 @@ from anabranch.connectors.source import SourceBatch
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.shortcuts import Advanced
 
-_FEWEST_LINES, _LONGEST_PAUSE = 2000, 256
+_FEWEST_LINES = 2000
+_LONGEST_PAUSE = 256
+"""The most batches that go untried after one has been declined."""
 _LINES_FIRST = 1_000_000
 """Importing pyarrow takes about as long as columns save on this many lines."""
 
@@ -27,7 +29,7 @@ class ColumnShortcut:
 
     @property
     def lines_wanted(self) -> int:
-        is_possible = self._route is None or bool(self._route.moves and self._route.pays)
+        is_possible = self._route is None or bool(self._route.actions and self._route.is_worthwhile)
         return 2 * _FEWEST_LINES if is_possible and self._lines > _LINES_FIRST else 0
 
     def advance(self, specs: Mapping[str, NodeSpec], lines: SourceBatch) -> Advanced | None:
@@ -39,10 +41,10 @@ class ColumnShortcut:
             self._pause -= 1
             return None
         from anabranch.engines.live.columns.advancing import advanced
-        from anabranch.engines.live.columns.route import Route
+        from anabranch.engines.live.columns.route import ColumnRoute
 
-        route = self._route = self._route or Route(specs, self._source)
-        if not (route.moves and (route.pays or self._always) and is_usable()):
+        route = self._route = self._route or ColumnRoute(specs, self._source)
+        if not (route.actions and (route.is_worthwhile or self._always) and is_usable()):
             return None
         try:
             done = advanced(route, lines, even_if_slower=self._always)
