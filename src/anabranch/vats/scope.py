@@ -138,9 +138,7 @@ def within_limit(data: bytes, what: str) -> bytes:
     return data
 
 
-def why_unpicklable(
-    value: object, error: Exception, name: str = "", fine: tuple[type, ...] = ()
-) -> str:
+def why_unpicklable(value: object, error: Exception, name: str, fine: tuple[type, ...] = ()) -> str:
     """Say which part of a value does not pickle. Instances of `fine` are not at fault."""
     if isinstance(error, RecursionError):
         return f"{name or 'it'} is nested too deeply to pickle"

@@ -159,7 +159,7 @@ class Link(ClientSockets):
             self._woken.clear()
             try:
                 self._mend()
-                self._lost_at, pause = None, _LOOK_SECONDS
+                self._lost_at = None
             except (OSError, Error) as error:
                 if not isinstance(error, StoreError) or not self._has_all_hosts():
                     self._lost_at, self._trouble = self._lost_at or time.monotonic(), str(error)
@@ -167,7 +167,7 @@ class Link(ClientSockets):
                 lost_for = time.monotonic() - (self._lost_at or 0)
                 time.sleep(min(max(_RETRY_SECONDS, lost_for / 20), _LONGEST_RETRY_SECONDS))
             else:
-                if self._woken.wait(pause):
+                if self._woken.wait(_LOOK_SECONDS):
                     time.sleep(_RETRY_SECONDS)
 
     def _has_all_hosts(self) -> bool:

@@ -27,7 +27,7 @@ from anabranch.vats.scope import Pickler, thread
 
 ROOT = 0
 _SPECIAL = (BaseException, enum.Enum, *stored.PICKLED_BY_NAME)
-_METHODS = (types.MethodType, types.BuiltinMethodType)
+BOUND_METHODS = (types.MethodType, types.BuiltinMethodType)
 Seen = dict[int, tuple[int, Any]]
 """Pickle's memo: by the `id` of each object that was pickled, a number and the object."""
 
@@ -286,7 +286,7 @@ class _CallbackPickler(Pickler):
         self.pins: list[int] = []
 
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, _METHODS):
+        if isinstance(thing, BOUND_METHODS):
             owner = thing.__self__
             if owner is not None and not isinstance(owner, type | types.ModuleType):
                 self._check_owner(owner, thing.__name__)

@@ -114,8 +114,6 @@ class LaneReceiver:
 class Backlog:
     """The messages that were kept for vats on hold, read again a page at a time."""
 
-    peer = None
-
     def __init__(self, stored: Callable[[int], list[tuple[int, Message]]]) -> None:
         self._stored = stored
         self.queue: list[Message] = []

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +24,7 @@ class AsyncWaits:
         self._arrived: deque[asyncio.Future[None]] = deque()
         self._woken = self._watching = False
 
-    async def arrival(self, promise: Pending, seconds: float = math.inf) -> None:
+    async def arrival(self, promise: Pending, seconds: float) -> None:
         future = self.loop.create_future()
         self._waits[future] = promise, self.loop.time(), seconds
         caller_of(promise).listen(promise, functools.partial(self._on_settled, future))

@@ -133,7 +133,7 @@ def names_in(statements: str) -> list[str]:
     return re.findall(r"CREATE TABLE (\w+)", statements)
 
 
-def blob_columns(format: int = FORMAT) -> list[tuple[str, str]]:
+def blob_columns(format: int) -> list[tuple[str, str]]:
     """Give the (table, column) of each place that holds pickles."""
     return [
         (table, column)

@@ -22,7 +22,7 @@ from anabranch.base.failures import Failure
 from anabranch.base.sizes import format_size
 from anabranch.cutting.awaits.order import require_same_order
 from anabranch.vats.containers.tracking import Container
-from anabranch.vats.core.heap import Heap, name_of_method
+from anabranch.vats.core.heap import BOUND_METHODS, ROOT, Heap, name_of_method
 from anabranch.vats.core.methods.functions import Function, awaits_around, found_again
 from anabranch.vats.core.migration import migrate, outdated, version_of
 from anabranch.vats.core.names import FindingUnpickler, class_name, find
@@ -32,7 +32,7 @@ from anabranch.vats.scope import MAX_MESSAGE, Pickler, thread, why_unpicklable
 _SMALL = {type(None), bool, int, float, decimal.Decimal, uuid.UUID, Ref}
 _SMALL |= {datetime.date, datetime.datetime, datetime.timedelta}
 _LONGEST_SPARE_TEXT = 256
-_KEPT, _METHODS = (Container, Promise), (types.MethodType, types.BuiltinMethodType)
+_KEPT = (Container, Promise)
 RANGE_ITERATOR = type(iter(range(0)))
 _ALWAYS_PICKLE = {type(None), bool, int, float, str, range, RANGE_ITERATOR}
 _COPYING_ITERATORS = {type(iter(view)) for view in ({0: 0}.items(), {0: 0}.values())}
@@ -105,7 +105,7 @@ class FramePickler(Pickler):
 
     def _global_name(self, thing: Any) -> str | None:
         """A copy would not do for a sentinel such as `UNSET = object()`, or for `random.choice`."""
-        if isinstance(thing, _METHODS):
+        if isinstance(thing, BOUND_METHODS):
             if isinstance(thing.__self__, types.ModuleType | type):
                 return None
             modules = [type(thing.__self__).__module__]
@@ -163,7 +163,7 @@ def check(frames: list[Frame], heap: Heap, context: contextvars.Context) -> None
                 f"{variable.name}, which cannot be saved.\nReset it before the await, and keep its "
                 "value in a variable."
             )
-    root = heap.find(0)
+    root = heap.find(ROOT)
     for frame in frames:
         for name, value in frame.variables.items():
             if type(value) in _ALWAYS_PICKLE or value is root:
@@ -213,6 +213,6 @@ def load_frames(data: bytes, heap: Heap, kept: Collection[int]) -> list[Frame]:
     before, now = [data[5] for data in saved], [awaits_around(*frame[:2]) for frame in frames]
     require_same_order(frames[0].function.shown, before, now)
     if classes and (stale := outdated(pickle.load(file), classes)):
-        state = {id(heap.find(number)) for number in (0, *kept)}
+        state = {id(heap.find(number)) for number in (ROOT, *kept)}
         migrate([frame.variables for frame in frames], stale, leaving_out=state)
     return frames
