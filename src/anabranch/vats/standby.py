@@ -24,7 +24,7 @@ from anabranch.vats.supplies import by_home
 T = TypeVar("T")
 log = logging.getLogger("anabranch")
 _OTHER_CODE_WAITS = 2.0
-_LOOK_SECONDS, _HURRIED_SECONDS = 1.0, 0.02
+_POLL_SECONDS, _FAST_POLL_SECONDS = 1.0, 0.02
 _FINISH_SECONDS, _TAKE_OVER_SECONDS = 0.5, 60.0
 _CODE = "code"
 """The setting: [the fingerprint, when a process with that code last took the store on purpose]."""
@@ -154,18 +154,18 @@ class Standby:
     def _stand_by(self) -> None:
         free_since: float | None = None
         while not self._closed:
-            is_hurried = self.hosting is None and not self.attached.link.is_connected
-            self._woken.wait(_HURRIED_SECONDS if is_hurried or free_since else _LOOK_SECONDS)
+            is_disconnected = self.hosting is None and not self.attached.link.is_connected
+            self._woken.wait(_FAST_POLL_SECONDS if is_disconnected or free_since else _POLL_SECONDS)
             self._woken.clear()
             try:
                 with self._lock:
-                    free_since = None if self._closed else self._look(free_since)
+                    free_since = None if self._closed else self._check_owner(free_since)
             except Exception as error:
                 if not isinstance(error, StoreError):  # the hosts or the calls say so
                     log.exception("This process could not take over the store, and will try again.")
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
 
-    def _look(self, free_since: float | None) -> float | None:
+    def _check_owner(self, free_since: float | None) -> float | None:
         """Give since when the store has had no owner, if it still has none."""
         if hosting := self.hosting:
             if self._hands_over or hosting.has_failed or hosting.is_replaced:

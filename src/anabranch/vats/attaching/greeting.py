@@ -102,21 +102,21 @@ def _proof(secret: str, nonce: bytes) -> str:
     return hmac.new(secret.encode(), nonce, "sha256").hexdigest()
 
 
-def knock(connection: socket.socket) -> None:
+def probe(connection: socket.socket) -> None:
     """Return once the owner has answered at all."""
     connection.sendall(_MAGIC + bytes(_NONCE_BYTES))
     hear(connection)
 
 
 def greet(
-    connection: socket.socket, contact: Contact, client: int, secret: str, **wishes: object
+    connection: socket.socket, contact: Contact, client: int, secret: str, **fields: object
 ) -> dict[str, Any]:
     """As a client. Give the owner's answer."""
     connection.sendall(_MAGIC + (nonce := os.urandom(_NONCE_BYTES)))
     proof = str(hear(connection).get("proof")).encode(errors="replace")
     if not hmac.compare_digest(proof, _proof(contact.secret, nonce).encode()):
         raise ConnectionError("what listens there is not the store's owner")
-    say(connection, client=client, secret=secret, version=version(), **wishes)
+    say(connection, client=client, secret=secret, version=version(), **fields)
     answer = hear(connection)
     if "version" in answer:
         raise other_version(answer["version"], version())

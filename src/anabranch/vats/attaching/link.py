@@ -29,7 +29,7 @@ from anabranch.vats.store.connection import StoreConnection
 from anabranch.vats.store.place import StorePlace
 from anabranch.vats.store.tables import Store
 
-_LOOK_SECONDS, _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 0.02, 0.25
+_POLL_SECONDS, _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 0.02, 0.25
 _SILENT_SECONDS = 1.5
 _NO_OWNER = "no process has it open with ab.Cluster"
 
@@ -53,7 +53,9 @@ class Link(ClientSockets):
         self._lost_at: float | None = time.monotonic()
         self._trouble = _NO_OWNER
         self._woken, self._closed = threading.Event(), False
-        self._thread = threading.Thread(target=self._keep, name="anabranch-link", daemon=True)
+        self._thread = threading.Thread(
+            target=self._stay_connected, name="anabranch-link", daemon=True
+        )
         self.on_loss: Callable[[], object] = lambda: None
 
     @property
@@ -71,7 +73,7 @@ class Link(ClientSockets):
                 raise
             except (OSError, StoreError, Refused) as error:
                 self._trouble = str(error)
-                if not self._may_come() or time.monotonic() >= deadline:
+                if not self._is_worth_waiting() or time.monotonic() >= deadline:
                     raise StoreError(self._explained()) from None
             time.sleep(_RETRY_SECONDS * 2)
             meanwhile()
@@ -134,14 +136,14 @@ class Link(ClientSockets):
                 connection = self._connect(contact)[0]
             closing.enter_context(connection).settimeout(greeting.SECONDS)
             greeting.send(connection, data)
-            connection.settimeout(_LOOK_SECONDS)
+            connection.settimeout(_POLL_SECONDS)
             answer = greeting.receive(connection, LONGEST_REQUEST, give_up_if_replaced)
             closing.pop_all()
             self._idle.append(connection)
             return answer
         return None
 
-    def _may_come(self) -> bool:
+    def _is_worth_waiting(self) -> bool:
         """Waiting does not help a user who may not use the store."""
         return not any(why in self._trouble for why in ("ermission denied", "readonly database"))
 
@@ -154,11 +156,11 @@ class Link(ClientSockets):
 
     # Connecting
 
-    def _keep(self) -> None:
+    def _stay_connected(self) -> None:
         while not self._closed:
             self._woken.clear()
             try:
-                self._mend()
+                self._reconnect()
                 self._lost_at = None
             except (OSError, Error) as error:
                 if not isinstance(error, StoreError) or not self._has_all_hosts():
@@ -167,14 +169,14 @@ class Link(ClientSockets):
                 lost_for = time.monotonic() - (self._lost_at or 0)
                 time.sleep(min(max(_RETRY_SECONDS, lost_for / 20), _LONGEST_RETRY_SECONDS))
             else:
-                if self._woken.wait(_LOOK_SECONDS):
+                if self._woken.wait(_POLL_SECONDS):
                     time.sleep(_RETRY_SECONDS)
 
     def _has_all_hosts(self) -> bool:
         return all(map(self._sockets.has, range(self.placement.hosts)))
 
-    def _mend(self) -> None:
-        if self._adopted is not None and self._has_all_hosts() and self._is_present():
+    def _reconnect(self) -> None:
+        if self._adopted is not None and self._has_all_hosts() and self._is_presence_open():
             with self._store.reading() as store:
                 if (
                     store.owner_epoch() == self._adopted.epoch
@@ -194,7 +196,7 @@ class Link(ClientSockets):
                     self._sockets.attach(host, connection)
                     self.client.greet(host)
 
-    def _is_present(self) -> bool:
+    def _is_presence_open(self) -> bool:
         with contextlib.suppress(OSError):
             try:
                 return self._presence is not None and bool(self._presence.recv(1))
@@ -249,11 +251,11 @@ class Link(ClientSockets):
                     logging.getLogger("anabranch").warning("%s", _forgotten())
                 self.epoch = store.add_client(greeting.digest_of(self._secret))
 
-    def _connect(self, contact: Contact, **wishes: object) -> tuple[socket.socket, dict[str, Any]]:
+    def _connect(self, contact: Contact, **fields: object) -> tuple[socket.socket, dict[str, Any]]:
         connection = self._open(contact)
         try:
             connection.settimeout(greeting.SECONDS)
-            answer = greeting.greet(connection, contact, -self.epoch, self._secret, **wishes)
+            answer = greeting.greet(connection, contact, -self.epoch, self._secret, **fields)
             if "full" in answer:
                 raise ConnectionError(answer["full"])
         except BaseException:
@@ -292,7 +294,7 @@ def is_silent(place: StorePlace, store: Store) -> bool:
         return False
     try:
         with addresses.connect_locally(place, Contact(*found).path, _SILENT_SECONDS) as connection:
-            greeting.knock(connection)
+            greeting.probe(connection)
     except (TimeoutError, BlockingIOError):  # the second, once its backlog is full
         return True
     except OSError:

@@ -82,7 +82,7 @@ class Listener:
         with self._lock:
             self._closed = True
             for own in (*self._listeners, *self._greeting, *self._open):
-                _cut(own)
+                _shut_down(own)
             for listener in self._listeners:
                 listener.close()
         addresses.remove_socket(self._place, self._contact.path)
@@ -97,7 +97,7 @@ class Listener:
         with self._lock:
             present = set(self._open.values())
             for connection in [own for own, until in self._greeting.items() if until < now]:
-                _cut(connection)
+                _shut_down(connection)
         with contextlib.suppress(StoreError), self._store.reading() as store:
             absent = store.clients() - present
             self._absent_since = {client: self._absent_since.get(client, now) for client in absent}
@@ -114,7 +114,7 @@ class Listener:
                 continue
             with self._lock:
                 if len(self._greeting) >= _MOST_GREETINGS:  # the oldest is likely junk
-                    _cut(oldest := next(iter(self._greeting)))
+                    _shut_down(oldest := next(iter(self._greeting)))
                     del self._greeting[oldest]
                 handle = connection.dup()  # it stays valid when TLS wraps the other
                 self._greeting[handle] = time.monotonic() + greeting.SECONDS
@@ -170,7 +170,7 @@ class Listener:
             return pickle.dumps((False, Failure.of(error, scope)))
 
 
-def _cut(connection: socket.socket) -> None:
+def _shut_down(connection: socket.socket) -> None:
     """End whatever another thread is waiting for on it."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

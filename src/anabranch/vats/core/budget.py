@@ -152,8 +152,8 @@ class Budget:
             usage.patience = 2 * usage.patience if 8 * flush.written < usage.log_size else 1
         if self._limits.memory is not None:
             recent = [entries.recent for entries in _entries(vat)]
-            came_since = 1 - min(1, flush.stuck / max(1, sum(map(len, recent))))
-            usage.fixed = usage.state - int(came_since * sum(map(_weight, recent)))
+            movable_share = 1 - min(1, flush.stuck / max(1, sum(map(len, recent))))
+            usage.fixed = usage.state - int(movable_share * sum(map(_weight, recent)))
 
     def _drop_caches(self, vat: Vat, usage: _Usage, with_heads: bool) -> None:
         for entries in _entries(vat):

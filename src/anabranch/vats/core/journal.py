@@ -27,7 +27,7 @@ _ROW_BYTES = 200
 """What replaying a row costs, beyond its size."""
 _PART_ENTRIES = 16_384
 _STRETCH = 256 * KB
-_HURRIED = 16
+_SPEED_UP_WHILE_FLUSHING = 16
 _READ_PER_SECOND = 400 * MB
 
 
@@ -122,7 +122,7 @@ class Journal:
             if not self._unwritten:
                 self._finish(group)
         # Parts outpace the changes, so that a snapshot ends under any load.
-        least = self._limits.snapshot_part_bytes * (_HURRIED if flushing else 1)
+        least = self._limits.snapshot_part_bytes * (_SPEED_UP_WHILE_FLUSHING if flushing else 1)
         goal = self._snapshot_bytes + max(least, 2 * len(changes))
         if self._unwritten:
             start = self._ticks()

@@ -87,7 +87,7 @@ class Promises:
         self._changed: set[int] = set()
         self._handles: dict[int, int] = {}
         self._dropped: list[int] = []
-        self._doubtful = set(self._records)
+        self._maybe_unused = set(self._records)
         self._feeding: dict[tuple[int, int], list[int]] | None = None
         """The promises that have a listener for each (asker, promise). It lasts until a sweep."""
 
@@ -217,7 +217,7 @@ class Promises:
         sleeps that nothing waits for."""
         self._count_handles()
         errors, sleeps, self._feeding = [], [], None
-        for number in sorted(self._doubtful | self._changed):
+        for number in sorted(self._maybe_unused | self._changed):
             record = self._records.get(number)
             if record is None or record.listeners or number in self._handles:
                 continue
@@ -227,12 +227,12 @@ class Promises:
                     errors.append(record.outcome)
                 elif not record.outcome and record.source:
                     sleeps.append(number)
-        self._doubtful.clear()
+        self._maybe_unused.clear()
         return errors, sleeps
 
     @property
     def unsaved(self) -> bool:
-        return bool(self._changed or self._dropped or self._doubtful)
+        return bool(self._changed or self._dropped or self._maybe_unused)
 
     def take_rows(self) -> Iterator[tuple[int, bool, bytes | None]]:
         for number in sorted(self._changed):
@@ -250,4 +250,4 @@ class Promises:
             self._handles[number] -= 1
             if not self._handles[number]:
                 del self._handles[number]
-                self._doubtful.add(number)
+                self._maybe_unused.add(number)

@@ -20,7 +20,7 @@ _ROOM = 4096
 """Taken at the start, so that there is room to say that the disk is full."""
 FROZEN_SECONDS = 10
 """A standby replaces a shared owner that has given no sign of life for this long."""
-_LONGEST_LOOK = 2.5
+_LONGEST_COUNTED_GAP = 2.5
 HOW_TO_SHARE = (
     "Close it first, or call it with ab.attach(store). For the workers of a web server, open it "
     "with shared=True in each."
@@ -79,7 +79,7 @@ class FrozenOwnerWatch:
     def look(self) -> None:
         """Time in which this process was frozen too, as when a laptop sleeps, does not count."""
         now, state = time.monotonic(), self._state()
-        passed, self._looked_at = min(now - self._looked_at, _LONGEST_LOOK), now
+        passed, self._looked_at = min(now - self._looked_at, _LONGEST_COUNTED_GAP), now
         self._silent, self._seen = self._silent + passed if state == self._seen else 0.0, state
         if self._silent >= FROZEN_SECONDS and (read_owner_info(self._folder) or {}).get("shared"):
             with contextlib.suppress(OSError), open(_path(self._folder) + ".removing", "w") as turn:

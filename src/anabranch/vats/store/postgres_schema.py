@@ -158,7 +158,7 @@ class _AdvisoryLock:
             if self._link.execute("SHOW fsync").fetchone() == ("off",):
                 text = "%s has fsync off, so a power cut can lose or damage the store."
                 logging.getLogger("anabranch").warning(text, schema.home)
-        self._thread = threading.Thread(target=self._keep, name="anabranch-owner", daemon=True)
+        self._thread = threading.Thread(target=self._keep_lock, name="anabranch-owner", daemon=True)
         self._thread.start()
         _held.add(self)
 
@@ -195,7 +195,7 @@ class _AdvisoryLock:
             "If its machine is lost, the store is free after 15 s."
         )
 
-    def _keep(self) -> None:
+    def _keep_lock(self) -> None:
         written = None
         while not self._released:
             try:

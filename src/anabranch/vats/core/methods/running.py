@@ -15,7 +15,7 @@ from anabranch.vats.core.methods import frames as framing
 from anabranch.vats.core.methods.frames import Frame
 from anabranch.vats.core.methods.functions import OUTSIDE_WORK, package_of, take_apart
 from anabranch.vats.core.methods.tools import Labelled, Ready, Suspension
-from anabranch.vats.core.methods.waiting import Changing, Notes, Unsaved, Waiting, is_method
+from anabranch.vats.core.methods.waiting import Changing, Notes, Unsaved, WaitingMethods, is_method
 from anabranch.vats.core.names import unpack
 from anabranch.vats.core.outcomes import (
     PASS_THROUGH,
@@ -33,7 +33,7 @@ MAX_DEPTH = 200
 """Of helpers that await each other."""
 
 
-class Methods(Waiting):
+class Methods(WaitingMethods):
     def start(self, coroutine: Any) -> Promise[Any]:
         """Run it up to its first await. Give the promise of its result."""
         frame = self._enter(coroutine)
@@ -193,7 +193,7 @@ class Methods(Waiting):
             self._note(number, is_cleaning_up=is_cleaning_up)
         return None
 
-    def _is_seen_to(self, number: int) -> bool:
+    def _is_observed_in_vat(self, number: int) -> bool:
         """Will other code of the vat hear how the method has ended?"""
         record = self._vat.promises.pending(number)
         return (
@@ -212,7 +212,9 @@ class Methods(Waiting):
                 broken(errors.pop(), vat, note),
             )
             if not is_cancelled:
-                vat.note_error(name, outcome, failed=has_waited and not self._is_seen_to(number))
+                vat.note_error(
+                    name, outcome, failed=has_waited and not self._is_observed_in_vat(number)
+                )
             vat.settle(number, outcome)
             return
         try:

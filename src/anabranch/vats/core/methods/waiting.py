@@ -77,7 +77,7 @@ class Unsaved(NamedTuple):
         return MethodRow(name, inner.label, inner.place, self.since, self.trouble, data)
 
 
-class Waiting:
+class WaitingMethods:
     """The base of `Methods`. A method is known by the number of its promise."""
 
     def __init__(self, vat: Cancelling) -> None:
