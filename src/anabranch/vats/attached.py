@@ -79,7 +79,7 @@ class Attached:
         if not self.link.is_connected:
             return
         now = time.monotonic()
-        with contextlib.suppress(StoreError):  # the hosts say so, if it lasts
+        with contextlib.suppress(StoreError):  # a lasting store error is reported by the hosts
             with self._store.reading() as store:
                 if (epoch := store.owner_epoch()) != self._owner_seen[0]:
                     self._owner_seen = epoch, now
@@ -100,13 +100,14 @@ class _NamesFromOwner(Names):
     def find_or_create(
         self, name: str, class_name: str, pack_call: Callable[[], bytes], host: str | None
     ) -> Named:
-        """It waits until the store has the vat."""
+        """Unlike the owner's version, this waits until the store has the vat."""
         found: Named = self.find(name) or self._create(name, class_name, pack_call(), host)
         return found
 
 
 def _create_named(cluster: Any, name: str, class_name: str, call: bytes, host: str | None) -> Named:
-    """With the owner's own client, whose calls end with it, so the next owner cannot repeat one."""
+    """Runs in the owner, and uses the owner's own client. That client's calls end with the owner,
+    so the next owner cannot repeat one."""
     hosting = cluster.hosting
     found: Named = hosting.names.find_or_create(name, class_name, lambda: call, host)
     hosting.client.releasing(found[0])

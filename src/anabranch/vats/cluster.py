@@ -167,7 +167,7 @@ class Cluster(Owner, _Replaceable):
             standby.open_if_free()
         self._attached = Attached(self, place, self._store, self._patience, meanwhile)
         undo.callback(self._attached.close)
-        if self.standby:  # first, or it might take over with no client to deploy with
+        if self.standby:  # close it first, or it might take over with no client to deploy with
             undo.callback(self.standby.close)
         reattach_after_fork[place.home] = self.open_client
         undo.callback(reattach_after_fork.pop, place.home, None)

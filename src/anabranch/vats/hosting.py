@@ -36,7 +36,8 @@ MAX_HOSTS = 64
 _RAY_GRACE = 60.0
 _SHORTENING_SECONDS, _ANSWER_SECONDS = 15.0, 3.0
 _SHARED_STOPPING_SECONDS = 0.7
-"""Other processes wait meanwhile, so an effect that takes longer runs again instead."""
+"""How long the hosts of a shared store get to stop. It is short, because other processes wait
+meanwhile. An effect that takes longer runs again."""
 _TIDY_SECONDS = 2.0
 
 
@@ -51,15 +52,19 @@ class HostOptions(NamedTuple):
     port: tuple[str, int] | None
     shared: bool
     sources: SourceSnapshot | None
-    """Of a shared cluster: the user's modules, as they were long before it may become the owner."""
+    """For a shared cluster: the user's modules as they were when it was opened, which may be long
+    before it becomes the owner."""
 
 
 class Hosting:
-    """It has a client of its own, whose calls end with it. It releases `ownership` when it closes,
-    and also if it cannot start."""
+    """The running hosts of a store that this process owns.
+
+    It has a client of its own, whose calls end with it. It releases `ownership` when it closes,
+    and also if it cannot start.
+    """
 
     has_failed = False
-    """Then it has no hosts, and must be closed."""
+    """Set when scaling has failed. There are then no hosts, and this must be closed."""
 
     def __init__(
         self,
@@ -241,7 +246,7 @@ class Hosting:
         for host in set(map(client.placement.peer_of, vats)) if vat > 0 else client.busy_hosts():
             if blocker := self._lasting_blocker(host):
                 raise host_is_stuck(host_name(host), blocker)
-        with contextlib.suppress(StoreError):  # the hosts say so, if it lasts
+        with contextlib.suppress(StoreError):  # a lasting store error is reported by the hosts
             self._offer_code()
             if self._resuming is None or is_settled(self._resuming):
                 self._cluster.raise_if_held(vat)

@@ -39,7 +39,7 @@ class Names:
     def find_or_create(
         self, name: str, class_name: str, pack_call: Callable[[], bytes], host: str | None
     ) -> Named:
-        """It does not wait for the store."""
+        """Give the vat of this name, or a new one, without waiting until the store has that."""
         client = self._client
         with self._lock:
             if found := self.find(name):

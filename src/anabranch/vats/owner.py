@@ -37,7 +37,7 @@ class Deployable(Protocol[T_co]):
 
     @property
     def vat_name(self) -> str:
-        """Of the vat that stands for it."""
+        """The name of the vat that stands for the job or the service."""
 
     def apply(self, cluster: "Owner") -> T_co:
         """In the store's owner: check it, supply its code and start it."""
@@ -56,7 +56,7 @@ class Owner:
     _client: Client
     _names: Names
     simulated = False
-    """Then only the thread that made it may use it."""
+    """Whether it is the simulator, which only the thread that made it may use."""
     is_shared = False
     """Whether other processes use the same jobs and services."""
     poll_seconds = 0.25
@@ -72,7 +72,7 @@ class Owner:
         self.deploying = threading.RLock()
         """Held while the numbers of a job's new workers are being chosen."""
         self.servers: list[Any] = []
-        """They are closed with it."""
+        """Web servers, which are closed with the cluster."""
         self.notices = Notices()
         self.closed = False
 

@@ -47,7 +47,7 @@ class Standby:
         self._cluster, self._place, self._store = cluster, place, store
         self._options, self._code, self._deployed = options, code, deployed
         self._unseen: set[str] = set()
-        """Those of the deployed that the store may not have yet."""
+        """The names in `_deployed` that the store may not have yet."""
         self.hosting: Hosting | None = None
         self._lock, self._woken = threading.RLock(), threading.Event()
         self._closed = self._hands_over = False
@@ -58,7 +58,7 @@ class Standby:
         )
 
     def open_if_free(self) -> None:
-        """While the cluster is being opened."""
+        """Become the owner if there is none. Called while the cluster is being opened."""
         if self.hosting is None and self._try_to_own(checks_store=True):
             self._prefer([self._code, time.time()])
 
@@ -127,7 +127,8 @@ class Standby:
         return bool(code == self._code and at > plugins.IMPORTED_AT)
 
     def hand_over(self, code: str) -> None:
-        """For the process that asks. The standby's thread does the rest."""
+        """Prepare to give the store to a process with this code. The standby's thread then steps
+        down."""
         if (hosting := self.hosting) is None:
             return
         hosting.shorten_logs()
@@ -161,7 +162,7 @@ class Standby:
                 with self._lock:
                     free_since = None if self._closed else self._check_owner(free_since)
             except Exception as error:
-                if not isinstance(error, StoreError):  # the hosts or the calls say so
+                if not isinstance(error, StoreError):  # the hosts or the calls report those
                     log.exception("This process could not take over the store, and will try again.")
                 time.sleep(_POLL_SECONDS)
 
@@ -202,7 +203,7 @@ class Standby:
     def _deploy_again(self) -> None:
         for name, deployable in list(self._deployed.items()):
             try:
-                if name in self._unseen or self._cluster.find(name):  # or it has been deleted
+                if name in self._unseen or self._cluster.find(name):  # skip deleted ones
                     deployable.apply(self._cluster)
             except Exception:
                 log.exception("The %s cannot be deployed by the store's new owner.", name)

@@ -17,7 +17,7 @@ from anabranch.vats.store.place import place_of
 from anabranch.vats.store.tables import Store
 
 _LISTED = 50
-"""Of each kind of waiting."""
+"""The most items that are listed for each kind of waiting."""
 
 
 @dataclass(frozen=True)

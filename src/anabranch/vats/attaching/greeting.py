@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from anabranch.base.errors import Error, StoreVersionError
 
 SECONDS = 5.0
-"""For the whole of a step of the greeting."""
+"""The time limit for each step of the greeting."""
 _MAGIC, _NONCE_BYTES, _LONGEST_GREETING = b"anabranch\n", 16, 4096
 _LENGTH = struct.Struct("<I")
 
@@ -30,7 +30,7 @@ class Contact(NamedTuple):
     version: str
     machine: str
     path: str
-    """Of its Unix socket."""
+    """The path of the owner's Unix socket."""
     address: tuple[str, int] | None
     """Where it takes TLS connections, if it does."""
     certificate: str | None
@@ -64,7 +64,7 @@ def send(connection: socket.socket, data: bytes) -> None:
 def receive(
     connection: socket.socket, longest: int, on_silence: Callable[[], None] | None = None
 ) -> bytes:
-    """It reads no byte too many, so the socket can be handed on."""
+    """Read one message and nothing beyond it, so that the socket can be handed on."""
     (size,) = _LENGTH.unpack(_exactly(connection, _LENGTH.size, on_silence))
     if size > longest:
         raise ConnectionError("a message is too long")

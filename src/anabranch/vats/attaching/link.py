@@ -41,15 +41,15 @@ class Link(ClientSockets):
         self._place, self._store, self._patience = place, store, patience
         self._secret = secrets.token_hex(32)
         self.epoch = 0
-        """The client's, once the store knows it."""
+        """The client's epoch, or 0 until it is registered in the store."""
         self.placement, self._layout = Placement(1), 0
         self._contact: Contact | None = None
         self._adopted: Contact | None = None
         """The owner whose hosts the sockets lead to."""
         self._presence: socket.socket | None = None
-        """While it is open, the owner keeps this client's answers."""
+        """An unused connection. While it is open, the owner keeps this client's answers."""
         self._idle: list[socket.socket] = []
-        """More connections for requests."""
+        """Connections for requests that are free to be used again."""
         self._lost_at: float | None = time.monotonic()
         self._trouble = _NO_OWNER
         self._woken, self._closed = threading.Event(), False
@@ -177,10 +177,9 @@ class Link(ClientSockets):
 
     def _reconnect(self) -> None:
         if self._adopted is not None and self._has_all_hosts() and self._is_presence_open():
+            # A frozen owner keeps its connections, but may have been replaced.
             with self._store.reading() as store:
-                if (
-                    store.owner_epoch() == self._adopted.epoch
-                ):  # a frozen one may have been replaced
+                if store.owner_epoch() == self._adopted.epoch:
                     return
         before = self._adopted
         layout, placement = self._reach_owner()

@@ -92,7 +92,7 @@ class Listener:
             own.close()
 
     def tidy(self) -> None:
-        """Cut greetings that drag on, and forget the clients that have gone without a word."""
+        """End greetings that are overdue, and remove clients that have long had no connection."""
         now = time.monotonic()
         with self._lock:
             present = set(self._open.values())

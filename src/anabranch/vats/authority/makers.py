@@ -41,7 +41,7 @@ class _Maker(Interceptor):
     def __init__(self, children: Iterable[Ref[Any]] = ()) -> None:
         verbs.export(MakerRevoker(self))
         self._children: List[Ref[Any]] = List(children)
-        """Their revokers."""
+        """The revokers of the makers that were made from this one."""
         self._revoked = self._destroys = False
         self._spawned = 0
 
@@ -99,7 +99,7 @@ class _Maker(Interceptor):
         return sorted(set(hosts))
 
     def _place(self, host: str | None) -> str:
-        """The draw is a hash, so that a simulator's seed repeats it."""
+        """Choose a host. The random choice is a hash, so that a simulator's seed repeats it."""
         hosts = self._among_own(None if host is None else [host])
         self._spawned += 1
         return hosts[stable_hash((thread.scope.id, self._spawned)) % len(hosts)]

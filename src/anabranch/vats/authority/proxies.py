@@ -105,7 +105,7 @@ class RevocableProxy(Interceptor):
         if number == ROOT and self._only is not None and name not in (*self._only, PING):
             allowed = ", ".join(self._only) or "none"
             text = f"This reference does not allow {name}. It has: {allowed}."
-            # One that leads nowhere says only that.
+            # If the target is gone, report that instead of the list of methods.
             return verbs.when(ping(target), partial(_deny, text), partial(_failed, number, target))
         once = once and (f"{vat.id:x}.{number} {once[0]}", once[1])
         answer = vat.call(target, name, arguments, once)
@@ -113,7 +113,7 @@ class RevocableProxy(Interceptor):
 
     def _broken(self, number: int, target: Ref[Any], error: Exception) -> NoReturn:
         cause = error.__cause__ or error.__context__
-        while cause:  # a copy has no causes, so they go if one holds a reference
+        while cause:  # a narrowed copy would lose its causes, so drop them if one holds a reference
             if self._narrowed(cause) is not cause:
                 error.__cause__ = error.__context__ = None
             cause = cause.__cause__ or cause.__context__

@@ -21,16 +21,16 @@ from anabranch.vats.core.vat import Vat
 from anabranch.vats.references import Promise
 
 _FLUSH_FROM = 0.75
-"""This share of the budget. Turns go on meanwhile, until all of it is used."""
+"""Flushing starts at this share of the budget. Turns go on until the whole budget is used."""
 _VAT_BYTES, _CONTAINER_BYTES, _SLOT_BYTES, _CELL_BYTES = 4 * KB, 400, 90, 110
 _UNPICKLED = 4
 """Objects are taken to be this many times as large as their pickles."""
 _SAMPLE = 16
 _WEIGHING_SHARE = 0.02
-"""Of the host's time."""
+"""The share of the host's time that weighing a vat may take."""
 _BUSY_SECONDS = 1.0
 _SHORT_LOG, _OVERDUE_LOG = 0.05, 8
-"""Times `replay_seconds`."""
+"""Lengths of a log, as multiples of `Limits.replay_seconds`."""
 
 
 @dataclass(slots=True)
@@ -46,7 +46,7 @@ class _Usage:
     patience: int = 1
     """Doubles when a flush has not shortened the log, because most of it is other containers."""
     log_size: int = 0
-    """When the flush began."""
+    """The size of the vat's log when the flush began."""
 
     @property
     def total(self) -> int:
@@ -129,7 +129,7 @@ class Budget:
     def _idle_vats(
         self, vats: Iterable[int], used: Mapping[int, float], excess: float
     ) -> list[int]:
-        """A vat that is at work would only be loaded again."""
+        """Choose vats to unload. Busy ones are left out, since they would only be loaded again."""
         leaving, busy_since = list[int](), self._ticks() - _BUSY_SECONDS
         for id in vats:
             if excess <= 0 or used[id] > busy_since:

@@ -107,5 +107,5 @@ class Cancelling(Promising):
 
 
 def _is_work(record: p.Record) -> bool:
-    """One that only waits for its resolver has nothing to stop."""
+    """Is there work to stop? A promise that only waits for its resolver has none."""
     return not (record.forgettable and record.source is None)

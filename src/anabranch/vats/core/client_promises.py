@@ -61,7 +61,7 @@ class ClientPromises(Scope):
         if promise._result is None:
             held, number = self.held, promise._id
             self.driver.block(lambda: promise._result or number in held, promise._vat, seconds)
-            if promise._result is None:  # it is said once, since the method may be mended
+            if promise._result is None:  # reported once, since the method may be mended
                 raise StuckError(held.pop(number, "Its method is on hold."))
         return promise._value()
 

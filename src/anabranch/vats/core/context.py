@@ -1,4 +1,4 @@
-"""What the vats of one host share: the group that is being built, and the way out."""
+"""What the vats of one host share: the group that is being built, and its outgoing messages."""
 
 import math
 from collections import deque
@@ -69,11 +69,11 @@ class HostContext(Scope):
 
     @property
     def has_used_its_memory(self) -> bool:
-        """Then the group should end, so that the budget is checked."""
+        """Has the group used its share of memory? It should then end, so the budget is checked."""
         return self.limits.memory is not None and self.expected_bytes > self.limits.memory // 8
 
     def has_client(self, address: int) -> bool:
-        """One that has attached since this host started is looked up when it is first met."""
+        """Is this client attached? One that is new to this host is looked up in the store."""
         if address not in self.clients and address not in self._former_clients:
             try:
                 is_attached = address in self.store.clients()

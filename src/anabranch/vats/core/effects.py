@@ -33,9 +33,9 @@ class _Queue:
     is_policy_known: bool = True
     next_start: float = 0.0
     attempts: int = 0
-    """Those that have a thread."""
+    """How many attempts have a thread."""
     abandoned: int = 0
-    """Those of them that have timed out or were cancelled."""
+    """How many of those have timed out or were cancelled."""
 
 
 class Effects:
@@ -87,7 +87,7 @@ class Effects:
         """Count as failed the attempts that have run for too long."""
         for key in [key for key, deadline in self._deadlines.items() if deadline <= now]:
             del self._deadlines[key]
-            effect = self.running[key] = self.running[key]._replace()  # not the thread's own
+            effect = self.running[key] = self.running[key]._replace()  # a copy, for `finish`
             queue = self._queue(effect.queue)
             queue.abandoned += 1
             self.finished.append(

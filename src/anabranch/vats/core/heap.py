@@ -56,7 +56,7 @@ class Heap:
         self._unsaved: set[int] = set()
         self._counter = 0
         self.numbers: dict[int, int] = {}
-        """By the `id` of each object that has one."""
+        """The number of each numbered object, by its `id`."""
         self._pins: dict[int, int] = {}
         self._cited: set[int] = set()
         """Objects that a container's entry refers to. They stay for as long as it does."""
@@ -136,7 +136,7 @@ class Heap:
         return pickler.file.getvalue()
 
     def _dump_recent(self, entries: Entries, pickler: Pickler, seen: Seen | None) -> None:
-        """These go apart, so that their size is known."""
+        """Pickle a `LargeDict`'s recent entries separately, so that their size is known."""
         adoption, start = tracking.adoption_of(entries.recent), pickler.file.tell()
         if adoption is not None and adoption[0] in self.changed:
             self.changed.remove(adoption[0])

@@ -45,7 +45,7 @@ class Journal:
         self._unwritten: deque[tuple[Container, tuple[Sequence[Any], ...]]] = deque()
         self._position = self._part = self._stride = 0
         self._marks: list[tuple[int, int]] = []
-        """Rows that lie a stretch apart."""
+        """Rows about `_STRETCH` bytes apart. Old rows are deleted from one mark to the next."""
         self._unmarked = 0
         self._rows: Counter[int] = Counter()
         self._obsolete: deque[tuple[int, int]] = deque()
@@ -174,12 +174,12 @@ class Journal:
                 pickler.dump(self._take(self._stride))
                 data += pickler.file.getbuffer()
                 entries -= self._stride
-                # Entries may be of any size, so feel the way towards a quarter of a part.
+                # Entries may be of any size, so adjust the stride to fill a quarter of a part.
                 fitting = (
                     self._stride * self._limits.snapshot_part_bytes // 4 // pickler.file.tell()
                 )
                 self._stride = max(1, min(4 * self._stride, fitting, _PART_ENTRIES // 4))
-        except Exception:  # a value that was removed since the copy, and then spoiled
+        except Exception:  # a value was removed since the copy, and then became unpicklable
             self._unwritten.clear()
             return
         group.changes.append((self._vat, self._generation, self._part, bytes(data)))

@@ -28,7 +28,8 @@ _HEAVY = 256 * KB
 """A larger vat leaves memory only for being idle, since loading it again is slow."""
 _REMEMBERED_GONE = 1000
 _CALLBACKS_CHECKED = 1000
-"""When a vat is loaded. If the code of a later one is missing, that is found when it is due."""
+"""How many callbacks are checked for missing code when a vat is loaded. The others are checked
+when they are due."""
 _FOR_HOST = (m.CREATE, m.RESUME, m.SHORTEN_LOGS, m.ADD_EFFECT, m.DROP_EFFECT, m.RETRY_EFFECT)
 
 
@@ -259,7 +260,8 @@ class LoadedVats:
         self._context.answer(asker, promise, outcome)
 
     def _retry_effect(self, vat: int, number: int) -> None:
-        """Make it due now, with one attempt more. One that is running is left to its thread."""
+        """Make an effect due now, with one attempt more. A running attempt is abandoned: its thread
+        goes on, but its result is not used."""
         effects = self._context.group.effects
         if (vat, number) not in effects and (effect := self._context.store.effect(vat, number)):
             due, retries = self._context.arrival_time(), effect.retries + 1
@@ -300,9 +302,7 @@ class LoadedVats:
             if not (row.class_name.startswith(PREFIX) or context.is_only_reading):
                 vat.require_callbacks(_CALLBACKS_CHECKED)
         except Exception as error:
-            if (
-                type(error) is StoreError
-            ):  # the database is out of reach, which is not this vat's fault
+            if type(error) is StoreError:  # the database is out of reach: not this vat's fault
                 raise
             self.hold(id, "asleep", error)
             return None

@@ -31,7 +31,7 @@ class Undo(BaseException):
 
 
 class UndoAndRepeat(Undo):
-    """Undo the turn, and run its message again. Whoever raises it sees to it that this ends."""
+    """Undo the turn, and run its message again. Whoever raises it must avoid an endless loop."""
 
 
 class Fatal(BaseException):

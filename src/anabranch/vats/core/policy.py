@@ -23,7 +23,7 @@ class Policy(NamedTuple):
 
     @property
     def is_limited(self) -> bool:
-        """Then one host runs all the function's effects, so that it can count them."""
+        """If so, one host runs all the function's effects, so that it can count them."""
         return self.concurrency is not None or self.rate is not None
 
 

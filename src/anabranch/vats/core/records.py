@@ -8,8 +8,9 @@ from anabranch.base.sizes import KB, MB
 from anabranch.vats.core.messages import Message, Outcome, Placement
 
 OWN_DEATH, OUTSIDE_DEATH, BLAME_LIMIT = 3, 1, 9
-"""Blame. A host that exits, crashes or hangs points at what it was running. SIGKILL may be that
-too, for want of memory, but is as likely somebody else's doing."""
+"""Points of blame for the work that a host was running when it died. At the limit, that work is
+given up. An exit, a crash or a hang counts most. SIGKILL counts less: the work may have run out of
+memory, but the cause is as likely to lie outside."""
 
 NEVER_DUE = 1e300
 """The time of a timer that keeps the message of a method on hold. Resuming makes it due."""
@@ -46,7 +47,7 @@ class Limits:
     replay_seconds: float = 1.5
     """A vat whose log would take longer to read moves its large containers' entries to pages."""
     effects: int = 32
-    """Of one function at a time, unless its policy says otherwise."""
+    """How many effects of one function run at a time, unless its policy says otherwise."""
     once_seconds: float = 24 * 3600.0
     client_calls: int = 20_000
     """How many of a client's calls to one host may be uncommitted before it waits."""
@@ -86,7 +87,7 @@ class VatRow(NamedTuple):
     class_name: str
     born: bool
     state: bytes
-    """The constructor's call, until it is born."""
+    """The pickled state. Until the constructor has run (`born`), it is the constructor's call."""
     generation: int = 0
     has_failed: bool = False
     """Whether its last error has ended its work."""
@@ -116,7 +117,7 @@ class Effect(NamedTuple):
     slot: int = 0
     """It runs on the host that has this slot."""
     started: float = 0.0
-    """When its last attempt did."""
+    """When its last attempt started."""
     origin: str = ""
     """Its vat, as a log names it."""
     trace: str = ""
@@ -126,7 +127,7 @@ class LastError(NamedTuple):
     at: float
     method: str
     failed: bool
-    """Whether it ended work that nothing in the vat was there to see to."""
+    """Whether it ended work whose outcome no code of the vat was waiting for."""
     failure: bytes
 
 
@@ -182,7 +183,7 @@ class Commit:
     skipped: list[tuple[int, float, str]] = field(default_factory=list)
     """(a job's controller, when, the JSON of a record that was skipped)"""
     former_clients: list[int] = field(default_factory=list)
-    """Their lanes go."""
+    """Clients that have left, whose lanes are deleted."""
     created: dict[int, VatRow] = field(default_factory=dict)
     saved: list[tuple[int, str, bytes | None, bytes]] = field(default_factory=list)
     """(vat, class name, summary, state)"""

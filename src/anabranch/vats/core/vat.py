@@ -45,7 +45,7 @@ from anabranch.vats.references import PING, Once, Promise, Ref, address_of
 from anabranch.vats.scope import why_unpicklable, within_limit
 
 _UNTRACED = 8
-"""The length of a call's message."""
+"""The length of the message of a call that has no trace."""
 
 
 class Interceptor:
@@ -83,7 +83,7 @@ class Vat(Cancelling):
         return "methods" in vars(self) and self.methods.are_unsaved
 
     def release(self) -> None:
-        """When it leaves memory. Its parts point back at it, and would wait for the collector."""
+        """Break its reference cycles, so that it leaves memory without the garbage collector."""
         for part in ("heap", "journal", "promises", "methods"):
             vars(self).pop(part, None)
 

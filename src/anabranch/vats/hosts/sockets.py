@@ -164,7 +164,7 @@ class _PeerSocket:
         self._partial = bytearray()
 
     def flush(self) -> bool:
-        """Gives True if nothing is left."""
+        """Send what the socket will take. Give True if nothing is left."""
         try:
             while self.unsent:
                 frame = self.unsent[0]

@@ -24,7 +24,7 @@ class Database(Protocol):
     """One connection, for one thread at a time. Every failure is a `StoreError`."""
 
     format: int
-    """Of the store, when this connection was made."""
+    """The store's format when this connection was made."""
 
     def raise_format(self, sql: Cursor, format: int) -> None:
         """In a transaction: add what this format has and the one before had not."""

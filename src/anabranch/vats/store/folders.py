@@ -13,7 +13,7 @@ from anabranch.vats.store.sqlite import COPY, FILE, SQLite
 
 
 class Folder:
-    """Implements `Place`."""
+    """Implements `StorePlace`."""
 
     is_shared, grace = False, 0.0
 

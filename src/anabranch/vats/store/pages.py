@@ -14,7 +14,7 @@ _QUERIES = {
     count: f"SELECT number, data FROM pages WHERE number IN ({', '.join('?' * count)})"
     for count in (1, 16, 256)
 }
-"""Of a few sizes, so that they stay prepared."""
+"""By the number of pages asked for. There are few sizes, so that the statements stay prepared."""
 _DELETED_AT_ONCE = 4000
 
 

@@ -21,14 +21,14 @@ class Ownership(Protocol):
 
 
 class StorePlace(Protocol):
-    """It pickles, password and all, for the hosts."""
+    """Where a store is. It is pickled for the hosts, with its password."""
 
     home: str
-    """Its one spelling, with no password."""
+    """The canonical path or URL, with no password."""
     is_shared: bool
     """Can other machines reach it?"""
     grace: float
-    """For how many seconds trouble is taken as passing, and nobody's wait fails of it."""
+    """For how many seconds trouble counts as temporary, and does not make a wait fail."""
 
     def own(self, *, shared: bool = False, seconds: float = 1.0) -> Ownership:
         """Raises `StoreInUseError` if it is not free in time. A `shared` owner loses it if it

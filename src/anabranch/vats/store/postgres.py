@@ -113,7 +113,7 @@ class Postgres:
             if not self._patience:  # a host has a supervisor instead
                 wait = self._connection.wait
                 self._connection.wait = lambda steps, **more: wait(self._limited(steps), **more)
-            if self._was_connected:  # the server may still be waiting for the last one's rest
+            if self._was_connected:  # the server may still hold the lost session open
                 self._connection.execute(_END_SESSIONS, [self._name])
             self._was_connected = True
         return self._connection

@@ -36,7 +36,7 @@ _POOL_PROBES = 5
 
 
 class Schema:
-    """Implements `Place`."""
+    """Implements `StorePlace`."""
 
     is_shared, grace = True, 60.0
 
@@ -169,7 +169,7 @@ class _AdvisoryLock:
         self._woken.set()
 
     def show_life(self) -> None:
-        """Its thread does."""
+        """Nothing to do: the lock's own thread keeps the session active."""
 
     def leave_to_parent(self) -> None:
         """In a forked child, whose copy of the socket would keep the lock after its parent died."""

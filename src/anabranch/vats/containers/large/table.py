@@ -34,7 +34,7 @@ Sought = tuple[Any, int, Iterator[Head]]
 
 class Table:
     pages: Pages
-    """It has these once a vat has saved it."""
+    """Set once a vat has saved the container."""
 
     def __init__(self) -> None:
         self.number = 0
@@ -42,7 +42,7 @@ class Table:
         self.shards: Dict[int, tuple[Segment, ...]] = Dict()
         """By their first positions."""
         self.entries = self.size = 0
-        """Of all segments, with what is outdated in them."""
+        """Totals over all segments, outdated entries included."""
         self.heads_weight = 0
         self._heads: dict[int, list[Head]] = {}
         self._starts: list[int] = []

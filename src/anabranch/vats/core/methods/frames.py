@@ -41,7 +41,7 @@ _COPYING_ITERATORS = {type(iter(view)) for view in ({0: 0}.items(), {0: 0}.value
 class Frame(NamedTuple):
     function: Function
     number: int
-    """Of the await at which it is. 0 at its start."""
+    """The number of the await at which it waits, or 0 at its start."""
     variables: dict[str, Any]
 
     @property

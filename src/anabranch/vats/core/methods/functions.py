@@ -145,7 +145,7 @@ def _subjects(function: Function, number: int, seen: set[Function]) -> bytes:
     with contextlib.suppress(MissingCode, ValueError):
         cls = find(function.name.rpartition(".")[0]) if "." in function.shown else None
     for helper in helpers_of(function, number, cls):
-        with contextlib.suppress(Error):  # it says so when it is called
+        with contextlib.suppress(Error):  # the error is raised when the helper is called
             if (inner := compiled(helper)) not in seen:
                 seen.add(inner)
                 numbers = range(1, len(inner.code.points) + 1)

@@ -30,7 +30,7 @@ from anabranch.vats.core.records import NEVER_DUE, MethodRow
 from anabranch.vats.references import Promise, caller_for, promise_id
 
 MAX_DEPTH = 200
-"""Of helpers that await each other."""
+"""How deeply async helpers may await each other."""
 
 
 class Methods(WaitingMethods):
@@ -99,7 +99,8 @@ class Methods(WaitingMethods):
         self._run(number, frames, value, errors)
 
     def cancel(self, number: int) -> bool:
-        """Say if it has struck. An outcome that has come is not lost: the next await raises."""
+        """Cancel a method, and say if that took effect at once. If its await already has an
+        outcome, the method gets that outcome, and its next await raises."""
         if self._notes(number).is_cleaning_up or self._interrupt(number, None):
             return True
         self._note(number, is_cancelled=True)
@@ -246,7 +247,7 @@ class Methods(WaitingMethods):
         self._tell_callers(number, text)
 
     def _tell_callers(self, number: int, text: str) -> None:
-        """So that `ab.wait` does not wait for ever."""
+        """Tell clients that the method is on hold, so that `ab.wait` does not wait for ever."""
         vat, record = self._vat, self._vat.promises.pending(number)
         for listener in record.listeners if record else ():
             if listener[:2] == (p.FORWARD, vat.id):

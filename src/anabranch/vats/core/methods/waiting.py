@@ -59,7 +59,7 @@ class Notes(NamedTuple):
     shared: tuple[int, ...] = ()
     """Those of the pins that are parts of plain state."""
     is_cancelled: bool = False
-    """Then its next await raises."""
+    """If set, its next await raises `CancelledError`."""
     is_cleaning_up: bool = False
     """It is handling `CancelledError`, which another must not cut short."""
     error: Outcome | None = None
