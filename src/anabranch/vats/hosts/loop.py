@@ -45,7 +45,7 @@ class Heartbeat(NamedTuple):
     meters: Meters
 
 
-class HostTransport(Protocol):
+class Transport(Protocol):
     """How a host reaches the owner and the other hosts. It may lose packets, which are resent."""
 
     new_peers: set[int]
@@ -81,7 +81,7 @@ def prepare_process(start: HostStart, request_code: Callable[[RequestedName], Pi
 class HostLoop:
     """Making it or running it may raise `StoreError`, or `Replaced` if the host has a successor."""
 
-    def __init__(self, start: HostStart, transport: HostTransport) -> None:
+    def __init__(self, start: HostStart, transport: Transport) -> None:
         store = open_store(start.place, start.incarnation)
         self._transport, self._quiet_seconds = transport, start.quiet_seconds
         self._runner = Runner(

@@ -57,7 +57,7 @@ def _refuse_breakpoint(*args: object, **kwargs: object) -> None:
 
 
 class _SocketTransport:
-    """Implements `HostTransport`."""
+    """Implements `Transport`."""
 
     def __init__(self, incarnation: Incarnation, control: socket.socket) -> None:
         self.new_peers: set[int] = set()
