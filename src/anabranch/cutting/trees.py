@@ -8,6 +8,7 @@ N = TypeVar("N", bound=ast.AST)
 FUNCTIONS = (ast.Lambda, ast.FunctionDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.While)
+DICT_VIEWS = ("items", "keys", "values")
 MUTATORS = frozenset(
     "add append appendleft clear difference_update discard extend extendleft fill insert "  # noqa: SIM905
     "intersection_update pop popitem popleft remove reverse rotate setdefault sort subtract "
@@ -48,12 +49,12 @@ def called(node: ast.AST) -> str | None:
     return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None
 
 
-def own_nodes(node: ast.AST, skipping: tuple[type, ...] = FUNCTIONS) -> Iterator[ast.AST]:
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """Walk in source order, but not into inner functions."""
     yield node
-    if not isinstance(node, skipping):
+    if not isinstance(node, FUNCTIONS):
         for child in ast.iter_child_nodes(node):
-            yield from own_nodes(child, skipping)
+            yield from own_nodes(child)
 
 
 def parameters(arguments: ast.arguments) -> list[ast.arg]:

@@ -6,7 +6,9 @@ channels    the gateway vat: a cluster's keys, and the durable ends of its chann
 server      `ab.serve` and the ASGI app
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from anabranch.base.lazy import lazy_names
 
 if TYPE_CHECKING:
     from anabranch.web.server.app import App
@@ -14,10 +16,4 @@ if TYPE_CHECKING:
 __all__ = ["App"]
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name != "App":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from anabranch.web.server.app import App
-
-        return App
+    __getattr__ = lazy_names(__name__, {"App": "web.server.app:App"})

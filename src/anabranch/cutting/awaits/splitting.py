@@ -17,7 +17,6 @@ from anabranch.cutting.trees import assign, at, load
 
 BLOCK = "(in "
 """Begins the name of a variable that holds the state of a loop or a block."""
-_VIEWS = ("items", "keys", "values")
 
 
 class Splitter(BaseFlattener):
@@ -215,7 +214,9 @@ def _consume_early_operands(node: ast.AST) -> None:
 def _with_saveable_views(node: ast.expr) -> ast.expr:
     """A view of a dict, and the iterator of an `ab.List`, cannot be saved. Our iterators can."""
     match node:
-        case ast.Call(func=ast.Attribute(value=held, attr=view), args=[]) if view in _VIEWS:
+        case ast.Call(func=ast.Attribute(value=held, attr=view), args=[]) if (
+            view in trees.DICT_VIEWS
+        ):
             return at(call_tool("iterate_view", held, ast.Constant(view)), node)
         case ast.Call(func=ast.Name(id="enumerate" | "zip" as name), args=arguments):
             for n, argument in enumerate(arguments[:1] if name == "enumerate" else arguments):

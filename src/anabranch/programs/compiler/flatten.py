@@ -15,8 +15,6 @@ from anabranch.programs.compiler.emitter import Emitter
 from anabranch.programs.compiler.inlining import Inliner
 from anabranch.programs.compiler.iteration import IterationFlattener
 
-_VIEWS = ("items", "keys", "values")
-
 
 class Flattener(Emitter):
     def __init__(self, accesses: Accesses) -> None:
@@ -36,7 +34,9 @@ class Flattener(Emitter):
 
     def _assign(self, node: ast.Assign) -> None:
         value, (first, *_) = node.value, node.targets
-        viewed = isinstance(value, ast.Call) and getattr(value.func, "attr", None) in _VIEWS
+        viewed = (
+            isinstance(value, ast.Call) and getattr(value.func, "attr", None) in trees.DICT_VIEWS
+        )
         if element := self.accesses.whole(value.func.value if viewed else value):  # type: ignore[attr-defined]
             self.unit.refuse(
                 node,

@@ -10,6 +10,7 @@ from collections import Counter
 from typing import Any
 
 from anabranch.cutting import trees
+from anabranch.cutting.flattening import as_load
 from anabranch.cutting.source import definition_of
 from anabranch.cutting.trees import assign, at, call, load
 from anabranch.programs.compiler.accesses import Accesses
@@ -208,8 +209,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         """It may change the old value in place."""
-        old = copy.deepcopy(node.target)
-        old.ctx = ast.Load()
+        old = as_load(node.target)
         calls = any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(old))
         if calls or not (self._is_cut and self._is_state(old)):
             return self.generic_visit(node)

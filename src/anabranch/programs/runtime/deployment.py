@@ -32,11 +32,16 @@ def deploy(
 ) -> Service:
     if not isinstance(cluster, Owner):
         raise UsageError(f"deploy takes an ab.Cluster or a Simulator, not {cluster!r:.60}.")
-    require_count("workers", 1 if workers is None else workers, 1)
-    if (workers or 1) > MAX_WORKERS:
-        raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
+    if workers is not None:
+        require_workers(workers)
     dropped = {drop} if isinstance(drop, str) else set(drop)
     return cluster.deploy(_ServiceToDeploy(graph, name, controller_name(name), workers, dropped))
+
+
+def require_workers(workers: int) -> None:
+    require_count("workers", workers, 1)
+    if workers > MAX_WORKERS:
+        raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
 
 
 @dataclass

@@ -227,20 +227,17 @@ class Executor:
         """Do this worker's share."""
         task, fields = method.tasks[number], self._own.fields
         assert task.gather and task.element
-        name, element = task.element, self.elements[task.element]
+        name = task.element
         given = method.functions[number](self.code.instance, *arguments)
         match task.gather.how:
             case "count":
-                if isinstance(element, Partitioned):
-                    return element.count(fields[name])
-                return len(fields[name])
+                return self.partitioned(name).count(fields[name])
             case "clear":
                 fields[name].clear()
                 if name in self._own.orders:
                     self._own.orders[name].clear()
             case "whole":
-                assert isinstance(element, Partitioned)
-                return self.entries(element, None)
+                return self.entries(self.partitioned(name), None)
             case "copies":
                 return [untracked(fields[name])]
             case "assign":

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
-from anabranch.flows.strategy import MAX_WORKERS
 from anabranch.programs.runtime import deployment, service
 from anabranch.programs.runtime.loading import supply_name
 from anabranch.vats import verbs
@@ -42,9 +40,7 @@ class Deployment:
     def rescale(self, *, workers: int) -> None:
         """Go on with this many workers. Calls wait while the keys move."""
         self._controller()
-        require_count("workers", workers, 1)
-        if workers > MAX_WORKERS:
-            raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
+        deployment.require_workers(workers)
         self._cluster.at_owner(_rescale, self.name, workers)
 
     def delete(self) -> None:

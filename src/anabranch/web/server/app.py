@@ -153,9 +153,9 @@ class App:
         path: str = scope["path"].removeprefix(scope.get("root_path", ""))
         route, _, rest = path.lstrip("/").partition("/")
         headers: Headers = dict(scope["headers"])
-        if route == "hook":  # a server's access log reads the path after the answer
-            key, scope["path"] = rest, scope["path"].removesuffix(rest)
-            scope["raw_path"] = scope["path"].encode()
+        if route == "hook":
+            key = rest
+            _hide_from_access_log(scope, key)
         else:
             scheme, _, key = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
             key = key.strip() if scheme.lower() == "bearer" else ""
@@ -277,9 +277,14 @@ def _is_from_a_browser(scope: AsgiMessage) -> bool:
     wants_a_page = b"text/html" in dict(scope["headers"]).get(b"accept", b"")
     if scope["method"] != "GET" or not wants_a_page or path.partition("/")[0] not in ("", "hook"):
         return False
-    scope["path"] = scope["path"].removesuffix(path.partition("/")[2])  # for an access log
-    scope["raw_path"] = scope["path"].encode()
+    _hide_from_access_log(scope, path.partition("/")[2])
     return True
+
+
+def _hide_from_access_log(scope: AsgiMessage, key: str) -> None:
+    """Take a webhook's key off the path, which a server's access log reads after the answer."""
+    scope["path"] = scope["path"].removesuffix(key)
+    scope["raw_path"] = scope["path"].encode()
 
 
 def _header(headers: Headers, name: str) -> str | None:
