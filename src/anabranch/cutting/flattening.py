@@ -25,7 +25,7 @@ class BaseFlattener(abc.ABC):
         self.out: list[ast.stmt] = []
         """The block that is being built."""
         self._rebinding: set[str] = set()
-        """Variables that `:=` sets in the statement at hand."""
+        """Variables that `:=` sets in the statement at hand, or in an earlier one."""
 
     @abc.abstractmethod
     def stays(self, node: ast.AST) -> bool:

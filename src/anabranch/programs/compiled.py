@@ -72,7 +72,7 @@ class CompiledMethod:
     key_parameter: str | None
     """The parameter that is its first key, just as it was passed."""
     transaction: TransactionSpec | None = None
-    """It has one if it is atomic."""
+    """None unless the method is atomic."""
 
     @property
     def fields(self) -> set[str]:

@@ -36,6 +36,7 @@ class Element:
         self.kind = type(sample).__name__
         self.holds_objects = not isinstance(sample, Matrix | set | Counter) or not self.partitioned
         self.holds_objects &= not isinstance(sample, int | float)
+        """Whether reading it can give an object that could be changed in place."""
         self.is_matrix = isinstance(sample, Matrix)
 
     def __str__(self) -> str:
@@ -46,6 +47,7 @@ class Partitioned(Element):
     """A partitioned field of a user's own type. Subclasses handle the built-in types."""
 
     has_order = False
+    """Whether its type keeps keys in the order of insertion, as a dict does."""
 
     def __init__(self, field: Field[Any], sample: Any) -> None:
         super().__init__(field, sample)
@@ -71,14 +73,14 @@ class Partitioned(Element):
         return LargeDict()
 
     def paged(self, shard: Any, budget: int | None) -> Any:
-        """Give the shard in the form to go on with. Store format 1 had a `Dict`."""
+        """Give the shard, as a `LargeDict` if it should now be one. Store format 1 had a `Dict`."""
         return as_large(shard)
 
     def count(self, shard: Any) -> int:
         return len(self.joined(self.pieces(shard)) if type(self) is Partitioned else shard)
 
     def pieces(self, shard: Any, keys: list[Any] | None = None) -> list[tuple[Any, Any]]:
-        """Give those of these keys, or all. They must not be changed."""
+        """Give (key, piece) for these keys, or for all. The pieces must not be changed."""
         keys = list(shard) if keys is None else keys
         return list(zip(keys, entries_of(shard).values_of(keys), strict=True))
 
@@ -105,7 +107,7 @@ class Partitioned(Element):
         return self.joined(zip(present, map(held.get, present), strict=True))
 
     def give_back(self, shard: Any, keys: list[Any], borrowed: Any) -> list[Any]:
-        """Give the keys that were inserted, if the element is `ordered`."""
+        """Save the changes to what was borrowed. If `ordered`, give the keys that were inserted."""
         pieces = self.by_key(borrowed)
         recent = entries_of(shard).recent
         held: Any = super(Dict, recent)
@@ -127,8 +129,8 @@ class Partitioned(Element):
 
 
 class _UntrackedShard(Dict[Any, Any]):
-    """What a shard's recent entries are during a batch whose keys are already marked: copying
-    them out and back would cost more than the calls do."""
+    """The class of a shard's recent entries while they are lent in place, to a batch whose keys are
+    already marked as changed. Copying them out and back would cost more than the calls do."""
 
     __slots__ = ()
     __contains__, __getitem__ = dict.__contains__, dict.__getitem__
@@ -362,7 +364,7 @@ def tracked(replica: Any) -> Any:
 
 
 def untracked(value: Any) -> Any:
-    """The reverse, for a value that leaves its worker. It may share its entries."""
+    """Undo `tracked`, for a value that leaves its worker. The result may share its entries."""
     if type(value) in (CounterReplica, DefaultDictReplica):
         return value.copy()
     return dict(value) if type(value) is Dict else set(value) if type(value) is Set else value

@@ -22,7 +22,7 @@ class FieldAccess(Protocol):
 
 
 class FieldView:
-    """Its public names would hide the keyed methods of the field's type, so it has none."""
+    """Stands in for a field. It has no public names, which would hide the field's keyed methods."""
 
     __slots__ = ("_access",)
 

@@ -35,7 +35,7 @@ class AwaitPoint(NamedTuple):
     """The variables to save."""
     set_before: Callable[[], set[str]]
     reasons: tuple[str, ...]
-    """Those that say why each `except` and `finally` around it runs."""
+    """The variables that say why each `except` and `finally` around it runs."""
     spare: tuple[str, ...]
     """The user's other variables, which only edited code could read."""
 
@@ -74,8 +74,18 @@ class Resumable:
             reasons, spare = resumer.reasons[node], tuple(sorted(source.variables - live))
             variables.update(reasons)
             kept, subject = tuple(sorted(live.union(reasons))), SUBJECT.pack(label.mark().subject)
-            what = name, label.step, subject, label.calls, node.lineno
-            self.points.append(AwaitPoint(*what, kept, set_before, reasons, spare))
+            point = AwaitPoint(
+                name=name,
+                step=label.step,
+                subject=subject,
+                calls=label.calls,
+                line=node.lineno,
+                live=kept,
+                set_before=set_before,
+                reasons=reasons,
+                spare=spare,
+            )
+            self.points.append(point)
         self.enter = _build(source, body, variables, tools)
 
     def find(self, outline: bytes, number: int, name: str, variables: Collection[str]) -> int:

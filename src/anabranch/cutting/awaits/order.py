@@ -21,7 +21,10 @@ class CannotFollow(Error):
 
 
 def has_crossed(*sides: Iterable[Hashable]) -> bool:
-    """It takes the awaits that were before ours and after it, and then those that are now."""
+    """Has an await moved from one side of the waiting one to the other?
+
+    `sides` are the awaits before it and after it in the old code, and then the same in the new.
+    """
     was_before, was_after, is_before, is_after = map(Counter, sides)
     moved_on = (was_before - is_before) & (is_after - was_after)
     moved_back = (was_after - is_after) & (is_before - was_before)

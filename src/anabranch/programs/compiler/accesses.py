@@ -32,7 +32,8 @@ class AccessPlace:
     access: Literal["partitioned", "local", "global"]
     text: str = ""
     key: ast.expr | None = field(default=None, compare=False)
-    """For a global access, the number of one replica."""
+    """The key's expression, of which `text` is the source. For a global access, it gives the
+    number of one replica."""
 
 
 NO_SINGLE_PLACE = AccessPlace("", "global")
@@ -48,6 +49,7 @@ class Accesses:
         return self._subject.elements.get(trees.attribute_of_self(node) or "")
 
     def whole(self, node: ast.AST | None) -> Element | None:
+        """If this node is `self.field` for a partitioned field, give its element."""
         element = self.element(node)
         return element if element and element.partitioned else None
 
@@ -67,7 +69,7 @@ class Accesses:
         return (element, index) if (element := self.whole(held)) else None
 
     def key_of(self, node: ast.AST) -> ast.expr | None:
-        """A Matrix is split by its first index."""
+        """If this node is an access by key, give the key. That of a Matrix is its first index."""
         if (found := self.keyed(node)) is None:
             return None
         element, index = found

@@ -136,7 +136,8 @@ class Generator:
 
 
 def module_of(unit: SourceMethod, tools: list[str], functions: list[ast.FunctionDef]) -> ast.Module:
-    """Its one function takes the tools, and gives these functions. Each is named by its place."""
+    """Give a module whose one function takes the tools and returns `functions`, which are renamed
+    after their positions in the list."""
     for number, function in enumerate(functions):
         function.name = function_name(number)
     result = ast.Return(ast.List([load(function.name) for function in functions], ast.Load()))

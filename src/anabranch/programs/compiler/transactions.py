@@ -55,11 +55,11 @@ def compile_transaction(unit: SourceMethod, deep: set[str]) -> CompiledMethod:
     (build,) = inner_codes(code)
     uses = {field: list(ways) for field, ways in rewriter.uses.items()}
     spec = TransactionSpec(
-        uses,
-        frozenset(field for field, ways in uses.items() if _WHOLE in ways),
-        tuple(field for field, _ in prediction.keys),
-        prediction.is_complete,
-        tuple(map(unit.index_of, reader.bodies)),
+        fields=uses,
+        whole_fields=frozenset(field for field, ways in uses.items() if _WHOLE in ways),
+        key_fields=tuple(field for field, _ in prediction.keys),
+        is_predictable=prediction.is_complete,
+        originals=tuple(map(unit.index_of, reader.bodies)),
     )
     for field in spec.whole_fields:
         unit.subject.elements[field].ordered = True
@@ -68,7 +68,15 @@ def compile_transaction(unit: SourceMethod, deep: set[str]) -> CompiledMethod:
     task = TaskElement(unit.name, None, "atomic", "", shown, tuple(names), ())
     version = stable_hash(("atomic", tree_fingerprint(module)))
     return CompiledMethod(
-        unit.name, [task], build, unit.functions, version, version, False, None, spec
+        unit.name,
+        [task],
+        build,
+        unit.functions,
+        version=version,
+        format_1_version=version,
+        checks_keys=False,
+        key_parameter=None,
+        transaction=spec,
     )
 
 

@@ -58,7 +58,8 @@ def send_call(
 
 
 def answer_batch(resolver: Ref[Any], answers: list[Any]) -> None:
-    """They alternate: the number of a chunk's first call, and its outcomes or their promise."""
+    """`answers` has two items for each chunk: the number of its first call, and then its outcomes
+    or a promise of them."""
     if any(isinstance(answer, Promise) for answer in answers):
         verbs.when(verbs.when(verbs.gather(answers), _renumbered), resolver.resolve)
     else:

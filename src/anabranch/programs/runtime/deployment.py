@@ -76,7 +76,7 @@ class _ServiceToDeploy:
         return stand_in, [f"drop= deletes the field {field}" for field in lost]
 
     def finish_calls(self, cluster: Owner) -> Promise[Any] | None:
-        """The next deployment opens it again."""
+        """Close the service, and answer when its calls are done. The next deployment opens it."""
         controller = cluster.find(self.vat_name)
         return None if controller is None else controller.close()
 
@@ -101,7 +101,7 @@ def _stored(cluster: Owner, name: str) -> StoredService:
 def apply(
     graph: CompiledProgram, cluster: Owner, name: str, workers: int | None, dropped: set[str]
 ) -> Service:
-    """In the store's owner."""
+    """Deploy or rescale the service. This runs in the process that owns the store."""
     home, vat_name = cluster.open_client().home, controller_name(name)
     cluster.check_code(graph.cls.__qualname__, graph)
     routes = routes_of(home, name)
@@ -169,7 +169,7 @@ def _is_held(cluster: Owner, stored: StoredService, controller: Ref[Any]) -> boo
 def _drain(controller: Ref[ServiceController], workers: list[Ref[Any]], name: str) -> None:
     """The old code is running, so it can finish what it has begun."""
     try:
-        # This process calls the workers directly, so only its own question follows those calls.
+        # This process calls the workers directly, so only its own `idle` arrives after them.
         own_calls = [worker.idle() for worker in workers]
         verbs.wait(verbs.gather([controller.close(), *own_calls]), DRAIN_SECONDS)
     except BaseException as error:
@@ -186,7 +186,8 @@ def _drain(controller: Ref[ServiceController], workers: list[Ref[Any]], name: st
 def _check_calls_in_flight(
     graph: CompiledProgram, cluster: Owner, stored: StoredService, name: str
 ) -> None:
-    """A call that has begun can go on only in the same tasks. One that has not takes the new."""
+    """Refuse an edit to a method that has a call between two tasks. Calls that have not begun can
+    run the new code."""
     begun: Counter[tuple[str, int]] = Counter()
     with cluster.reading() as store:
         for vat in stored.workers:

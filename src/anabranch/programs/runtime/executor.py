@@ -154,7 +154,7 @@ class Executor:
     def _run_whole(
         self, method: LoadedMethod, calls: Sequence[Any], wanted: bool, outcomes: list[CallOutcome]
     ) -> None:
-        """The common case, with the state borrowed once for the batch."""
+        """Run calls of a method that was not cut, borrowing the state once for the whole batch."""
         (function,) = method.functions
         element = method.tasks[0].element
         instance, tools = self.code.instance, self.code.tools
@@ -224,7 +224,7 @@ class Executor:
     # Accesses to all workers
 
     def part(self, method: LoadedMethod, number: int, arguments: tuple[Any, ...]) -> Any:
-        """Do this worker's share."""
+        """Do this worker's part of a task that runs on all workers."""
         task, fields = method.tasks[number], self._own.fields
         assert task.gather and task.element
         name = task.element

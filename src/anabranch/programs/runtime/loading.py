@@ -54,7 +54,7 @@ class LoadedMethod:
         """Its first key is found on a worker, so one caller's calls must all start on the same."""
         positional = original.__code__.co_argcount - 1
         self.arity = positional if positional == len(self.tasks[0].live) else None
-        """How many arguments need no binding."""
+        """A call with this many positional arguments needs no `bind`. None if every call does."""
         parameters = original.__code__.co_varnames[1 : positional + 1]
         key = method.key_parameter
         self._key_at = parameters.index(key) if key in parameters else None

@@ -12,7 +12,7 @@ from anabranch.vats.scope import thread
 
 
 class Missing(BaseException):
-    """Ends a run that cannot count. The attempt knows why."""
+    """Ends a run that lacks an entry, or was refused. The `Attempt` records which."""
 
 
 def _go_on() -> None:

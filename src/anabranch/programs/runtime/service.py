@@ -32,7 +32,8 @@ from anabranch.vats.scope import thread
 from anabranch.vats.supplies import by_home, supplied
 
 _CALLS_AFTER_A_TRANSACTION = 20
-"""So many guarded calls go through the controller, which can run them with the gates closed."""
+"""After a transaction, this many calls of guarded methods also go through the controller, which can
+run them without opening the gates."""
 _FIRST_PAUSE, _PAUSE_EVERY, _PAUSE_SECONDS = 200, 2000, 0.02
 
 
@@ -83,7 +84,10 @@ class Routes:
         return caller_for(self.workers[0])
 
     def _could_overtake(self) -> bool:
-        """A caller that never pauses would never get back to the direct way, so it is made to."""
+        """Is a call through the controller still unanswered, so that a direct one could pass it?
+
+        That would always be so for a caller that never pauses, so now and then this waits briefly.
+        """
         self._detours += 1
         if self._detours % _PAUSE_EVERY == _FIRST_PAUSE:
             with contextlib.suppress(TimedOutError):

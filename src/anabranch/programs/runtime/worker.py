@@ -63,7 +63,7 @@ class ProgramWorker(HasOldFields):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        supplied(supply_name(self._service))  # without the code, sleep now
+        supplied(supply_name(self._service))  # if the code is missing, the vat sleeps now
 
     def _code(self) -> ProgramCode:
         code: ProgramCode = supplied(supply_name(self._service))

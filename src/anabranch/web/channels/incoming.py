@@ -19,8 +19,10 @@ from anabranch.web.protocol.channel import CALLED, MAX_CALLS, OUT_OF_STEP
 from anabranch.web.protocol.once import once_for
 from anabranch.web.protocol.secret import seal, unseal
 
-MAX_CHANNELS, MAX_OPEN = 10_000, 10_000
-"""For each key; and calls of one channel whose answers have not been taken."""
+MAX_CHANNELS = 10_000
+"""The most channels to one web-key."""
+MAX_OPEN = 10_000
+"""The most calls of one channel whose answers have not been taken."""
 _FORGOTTEN_AFTER = 600.0
 ChannelName = tuple[bytes, str]
 """The hash of the key, and the caller's name for the channel."""

@@ -22,7 +22,7 @@ from anabranch.web.protocol.secret import seal, unseal
 _WAIT = 0.1
 """An effect's threads are few, so late answers are polled for, not waited for."""
 _RETRIES = 5
-"""Then the effect is made anew, which keeps its pauses short."""
+"""After this many retries a new effect is started, so that the pauses between them stay short."""
 
 
 class _OutgoingChannel:

@@ -21,7 +21,7 @@ from anabranch.vats.references import Once, Ref
 from anabranch.web.protocol import transport, wire
 
 MAX_CALLS = 500
-"""In one request, and of answers in one response."""
+"""The most calls in one request, and the most answers in one response."""
 CALLED = ""
 """In an answer, stands for the web-key that was called, so that a proxy of it recognises it."""
 _ROOM = wire.MAX_BODY - 16 * KB

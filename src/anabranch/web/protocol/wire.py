@@ -27,7 +27,7 @@ from anabranch.vats.references import Ref
 from anabranch.vats.scope import MAX_MESSAGE
 
 MAX_BODY, MAX_DEPTH, MAX_REFERENCES = 1 * MB, 64, 1000
-"""Of a request. An answer may be deeper, and as large as `MAX_ANSWER`."""
+"""The limits of a request. An answer may be deeper, and as large as `MAX_ANSWER`."""
 MAX_ANSWER = MAX_MESSAGE // 2
 _TAG = re.compile("@+(bytes)?")
 _SIMPLE = frozenset({str, int, bool, type(None)})

@@ -26,15 +26,18 @@ from anabranch.vats.scope import thread
 from anabranch.vats.supplies import supplied
 
 MAX_FETCHES = 1000
-"""Of one transaction."""
-_BATCH, _LOADED = 2000, 16
+"""The most rounds of fetching that one transaction may need."""
+_BATCH = 2000
+"""The most calls that one step takes from the queue."""
+_LOADED = 16
+"""After a batch of this many calls, the service counts as under load."""
 _OPEN_GATES = ""
-"""In place of a method's name."""
+"""Stands in the queue in place of a method's name, for a request to open the gates."""
 _NOT_YET_QUIET = -1
 """In place of a version: the gates are closed, but calls may still be under way."""
 Reply = tuple[int, int] | tuple[int, bool, Ref[Any] | None]
-"""(asker, promise). For a call of a stream: its number in its batch, whether its result is wanted,
-and the batch's resolver if it is the last."""
+"""Where a call's answer goes. For a single call: (asker, promise). For a call from a stream: (its
+number in its batch, whether its result is wanted, the batch's resolver if it is the last call)."""
 
 
 class Coordinator:
@@ -62,8 +65,8 @@ class Coordinator:
         self._fetches = 0
         """How often the first call has stalled."""
         self._has_lost_copies = False
-        """If that happened while the first call waited, it may happen again. Each fetch then has
-        all that the call has needed so far, so that it still gets further."""
+        """Whether the copies were lost while the first call waited. That may happen again, so each
+        fetch then asks for all that the call has needed so far, and the call still gets further."""
         self._careful_until = 0
         """Calls before this number are run one to a turn."""
         self._idle_waiters: list[Ref[Any]] = []
@@ -75,7 +78,7 @@ class Coordinator:
 
     @property
     def is_active(self) -> bool:
-        """If not, a call without the mark can go straight to its worker."""
+        """While this is false, a call that is not atomic can go straight to its worker."""
         return self._is_stepping or self._closed_for is not None
 
     def summary(self) -> dict[str, Any]:
@@ -94,7 +97,7 @@ class Coordinator:
         return done
 
     def open_gates(self) -> None:
-        """After the calls that are in the queue."""
+        """Open the gates once the calls that are now in the queue have run."""
         if self.is_active:
             self._add(_OPEN_GATES, (), 0, 0)
 
@@ -261,7 +264,7 @@ class Coordinator:
             self._fail_first(_too_many_fetches(calls[ran][0]))
         else:
             self._fetches += 1
-            self._counts.reruns += 1 + planner.scout(calls[ran:], self._done)
+            self._counts.reruns += 1 + planner.run_ahead(calls[ran:], self._done)
             before = planner.copies
             if self._fetches == 1:
                 planner.forget_if_large()

@@ -13,7 +13,7 @@ from anabranch.base.sizes import MB, format_size
 from anabranch.programs.elements import Partitioned
 
 MAX_KEYS, MAX_BYTES = 250_000, 24 * MB
-"""Of one transaction."""
+"""The most keys and bytes that one transaction may use."""
 UNCHANGING = PLAIN | {float}
 """The types of the pieces that are kept as they are. Others are `Pickled`."""
 ABSENT: Any = ...

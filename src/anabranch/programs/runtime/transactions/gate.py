@@ -30,7 +30,8 @@ class Gate:
         """The resolver by which the coordinator hears that no call is under way."""
 
     def guards(self, method: str, program: CompiledProgram) -> bool:
-        """Writes by other code may be on their way, to fields that this code does not guard."""
+        """Must calls of this method wait? All must if the gate was closed for another version of
+        the program, whose writes may be on their way to fields that this version does not guard."""
         return method in program.guarded or self._closed_for not in (None, program.version)
 
     @property

@@ -20,19 +20,19 @@ from anabranch.programs.runtime.transactions.entries import (
     size_of,
 )
 from anabranch.programs.runtime.transactions.field_use import routable
-from anabranch.programs.runtime.transactions.running import Copies, arguments_of, scout
+from anabranch.programs.runtime.transactions.running import Copies, arguments_of, run_ahead
 from anabranch.programs.runtime.transactions.shards import Fetched
 from anabranch.vats.containers.tracking import restored
 from anabranch.vats.core.vat import Vat
 
 _KEPT_BYTES = 32 * MB
-_MOST_SCOUTINGS = 3
+_MAX_RUNS_AHEAD = 3
 Requests = dict[int, list[tuple[str, bool, tuple[Any, ...]]]]
 """By worker: the `parts` of `shards.read`."""
 
 
 class Planner:
-    """Calls are numbered by their place in all that the queue has ever had."""
+    """A call's number is how many calls entered the coordinator's queue before it."""
 
     def __init__(self, code: ProgramCode, vat: Vat) -> None:
         self.code, self._vat = code, vat
@@ -44,7 +44,7 @@ class Planner:
         """How much a worker may send for calls other than the first."""
         self.planned = 0
         """The number of the first call whose arguments have not been looked at."""
-        self._to_scout: dict[int, int] = {}
+        self._runs_ahead: dict[int, int] = {}
         """How often each call that may still miss something has been run ahead."""
         self._needed: dict[str, Wanted] = {}
         self._extra: dict[str, dict[Any, None]] = defaultdict(dict)
@@ -57,7 +57,7 @@ class Planner:
         return self._batch[1]
 
     def forget(self) -> None:
-        self.copies, self.planned, self._to_scout = Copies(self.program), 0, {}
+        self.copies, self.planned, self._runs_ahead = Copies(self.program), 0, {}
 
     def forget_if_large(self) -> None:
         if sum(copies.bytes for copies in self.copies.values()) > self._kept_bytes:
@@ -81,19 +81,22 @@ class Planner:
             except Exception:  # the call will meet the error where the method does
                 continue
             if not method.is_predictable:
-                self._to_scout.setdefault(number, 0)
+                self._runs_ahead.setdefault(number, 0)
         self.planned = max(self.planned, first + len(calls))
 
-    def scout(self, calls: list[Any], first: int) -> int:
-        """While the first call is stalled. Give how many calls were run."""
-        self._to_scout = {number: n for number, n in self._to_scout.items() if number > first}
-        numbers = [number for number in self._to_scout if number < first + len(calls)]
+    def run_ahead(self, calls: list[Any], first: int) -> int:
+        """While the first call waits for a fetch, run later ones to learn which keys they need.
+
+        Give how many calls were run.
+        """
+        self._runs_ahead = {number: n for number, n in self._runs_ahead.items() if number > first}
+        numbers = [number for number in self._runs_ahead if number < first + len(calls)]
         chosen = [calls[number - first] for number in numbers]
-        found = scout(self.program, self.copies, self._vat, chosen) if chosen else []
+        found = run_ahead(self.program, self.copies, self._vat, chosen) if chosen else []
         for number, wanted in zip(numbers, found, strict=False):
-            self._to_scout[number] += 1
-            if wanted is None or self._to_scout[number] >= _MOST_SCOUTINGS:
-                del self._to_scout[number]
+            self._runs_ahead[number] += 1
+            if wanted is None or self._runs_ahead[number] >= _MAX_RUNS_AHEAD:
+                del self._runs_ahead[number]
             for field, own in (wanted or {}).items():
                 self._extra[field].update(dict.fromkeys(own.keys))
         return len(found)

@@ -1,7 +1,8 @@
 """Run the first calls of the queue in their order, and commit each to the copies.
 
-Besides transactions, that may be unmarked calls that use one key. It saves opening the gates for
-them. If such a call does anything unusual, it has changed nothing here, and goes to its worker.
+Besides transactions, a batch may have calls that are not atomic and use one key, which saves
+opening the gates for them. If such a call sends something, meets a limit or cannot be committed,
+it is *declined*: it has changed nothing here, and goes to its worker.
 """
 
 from collections import Counter
@@ -32,8 +33,8 @@ from anabranch.vats.references import Promise
 from anabranch.vats.scope import thread
 
 MAX_SECONDS = 5.0
-"""Of one run of one transaction."""
-_SCOUT_SECONDS = 0.2
+"""The time limit for one run of one transaction."""
+_RUN_AHEAD_SECONDS = 0.2
 _TURN_SECONDS, _TURN_BYTES = 0.02, MAX_BYTES // 6
 _FIRST_LOOK_AHEAD = 64
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -113,7 +114,7 @@ class BatchRun:
         self.is_stalled = False
         """The next call needs entries that have not been fetched."""
         self.is_declined = False
-        """The next call is unmarked, and must go to its worker."""
+        """The next call is not atomic, and must go to its worker."""
         self.is_full = False
         """It has taken as much time, or as many bytes, as one turn should."""
         self.committed = self.failed = self.conflicts = self._bytes = 0
@@ -229,7 +230,7 @@ def failed(method: LoadedMethod, error: BaseException) -> Outcome:
     return False, stored.dumps(method.failure(error))
 
 
-def scout(
+def run_ahead(
     program: LoadedProgram, copies: Copies, vat: Vat, calls: list[Any]
 ) -> list[dict[str, Wanted] | None]:
     """Run calls ahead of their turn, only to learn what they miss: None where that is nothing.
@@ -250,4 +251,4 @@ def scout(
                 if vat.now() > until:
                     return
 
-    return found if run_watched(run, _SCOUT_SECONDS, vat.host.on_progress) else [*found, None]
+    return found if run_watched(run, _RUN_AHEAD_SECONDS, vat.host.on_progress) else [*found, None]

@@ -20,7 +20,11 @@ class GivenUp(BaseException):
 
 
 class Watch:
-    """The code enters it after each call, and changes what the turn reads only inside."""
+    """A lock that the working thread takes after each call, which counts as progress.
+
+    The thread changes what the turn reads only while it holds the lock. Once the thread has been
+    given up, taking the lock raises `GivenUp`.
+    """
 
     def __init__(self) -> None:
         self._lock, self._is_given_up = threading.Lock(), False
@@ -103,7 +107,7 @@ def run_watched(work: Callable[[Watch], None], seconds: float, alive: Callable[[
 def _wait(
     runner: _Runner, watch: Watch, seconds: float, alive: Callable[[], object]
 ) -> tuple[bool, BaseException | None]:
-    """It counts its looks, so that time for which the whole process was frozen does not count."""
+    """Time is counted in polls, so that a freeze of the whole process does not use up the limit."""
     seen, looks = 0, 0
     while True:
         try:
