@@ -174,8 +174,7 @@ class Job:
     def _drain(self, timeout: float | None) -> None:
         for pusher in self._pushers:
             pusher.stopping.set()
-        self.watch(stopped := self.controller.stop())
-        wait_for(stopped, timeout)
+        self._wait(self.controller.stop(), timeout)
         for spec in self._plan.values():
             if spec.appender:
                 spec.appender.close()

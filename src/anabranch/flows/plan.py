@@ -59,6 +59,18 @@ def awaited_nodes(plan: NodePlan, names: Iterable[str]) -> list[tuple[str, bool]
     return awaited
 
 
+def senders_to(plan: NodePlan, name: str) -> list[str]:
+    """Give the nearest sources and nodes with workers that lead to a node, once for each path.
+
+    Stores keep a fingerprint of this list, so its order and its repeats must not change.
+    """
+    found: list[str] = []
+    for other in upstream(plan, name):
+        is_sender = plan[other].source is not None or plan[other].strategy.roles
+        found += [other] if is_sender else senders_to(plan, other)
+    return found
+
+
 _OTHER_CALLBACKS = ("initial", "key", "merge", "react_all", "resume", "view")
 
 

@@ -12,8 +12,8 @@ _OPEN_AUCTIONS, _ACTIVE_PEOPLE = 100, 1000
 _STATES = ("AZ", "CA", "ID", "OR", "WA", "WY")
 
 
-def generate(count: int, per_second: int = 200, seed: int = 1) -> Iterator[Event]:
-    luck, people, auctions = random.Random(seed), 0, 0
+def generate(count: int, per_second: int = 200) -> Iterator[Event]:
+    luck, people, auctions = random.Random(1), 0, 0
 
     def recent(newest: int, among: int, hot_share: float) -> int:
         """Pick one of the newest ids. The hot one changes with each 20."""

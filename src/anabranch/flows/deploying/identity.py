@@ -16,7 +16,7 @@ from anabranch.base.usercode import is_users
 from anabranch.flows.callbacks import has
 from anabranch.flows.layout import NodeIdentity, Settings
 from anabranch.flows.nodes import NodeSpec
-from anabranch.flows.plan import NodePlan, upstream
+from anabranch.flows.plan import NodePlan, senders_to
 from anabranch.flows.strategy import Strategy
 from anabranch.shipping.bindings import is_empty
 from anabranch.shipping.hints import signature_of
@@ -29,7 +29,8 @@ def identity_of(plan: NodePlan, spec: NodeSpec) -> NodeIdentity:
     if not spec.named:  # otherwise its name says which it is
         code = {name: _describe(value) for name, value in _given(spec.operation).items()}
         code[_LABEL] = fingerprint(spec.label)
-        code["the nodes before"] = fingerprint(_lasting_before(plan, spec.name))
+        # Nodes without workers are left out, so that they may come and go freely.
+        code["the nodes before"] = fingerprint(senders_to(plan, spec.name))
         code["the functions"] = _describe(spec.functions)
     parts = list(map(_describe, spec.state_parts))
     return NodeIdentity(code, parts, options_of(spec.strategy), has(spec.operation, "key"))
@@ -69,15 +70,6 @@ def _given(thing: object) -> dict[str, Any]:
         for name, parameter in signature_of(type(thing)).parameters.items()
         if name in attributes and repr(attributes[name]) != repr(parameter.default)
     }
-
-
-def _lasting_before(plan: NodePlan, name: str) -> list[str]:
-    """Give the nearest sources and nodes with workers. Others may come and go freely."""
-    found = []
-    for other in upstream(plan, name):
-        lasts = plan[other].source is not None or plan[other].strategy.roles
-        found += [other] if lasts else _lasting_before(plan, other)
-    return found
 
 
 def _describe(value: Any) -> int:

@@ -11,7 +11,7 @@ from anabranch.flows.deploying.identity import identity_of, strategy_name
 from anabranch.flows.layout import READER, Layout, NewWorker
 from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.placing import DeployContext, WorkerPlacer
-from anabranch.flows.plan import NodePlan, awaited_nodes, upstream
+from anabranch.flows.plan import NodePlan, awaited_nodes, senders_to, upstream
 from anabranch.flows.runtime.pushing import Pushed
 from anabranch.flows.shortcuts import combines
 from anabranch.flows.strategy import Strategy
@@ -38,7 +38,7 @@ def lay_out(
     with contextlib.suppress(Exception):
         pickled = stored.dumps(strategy)
     before = upstream(plan, spec.name)
-    needs_ceiling = bool(spec.time_from) and combines(spec.operation, strategy)
+    is_combined = bool(spec.time_from) and combines(spec.operation, strategy)
     layout = Layout(
         strategy=strategy_name(strategy),
         pickled_strategy=pickled,
@@ -64,19 +64,9 @@ def lay_out(
         timings=spec.timings,
         time_links=spec.time_links,
         takes_timed=spec.takes_timed,
-        combined_by=_senders(plan, spec.name) if needs_ceiling else (),
+        combined_by=tuple(dict.fromkeys(senders_to(plan, spec.name))) if is_combined else (),
     )
     return layout, readers + ctx.new_workers
-
-
-def _senders(plan: NodePlan, name: str) -> tuple[str, ...]:
-    """Give the nearest sources and nodes with workers that lead to a node."""
-    found: list[str] = []
-    for other in upstream(plan, name):
-        found += (
-            [other] if plan[other].source or plan[other].strategy.roles else _senders(plan, other)
-        )
-    return tuple(dict.fromkeys(found))
 
 
 def read_mode_of(source: Source[Any]) -> str:

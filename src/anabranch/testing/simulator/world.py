@@ -65,8 +65,8 @@ class World:
             return True
         return False
 
-    def soon(self, action: Callable[[], object], typical: float = 0.0005) -> None:
-        self.after(self.random.expovariate(1 / typical), action)
+    def soon(self, action: Callable[[], object], mean_seconds: float) -> None:
+        self.after(self.random.expovariate(1 / mean_seconds), action)
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         heapq.heappush(self._events, (self.ticks + seconds, next(self._order), action))
