@@ -1,1 +1,1 @@
-"""What every other package stands on: errors, keys, shipping of code, and worker processes."""
+"""What every other package stands on: errors, keys, stored names, files and processes."""

@@ -11,7 +11,7 @@ from anabranch.base.errors import UsageError
 UNAWAITED = (types.CoroutineType, types.AsyncGeneratorType)
 """What calling an `async def` gives."""
 
-_WAY_OUT = (
+_ADVICE = (
     "Use map_async, which awaits many calls at a time, or sinks.function. Elsewhere, give a plain "
     "function that runs it, such as lambda x: asyncio.run(fetch(x))."
 )
@@ -28,7 +28,7 @@ def refuse_async(function: object, argument: str, *, awaited: bool = False) -> N
                 "Gather its items in an async function, and call that with asyncio.run."
             )
         if inspect.iscoroutinefunction(called) and not awaited:
-            raise UsageError(f"{argument} is async, and nothing here would await it.\n{_WAY_OUT}")
+            raise UsageError(f"{argument} is async, and nothing here would await it.\n{_ADVICE}")
 
 
 def refuse_async_methods(cls: type, names: Iterable[str]) -> None:
@@ -56,7 +56,7 @@ def unawaited_error(result: Any) -> UsageError:
     if isinstance(result, types.CoroutineType):
         result.close()  # or Python would also warn of it
     return UsageError(
-        f"{result.__qualname__} is async, and nothing awaits the call of it.\n{_WAY_OUT}"
+        f"{result.__qualname__} is async, and nothing awaits the call of it.\n{_ADVICE}"
     )
 
 

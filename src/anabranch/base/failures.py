@@ -32,7 +32,9 @@ class Failure:
     notes: list[str]
     frames: list[tuple[str, int, str]]
     whole: bytes | None
+    """The pickled exception, if unpickling it gives the same type and text."""
     parts: bytes | None
+    """Its pickled class, `args` and attributes, to rebuild it without its constructor."""
     cause: "Failure | None"
     explicit_cause: bool
 
@@ -104,6 +106,7 @@ def _without_tblib(error: BaseException) -> object:
 
 
 def _copy(value: object, codec: Serializer) -> Any:
+    """Pickle and unpickle it. None means that this failed, so the value None gives ()."""
     try:
         return codec.loads(codec.dumps(value)) if value is not None else ()
     except Exception:

@@ -1,4 +1,4 @@
-"""Make keys of equal value meet, in every process and after every restart.
+"""Give equal keys the same hash, in every process and after every restart.
 
 `stable_hash` avoids hash() of strings, which Python salts per process, and pickled bytes, which
 differ between equal values. It does use hash() of numbers: the language defines it, on 64-bit
@@ -196,7 +196,7 @@ def _dataclass(key: object) -> int:
     return _join(b"dataclass", [_text(type(key).__name__), *map(stable_hash, _compared(key))])
 
 
-def _clock(key: Any, days: int) -> int:
+def _time_of_day(key: Any, days: int) -> int:
     seconds = ((days * 24 + key.hour) * 60 + key.minute) * 60 + key.second
     # Like Python's own hash, ignore `fold`: two times that differ only in it are equal.
     offset = (key.replace(fold=0) if key.fold else key).utcoffset()
@@ -205,7 +205,7 @@ def _clock(key: Any, days: int) -> int:
 
 
 def _datetime(key: Any) -> int:
-    return _clock(key, key.toordinal()) if key == key else _NAN_HASH
+    return _time_of_day(key, key.toordinal()) if key == key else _NAN_HASH
 
 
 def _microseconds(span: Any) -> int:
@@ -219,7 +219,7 @@ _BY_BASE: list[tuple[str, str, Callable[[Any], int]]] = [
     ("builtins", "frozenset", _frozenset),
     ("datetime", "datetime", _datetime),
     ("datetime", "date", lambda key: _join(b"date", [key.toordinal()])),
-    ("datetime", "time", lambda key: _clock(key, 0)),
+    ("datetime", "time", lambda key: _time_of_day(key, 0)),
     ("datetime", "timedelta", lambda key: _join(b"span", [_number(_microseconds(key))])),
     ("uuid", "UUID", lambda key: _digest(key.bytes, 3)),
     ("pathlib", "PurePosixPath", lambda key: _text(str(key))),

@@ -36,7 +36,7 @@ def is_importable(thing: object) -> bool:
 
 
 def loaded_modules(attribute: str) -> dict[str, object]:
-    """Give this attribute of each loaded module, or None, without waking a lazy module."""
+    """Give this attribute of each loaded module, or None, without importing a lazy module."""
     return {
         name: object.__getattribute__(module, "__dict__").get(attribute)
         for name, module in sys.modules.copy().items()

@@ -1,1 +1,1 @@
-"""The programs of the papers. Each runs as `anabranch example NAME`."""
+"""The programs of the papers, and other examples. Each runs as `anabranch example NAME`."""

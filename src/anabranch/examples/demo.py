@@ -1,4 +1,4 @@
-"""The promise, shown: a word count as a batch, and again as a live job whose host is killed."""
+"""Exactly once: a word count as a batch, and again as a live job whose host is killed."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""K-means: the paper's Programs 4 and 5.
+"""K-means: Programs 4 and 5 of the DistributableStream paper.
 
 One engine parses the points, another holds them and assigns them to clusters, and the client
 updates the centroids.

@@ -1,4 +1,4 @@
-"""PageRank: the paper's Program 3, with the rank of pages without links spread evenly.
+"""PageRank: Program 3 of the DistributableStream paper. Pages without links share rank evenly.
 
 As in the paper there is no join. Each page sends a share of its rank along each link, and its
 list of links to itself; one by-key collect puts the pages together again.

@@ -1,4 +1,4 @@
-"""Distributed reservoir sampling: the paper's Program 2."""
+"""Distributed reservoir sampling: Program 2 of the DistributableStream paper."""
 
 from anabranch import collectors as c
 from anabranch.base.text import printable

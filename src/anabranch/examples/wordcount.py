@@ -1,4 +1,4 @@
-"""WordCount: the paper's Program 1."""
+"""WordCount: Program 1 of the DistributableStream paper."""
 
 import anabranch as ab
 from anabranch import collectors as c

@@ -11,7 +11,8 @@ from anabranch.vats.containers import List
 
 
 class Whole(Strategy):
-    """One worker keeps the operation's `take(items, batch, ctx)` in a list, for its `end`."""
+    """One worker keeps a list. The operation's `take(items, batch, ctx)` gets it with each batch,
+    and its `end(items, ctx)` at the end of input."""
 
     def __init__(self) -> None:
         super().__init__(workers=1)
@@ -38,6 +39,8 @@ class Gathering(Operation):
 
 
 class DivertLimit(Gathering):
+    """Passes diverted records on, and raises once there are too many. Its list holds the count."""
+
     holds = False
 
     def __init__(self, to: Divert) -> None:

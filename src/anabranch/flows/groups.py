@@ -48,13 +48,13 @@ class KeyGroups(list[Worker]):
         """Give a copy in which these workers have equal shares. As few groups move as can."""
         share, extra = divmod(self.groups, len(workers))
         room = Counter({worker: share + (n < extra) for n, worker in enumerate(workers)})
-        owners, homeless = list(map(self.owner, range(self.groups))), []
+        owners, to_move = list(map(self.owner, range(self.groups))), []
         for group, worker in enumerate(owners):
             if room[worker]:
                 room[worker] -= 1
             else:
-                homeless.append(group)
-        for group, worker in zip(homeless, _in_turn(room), strict=True):
+                to_move.append(group)
+        for group, worker in zip(to_move, _in_turn(room), strict=True):
             owners[group] = worker
         return self._with(workers, owners)
 
@@ -70,7 +70,7 @@ def _in_turn(room: Counter[Worker]) -> Iterable[Worker]:
 
 
 def moves_groups(strategy: Any) -> bool:
-    """A subclass that routes or keeps state in a way of its own does not inherit the promise."""
+    """A subclass that routes or keeps state in a way of its own does not inherit `moves_groups`."""
     for cls in type(strategy).__mro__:
         if "moves_groups" in vars(cls):
             return bool(strategy.moves_groups)

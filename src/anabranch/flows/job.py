@@ -137,7 +137,7 @@ class Job:
 
         It drops the job's replication slots first, so their servers must answer.
         """
-        with contextlib.suppress(Exception):  # a job that cannot drain is at least quiet
+        with contextlib.suppress(Exception):  # if it cannot drain, it has at least stopped reading
             self._drain(0 if self.status().state in ("paused", "waiting") else None)
         self.leave_servers()
         wait_for(self.controller.destroy_workers(), None)
@@ -180,7 +180,8 @@ class Job:
                 spec.appender.close()
 
     def watch(self, promise: Any) -> None:
-        """Have a wait for it raise if the job is paused, and closing not wait for it."""
+        """Mark a promise as the job's: a wait for it raises if the job is paused, and closing the
+        cluster does not wait for it."""
         set_awaited_vat(promise, vat_of(self.controller))
         mark_observed(promise)  # after a wait has given up, deleting the job breaks it
         self._cluster.open_client().endless.add(promise_id(promise))

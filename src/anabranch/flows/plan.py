@@ -82,6 +82,7 @@ def check_strategy(spec: NodeSpec) -> None:
         views = [operation.on(port) for port in spec.inputs or ("in",)]
         for callback in strategy.requires:
             if not all(has(view, callback) for view in views):
+                # An operation's optional `why_no` says, for a callback, why it has none.
                 why = getattr(operation, "why_no", {}).get(callback, "")
                 raise UsageError(f"{strategy} needs the callback {callback}, which it lacks. {why}")
         for view in views:

@@ -47,6 +47,7 @@ def keys_of(batch: Sequence[Any], key: Callable[[Any], Any]) -> list[Any]:
 
 
 def hashes_of(batch: Sequence[Any], keys: list[Any]) -> list[int]:
+    """`stable_hashes`. If it fails, the loop puts the record at fault in `record`, as above."""
     try:
         return stable_hashes(keys)
     except UnroutableKeyError:

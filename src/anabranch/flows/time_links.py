@@ -30,12 +30,7 @@ def link_time(plan: NodePlan) -> None:
     hops: dict[str, int] = {}
     for name, spec in plan.items():
         before, operation = upstream(plan, name, without=spec.tables), spec.operation
-        coming = _Leaving(
-            *(
-                {x for other in before for x in leaving[other][n]}
-                for n in range(len(_Leaving._fields))
-            )
-        )
+        coming = _union([leaving[other] for other in before])
         own_hops = 0 if spec.keeps_order else len(spec.strategy.roles)
         hops[name] = max(map(hops.__getitem__, before), default=0) + own_hops
         spec.in_order = hops[name] <= 1 and not coming.earlier
@@ -43,7 +38,7 @@ def link_time(plan: NodePlan) -> None:
             for origin in coming.origins:
                 plan[origin].timings[name] = operation.timing
             spec.time_links = TimeLinks(
-                *(tuple(sorted(x)) for x in (coming.awaited, coming.earlier))
+                waits_for=tuple(sorted(coming.awaited)), earlier=tuple(sorted(coming.earlier))
             )
             coming = coming._replace(time_from={name}, clocks={name})
         if operation.inherits_time:
@@ -52,6 +47,11 @@ def link_time(plan: NodePlan) -> None:
         elif has(operation, "on_watermark"):
             spec.time_from = [x for x in upstream(plan, name) if plan[x].operation.timing]
         leaving[name] = _leaving(spec, coming)
+
+
+def _union(inputs: list[_Leaving]) -> _Leaving:
+    fields = range(len(_Leaving._fields))
+    return _Leaving(*({name for one in inputs for name in one[field]} for field in fields))
 
 
 def _leaving(spec: NodeSpec, coming: _Leaving) -> _Leaving:

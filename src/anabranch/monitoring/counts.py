@@ -6,8 +6,8 @@ import time
 from anabranch.vats.core.records import NEVER_DUE
 from anabranch.vats.store.tables import Store
 
-_QUICK_SECONDS, _REST = 0.01, 200
-_SLOW = {
+_QUICK_SECONDS, _KEEP_FACTOR = 0.01, 200
+_SLOW_TO_COUNT = {
     "vats": "vats",
     "methods": "methods",
     "effects": "effects",
@@ -30,8 +30,8 @@ class Counts:
             return int(store.database.query(f"SELECT COUNT(*) FROM {rows}")[0][0])
 
         if (start := time.monotonic()) >= self._until:
-            self._kept = {name: count(rows) for name, rows in _SLOW.items()}
+            self._kept = {name: count(rows) for name, rows in _SLOW_TO_COUNT.items()}
             seconds = time.monotonic() - start
-            self._until = start + _REST * seconds * (seconds > _QUICK_SECONDS)
+            self._until = start + (_KEEP_FACTOR * seconds if seconds > _QUICK_SECONDS else 0)
         messages = int(store.database.query(_MESSAGES)[0][0])
         return self._kept | {"held_vats": count("holds"), "messages": messages}

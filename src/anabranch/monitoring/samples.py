@@ -76,7 +76,8 @@ class Samples:
         for job in read_jobs(store):
             yield from _of_job(job)
             summary = store.summary(controllers.get(job.name, 0))
-            for node, (_, _, workers) in summary[3].items() if summary else ():
+            outline = summary[3] if summary else {}
+            for node, (_, _, workers) in outline.items():
                 if workers:
                     size = state_bytes(store, [vat for _, vat in workers])
                     yield "state_bytes", {"job_name": job.name, "node": node}, size

@@ -48,7 +48,7 @@ def _totals(plus: list[Any], minus: list[Any]) -> list[Any]:
     return [(key, tuple(sorted(n for k, n in signed if k == key))) for key in dict(signed)]
 
 
-def _close(left: Any, right: Any) -> bool:
+def _are_near(left: Any, right: Any) -> bool:
     return bool(abs(left[1] - right[1]) % 11 < 2)
 
 
@@ -75,8 +75,8 @@ _CASES = {
         lambda lefts, rights: [(a, b) for a in lefts for b in rights if a[0] == b[0]],
     ),
     "predicate join": _Case(
-        lambda: ops.Join(predicate=_close),
-        lambda lefts, rights: [(a, b) for a in lefts for b in rights if _close(a, b)],
+        lambda: ops.Join(predicate=_are_near),
+        lambda lefts, rights: [(a, b) for a in lefts for b in rights if _are_near(a, b)],
     ),
 }
 

@@ -19,7 +19,7 @@ _DEFAULTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 30_000,
 }
-_PASSING = ("08", "25006", "25P03", "25P04", "40", "53", "55P03", "57")
+_TRANSIENT_STATES = ("08", "25006", "25P03", "25P04", "40", "53", "55P03", "57")
 """Lost connections, a standby, timeouts, deadlocks, full disks, locks and shutdowns."""
 _TIMEOUTS = {
     "statement_timeout": 0,
@@ -77,9 +77,9 @@ def is_pooled(connection: Any) -> bool:
 
 
 def is_passing(error: Any) -> bool:
-    """May this error of psycopg's be gone at another try?"""
+    """Is this error of psycopg's transient, so that a retry may succeed?"""
     state = error.sqlstate or ("08" if isinstance(error, library().OperationalError) else "")
-    return state.startswith(_PASSING)
+    return state.startswith(_TRANSIENT_STATES)
 
 
 class PostgresServer:

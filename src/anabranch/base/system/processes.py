@@ -109,9 +109,10 @@ class Watchdog:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.group, signal.SIGKILL)
             self._shell.wait()
-            self.let_go()
+            self.close_pipe()
 
-    def let_go(self) -> None:
+    def close_pipe(self) -> None:
+        """The shell runs its command once every process has closed this pipe."""
         assert self._shell.stdin is not None
         self._shell.stdin.close()
 
@@ -121,7 +122,7 @@ _watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
 
 def _leave_watchdogs_to_parent() -> None:
     for watchdog in _watchdogs:
-        watchdog.let_go()
+        watchdog.close_pipe()
     _watchdogs.clear()
 
 

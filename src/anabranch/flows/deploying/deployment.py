@@ -96,7 +96,7 @@ class _JobToDeploy(Generic[J]):
         return stand_in, [f"drop= deletes the state of the node {name!r}" for name in lost]
 
     def finish_calls(self, cluster: Owner) -> None:
-        """Records in flight can go on in other code."""
+        """There is nothing to wait for, since new code can take the records in flight."""
 
 
 class _Match(NamedTuple):
@@ -113,7 +113,7 @@ class _Match(NamedTuple):
 
 
 def _match(job: str, plan: NodePlan, cluster: Owner, dropped: set[str]) -> _Match:
-    """It changes nothing."""
+    """Check the workflow against the stored job, and lay it out. The store is not changed."""
     client = cluster.open_client()
     bind_late_names()
     for spec in plan.values():
@@ -161,11 +161,13 @@ def _deploy(job: str, match: _Match, cluster: Owner, kind: type[J]) -> J:
             new_worker for new_worker in new_workers[name] if new_worker.worker in own
         ]
         new_workers[name] = _with_first_positions(job, plan[name], new[name], new_workers[name])
-        new[name].tracks = _deal(tracks.get(name, {}), new[name], old.get(name))
+        new[name].tracks = _assign_tracks(tracks.get(name, {}), new[name], old.get(name))
     _start_sinks(plan, old)
 
     controller = cluster.spawn(JobController, job, name=job_vat_name(job))
-    if draining:  # first as it was, so that nothing is in flight to the workers that go
+    if draining:
+        # Deploy these nodes as they were, and stop the job, so that nothing is in flight to the
+        # workers that are replaced.
         layouts = new | {
             name: replace(old[name], before=new[name].before, timings={}) for name in draining
         }
@@ -260,15 +262,17 @@ def _with_old_strategy(spec: NodeSpec, old: Layout) -> NodeSpec:
     )
 
 
-def _deal(tracks: dict[Hashable, Track], new: Layout, old: Layout | None) -> dict[Hashable, int]:
+def _assign_tracks(
+    tracks: dict[Hashable, Track], new: Layout, old: Layout | None
+) -> dict[Hashable, int]:
     """A track stays with its reader for good. A new one goes to the reader that has fewest."""
-    dealt = dict(old.tracks) if old else {}
-    held = Counter(dealt.values())
+    reader_of = dict(old.tracks) if old else {}
+    held = Counter(reader_of.values())
     for name in tracks:
-        if name not in dealt:
-            dealt[name] = min(range(len(new.readers)), key=held.__getitem__)
-            held[dealt[name]] += 1
-    return dealt
+        if name not in reader_of:
+            reader_of[name] = min(range(len(new.readers)), key=held.__getitem__)
+            held[reader_of[name]] += 1
+    return reader_of
 
 
 def _start_sinks(plan: NodePlan, old: dict[str, Layout]) -> None:
@@ -297,13 +301,19 @@ def _supply(
     tracks: Tracks,
 ) -> None:
     nodes, codes = {}, dict[CodeName, Any]()
-    ways = addresses(plan)
+    node_addresses = addresses(plan)
     has_free_host = _busy_readers(plan, stored.layouts) < len(cluster.hosts())
     for name, spec in plan.items():
         layout = stored.layouts[name]
         version, deployment, count, workers, generation = Route.of(layout, stored.refs)
         nodes[name] = DeployedNode(
-            spec, pickle.loads(deployment), count, workers, generation, ways[name], version
+            spec,
+            pickle.loads(deployment),
+            count,
+            workers,
+            generation,
+            node_addresses[name],
+            version,
         )
         for index, reader in enumerate(layout.readers):
             assert spec.source is not None

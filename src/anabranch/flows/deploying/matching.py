@@ -25,7 +25,10 @@ def check_nodes(plan: NodePlan, new: Layouts, old: Layouts, drop: set[str]) -> N
 
 
 def _check_gone(name: str, old: Layout, added: list[NodeSpec], new: Layouts) -> None:
-    """A `skip` or `limit` without a worker may go, unless it seems only to have a new name."""
+    """Refuse to remove a stored node that has state.
+
+    A `skip` or `limit` without a worker may go, unless it seems only to have a new name.
+    """
     if is_side_output(old):
         others = []
     elif old.lasting:

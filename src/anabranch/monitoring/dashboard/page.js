@@ -3,7 +3,7 @@ import { address, count, link, place, table, tag, text, update } from "./dom.js"
 import { drawLinks, graph } from "./graph.js";
 import { groups, list, vat } from "./lists.js";
 
-const PATIENCE = 3000, RATE_SECONDS = 4;
+const TIMEOUT_MS = 3000, RATE_SECONDS = 4;
 const main = document.querySelector("main"), banner = document.getElementById("trouble");
 let history = [], timer = null, looks = 0, updatedAt = null;
 
@@ -57,7 +57,7 @@ async function look() {
   clearTimeout(timer);
   const number = ++looks, { key, view, query } = place(), started = performance.now();
   try {
-    const options = { headers: { Authorization: `Bearer ${key}` }, signal: AbortSignal.timeout(PATIENCE) };
+    const options = { headers: { Authorization: `Bearer ${key}` }, signal: AbortSignal.timeout(TIMEOUT_MS) };
     const response = await fetch(`${view}?${query}`, options);
     if (!response.ok) throw new Error(await response.text());
     const data = await response.json();

@@ -26,7 +26,7 @@ class Views:
         self._place, self._counts = place, Counts()
 
     def read(self, view: str, query: dict[str, str]) -> dict[str, Any]:
-        """Every view says how the store is."""
+        """Give a view's data. Each includes the store's state, and how many vats are failing."""
         owner = self._place.owner_info()
         with in_todays_format(self._place) as place, contextlib.closing(place.open()) as database:
             store, is_running = Store(database), owner is not None

@@ -156,7 +156,8 @@ class SimulatedHost:
                 self._world.after(seconds, lambda: self.post(lambda host: host.finish(finished)))
 
     def _capped_blame(self, blame: int) -> int:
-        """Injected crashes are so frequent that they could get a harmless call taken for poison."""
+        """Stop blaming calls for injected crashes near the limit. These crashes are so frequent
+        that a harmless call could otherwise fail with `PoisonError`."""
         query = self._cluster.store.database.query
         [(attempts,)] = query("SELECT attempts FROM hosts WHERE host = ?", self.number)
         [(effects,)] = query("SELECT MAX(blame) FROM effects WHERE host = ?", self.number)
