@@ -182,11 +182,11 @@ call_all                          flows.runtime.rounds:call_all                 
 freeze_all                        flows.runtime.controller:_freeze                                flows.controller:_freeze
 total_read                        flows.runtime.controller:_total                                 flows.controller:_total
 WorkerVat                         flows.runtime.worker:WorkerVat                                  flows.worker:WorkerVat
-WorkerVat.resume                  flows.runtime.worker:WorkerVat.resume                           _resume
-WorkerVat.wake                    flows.runtime.worker:WorkerVat._wake                            _wake
+WorkerVat.resume                  flows.runtime.turn_taking:TurnTaker.resume                      _resume
+WorkerVat.wake                    flows.runtime.event_time:TimedWorker._wake                      _wake
 WorkerVat.finish_keys             flows.runtime.worker:WorkerVat._finish
 WorkerVat.rescale                 flows.runtime.worker:WorkerVat._rescale
-WorkerVat.stop_keeping            flows.runtime.worker:WorkerVat._stop_keeping
+WorkerVat.stop_keeping            flows.runtime.event_time:TimedWorker._stop_keeping
 WorkerVat.fire_last_timers        flows.runtime.worker:WorkerVat._fire_last_timers
 WorkerVat.pass_over_keys          flows.runtime.worker:WorkerVat._pass_over_keys
 WorkerVat.final_counts            flows.runtime.worker:WorkerVat._final_counts
@@ -194,8 +194,8 @@ Backlog                           flows.runtime.backlog:Backlog
 PutOff                            flows.runtime.backlog:PutOff
 WaitingBatches                    flows.runtime.waiting:WaitingBatches
 times_in                          flows.runtime.watermarks:times_in
-WorkerVat.fire_timers             flows.runtime.worker:WorkerVat._fire_timers                     _ring
-WorkerVat.report_times            flows.runtime.worker:WorkerVat._report_times
+WorkerVat.fire_timers             flows.runtime.turn_taking:TurnTaker._fire_timers                _ring
+WorkerVat.report_times            flows.runtime.turn_taking:TurnTaker._report_times
 ReaderVat                         flows.runtime.reader:ReaderVat                                  flows.reader:ReaderVat
 ReaderVat.fetched                 flows.runtime.reader:ReaderVat._fetched                         _fetched
 ReaderVat.rested                  flows.runtime.reader:ReaderVat._rested                          _rested
@@ -226,7 +226,7 @@ Throttle                          flows.runtime.throttle:Throttle               
 StateView                         flows.runtime.views:StateView                                   flows.views:StateView
 Counters                          flows.status.counters:Counters                                  flows.tally:Tally
 HotKeys                           flows.status.hotkeys:HotKeys                                    flows.hotkeys:HotKeys
-SkipRequest                       flows.runtime.skipping:SkipRequest
+SkipRequest                       flows.runtime.state:SkipRequest
 
 # Strategies
 Keyed                             strategies.keyed:Keyed                                          strategies.keyed:Keyed

@@ -1,9 +1,28 @@
+import logging
+
 import pytest
 from hadoop import installed
 from servers import need_java
 
+import anabranch as ab
 from anabranch import engines
 from anabranch.testing import EngineSuite
+
+
+class OnACluster(EngineSuite):
+    def test_what_steps_log_reaches_the_program(self, engine, caplog):
+        def noisy(number):
+            logging.getLogger("shop").info("saw %s", number)
+            logging.getLogger("shop").debug("too quiet")
+            return 1 / (number - 1500)
+
+        caplog.set_level(logging.INFO, "shop")
+        with pytest.raises(ZeroDivisionError):
+            ab.stream(range(2000), partitions=1).with_engine(engine).map(noisy).count()
+        *lines, last = [x for x in caplog.records if x.name in ("shop", "anabranch")]
+        assert [x.getMessage() for x in lines] == [f"saw {n}" for n in range(1000)]
+        assert all(x.threadName.startswith("step map(") for x in lines)
+        assert "The rest are left out" in last.getMessage()
 
 
 class TestInline(EngineSuite):
@@ -34,7 +53,7 @@ class TestLive(EngineSuite):
 
 
 @pytest.mark.servers
-class TestDask(EngineSuite):
+class TestDask(OnACluster):
     random_pipelines = 30
 
     def make_engine(self):
@@ -42,7 +61,7 @@ class TestDask(EngineSuite):
 
 
 @pytest.mark.servers
-class TestRay(EngineSuite):
+class TestRay(OnACluster):
     random_pipelines = 50
 
     def make_engine(self):
@@ -50,7 +69,7 @@ class TestRay(EngineSuite):
 
 
 @pytest.mark.servers
-class TestSpark(EngineSuite):
+class TestSpark(OnACluster):
     random_pipelines = 15
 
     def make_engine(self):
@@ -59,7 +78,7 @@ class TestSpark(EngineSuite):
 
 
 @pytest.mark.servers
-class TestMapReduce(EngineSuite):
+class TestMapReduce(OnACluster):
     random_pipelines = 5
 
     @pytest.fixture(scope="class")

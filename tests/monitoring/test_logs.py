@@ -34,10 +34,11 @@ def test_turns_and_effects_log_with_their_vat(tmp_path, caplog, hosts):
     ]
 
 
-@pytest.mark.parametrize("engine", [engines.Local, engines.Live])
+@pytest.mark.parametrize("engine", [engines.Inline, engines.Local, engines.Live])
 def test_steps_log_at_the_programs_level(caplog, engine):
     caplog.set_level(logging.INFO, "shop")
-    assert ab.stream([7]).with_engine(engine()).map(noisy).to_list() == [7]
+    assert ab.stream([7]).with_engine(engine()).map(abs).map(noisy).map(str).to_list() == ["7"]
     [(message, source)] = lines(caplog)
-    assert message == "saw 7" and (engine is engines.Local or "step 'chain' of job" in source)
+    assert message == "saw 7" and source.partition(" of job ")[0] == "step map(noisy)"
+    assert (" of job " in source) == (engine is engines.Live)
     assert [x.record_id for x in caplog.records if x.name == "shop"] == [7]

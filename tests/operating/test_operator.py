@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from failing_shop import Order, Stock, add_up
+from live_jobs import Feed, on, written
 from servers import eventually
 
 import anabranch as ab
@@ -107,6 +108,67 @@ def test_a_method_that_fails_before_any_await_is_listed_and_retried_once():
     ]
 
 
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_method_that_fails_again_at_once_stays_listed(is_running):
+    cluster, operator = ab.Cluster("state", hosts=0), ab.Operator("state")
+    ab.wait(cluster.spawn(Order, 1, name="order").begin("check"))
+    if is_running:
+        assert "Did you mean check()?" in anabranch(
+            "retry", "state", "order", "--call", "chek", fails=True
+        )
+        assert "without arguments" in anabranch(
+            "retry", "state", "order", "--call", "keep", fails=True
+        )
+    else:
+        cluster.close()
+        operator.retry("order", call="chek")
+    before = operator.show("order")["error"]["at"]
+    operator.retry("order", call="check")
+    with cluster if is_running else ab.Cluster("state", hosts=0):
+        eventually(lambda: operator.show("order")["error"]["at"] > before)
+        assert [entry.why for entry in operator.ls(failing=True)] == [
+            "check() ended with KeyError: 1"
+        ]
+
+
+def test_a_row_that_postgres_refuses_is_skipped_and_a_lost_table_is_retried(postgres):
+    postgres.run("CREATE TABLE amounts (n int CHECK (n > 0))")
+    rows = [{"n": n} for n in (1, 2, -3, 4)]
+    with ab.Cluster("state", hosts=0) as cluster:
+        operator = ab.Operator(cluster)
+        job = on(cluster, Feed(rows)).start(sinks.postgres(postgres.url, "amounts"))
+        eventually(lambda: operator.ls(state="paused"))
+        operator.skip("stream")
+        eventually(lambda: postgres.run("SELECT SUM(n) FROM amounts") == [(7,)])
+        postgres.run("ALTER TABLE amounts RENAME TO away")
+        rows.append({"n": 5})
+        eventually(lambda: print(job.status()) or operator.ls(state="paused"), 5)
+        with pytest.raises(ab.UsageError, match="Nothing was skipped"):
+            operator.skip("stream")
+        postgres.run("ALTER TABLE away RENAME TO amounts")
+        operator.retry("stream")
+        eventually(lambda: postgres.run("SELECT SUM(n) FROM amounts") == [(12,)])
+        assert [x["record"] for x in operator.show("stream")["skipped"]] == [{"n": -3}]
+        job.stop()
+
+
+class Locked(Feed):
+    def poll(self, partition, position):
+        if os.path.exists("down"):
+            raise PermissionError("locked")
+        return super().poll(partition, position)
+
+
+def test_retry_asks_a_source_again():
+    with ab.Cluster("state", hosts=0) as cluster:
+        operator = ab.Operator(cluster)
+        with on(cluster, Locked([1, 2])).start(sinks.jsonl("out.jsonl")):
+            eventually(lambda: operator.ls(state="paused"))
+            os.remove("down")
+            operator.retry("stream")
+            eventually(lambda: written("out.jsonl") == [1, 2])
+
+
 def test_an_effect_that_hangs_is_listed_and_run_again(monkeypatch):
     monkeypatch.setattr("anabranch.operating.troubles.HANGING_SECONDS", 0.2)
     with ab.Cluster("state", hosts=0) as cluster:
@@ -200,6 +262,7 @@ def test_skip_takes_out_a_record_that_has_waited_for_the_watermark():
         eventually(lambda: ab.Operator(cluster).ls(state="paused"))
         ab.Operator(cluster).skip("sums")
         job.wait()
+        assert [x["record"] for x in ab.Operator(cluster).show("sums")["skipped"]] == ["x"]
     assert Path("out.txt").read_text().split() == ["1", "3"]
 
 

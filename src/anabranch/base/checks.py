@@ -1,5 +1,6 @@
 """Refuse a bad argument at the caller's line."""
 
+import math
 from typing import Any
 
 from anabranch.base.errors import UsageError
@@ -13,7 +14,9 @@ def require_seconds(name: str, value: object) -> float:
     return float(seconds)
 
 
-def require_count(name: str, value: object, minimum: int) -> None:
-    """Refuse an argument that is not a whole number of at least `minimum`."""
+def require_count(name: str, value: Any, minimum: int, maximum: float = math.inf) -> None:
+    """Refuse an argument that is not a whole number in this range."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < minimum:
         raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if value.__index__() > maximum:
+        raise UsageError(f"{name} can be at most {maximum:,}, not {value:,}.")

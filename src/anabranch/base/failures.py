@@ -130,4 +130,6 @@ def _frame(file: str, line: int, function: str) -> tuple[types.FrameType, int]:
         vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
     generate = eval(compile(expression, file, "eval"), {})
     generate.__code__ = generate.__code__.replace(co_name=function, co_qualname=function)
-    return generate().gi_frame, generate.__code__.co_code[::2].index(opcode.opmap["YIELD_VALUE"]) * 2
+    return generate().gi_frame, generate.__code__.co_code[::2].index(
+        opcode.opmap["YIELD_VALUE"]
+    ) * 2

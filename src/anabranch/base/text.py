@@ -21,3 +21,13 @@ def without(text: str, secrets: Iterable[object]) -> str:
 def without_web_keys(text: str) -> str:
     """Blank out the secret of each web-key and webhook."""
     return _WEB_KEY.sub(r"\1***", text)
+
+
+def shown_record(record: object) -> str:
+    """Give the start of its repr, for an error's message. That must not raise another error."""
+    try:
+        return f"{record!r:.300}"
+    except (RecursionError, ValueError):  # too deep, or a number with too many digits
+        return f"a {type(record).__name__} that is too large to show"
+    except Exception:
+        return f"a {type(record).__name__}"

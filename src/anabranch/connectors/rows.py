@@ -1,9 +1,11 @@
 """See a record as a row of a table."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, UsageError
+from anabranch.base.text import shown_record
 from anabranch.connectors.classes import fields_of
 
 
@@ -21,15 +23,26 @@ def named_row(record: Any, columns: Sequence[str] | None) -> Mapping[Any, Any]:
     if type(record) is dict or isinstance(record, Mapping):
         return record
     if isinstance(record, tuple | list):
-        names = columns or getattr(record, "_fields", None)
+        names = getattr(record, "_fields", None)
+        if columns and (names is None or _renames(tuple(columns), names)):
+            names = columns
         if names and len(names) == len(record):
             return dict(zip(names, record, strict=True))
     elif (fields := fields_of(record)) is not None:
         return fields
     wanted = f"a tuple of {len(columns)} values" if columns else "pass columns=[...] for tuples"
     raise BadRecordError(
-        f"The record {record!r:.200} is not a row.\n"
+        f"The record {shown_record(record)} is not a row.\n"
         f"Write dicts or instances of a class with fields, such as a dataclass, or {wanted}."
+    )
+
+
+@functools.lru_cache(maxsize=100)
+def _renames(columns: tuple[str, ...], fields: tuple[str, ...]) -> bool:
+    """Columns may give a named tuple's fields other names, but never each other's."""
+    return len(columns) == len(fields) and all(
+        column == field or column not in fields
+        for column, field in zip(columns, fields, strict=True)
     )
 
 

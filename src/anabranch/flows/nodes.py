@@ -62,6 +62,8 @@ class NodeSpec:
     """Whether the records on their way to it are wrapped with their times."""
     counted_by: str | None = None
     """For `skip` and `limit`: who keeps the count. That cannot change, but the shape may."""
+    takes_wrapped: bool = False
+    """Whether each record comes as the last item of a tuple, after its key or its time."""
     on_unsendable: Callable[[Any, Exception, Context], None] | None = None
     """Takes a record that cannot be sent to its workers. Without it, the job pauses."""
 

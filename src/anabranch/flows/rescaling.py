@@ -18,9 +18,7 @@ from anabranch.vats.references import vat_of
 
 def plan_rescale(spec: NodeSpec, count: int, job: StoredJob, cluster: Owner) -> Target | None:
     """Run the strategy's `deploy` hook again. Give None if the node has that many workers."""
-    require_count("workers", count, 1)
-    if count > MAX_WORKERS:
-        raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {count:,}.")
+    require_count("workers", count, 1, MAX_WORKERS)
     strategy, layout = spec.strategy, job.layouts[spec.name]
     old = strategy.key_groups(pickle.loads(layout.deployment)) if moves_groups(strategy) else None
     if not layout.workers:

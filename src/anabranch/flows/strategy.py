@@ -36,9 +36,7 @@ class Strategy(PlainMethods):
 
     def __init__(self, workers: int | None = None) -> None:
         if workers is not None:
-            require_count("workers", workers, 1)
-            if workers > MAX_WORKERS:
-                raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
+            require_count("workers", workers, 1, MAX_WORKERS)
         self.workers = workers
 
     def __repr__(self) -> str:

@@ -91,7 +91,8 @@ class Workflow:
         self.links: list[Link] = []
         self.ports: dict[str, dict[str, str]] = {"input": {}, "output": {}}
         self._taken: set[str] = set()
-        self._diverted: dict[object, Node] = {}
+        self._diverted: dict[object, tuple[Sink[Any], Node]] = {}
+        """It keeps each sink alive, since a destination may be the sink's `id`."""
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name!r} of {len(self.specs)} nodes>"
@@ -144,10 +145,8 @@ class Workflow:
                 f"{calling_line()}: a source is one of anabranch.sources, such as "
                 f"sources.items(list) or sources.jsonl(path), not {source!r:.60}."
             )
-        require_count("readers", 1 if readers is None else readers, 1)
+        require_count("readers", 1 if readers is None else readers, 1, MAX_WORKERS)
         require_count("batch_size", batch_size, 1)
-        if readers and readers > MAX_WORKERS:
-            raise UsageError(f"readers can be at most {MAX_WORKERS:,}, not {readers:,}.")
         awaited = [after] if isinstance(after, Node) else list(after)
         if not all(
             isinstance(n, Node) and n.flow is self and n.name in self.specs for n in awaited
@@ -179,8 +178,8 @@ class Workflow:
     def _sink_for_diverted(self, sink: Sink[Any]) -> Node:
         place = type(sink), sink.destination
         if place not in self._diverted:
-            self._diverted[place] = self.sink(sink, kind="diverted")
-        return self._diverted[place]
+            self._diverted[place] = sink, self.sink(sink, kind="diverted")
+        return self._diverted[place][1]
 
     def add_sink(
         self, sink: Any, name: str | None, kind: str, strategy: Strategy | None = None

@@ -3,25 +3,23 @@
 import contextlib
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-from anabranch.base.errors import StoreInUseError, StoreVersionError
+from anabranch.base.errors import StuckError, TimedOutError
 from anabranch.flows.job import running_job
 from anabranch.flows.runtime import skipping
 from anabranch.operating.troubles import hanging_effects
-from anabranch.vats.cluster import attach
+from anabranch.vats import verbs
 from anabranch.vats.core import messages as m
 from anabranch.vats.core.pending import mark_observed
 from anabranch.vats.owner import Owner
-from anabranch.vats.references import promise_id
-from anabranch.vats.scope import Scope
-from anabranch.vats.store.place import StorePlace
+from anabranch.vats.references import Promise, promise_id
 from anabranch.vats.store.rows import load
-from anabranch.vats.store.schema import FORMAT
 from anabranch.vats.store.tables import Store
 
 _KEPT = "SELECT data FROM held WHERE vat IN (SELECT vat FROM errors WHERE failed = 1)"
+_ANSWER_SECONDS = 10.0
 Request = tuple[Any, ...]
 """A message without its asker and its promise."""
 
@@ -29,19 +27,31 @@ Request = tuple[Any, ...]
 class Changes:
     """`cluster` is None if the store is stopped. Nobody can start it meanwhile."""
 
-    def __init__(self, store: Store, cluster: Owner | None, home: str) -> None:
-        self.store, self.cluster, self._home = store, cluster, home
+    def __init__(self, store: Store, cluster: Owner | None, now: Callable[[], float]) -> None:
+        self.store, self.cluster, self.now = store, cluster, now
 
-    def send(self, requests: list[Request]) -> None:
-        """It returns once the store has them."""
+    def send(self, requests: list[Request]) -> list[Promise[Any]]:
+        """It returns once the store has them. In a running store, it gives their answers."""
         if self.cluster is None:
             self.store.keep_for_the_next_start([(x[0], x[1], 0, 0, *x[2:]) for x in requests])
-            return
-        client = self.cluster.open_client()
+            return []
+        client, answers = self.cluster.open_client(), list[Promise[Any]]()
         for kind, vat, *details in requests:
             mark_observed(answer := client.ask(kind, vat, tuple(details)))
             client.endless.add(promise_id(answer))
+            answers.append(answer)
         client.wait_until_committed()
+        return answers
+
+    def let_run(self, seconds: float) -> None:
+        """Wait on the cluster's own clock, which in a simulator goes on only during waits."""
+        assert self.cluster is not None
+        client = self.cluster.open_client()
+        never, _ = client.promise()
+        client.endless.add(promise_id(never))
+        with contextlib.suppress(TimedOutError):
+            verbs.wait(never, seconds)
+        verbs.cancel(never)
 
     def retry(self, vats: list[int]) -> None:
         wanted = set(vats)
@@ -51,7 +61,7 @@ class Changes:
         if self.cluster is not None:
             failing += [
                 (vat, number, slot)
-                for vat, _, number, slot in hanging_effects(self.store, time.time())
+                for vat, _, number, slot in hanging_effects(self.store, self.now())
             ]
         effects = [
             (m.RETRY_EFFECT, m.queue_address(slot), *key)
@@ -61,11 +71,16 @@ class Changes:
         self.send([*((m.RESUME, vat) for vat in vats), *effects])
 
     def call(self, vats: list[int], method: str) -> None:
-        """A vat that has such a call waiting in the store does not get another."""
+        """A vat that has such a call waiting in the store does not get another.
+
+        In a running store, it raises if a vat has no such method. The others are still called.
+        """
         kept = (load(data, "a message") for (data,) in self.store.database.query(_KEPT))
-        called = {message[1] for message in kept if message[0] == m.CALL and message[5] == method}
-        arguments = Scope(self._home).pack_call(method, (), {})
-        self.send([(m.CALL, vat, 0, method, arguments, None) for vat in vats if vat not in called])
+        called = {x[1] for x in kept if x[0] == m.CALL_AGAIN and x[4] == method}
+        answers = self.send([(m.CALL_AGAIN, vat, method) for vat in vats if vat not in called])
+        for answer in answers:
+            with contextlib.suppress(TimedOutError, StuckError):  # then the vat is on hold
+                verbs.wait(answer, _ANSWER_SECONDS)
 
     def cancel(self, vats: list[int]) -> None:
         self.send([(m.CANCEL_ALL, vat) for vat in vats])
@@ -89,21 +104,3 @@ class Changes:
 
 def rescale_job(cluster: Owner, job: str, step: str, workers: int) -> None:
     running_job(cluster, job).rescale(step, workers=workers)
-
-
-@contextlib.contextmanager
-def changes_to(place: StorePlace, given: Any, cluster: Owner | None) -> Iterator[Changes]:
-    """`given` is the store as the user has named it, and `cluster` one that is open on it."""
-    with contextlib.ExitStack() as stack:
-        store = Store(stack.enter_context(contextlib.closing(place.open())))
-        if store.database.format < FORMAT:
-            raise StoreVersionError(
-                f"The store in {place.home} has format {store.database.format}, and must be "
-                "upgraded before it is changed.\nStart your program on it once with this anabranch."
-            )
-        if cluster is None:
-            try:
-                stack.callback(place.own(seconds=0.1).release)
-            except StoreInUseError:
-                cluster = stack.enter_context(attach(given))
-        yield Changes(store, cluster, place.home)

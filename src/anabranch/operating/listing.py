@@ -96,9 +96,9 @@ def kind_of(class_name: str) -> str | None:
 class Listing:
     """Of one moment, more or less."""
 
-    def __init__(self, store: Store, *, is_running: bool) -> None:
+    def __init__(self, store: Store, *, is_running: bool, now: float | None = None) -> None:
         self._store, self._query, self._is_running = store, store.database.query, is_running
-        self._now = time.time()
+        self._now = time.time() if now is None else now
         self.troubles = troubles_in(store, self._now, is_running=is_running)
         self.members: dict[int, list[int]] = {}
         """For the controller of each job and service: all its vats."""

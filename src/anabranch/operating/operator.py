@@ -5,7 +5,6 @@ import dataclasses
 import difflib
 import itertools
 import os
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,14 +14,13 @@ from anabranch.flows.job import job_vat_name
 from anabranch.flows.status.report import read_job_status
 from anabranch.flows.strategy import MAX_WORKERS
 from anabranch.operating import showing
-from anabranch.operating.changing import Changes, changes_to, rescale_job
+from anabranch.operating.access import Access, SimulatedAccess, StoreAccess
+from anabranch.operating.changing import Changes, rescale_job
 from anabranch.operating.listing import Entry, Filter, Listing
 from anabranch.programs.runtime.deployment import controller_name
 from anabranch.programs.runtime.managing import Deployment
-from anabranch.vats.cluster import Cluster, open_clusters
-from anabranch.vats.references import require_public
-from anabranch.vats.store.backups import in_todays_format
-from anabranch.vats.store.place import place_of
+from anabranch.vats.cluster import Cluster
+from anabranch.vats.owner import Owner
 from anabranch.vats.store.tables import Store
 
 _SKIP_SECONDS = 120.0
@@ -37,17 +35,19 @@ class Operator:
     something give the entries that they act on, and with `dry_run` they do no more than that.
     """
 
-    def __init__(self, store: Cluster | str | os.PathLike[str]) -> None:
-        self._cluster = store if isinstance(store, Cluster) else None
-        self._given = store
-        self._place = store.place if isinstance(store, Cluster) else place_of(store)
+    def __init__(self, store: Owner | str | os.PathLike[str]) -> None:
+        self._access: Access
+        if isinstance(store, Owner) and not isinstance(store, Cluster):
+            self._access = SimulatedAccess(store)
+        else:
+            self._access = StoreAccess(store)
 
     def __repr__(self) -> str:
-        return f"<Operator of {self._place.home}>"
+        return f"<Operator of {self._access.home}>"
 
     @property
     def is_running(self) -> bool:
-        return self._place.owner_info() is not None
+        return self._access.is_running()
 
     def ls(
         self, name: str | None = None, *, limit: int | None = None, **filter: Any
@@ -61,7 +61,7 @@ class Operator:
         with self._reading() as (store, listing):
             entry = _the_one(listing, name)
             members = listing.members.get(entry.vat)
-            return showing.details_of(store, self._place.home, entry, members, self.is_running)
+            return showing.details_of(store, self._access.home, entry, members, self.is_running)
 
     def dump(self, name: str, part: str | None = None) -> Iterator[dict[str, Any]]:
         """Give all its state as plain data: a record for each field, or for each key of one.
@@ -71,7 +71,7 @@ class Operator:
         with self._reading() as (store, listing):
             entry = _the_one(listing, name)
             members = listing.members.get(entry.vat)
-            yield from showing.records_of(store, self._place.home, entry, members, part)
+            yield from showing.records_of(store, self._access.home, entry, members, part)
 
     def retry(
         self,
@@ -85,8 +85,8 @@ class Operator:
 
         A method that has failed is over. With `call`, that method of each failed vat is called.
         """
-        if call is not None:
-            require_public(call)
+        if call is not None and (not call.isidentifier() or call.startswith("__")):
+            raise UsageError(f"call takes the name of a method, such as pay, not {call!r:.80}.")
         entries, members = self._chosen(name, filter, failing=True)
         failed = [entry for entry in entries if entry.state == "failed"]
         if failed and call is None and len(failed) == len(entries):
@@ -97,7 +97,7 @@ class Operator:
             )
         waiting = [entry for entry in entries if entry.state != "failed"]
         if not dry_run and entries:
-            with self._changing() as changes:
+            with self._access.changing() as changes:
                 changes.retry([vat for x in waiting for vat in members.get(x.vat, [x.vat])])
                 if call is not None:
                     changes.call([entry.vat for entry in failed], call)
@@ -112,7 +112,7 @@ class Operator:
         if not vats and any(entry.vat in members for entry in entries):
             raise UsageError("cancel is for vats. A job or a service is stopped by its program.")
         if not dry_run and vats:
-            with self._changing() as changes:
+            with self._access.changing() as changes:
                 changes.cancel([entry.vat for entry in vats])
         return vats
 
@@ -130,7 +130,7 @@ class Operator:
                 f"{entries[0].kind} that is {entries[0].state}."
             )
         if not dry_run and jobs:
-            with self._changing() as changes:
+            with self._access.changing() as changes:
                 for job in jobs:
                     _skip(changes, job, members[job.vat])
         return jobs
@@ -145,9 +145,7 @@ class Operator:
         **filter: Any,
     ) -> list[Entry]:
         """Give a job's step, or a service, this many workers."""
-        require_count("workers", workers, 1)
-        if workers > MAX_WORKERS:
-            raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
+        require_count("workers", workers, 1, MAX_WORKERS)
         entries, members = self._chosen(name, filter)
         chosen = [entry for entry in entries if entry.vat in members]
         if not chosen:
@@ -156,7 +154,7 @@ class Operator:
             for entry in chosen:
                 _require_step(store, entry, step)
         if not dry_run:
-            with self._changing() as changes:
+            with self._access.changing() as changes:
                 for entry in chosen:
                     _rescale(changes, entry, step or "", workers)
         return chosen
@@ -176,13 +174,8 @@ class Operator:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[tuple[Store, Listing]]:
-        with in_todays_format(self._place) as place, contextlib.closing(place.open()) as database:
-            yield (store := Store(database)), Listing(store, is_running=self.is_running)
-
-    def _changing(self) -> contextlib.AbstractContextManager[Changes]:
-        return changes_to(
-            self._place, self._given, self._cluster or open_clusters.get(self._place.home)
-        )
+        with self._access.reading() as store:
+            yield store, Listing(store, is_running=self.is_running, now=self._access.now())
 
 
 def _the_one(listing: Listing, name: str) -> Entry:
@@ -206,22 +199,22 @@ def _some(entries: list[Entry]) -> str:
 
 def _skip(changes: Changes, job: Entry, vats: list[int]) -> None:
     """In a running store, wait to see that it has worked."""
-    store, asked_at = changes.store, time.time()
+    store, before = changes.store, showing.count_skipped(changes.store, job.vat)
     paused = [vat for vat in vats if (hold := store.hold(vat)) and hold.state == "paused"][:1]
     changes.ask_to_skip(paused)
-    deadline = time.monotonic() + _SKIP_SECONDS
-    while changes.cluster is not None and time.monotonic() < deadline:
+    deadline = changes.now() + _SKIP_SECONDS
+    while changes.cluster is not None and changes.now() < deadline:
         is_paused = any(map(store.hold, paused))
-        if showing.skipped_by(store, job.vat, asked_at):
+        if showing.count_skipped(store, job.vat) > before:
             return
         if is_paused:
             changes.withdraw_skip(paused)
             raise UsageError(
                 f"Nothing was skipped, and the job {job.label} is still paused. skip cannot take "
-                "out what fails in a timer, in map_async or in a sink's server.\nMend the cause "
-                "and retry, or start the job with on_error=ab.divert(...) at that step."
+                "out an error that is not one record's, such as a timer's, or a sink's that cannot "
+                "be written at all.\nMend the cause, and retry."
             )
-        time.sleep(0.05)
+        changes.let_run(0.05)
 
 
 def _require_step(store: Store, entry: Entry, step: str | None) -> None:

@@ -79,14 +79,16 @@ def details_of(
     return details | {
         "job": job.to_dict(),
         "error": next(errors, None),
-        "skipped": skipped_by(store, entry.vat),
+        "skipped": _skipped_by(store, entry.vat),
     }
 
 
-def skipped_by(store: Store, job: int, since: float = 0.0) -> list[dict[str, Any]]:
-    rows = store.database.query(
-        "SELECT at, entry FROM skipped WHERE vat = ? AND at > ? ORDER BY at", job, since
-    )
+def count_skipped(store: Store, job: int) -> int:
+    return int(store.database.query("SELECT COUNT(*) FROM skipped WHERE vat = ?", job)[0][0])
+
+
+def _skipped_by(store: Store, job: int) -> list[dict[str, Any]]:
+    rows = store.database.query("SELECT at, entry FROM skipped WHERE vat = ? ORDER BY at", job)
     return [{"at": at} | json.loads(without_web_keys(entry)) for at, entry in rows]
 
 

@@ -129,7 +129,7 @@ class Adaptive(Splitting):
         for code in hashes_of(sample, sample):
             group = code % groups.groups
             counts[group] = counts.get(group, 0) + len(keys) / len(sample)
-        if (seconds := now() - since) > self.check_every:
+        if (seconds := now() - since) > require_seconds("check_every", self.check_every):
             ctx.send(groups[0], [(ctx.worker, seconds, counts)], LOADS)
             ctx.local["counted"] = now(), {}
 

@@ -50,19 +50,19 @@ class Keyed(Strategy):
 
     def _react(self, ctx: Context, batch: Batch, states: States) -> list[Any]:
         """Give the keys of the records that it has got through."""
-        react, initial, dropped = ctx.operation.react, _initial(ctx), []
+        react, initial, dropped = ctx.operation.react, _initial(ctx), list[Any]()
         keys, get, put = states.edit(keys_of(batch, ctx.operation.key))
         ctx.fetch_timers(keys)
         keyed = ctx.pace(zip(left := iter(keys), batch, strict=True))
         if has(ctx.operation, "react_all"):
-            ctx.operation.react_all(keyed, get, put, ctx)
-            return keys[: len(keys) - length_hint(left)]
-        for key, record in keyed:
-            ctx.key, state = key, get(key, DROP)
-            put(key, state := react(initial() if state is DROP else state, record, ctx))
-            if state is DROP:
-                dropped.append(key)
-                ctx.cancel_timer()
+            dropped = ctx.operation.react_all(keyed, get, put, ctx) or []
+        else:
+            for key, record in keyed:
+                ctx.key, state = key, get(key, DROP)
+                put(key, state := react(initial() if state is DROP else state, record, ctx))
+                if state is DROP:
+                    dropped.append(key)
+                    ctx.cancel_timer()
         for key in dropped:
             if get(key) is DROP:
                 del states[key]

@@ -3,7 +3,6 @@
 from typing import TypedDict
 
 from anabranch.base.checks import require_count, require_seconds
-from anabranch.base.errors import UsageError
 from anabranch.connectors.sink import check_divert
 from anabranch.shipping.bindings import freeze
 from anabranch.streams.plan import Divert, Function, Label, MapAsyncStep
@@ -28,10 +27,8 @@ def map_async_step(
     on_error: Divert | None,
     name: str | None,
 ) -> MapAsyncStep:
-    require_count("concurrency", concurrency, 1)
+    require_count("concurrency", concurrency, 1, MAX_CONCURRENCY)
     require_count("retries", retries, 0)
-    if concurrency > MAX_CONCURRENCY:
-        raise UsageError(f"concurrency can be at most {MAX_CONCURRENCY:,}, not {concurrency:,}.")
     return MapAsyncStep(
         Label.here("map_async", function),
         freeze(function, "The function given to map_async", awaited=True),

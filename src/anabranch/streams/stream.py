@@ -182,6 +182,8 @@ class Stream(Runnable[T]):
         With None for `time`, the later steps go by the clock again.
         """
         clock = TimeSpec.of(time, lateness, idle, late)
+        if time is None and (max_ahead is not None or on_error is not None):
+            raise UsageError("with_time(None) reads no time, so it takes no other argument.")
         if time is None:
             return self.with_step(plan.ForgetTimeStep(Label.here("with_time")))
         ahead = None if max_ahead is None else require_seconds("max_ahead", max_ahead)

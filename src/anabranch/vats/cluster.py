@@ -90,7 +90,7 @@ class Cluster(Owner, _Replaceable):
     ) -> None:
         super().__init__(labels)
         if hosts is not None:
-            _check_hosts(hosts, 0 if on is None else 1)
+            require_count("hosts", hosts, 0 if on is None else 1, MAX_HOSTS)
         patience = require_seconds("turn_timeout", turn_timeout)
         if patience < 1:
             raise UsageError(f"turn_timeout must be at least 1 second, not {turn_timeout!r}.")
@@ -240,7 +240,7 @@ class Cluster(Owner, _Replaceable):
         """Go on with this many hosts, spread over the machines that there now are. All vats pause
         while they move, and calls wait."""
         self.open_client()
-        _check_hosts(hosts, 1)
+        require_count("hosts", hosts, 1, MAX_HOSTS)
         self.at_owner(_scale, int(hosts))
 
     def status(self) -> Status:
@@ -369,9 +369,3 @@ def parse_memory(memory: int | str | None) -> int | None:
             f'each host at least {format_size(_LEAST_MEMORY)}, such as memory="256MB".'
         )
     return size
-
-
-def _check_hosts(hosts: int, least: int) -> None:
-    require_count("hosts", hosts, least)
-    if hosts > MAX_HOSTS:
-        raise UsageError(f"hosts can be at most {MAX_HOSTS}, not {hosts}.")

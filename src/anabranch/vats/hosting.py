@@ -133,7 +133,7 @@ class Hosting:
             self._listener = Listener(place, self._store, self.epoch, self._options.port, self)
         except OSError as error:
             text = f"No other process can attach to the store in {place.home}: {error}"
-            if self._options.shared:
+            if self._options.shared or self._options.port is not None:
                 raise StoreError(text) from error
             self.session.notify(Notice(logging.INFO, text))
 

@@ -161,8 +161,16 @@ class Owner:
         return request or {}
 
     def ask(self, vat: Ref[Any], method: str) -> Any:
-        """Give the result of a method of one of our own vats that only reads."""
-        return self.open_client().wait(getattr(vat, method)(), None)
+        """Give the result of a method of one of our own vats that only reads.
+
+        That does not wait for its dependents, which may be paused, or asleep without their code.
+        """
+        dependents = self.dependents.pop(vat_of(vat), None)
+        try:
+            return self.open_client().wait(getattr(vat, method)(), None)
+        finally:
+            if dependents is not None:
+                self.dependents.setdefault(vat_of(vat), dependents)
 
     def check_code(self, name: str, code: object) -> None:
         """Raise `ShippingError` if the code cannot reach the hosts."""

@@ -42,24 +42,28 @@ class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             if os.getpid() == self._pid:
-                self._send(self._line(record))
+                self._send(LogLine(fields_of(record), handled_by(record.name, besides=self)))
             elif logging.lastResort and record.levelno >= logging.lastResort.level:
                 logging.lastResort.handle(record)
         except Exception:
             self.handleError(record)
 
-    def _line(self, record: logging.LogRecord) -> LogLine:
-        fields = {name: _plain(value) for name, value in vars(record).items() if name != "args"}
-        fields |= {"msg": _shown(record.getMessage()), "args": None, "exc_info": None}
-        if record.exc_info:
-            fields["exc_text"] = _shown(logging.Formatter().formatException(record.exc_info))
-        loggers = _from_here_up(record.name)
-        handled = (x.name for x in loggers if any(_does_something(h) for h in x.handlers))
-        return LogLine(fields, tuple(handled))
+
+def fields_of(record: logging.LogRecord) -> dict[str, Any]:
+    fields = {name: _plain(value) for name, value in vars(record).items() if name != "args"}
+    fields |= {"msg": _shown(record.getMessage()), "args": None, "exc_info": None}
+    if record.exc_info:
+        fields["exc_text"] = _shown(logging.Formatter().formatException(record.exc_info))
+    return fields
 
 
-def _does_something(handler: logging.Handler) -> bool:
-    return not isinstance(handler, _Forwarder | logging.NullHandler)
+def handled_by(name: str, besides: logging.Handler) -> tuple[str, ...]:
+    """Give the loggers whose handlers in this process get what the named one logs."""
+
+    def does_something(handler: logging.Handler) -> bool:
+        return handler is not besides and not isinstance(handler, logging.NullHandler)
+
+    return tuple(x.name for x in _from_here_up(name) if any(map(does_something, x.handlers)))
 
 
 def _shown(text: str) -> str:
@@ -81,6 +85,10 @@ def _from_here_up(name: str) -> list[logging.Logger]:
     while loggers[-1].propagate and loggers[-1].parent:
         loggers.append(loggers[-1].parent)
     return loggers
+
+
+def is_forwarding() -> bool:
+    return any(isinstance(handler, _Forwarder) for handler in logging.root.handlers)
 
 
 def forward_to(send: Callable[[LogLine], None]) -> None:

@@ -76,7 +76,7 @@ def is_pooled(connection: Any) -> bool:
     return bool(backend_of(connection) != connection.info.backend_pid)
 
 
-def is_passing(error: Any) -> bool:
+def is_transient(error: Any) -> bool:
     """Is this error of psycopg's transient, so that a retry may succeed?"""
     state = error.sqlstate or ("08" if isinstance(error, library().OperationalError) else "")
     return state.startswith(_TRANSIENT_STATES)
@@ -141,7 +141,7 @@ class PostgresServer:
             reason = self.reason_of(error)
             if "statement pooling" in reason:
                 reason += ".\nSet PgBouncer's pool_mode to session or transaction."
-            elif is_passing(error):
+            elif is_transient(error):
                 reason = " ".join(reason.split())
                 how = "refuses" if re.search("FATAL|read-only", reason) else "does not answer"
                 raise UnavailableError(f"PostgreSQL {how}: {reason}") from None

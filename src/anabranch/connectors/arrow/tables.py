@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, WriteError
+from anabranch.base.text import shown_record
 from anabranch.columns.records import Columns
 from anabranch.connectors.arrow.arrays import field_arrays
 from anabranch.connectors.arrow.casting import cast
@@ -127,13 +128,6 @@ def _as_floats(array: Any) -> Any:
     with contextlib.suppress(Misfit):
         return cast(array, pa.float64(), ()) if array.type == pa.int64() else array
     return array
-
-
-def shown_record(record: Any) -> str:
-    try:
-        return f"{record!r:.300}"
-    except (RecursionError, ValueError):  # too deep, or a number with too many digits
-        return f"a {type(record).__name__} that is too large to show"
 
 
 def as_rows(records: Iterable[Any], columns: Sequence[str] | None) -> list[Any]:

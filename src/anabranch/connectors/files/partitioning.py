@@ -11,6 +11,7 @@ from typing import Any
 
 from anabranch.base.dataframes import is_missing
 from anabranch.base.errors import BadRecordError, UsageError
+from anabranch.base.text import shown_record
 from anabranch.connectors.blaming import calling_user_code
 from anabranch.connectors.classes import fields_of
 from anabranch.connectors.files.folder_fields import NULL_FOLDER
@@ -56,7 +57,8 @@ class Partitioning:
                     raise ValueError(f"together they take more than {_LONGEST_PATH} bytes")
             except (TypeError, ValueError) as error:
                 raise BadRecordError(
-                    f"The record {record!r:.200} cannot be partitioned by {self.names}: {error}.\n"
+                    f"The record {shown_record(record)} cannot be partitioned by {self.names}: "
+                    f"{error}.\n"
                     "Convert the value in a map step, or give the sink on_error=ab.divert(...)."
                 ) from None
             folders.append(folder)
@@ -74,7 +76,7 @@ class Partitioning:
             return [row[name] for name in self.names]
         except KeyError as error:
             raise BadRecordError(
-                f"The record {record!r:.200} has no field {error}, which partition_by names."
+                f"The record {shown_record(record)} has no field {error}, which partition_by names."
             ) from None
 
     def _computed(self, record: Any) -> list[Any]:
@@ -84,8 +86,8 @@ class Partitioning:
         for name, value in zip(self.names, values, strict=True):
             if name in own and own[name] != value:
                 raise BadRecordError(
-                    f"The record {record!r:.200} has a field {name!r} of its own, which readers "
-                    "would confuse with the partition.\nGive the partition another name."
+                    f"The record {shown_record(record)} has a field {name!r} of its own, which "
+                    "readers would confuse with the partition.\nGive the partition another name."
                 )
         return values
 

@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from anabranch.base.errors import BadRecordError, OutputExistsError, UnavailableError, WriteError
 from anabranch.base.sizes import MB
 from anabranch.base.system.locations import Location, PathLike, Reach
+from anabranch.base.text import shown_record
 from anabranch.connectors.files.compression import library_for, packing_into, suffix_compression
 from anabranch.connectors.files.finding import INCOMPLETE
 from anabranch.connectors.sink import Divert, Sink, check_divert
@@ -186,17 +187,10 @@ def encoded(
                 encode([record])
             except refusals as error:
                 raise BadRecordError(
-                    f"The record {_shown(record)} cannot be written as {form}: {error}.\n"
+                    f"The record {shown_record(record)} cannot be written as {form}: {error}.\n"
                     "Convert it in a map step first, or give the sink on_error=ab.divert(...)."
                 ) from error
         raise
-
-
-def _shown(record: object) -> str:
-    try:
-        return f"{record!r:.200}"
-    except Exception:  # what keeps it from being written may keep it from being shown
-        return f"of type {type(record).__name__}"
 
 
 def copy_bytes(source: IO[bytes], target: IO[bytes]) -> None:

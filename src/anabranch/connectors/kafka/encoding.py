@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError
+from anabranch.base.text import shown_record
 from anabranch.connectors.blaming import calling_user_code
 from anabranch.connectors.kafka.avro import AvroEncoder
 from anabranch.connectors.kafka.client import KafkaSettings
@@ -59,7 +60,7 @@ class MessageEncoder:
                         raise ValueError("it has no key, and the topic is compacted")
                 except (TypeError, ValueError, RecursionError) as error:
                     problem = f"cannot be written to {self._shown}: {error}"
-                    raise BadRecordError(f"The record {_shorten(record)} {problem}.") from error
+                    raise BadRecordError(f"The record {shown_record(record)} {problem}.") from error
                 rows.append(row)
         return rows
 
@@ -116,10 +117,3 @@ def _as_bytes(part: Any) -> bytes | None:
     if part is None:
         return None
     return part.encode() if isinstance(part, str) else memoryview(part).tobytes()
-
-
-def _shorten(record: Any) -> str:
-    try:
-        return f"{record!r:.200}"
-    except RecursionError:
-        return f"of type {type(record).__name__}"

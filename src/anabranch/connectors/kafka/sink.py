@@ -6,6 +6,7 @@ transaction that was left open, so the number that it then reads is final.
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -45,6 +46,10 @@ class KafkaSink(TransactionalSink[Any]):
     pairs. With the format "avro", the schema is `schema`, or that of the value's class.
     """
 
+    # A sink that an earlier release has pickled lacks these.
+    _headers: Callable[[Any], Any] | None = None
+    _registry: Registry | None = None
+
     def __init__(
         self,
         topic: str,
@@ -71,7 +76,10 @@ class KafkaSink(TransactionalSink[Any]):
         ]
         self._headers = headers and freeze(headers, "headers")
         self._registry = Registry(registry) if "avro" in (format, key_format) else None
-        self._ids: dict[tuple[str, str], int] = {}
+
+    @functools.cached_property
+    def _ids(self) -> dict[tuple[str, str], int]:
+        return {}
 
     def __str__(self) -> str:
         return f"kafka({self.topic})"

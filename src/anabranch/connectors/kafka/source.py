@@ -41,6 +41,8 @@ class KafkaSource(BatchSource[Any]):
 
     polled = True
 
+    start_time: int | None = None  # a source that an earlier release has pickled lacks it
+
     def __init__(
         self,
         topics: str | Iterable[str],

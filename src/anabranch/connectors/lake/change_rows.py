@@ -10,6 +10,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from anabranch.base.errors import BadRecordError
+from anabranch.base.text import shown_record
 from anabranch.connectors.arrow import to_records
 from anabranch.connectors.arrow.declared import declared_schema, usual_decimal
 from anabranch.connectors.arrow.library import pa
@@ -122,7 +123,9 @@ def by_record(table: Any) -> Iterator[tuple[Any, Any]]:
 def _add(made: Rows, key: list[str], action: Action, row: Mapping[Any, Any]) -> None:
     for name in key:
         if (value := row.get(name)) is None or value != value:
-            raise BadRecordError(f"The key {name!r} is missing, null or NaN in {row!r:.200}.")
+            raise BadRecordError(
+                f"The key {name!r} is missing, null or NaN in {shown_record(row)}."
+            )
     is_update = action in _UPDATES
     made.rows.append(row)
     made.actions.append(action)
@@ -192,4 +195,6 @@ def _with_texts(row: Mapping[Any, Any], writers: dict[str, Callable[[Any], Any]]
     try:
         return {**row, **{name: write(row[name]) for name, write in writers.items() if name in row}}
     except (TypeError, ValueError) as error:
-        raise BadRecordError(f"A field of {row!r:.200} cannot be kept as text: {error}.") from None
+        raise BadRecordError(
+            f"A field of {shown_record(row)} cannot be kept as text: {error}."
+        ) from None

@@ -7,13 +7,13 @@ from itertools import chain, compress
 from typing import Any
 
 from anabranch.base.errors import BadRecordError
+from anabranch.base.text import shown_record
 from anabranch.columns.records import Columns
 from anabranch.connectors.arrow.arrays import array_of
 from anabranch.connectors.arrow.casting import cast
 from anabranch.connectors.arrow.columns import column_arrays
 from anabranch.connectors.arrow.library import Misfit, conversion_errors, pa
 from anabranch.connectors.arrow.nesting import is_text, nested_types
-from anabranch.connectors.arrow.tables import shown_record
 from anabranch.connectors.lake import schemas
 from anabranch.connectors.lake.change_rows import ACTION, FIELDS, Action, Rows, rows_of
 from anabranch.connectors.lake.destination import Destination, TableLayout

@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.base.errors import BadRecordError, UnavailableError, UsageError
 from anabranch.base.system.postgres import PostgresServer, TableName, quoted, table_parts
+from anabranch.base.text import shown_record
 from anabranch.connectors.changes import Change, step_for
 from anabranch.connectors.numbered import NumberedAppender
 from anabranch.connectors.postgres.writing import (
@@ -80,13 +81,15 @@ class PostgresSink(TransactionalSink[Any]):
                 quoted(name)
             except (UsageError, UnicodeError) as error:
                 raise BadRecordError(
-                    f"The record {record!r:.200} has a bad field. {error}"
+                    f"The record {shown_record(record)} has a bad field. {error}"
                 ) from None
             if self._columns and name not in self._columns:
                 raise unexpected_field(name, "columns")
         if not names or not set(self.key or ()) <= set(names):
             lacks = f"its key, {self.key}" if names else "any field"
-            raise BadRecordError(f"The record {record!r:.200} cannot go to {self} without {lacks}.")
+            raise BadRecordError(
+                f"The record {shown_record(record)} cannot go to {self} without {lacks}."
+            )
         return names
 
 

@@ -13,10 +13,11 @@ from anabranch.base.errors import BadRecordError, WriteError
 from anabranch.base.system.postgres import (
     PostgresServer,
     durable_commits,
-    is_passing,
+    is_transient,
     library,
     quoted,
 )
+from anabranch.base.text import shown_record
 from anabranch.connectors.numbered import comes_next
 from anabranch.connectors.postgres.session import Session
 from anabranch.connectors.postgres.statements import statement_for
@@ -72,28 +73,31 @@ def sendable_runs(
                 try:
                     columns[index] = sendable(columns[index], table.get(name))
                 except UNFIT:
-                    _refuse_first(sink, names, values, name, table.get(name))
+                    _refuse_first(sink, names, values, index, table.get(name))
                     raise
         yield run, columns
 
 
 def _refuse_first(
-    sink: object, names: tuple[str, ...], rows: list[Any], name: str, column: Column | None
+    sink: object, names: tuple[str, ...], rows: list[Any], index: int, column: Column | None
 ) -> None:
+    """A row that changes its key has that name twice, so the field is given by its index."""
+    name = names[index]
     for values in rows:
-        record = dict(zip(names, values, strict=True))
         try:
-            sendable([record[name]], column)
+            sendable([values[index]], column)
         except UNFIT as error:
+            record = dict(zip(names, values, strict=True)) | {name: values[index]}
             raise BadRecordError(
-                f"The field {name!r} of the record {record!r:.200} cannot be written to {sink}: "
-                f"{error}.\nConvert it in a map step, or give the sink on_error=ab.divert(...)."
+                f"The field {name!r} of the record {shown_record(record)} cannot be written to "
+                f"{sink}: {error}.\n"
+                "Convert it in a map step, or give the sink on_error=ab.divert(...)."
             ) from None
 
 
 def _is_rows_fault(error: Any) -> bool:
     state, context = error.sqlstate, error.diag.context or ""
-    if is_passing(error):
+    if is_transient(error):
         return False
     if state is None:
         return isinstance(error, library().DataError | library().ProgrammingError)

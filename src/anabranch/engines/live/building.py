@@ -112,11 +112,12 @@ class NodeBuilder:
         inputs = [self.fused(part).ends for part in parts]
         node = self.node(operation, step.label, *inputs, strategy=step.strategy, name=step.name)
         spec = self.flow.specs[node.name]
+        before = self.flow.specs[inputs[0][0].name].operation
+        is_wrapped = step.timed or isinstance(before, stamping.AddKey | stamping.Stamp)
         if on_error := getattr(step, "on_error", None):
             self.divert(on_error, step.label).append(node[on_error.id])
-            before = self.flow.specs[inputs[0][0].name].operation
-            is_keyed = isinstance(before, stamping.AddKey | stamping.Stamp)
-            spec.on_unsendable = partial(divert_unsendable, step, is_keyed)
+            spec.on_unsendable = partial(divert_unsendable, step, is_wrapped)
+        spec.takes_wrapped = is_wrapped
         spec.functions, spec.state_parts = functions_and_parts(step, self._sides(parts, inputs))
         spec.takes_timed = step.timed and not operation.inherits_time
         first, roles = parts[0], spec.strategy.roles

@@ -7,16 +7,18 @@ host's threads from other jobs.
 
 import functools
 import pickle
+from collections.abc import Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
 from anabranch.base.chunks import send_in_pieces
 from anabranch.base.errors import MessageTooLargeError
+from anabranch.base.text import shown_record
 from anabranch.connectors.diverting import diverted_entry
 from anabranch.flows.context import Batch, Context
 from anabranch.flows.operation import Operation
-from anabranch.flows.runtime.blame import show
-from anabranch.flows.runtime.supply import JobCode, supply_name
+from anabranch.flows.runtime import skipping
+from anabranch.flows.runtime.supply import JobCode, attempt_of, supply_name
 from anabranch.flows.strategy import Single
 from anabranch.streams import plan
 from anabranch.streams.tasks.context import FailedCall
@@ -32,6 +34,8 @@ _GROUPS = 6
 _LEAST_GROUP = 64
 _GROUP_BYTES = MAX_MESSAGE // 16
 _FIRST_WAIT, _LATER_WAIT = 0.1, 0.5
+_POSITION = "_anabranch_position"
+"""An attribute of a call's error: the numbers of its group, its piece and its record."""
 
 Piece = tuple[bytes, int, Ref[Any]]
 """Pickled records, their number, and the resolver of their results."""
@@ -100,7 +104,7 @@ class MapAsync(Operation):
         for number, pieces in groups.items():
             if number not in self._groups:
                 batches = list(map(pickle.loads, pieces))
-                records = [x[2] if self._step.timed else x for batch in batches for x in batch]
+                records = [self.bare(x) for batch in batches for x in batch]
                 self._groups[number] = batches, self._calls.submit(records)
         wait([self._groups[number][1] for number in groups], seconds, FIRST_COMPLETED)
         outcomes = {}
@@ -108,18 +112,27 @@ class MapAsync(Operation):
             if self._groups[number][1].done():
                 batches, future = self._groups.pop(number)
                 results = iter(future.result())
-                outcomes[number] = [self._outcome(batch, results) for batch in batches]
+                outcomes[number] = [
+                    self._outcome(batch, results, (number, piece))
+                    for piece, batch in enumerate(batches)
+                ]
         return outcomes, self._calls.outage
 
-    def _outcome(self, batch: list[Any], results: Any) -> PieceOutcome:
+    def bare(self, record: Any) -> Any:
+        return record[2] if self._step.timed else record
+
+    def _outcome(self, batch: list[Any], results: Any, piece: tuple[int, int]) -> PieceOutcome:
         step, outcome = self._step, PieceOutcome([], [])
-        for given, result in zip(batch, results, strict=False):
+        for index, (given, result) in enumerate(zip(batch, results, strict=False)):
             if type(result) is not FailedCall:
                 outcome.results.append((*given[:2], result) if step.timed else result)
             elif step.on_error is not None:
                 outcome.diverted.append(diverted_entry(step.label, result.error, result.record))
             else:
-                result.error.add_note(f"In the step {step.label}\n  record: {show(result.record)}")
+                result.error.add_note(
+                    f"In the step {step.label}\n  record: {shown_record(result.record)}"
+                )
+                vars(result.error)[_POSITION] = (*piece, index)
                 raise result.error
         return outcome
 
@@ -166,7 +179,7 @@ class CallQueue:
         verbs.when(
             answer,
             functools.partial(self._answered, numbers, is_slow),
-            functools.partial(self._failed, numbers, is_slow, self._deployment()),
+            functools.partial(self._failed, numbers, is_slow, attempt_of(self._job)),
         )
 
     def _answered(self, numbers: list[int], was_slow: bool, answer: Finished) -> None:
@@ -189,15 +202,25 @@ class CallQueue:
         self.start_groups()
 
     def _failed(
-        self, numbers: list[int], was_slow: bool, deployment: int, error: Exception
+        self, numbers: list[int], was_slow: bool, attempt: Hashable, error: Exception
     ) -> None:
-        """Pause until the job is deployed again, and then make these groups' calls again."""
-        if deployment == self._deployment():
+        """Pause until the job is retried or deployed again, and then make the calls again."""
+        if attempt == attempt_of(self._job):
             raise Undo(f"the job {self._job!r} met an error") from error
+        if (position := vars(error).get(_POSITION)) and skipping.error_to_skip():
+            self._skip(position, error)
         self._ask(numbers, is_slow=was_slow)
 
-    def _deployment(self) -> int:
-        return int(supplied(supply_name(self._job)).number)
+    def _skip(self, position: tuple[int, int, int], error: Exception) -> None:
+        group, piece, index = position
+        pieces, worker = list(self._running[group]), thread.scope.root
+        data, count, resolver = pieces[piece]
+        records, operation = thread.scope.loads(data), _operation(self._job, self._node)
+        record = records.pop(index)
+        if operation and worker.skips(self._node, operation.bare(record), error, None):
+            pieces[piece] = thread.scope.dumps(records), count - 1, resolver
+            self._running[group] = tuple(pieces)
+            worker.counters.add(self._node, "processed", 1)
 
 
 def await_calls(job: str, node: str, groups: Pieces, seconds: float) -> Finished:

@@ -115,7 +115,7 @@ class Chain(Stateless):
 
     def _run(self, batch: list[Any], ctx: Context, room: int) -> int:
         """With a limit, stop after `room` records, and give the room that is left."""
-        may_skip = len(batch) == 1 and skipping.is_asked_for()
+        may_skip = len(batch) == 1 and skipping.error_to_skip() is not None
         is_new = may_skip or not self._idle
         loop, end, context = compiled = self._compile(may_skip) if is_new else self._idle.pop()
         context.ctx = ctx

@@ -19,10 +19,10 @@ def divert(
 
 
 def divert_unsendable(
-    step: plan.Step, is_keyed: bool, record: Any, error: Exception, ctx: Context
+    step: plan.Step, is_wrapped: bool, record: Any, error: Exception, ctx: Context
 ) -> None:
-    """With `is_keyed`, the record is (key, seconds, form, record)."""
-    bare = record[-1] if is_keyed or step.timed else record
+    """See `NodeSpec.takes_wrapped`."""
+    bare = record[-1] if is_wrapped else record
     divert(ctx, step.on_error, step.label, error, bare, None)  # type: ignore[attr-defined]
 
 

@@ -28,7 +28,6 @@ class History:
         controller = cluster.find(job_vat_name(job))
         if controller is None:
             return cls()
-        cluster.dependents.pop(vat_of(controller), None)  # they may be asleep, without their code
         layouts = cluster.ask(controller, "stored").layouts
         with cluster.reading() as store, store.database.snapshot():
             nodes = read_job_status(store, job, vat_of(controller), {}, 0).nodes.values()

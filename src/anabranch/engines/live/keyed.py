@@ -59,21 +59,27 @@ class StatefulMap(StatefulMapBase):
     def react(self, state: Any, record: Any, ctx: Context) -> Any:
         return self.step(state, record, ctx)[0]
 
-    def react_all(self, keyed: Any, get: Callable[..., Any], put: Any, ctx: Context) -> None:
-        function, fresh, outputs = self.function, self.fresh, list[Any]()
+    def react_all(self, keyed: Any, get: Callable[..., Any], put: Any, ctx: Context) -> list[Any]:
+        """Give the keys that the step has dropped."""
+        function, fresh, outputs, dropped = self.function, self.fresh, list[Any](), []
         absent = DROP
         if self._on_error:
             for key, record in keyed:
                 state = get(key, absent)
-                put(key, self.step(fresh() if state is absent else state, record, ctx)[0])
-            return
+                put(key, state := self.step(fresh() if state is absent else state, record, ctx)[0])
+                if state is absent:
+                    dropped.append(key)
+            return dropped
         for key, record in keyed:
             state = get(key, absent)
             pair = function(fresh() if state is absent else state, record)
             state, output = pair if type(pair) is tuple and len(pair) == 2 else check_pair(pair)
             put(key, state)
             outputs.append(output)
+            if state is absent:
+                dropped.append(key)
         ctx.emit_all(outputs, "out")
+        return dropped
 
 
 class ExpiringMap(StatefulMapBase):
@@ -86,6 +92,8 @@ class ExpiringMap(StatefulMapBase):
         state, was_taken = self.step(state, record, ctx)
         if not was_taken:
             return held or DROP
+        if state is DROP:
+            return DROP
         if held is None:
             ctx.wake_at(time + self.ttl, flush=False)
         return time + self.ttl, state

@@ -118,8 +118,7 @@ def _match(job: str, plan: NodePlan, cluster: Owner, dropped: set[str]) -> _Matc
     bind_late_names()
     for spec in plan.values():
         cluster.check_code(f"The {spec}", spec)
-    if found := cluster.find(job_vat_name(job)):
-        cluster.dependents.pop(vat_of(found), None)  # they may sleep until their code is supplied
+    found = cluster.find(job_vat_name(job))
     stored: StoredJob = cluster.ask(found, "stored") if found else StoredJob({}, {}, 0, 0)
     old, hosts = stored.layouts, cluster.hosts()
     plan = with_stored_names(plan, old, dropped)
@@ -141,6 +140,8 @@ def _match(job: str, plan: NodePlan, cluster: Owner, dropped: set[str]) -> _Matc
 
 def _deploy(job: str, match: _Match, cluster: Owner, kind: type[J]) -> J:
     plan, old, new, new_workers, next_worker, replaced, tracks = match
+    if found := cluster.find(job_vat_name(job)):
+        cluster.dependents.pop(vat_of(found), None)  # they may sleep until their code is supplied
     draining = [name for name in replaced if old[name].workers]
     kept = [name for name in plan if name in old and name not in replaced]
     as_before = {name: _with_old_strategy(plan[name], old[name]) for name in draining}

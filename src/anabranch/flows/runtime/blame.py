@@ -6,13 +6,6 @@ from typing import Any
 from anabranch.base.usercode import is_ours
 
 
-def show(record: object) -> str:
-    try:
-        return f"{record!r:.300}"
-    except Exception:
-        return f"a {type(record).__name__}"
-
-
 def record_in(error: BaseException) -> list[Any]:
     """Find the record in the traceback, so that naming it costs nothing until it is needed."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]

@@ -20,10 +20,10 @@ from anabranch.flows.context import Worker
 from anabranch.flows.groups import moves_groups
 from anabranch.flows.operation import DROP
 from anabranch.flows.routing import keys_of
+from anabranch.flows.runtime.event_time import TimedWorker
 from anabranch.flows.runtime.key_passes import entries_in, keys_and_timers
 from anabranch.flows.runtime.parcels import pickled
-from anabranch.flows.runtime.state import WorkerState
-from anabranch.flows.runtime.supply import DeployedNode, JobCode, Route
+from anabranch.flows.runtime.supply import DeployedNode, Route
 from anabranch.flows.runtime.turn import Turn
 from anabranch.flows.runtime.views import Page, joined_pages
 from anabranch.flows.shortcuts import COMBINED, PASSED_ON
@@ -53,7 +53,7 @@ class Move:
         return [self.leaving.get(code % self.groups) for code in stable_hashes(keys)]
 
 
-class MovingWorker(WorkerState):
+class MovingWorker(TimedWorker):
     _move: Move | None = None
     _arriving: "Dict[int, List[bytes]] | None" = None
     """For each sender: the first parts of a handover that is too large for one message."""
@@ -226,7 +226,8 @@ class MovingWorker(WorkerState):
         """Later records of the track may get there first. That must not make these ones late."""
         return (*origin, self.identity.number) if isinstance(origin, tuple) else origin
 
-    def _note_output(self, turn: Turn) -> None:
+    def _after_turn(self, turn: Turn) -> None:
+        super()._after_turn(turn)
         if self._move is not None and (output := turn.output()):
             self._move.output = verbs.when(verbs.gather([self._move.output, *output]), len)
 
@@ -264,23 +265,6 @@ class MovingWorker(WorkerState):
     def _add_route(self, name: str, route: Route) -> None:
         if name not in self.routes or self.routes[name].version < route.version:
             self.routes = {**self.routes, name: route}
-
-    # `WorkerVat` has these
-
-    def _supply(self) -> JobCode:
-        raise NotImplementedError
-
-    def _prepare_state(self, node: DeployedNode) -> None:
-        raise NotImplementedError
-
-    def _take_turn(self, work: Callable[[Turn, DeployedNode], None]) -> Promise[Any] | None:
-        raise NotImplementedError
-
-    def _stop_keeping(self) -> Promise[Any] | None:
-        raise NotImplementedError
-
-    def _schedule_timer(self) -> None:
-        raise NotImplementedError
 
 
 def _key_function(node: DeployedNode, port: str) -> Callable[[Any], Any] | None:

@@ -8,7 +8,7 @@ import logging
 import math
 import sys
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
 from anabranch.base import retrying
@@ -18,14 +18,13 @@ from anabranch.connectors.diverting import as_json
 from anabranch.connectors.holding import Held, shape_of
 from anabranch.connectors.sink import Appender
 from anabranch.flows.runtime import sink_effects
-from anabranch.flows.runtime.supply import supply_name
+from anabranch.flows.runtime.supply import attempt_of
 from anabranch.flows.status.counters import Counters
 from anabranch.vats import verbs
 from anabranch.vats.containers import List
 from anabranch.vats.core.outcomes import Undo
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
-from anabranch.vats.supplies import supplied
 
 _BATCH_BYTES = 8 * MB
 
@@ -118,9 +117,12 @@ class Outbox(HasOldFields):
         else:
             pieces = [data for data, _, _ in self._queue[: self._writing]]
             batch = (*address, self._number, pieces, self._position)
-            outcome = verbs.effect(sink_effects.write_to_sink, *batch, shape=self.shape, retries=2)
+            options: dict[str, Any] = {"shape": self.shape}
+            if request := thread.scope.root.skip_request:
+                options["error_to_skip"] = request.error
+            outcome = verbs.effect(sink_effects.write_to_sink, *batch, **options, retries=2)
         self._counters.asked_at[self._node] = verbs.now()
-        verbs.when(outcome, self._written, functools.partial(self._failed, self._deployment()))
+        verbs.when(outcome, self._written, functools.partial(self._failed, attempt_of(self._job)))
 
     def _written(self, answer: tuple[Any, ...]) -> None:
         position, trouble, *refusal = answer
@@ -187,12 +189,17 @@ class Outbox(HasOldFields):
         self._write_next()
 
     def _refused(self, index: int | None, entry: dict[str, Any]) -> None:
-        """Halve the batch until the bad record is known, and divert that.
+        """Halve the batch until the bad record is known, and divert or skip that.
 
         Each step is committed before the next write, so a crash neither loses nor repeats one.
         """
-        spec = sink_effects.sink_spec(self._job, self._node)
-        if spec is None or spec.appender is None or not sink_effects.can_divert(spec):
+        spec, worker = sink_effects.sink_spec(self._job, self._node), thread.scope.root
+        is_skipping = worker.skip_request is not None
+        if (
+            spec is None
+            or spec.appender is None
+            or not sink_effects.can_take_out(spec, is_skipping)
+        ):
             self._write()  # the job has been deployed anew since
             return
         records = sum(count for _, count, _ in self._queue[: self._writing])
@@ -210,8 +217,12 @@ class Outbox(HasOldFields):
             index -= count
         record = self._split_first_piece(spec.appender)[index]
         self._remove(index)
-        diverted = thread.scope.root.divert(self._node, entry | {"record": as_json(record)})
-        verbs.when(verbs.gather([diverted]), self._diverted)
+        entry = entry | {"record": as_json(record)}
+        if "diverted" in spec.links:
+            verbs.when(verbs.gather([worker.divert(self._node, entry)]), self._diverted)
+        else:
+            worker.note_skipped(entry)
+            self._diverted(None)
 
     def _split_first_piece(self, appender: Appender[Any]) -> list[Any]:
         """Make it a piece for each record, and give the records."""
@@ -225,11 +236,8 @@ class Outbox(HasOldFields):
         self._remove(1, written=False)
         self._write_next()
 
-    def _failed(self, deployment: int, error: Exception) -> None:
-        """Pause until the job is deployed again, and then repeat the same batch."""
-        if deployment == self._deployment():
+    def _failed(self, attempt: Hashable, error: Exception) -> None:
+        """Pause until the job is retried or deployed again, and then repeat the same batch."""
+        if attempt == attempt_of(self._job):
             raise Undo(f"the sink {self._node!r} cannot be written") from error
         self._write()
-
-    def _deployment(self) -> int:
-        return int(supplied(supply_name(self._job)).number)

@@ -6,7 +6,7 @@ effects, or the client *pushes* them.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from anabranch.base import retrying
@@ -19,7 +19,7 @@ from anabranch.flows.runtime.helping import Prepared
 from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.read_ahead import ReadAhead
 from anabranch.flows.runtime.reader_base import ReaderBase
-from anabranch.flows.runtime.supply import ReaderInput
+from anabranch.flows.runtime.supply import ReaderInput, attempt_of
 from anabranch.flows.shortcuts import combines
 from anabranch.vats import verbs
 from anabranch.vats.core.names import NotSupplied
@@ -128,7 +128,7 @@ class ReaderVat(ReaderBase):
         positions = None if self._following else dict(self._positions)
         polled = verbs.effect(fetching.fetch, *self._address(), positions, count, quiet, retries=0)
         then = functools.partial(self._fetched, self._supply().number, verbs.now(), count)
-        verbs.when(polled, then, then)
+        verbs.when(polled, then, functools.partial(then, attempt=attempt_of(self.job)))
 
     def _quiet_seconds(self) -> float:
         """Say for how long it need not hear that the source has no news."""
@@ -137,11 +137,15 @@ class ReaderVat(ReaderBase):
         until_quiet = self._progress.until_next_quiet(self._node().spec.timings, verbs.now())
         return max(0, min(_QUIET_SECONDS, until_quiet))
 
-    def _fetched(self, deployment: int, since: float, count: int, polled: Any) -> None:
+    def _fetched(
+        self, deployment: int, since: float, count: int, polled: Any, attempt: Hashable = None
+    ) -> None:
+        """An error comes with its `attempt`."""
         self.counters.asked_at.pop(self.node, None)
         self._drop_stale_pieces()
         current = deployment == self._supply().number and not self._ended
         current &= self._stale_fetch != self._fetches
+        current &= attempt is None or attempt == attempt_of(self.job)
         self._following = current and isinstance(polled, PollResult) and polled.behind is not None
         self._is_quiet, rest = self._following and fetching.is_quiet(polled), 0.0
         if isinstance(polled, MessageTooLargeError) and count > 1:

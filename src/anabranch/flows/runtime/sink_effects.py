@@ -12,7 +12,9 @@ from anabranch.flows.runtime.supply import JobCode, supply_name
 from anabranch.vats.supplies import supplied
 
 
-def write_to_sink(job: str, node: str, *batch: Any, shape: str | None = None) -> tuple[Any, ...]:
+def write_to_sink(
+    job: str, node: str, *batch: Any, shape: str | None = None, error_to_skip: str | None = None
+) -> tuple[Any, ...]:
     """Give the next position, and why the sink must be waited for. If it has refused a record,
     also give that record's index, if known, and the entry to divert."""
     spec = sink_spec(job, node)
@@ -25,7 +27,8 @@ def write_to_sink(job: str, node: str, *batch: Any, shape: str | None = None) ->
     except Exception as error:
         if is_temporary(error):
             return None, _trouble(node, error)
-        if isinstance(error, BadRecordError) and can_divert(spec):
+        is_skipping = type(error).__name__ == error_to_skip
+        if isinstance(error, BadRecordError) and can_take_out(spec, is_skipping):
             return None, None, error.index, refused_entry(spec, error, None)
         raise
 
@@ -66,8 +69,7 @@ def sink_spec(job: str, node: str) -> NodeSpec | None:
     return supply.nodes[node].spec if node in supply.nodes else None
 
 
-def can_divert(sink: NodeSpec) -> bool:
-    return (
-        "diverted" in sink.links
-        and getattr(type(sink.appender), "split", None) is not Appender.split
-    )
+def can_take_out(sink: NodeSpec, is_skipping: bool) -> bool:
+    """Can a record that the sink has refused be taken out of its batch, and go somewhere?"""
+    can_split = getattr(type(sink.appender), "split", None) is not Appender.split
+    return can_split and (is_skipping or "diverted" in sink.links)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from anabranch.base.stored import HasOldFields
 from anabranch.connectors.source import Place
@@ -11,7 +11,6 @@ from anabranch.flows.context import Worker
 from anabranch.flows.runtime.backlog import Backlog
 from anabranch.flows.runtime.held_calls import HeldCalls
 from anabranch.flows.runtime.outbox import Outbox
-from anabranch.flows.runtime.skipping import SkipRequest
 from anabranch.flows.runtime.supply import DeployedNode, Routes
 from anabranch.flows.runtime.timers import KeyTimers
 from anabranch.flows.status.counters import Counters
@@ -21,6 +20,14 @@ from anabranch.vats.containers import Dict, LargeDict
 from anabranch.vats.containers.large.mapping import entries_of
 from anabranch.vats.references import Promise, Ref
 from anabranch.vats.scope import thread
+
+
+class SkipRequest(NamedTuple):
+    """See `skipping.py`."""
+
+    asked_at: float
+    error: str
+    """The name of the type of the error that has paused the job. No other is skipped."""
 
 
 class WorkerState(HasOldFields):

@@ -12,7 +12,8 @@ from anabranch.flows.nodes import NodeSpec
 from anabranch.flows.runtime.pacing import Cost
 from anabranch.vats.local_classes import LocalClass
 from anabranch.vats.references import Ref
-from anabranch.vats.supplies import CodeName
+from anabranch.vats.scope import thread
+from anabranch.vats.supplies import CodeName, supplied
 
 
 class Route(NamedTuple):
@@ -113,3 +114,13 @@ def supply_name(job: str) -> CodeName:
 
 def reading_name(job: str, reader: int) -> CodeName:
     return (*supply_name(job), str(reader))
+
+
+def attempt_of(job: str) -> Hashable:
+    """In a turn: give a value that changes when the job is deployed, or the vat is resumed.
+
+    An effect's error pauses the job if this is as it was when the effect began. Otherwise the cause
+    may have been mended, and the effect is run again.
+    """
+    host = thread.scope.host
+    return supplied(supply_name(job)).number, host.incarnation.epoch, host.resumes[thread.scope.id]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from anabranch.base.sizes import KB
+from anabranch.base.text import shown_record
 from anabranch.connectors.diverting import write_good_records
 from anabranch.connectors.sink import Appender
 from anabranch.connectors.source import SourceBatch, sliced
@@ -15,7 +16,7 @@ from anabranch.flows.callbacks import is_paced
 from anabranch.flows.context import Batch, Context, Worker
 from anabranch.flows.nodes import SIDE_PORTS
 from anabranch.flows.runtime.backlog import Backlog, FaithfulPickler, PutOff
-from anabranch.flows.runtime.blame import record_in, show
+from anabranch.flows.runtime.blame import record_in
 from anabranch.flows.runtime.key_passes import KeyPass
 from anabranch.flows.runtime.outbox import Sender
 from anabranch.flows.runtime.pacing import Cost, Pace
@@ -216,7 +217,7 @@ class Turn:
 
     def _blame(self, error: Exception, node: DeployedNode) -> None:
         self.culprit = record_in(error)
-        lines = [f"  record: {show(record)}" for record in self.culprit]
+        lines = [f"  record: {shown_record(record)}" for record in self.culprit]
         error.add_note("\n".join([f"In the {node.spec}", *lines]))
         culprits = list(map(id, self.culprit))
         index = next((n for n, x in enumerate(self.read.records) if id(x) in culprits), None)

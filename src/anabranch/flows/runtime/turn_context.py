@@ -10,11 +10,11 @@ from anabranch.base import stored
 from anabranch.base.checks import require_seconds
 from anabranch.base.errors import UsageError
 from anabranch.base.seconds import plus
+from anabranch.base.text import shown_record
 from anabranch.connectors.source import Place, SourceBatch
 from anabranch.flows.context import NO_KEY, Context, Worker
 from anabranch.flows.groups import KeyGroups, moves_groups
 from anabranch.flows.nodes import SIDE_PORTS
-from anabranch.flows.runtime.blame import show
 from anabranch.flows.runtime.key_passes import KeyPass
 from anabranch.flows.runtime.pacing import Pace
 from anabranch.flows.runtime.state import WorkerState
@@ -107,7 +107,9 @@ class TurnContext(Context):
         elif not before or len(str(before)) < len(str(before + len(records))):
             text = f"A worker has dropped {before + len(records):,} late records at the {spec}"
             advice = "Raise lateness=, or keep them with late=."
-            thread.scope.notify(logging.WARNING, f"{text}, such as {show(records[0])}. {advice}")
+            thread.scope.notify(
+                logging.WARNING, f"{text}, such as {shown_record(records[0])}. {advice}"
+            )
 
     def stamp(self, times: list[float]) -> list[int]:
         turn, spec = self._turn, self._node.spec

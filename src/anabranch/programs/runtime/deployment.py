@@ -33,15 +33,9 @@ def deploy(
     if not isinstance(cluster, Owner):
         raise UsageError(f"deploy takes an ab.Cluster or a Simulator, not {cluster!r:.60}.")
     if workers is not None:
-        require_workers(workers)
+        require_count("workers", workers, 1, MAX_WORKERS)
     dropped = {drop} if isinstance(drop, str) else set(drop)
     return cluster.deploy(_ServiceToDeploy(graph, name, controller_name(name), workers, dropped))
-
-
-def require_workers(workers: int) -> None:
-    require_count("workers", workers, 1)
-    if workers > MAX_WORKERS:
-        raise UsageError(f"workers can be at most {MAX_WORKERS:,}, not {workers:,}.")
 
 
 @dataclass

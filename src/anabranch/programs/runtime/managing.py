@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from anabranch.base.checks import require_count
 from anabranch.base.errors import UsageError
+from anabranch.flows.strategy import MAX_WORKERS
 from anabranch.programs.runtime import deployment, service
 from anabranch.programs.runtime.loading import supply_name
 from anabranch.vats import verbs
@@ -40,7 +42,7 @@ class Deployment:
     def rescale(self, *, workers: int) -> None:
         """Go on with this many workers. Calls wait while the keys move."""
         self._controller()
-        deployment.require_workers(workers)
+        require_count("workers", workers, 1, MAX_WORKERS)
         self._cluster.at_owner(_rescale, self.name, workers)
 
     def delete(self) -> None:

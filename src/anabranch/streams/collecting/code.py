@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from anabranch.base.awaiting import UNAWAITED, unawaited_error
+from anabranch.base.system.log_sources import STEPS_BY_LINE, name_records_by, running_step
 from anabranch.streams.labels import Function, Label
 
 Blame = tuple[Label, str]
@@ -131,7 +132,10 @@ class Code:
         namespace = self._globals
         namespace.update(self._bound)
         exec(compile("\n".join(text for text, _ in lines), FILE, "exec"), namespace)
-        return namespace.pop("stage"), [None, *(blame for _, blame in lines)]
+        blames = [None, *(blame for _, blame in lines)]
+        namespace[STEPS_BY_LINE] = [blame and blame[0].text for blame in blames]
+        name_records_by(running_step)
+        return namespace.pop("stage"), blames
 
 
 FILE = f"{__file__}/<fused loop>"

@@ -14,6 +14,7 @@ from anabranch.base.chunks import chunked
 from anabranch.base.errors import WorkerLostError
 from anabranch.base.failures import Serializer
 from anabranch.base.sizes import MB
+from anabranch.base.system import logs
 from anabranch.base.system.locations import Location
 from anabranch.connectors.sink import Sink
 from anabranch.shipping.bindings import bind_late_names
@@ -36,6 +37,7 @@ from anabranch.streams.running.whole_records import show_whole_record
 from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks.frames import NoCodec
 from anabranch.streams.tasks.program import Program, Work
+from anabranch.streams.tasks.task_logs import LogSettings
 from anabranch.streams.windows import MILLISECONDS_FROM, milliseconds_warning
 
 T = TypeVar("T")
@@ -178,7 +180,10 @@ class BatchJob(StageRunner):
                 for done in finished:
                     figures.seconds += (now := time.perf_counter()) - since
                     since = now
-                    yield TaskResult(stage, codec.loads(done.report), done.blocks, session, codec)
+                    report = codec.loads(done.report)
+                    for line in report.logs:
+                        logs.deliver(line)
+                    yield TaskResult(stage, report, done.blocks, session, codec)
         except WorkerLostError as error:
             error.add_note(f"In stage {stage.number}: {stage}")
             raise
@@ -263,4 +268,4 @@ class BatchJob(StageRunner):
         codec = Codec()
         parts = [part for stage in stages for part in stage.parts()]
         with shipping_to(engine):
-            return Program(codec.pack(code, parts), engine.memory), codec
+            return Program(codec.pack(code, parts), engine.memory, LogSettings.here()), codec

@@ -9,5 +9,6 @@ buckets         the buckets of a shuffle, as a task receives them
 keyed_inlets    the inlets of `process`, and of steps that go by event time
 rebatching      gathers the batches of `map_batches`, and `batch_calls` calls its function
 async_calls     the calls of `map_async`, which run in the client or in a live job
+task_logs       carries what a task logs on a cluster to the program
 column_*        the inlets, steps and outlets for batches in columns
 """

@@ -137,15 +137,19 @@ class _Threads:
     """Unlike those of `ThreadPoolExecutor`, these do not keep the process from exiting."""
 
     def __init__(self, most: int) -> None:
-        self._room, self._idle = threading.Semaphore(most), threading.Semaphore(0)
+        self._most, self._lock = most, threading.Lock()
+        self._threads = self._unfinished = 0
         self._calls: queue.SimpleQueue[tuple[Future[Any], Any, Any]] = queue.SimpleQueue()
 
     def run(self, function: Callable[[Any], Any], record: Any) -> Future[Any]:
         """Give (result, error). A future could not hold a StopIteration as its own error."""
         future: Future[Any] = Future()
-        self._calls.put((future, function, record))
-        if not self._idle.acquire(blocking=False) and self._room.acquire(blocking=False):
-            threading.Thread(target=self._work, name="anabranch-call", daemon=True).start()
+        with self._lock:
+            self._calls.put((future, function, record))
+            self._unfinished += 1
+            if self._threads < min(self._unfinished, self._most):
+                threading.Thread(target=self._work, name="anabranch-call", daemon=True).start()
+                self._threads += 1
         return future
 
     def _work(self) -> None:
@@ -153,13 +157,15 @@ class _Threads:
             try:
                 future, function, record = self._calls.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
-                if self._idle.acquire(blocking=False):
-                    self._room.release()
-                    return
+                with self._lock:
+                    if self._threads > self._unfinished:
+                        self._threads -= 1
+                        return
                 continue
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result((function(record), None))
                 except BaseException as error:
                     future.set_result((None, error))
-            self._idle.release()
+            with self._lock:
+                self._unfinished -= 1

@@ -4,13 +4,14 @@ import contextlib
 import reprlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch.base.errors import ReadError
 from anabranch.base.failures import Serializer
 from anabranch.base.sizes import MB, weigh
+from anabranch.base.system.logs import LogLine
 from anabranch.connectors.diverting import diverted_entry, too_many_diverted
 from anabranch.connectors.source import BATCH, Place
 from anabranch.streams.plan import Divert, Label, WatchTimeStep
@@ -51,6 +52,8 @@ class TaskReport:
     failure: Any = None
     partial_record: Any = None
     """The record in the failure's note, if it lacks the fields that no function uses."""
+    logs: Sequence[LogLine] = ()
+    """What it has logged on a cluster's worker."""
 
 
 class FailedCall:

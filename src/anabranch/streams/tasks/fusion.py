@@ -18,6 +18,7 @@ from operator import length_hint
 from typing import Any
 
 from anabranch.base.dataframes import dataframe_name, refuse_dataframe
+from anabranch.base.drop import DROP
 from anabranch.base.errors import ShippingError
 from anabranch.columns.library import Declined
 from anabranch.connectors.source import BATCH, ColumnBatch, Place, SourceBatch, sliced
@@ -289,9 +290,11 @@ def _stateful(code: Code, step: StatefulMapStep, pair: str, result: str) -> str:
     states: dict[Any, Any] = {}
     code.on_partition.append(lambda _: states.clear())
     table, key, both = code.bind(states), code.variable(), code.variable()
-    state = f"{table}[{key}] if {key} in {table} else {code.call(step.initial)}"
+    held, drop = code.variable(), code.bind(DROP)
+    state = f"{code.call(step.initial)} if {held} is {drop} else {held}"
     return f"""\
 {key} = {pair}[0]
+{held} = {table}.get({key}, {drop})
 {both} = {code.call(step.function, state, f"{pair}[1]")}
 if type({both}) is not tuple or len({both}) != 2: {code.bind(check_pair)}({both})
 {table}[{key}], {result} = {both}"""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from anabranch.base.errors import ReadError, ShippingError
 from anabranch.base.failures import Failure, Serializer
+from anabranch.base.system.logs import LogLine
 from anabranch.connectors.sink import task_number
 from anabranch.streams.plan import Divert, Label, RecordStep
 from anabranch.streams.tasks.context import TaskContext, TaskReport, in_task
@@ -16,6 +17,7 @@ from anabranch.streams.tasks.frames import NoCodec
 from anabranch.streams.tasks.fusion import Loop
 from anabranch.streams.tasks.inlets import Inputs, Partitions
 from anabranch.streams.tasks.outlet import EnoughError, Outlet
+from anabranch.streams.tasks.task_logs import LogSettings, collecting
 
 _GC_THRESHOLD = 100_000
 
@@ -49,12 +51,17 @@ class Work(NamedTuple):
 class Program:
     """The stages of one job on one engine. A worker unpickles them on its first task."""
 
-    def __init__(self, stages: Mapping[int, StageCode] | bytes, memory: int | None) -> None:
-        self._stages, self._memory = stages, memory
+    def __init__(
+        self,
+        stages: Mapping[int, StageCode] | bytes,
+        memory: int | None,
+        logging: LogSettings | None = None,
+    ) -> None:
+        self._stages, self._memory, self._logging = stages, memory, logging
         self._loaded: tuple[Mapping[int, StageCode], Serializer] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self._stages, self._memory)
+        return Program, (self._stages, self._memory, self._logging)
 
     def run(
         self, work: Any, inputs: Sequence[Iterable[Any]], emit: Callable[[int, Any], None]
@@ -70,9 +77,9 @@ class Program:
         from anabranch.shipping.codec import Codec
 
         codec: Serializer = Codec(in_worker=True)
-        context = None
+        context, lines = None, list[LogLine]()
         try:
-            with _worker_settings():
+            with _worker_settings(), collecting(self._logging) as lines:
                 if self._loaded is None:
                     self._loaded = codec.unpack(self._stages), codec  # type: ignore[attr-defined]
                 stages, codec = self._loaded
@@ -81,6 +88,7 @@ class Program:
                 context = TaskContext(codec, self._memory, work.outputs, work.in_report, emit)
                 report = _run(stages, context, work, inputs)
                 if report.failure is None:
+                    report.logs = lines
                     return codec.dumps(report)
                 raise report.failure
         except BaseException as error:
@@ -88,7 +96,7 @@ class Program:
                 raise
             if context is None:
                 error.add_note("While a worker was loading the job's functions and records.")
-            failed = TaskReport([], failure=Failure.of(error, codec))
+            failed = TaskReport([], failure=Failure.of(error, codec), logs=lines)
             if context and context.report.partial_record is not None:
                 with contextlib.suppress(ShippingError):  # then the note shows the fields in use
                     return codec.dumps(

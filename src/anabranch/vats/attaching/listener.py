@@ -147,7 +147,8 @@ class Listener:
         with self._lock:
             is_full = len({*self._open.values(), client}) > MAX_CLIENTS
             if self._closed or is_full:
-                greeting.say(connection, full=f"it has {MAX_CLIENTS} attached processes already")
+                too_many = f"it has {MAX_CLIENTS} attached processes already"
+                greeting.say(connection, full="it is closing" if self._closed else too_many)
                 return
             self._open[connection] = client
         try:

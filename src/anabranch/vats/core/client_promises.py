@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from anabranch.base.errors import StuckError, UsageError
 from anabranch.base.stored import MissingCode
 from anabranch.vats.core.messages import Packet
-from anabranch.vats.core.outcomes import cancelled, value_of
+from anabranch.vats.core.outcomes import as_exception, cancelled, value_of
 from anabranch.vats.core.pending import Pending, Raise, Result, has_failed
 from anabranch.vats.core.records import Clock, Notice
 from anabranch.vats.references import Promise, Ref
@@ -95,8 +95,10 @@ class ClientPromises(Scope):
                         raise
                     callback, argument = on_error, error
                 value = argument if callback is None else callback(argument)
-            except Exception as error:
-                self.settle(after._id, Raise(error))
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                self.settle(after._id, Raise(as_exception(error)))
             else:
                 source = value if isinstance(value, Pending) else self.resolved(value)
                 self.listen(source, lambda result: self.settle(after._id, result))

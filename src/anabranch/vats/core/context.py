@@ -1,7 +1,7 @@
 """What the vats of one host share: the group that is being built, and its outgoing messages."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from anabranch.base.errors import StoreError
@@ -29,6 +29,8 @@ class HostContext(Scope):
         self.is_only_reading = False
         self.failed_batches: dict[tuple[int, str], tuple[bytes, BaseException]] = {}
         """For a job that is told to skip a record: by (vat, address), what has just failed."""
+        self.resumes: Counter[int] = Counter()
+        """How often each vat's hold has been lifted, since this host started."""
         self._spans = 0
         self.is_suspect = False
         """Whether the host has died in the turn that is now being run again."""

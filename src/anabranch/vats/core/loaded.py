@@ -131,7 +131,7 @@ class LoadedVats:
             undo = Undo()
             undo.__cause__ = error
             self.hold(message[1], "paused", undo)
-        elif not loading and message[0] in (m.CALL, m.CALLBACK):
+        elif not loading and message[0] in (m.CALL, m.CALLBACK, m.CALL_AGAIN):
             self._context.answer(message[2], message[3], broken(error, self._context))
             return True
         elif not loading and message[0] == m.CONTINUE and message[6] is None:
@@ -255,6 +255,7 @@ class LoadedVats:
             # The kept messages of a destroyed vat run too, so that their promises are broken.
             held = sorted({*self._holds, *group.holds}) if id == 0 else [id] * self.is_held(id)
             group.holds.update(dict.fromkeys(held))
+            self._context.resumes.update(held)
             self.resuming = bool(held)
             self.full |= self.resuming
         self._context.answer(asker, promise, outcome)
@@ -350,7 +351,7 @@ class LoadedVats:
     def _refuse(self, message: Message) -> None:
         if message[0] in (m.DESTROY, m.CANCEL, m.CANCEL_ALL):
             self._context.answer(message[2], message[3], DONE)
-        elif message[0] == m.CALL or (message[0] == m.CALLBACK and message[2]):
+        elif message[0] in (m.CALL, m.CALL_AGAIN) or (message[0] == m.CALLBACK and message[2]):
             why = "does not exist: it was destroyed, or its constructor failed."
             error = NoSuchVatError(f"{m.describe_vat(message[1])} {why}")
             refusal(error, message[1], message[4] if message[0] == m.CALL else None)

@@ -33,9 +33,10 @@ DROP_EFFECT = 12  # the effect's vat and promise. Likewise
 HELD = 13  # for a client: its promise, and why the method that should answer it is on hold
 CANCEL_ALL = 14  # from an operator
 RETRY_EFFECT = 15  # the effect's vat and promise. Its target is `queue_address`
+CALL_AGAIN = 16  # from an operator: a method's name. Answered as soon as the method is found
 _KINDS = {SETTLE: "an answer", CALLBACK: "a callback", EXPIRE: "a time-out", CANCEL: "cancel"}
 _KINDS |= {CREATE: "spawn", WAKE: "spawn", DESTROY: "destroy", CONTINUE: "a method that had waited"}
-_KINDS |= {CANCEL_ALL: "cancel", RESUME: "retry"}
+_KINDS |= {CANCEL_ALL: "cancel", RESUME: "retry", CALL_AGAIN: "retry"}
 
 SLOTS = 1 << 10
 GATEWAY, NOWHERE = SLOTS, 2 * SLOTS

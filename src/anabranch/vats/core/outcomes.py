@@ -91,10 +91,17 @@ def is_refusal(error: BaseException, target: Any) -> bool:
     return getattr(error, "_refused_by", None) == address_of(target)
 
 
+def as_exception(error: BaseException) -> Exception:
+    """Wrap one such as `SystemExit`, which would end the program that waits for the result."""
+    if isinstance(error, Exception):
+        return error
+    wrapper = Error(f"The code raised {error!r}.")
+    wrapper.__cause__ = error
+    return wrapper
+
+
 def broken(error: BaseException, scope: Scope, note: str | None = None) -> Outcome:
-    if not isinstance(error, Exception):  # raising it again would end the waiting program
-        error, error.__cause__ = Error(f"The code raised {error!r}."), error
-    failure = Failure.of(error, scope)
+    failure = Failure.of(as_exception(error), scope)
     if note:
         failure.notes.append(note)
     return False, stored.dumps(failure)

@@ -47,11 +47,7 @@ def policy(
     if timeout is not None and not (timeout := require_seconds("timeout", timeout)):
         raise UsageError("timeout must be above 0 seconds. Leave it out to wait without a limit.")
     if concurrency is not None:
-        require_count("concurrency", concurrency, 1)
-        if concurrency > MAX_CONCURRENCY:
-            raise UsageError(
-                f"concurrency can be at most {MAX_CONCURRENCY:,}, not {concurrency:,}."
-            )
+        require_count("concurrency", concurrency, 1, MAX_CONCURRENCY)
     if rate is not None and not (type(rate) in (int, float) and 0 < rate < math.inf):
         raise UsageError(f"rate is how many start each second, a number above 0, not {rate!r:.80}.")
     errors: Any = tuple(give_up_on) if isinstance(give_up_on, tuple | list) else (give_up_on,)

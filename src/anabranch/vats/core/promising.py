@@ -85,9 +85,13 @@ class Promising(Scope):
     def note_recovery(self, method: str) -> None:
         group = self._context.group
         if self.has_failed:
-            group.recovered.append((self.id, method))
+            group.recovered[self.id, method] = None
         if (error := group.errors.get(self.id)) and method in (error.method, ""):
             group.errors[self.id] = error._replace(failed=False)
+
+    def clear_failure(self) -> None:
+        """An operator has dealt with it, whichever method has failed."""
+        self.note_recovery("")
 
     @contextlib.contextmanager
     def span(self, name: str, parent: str, start: float | None = None) -> Iterator[None]:

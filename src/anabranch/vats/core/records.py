@@ -178,7 +178,7 @@ class Commit:
     batches: list[tuple[int, MessageBatch]] = field(default_factory=list)
     acknowledged: list[tuple[int, int]] = field(default_factory=list)
     errors: dict[int, LastError] = field(default_factory=dict)
-    recovered: list[tuple[int, str]] = field(default_factory=list)
+    recovered: dict[tuple[int, str], None] = field(default_factory=dict)
     """(vat, method): it has been started again, so it no longer counts as failed. "" is any."""
     skipped: list[tuple[int, float, str]] = field(default_factory=list)
     """(a job's controller, when, the JSON of a record that was skipped)"""

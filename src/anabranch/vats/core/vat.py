@@ -6,6 +6,7 @@ Nothing here takes effect until the context's group commits. A turn that raises 
 
 import difflib
 import functools
+import inspect
 import pickle
 from collections.abc import Callable
 from types import CoroutineType
@@ -132,6 +133,8 @@ class Vat(Cancelling):
             self._on_cancel(*message[2:])
         elif kind == m.CANCEL_ALL:
             self._on_cancel_all(*message[2:])
+        elif kind == m.CALL_AGAIN:
+            self._on_call_again(*message[2:])
         elif kind == m.EXPIRE:
             self._on_expire(*message[4:])
         elif kind == m.DESTROY:
@@ -204,10 +207,14 @@ class Vat(Cancelling):
     def _invoke(
         self, function: Any, args: Any, kwargs: Any, name: str, asker: int, promise: int
     ) -> None:
+        if self.has_failed:
+            self.note_recovery(name)
         try:
             result = function(*args, **kwargs)
             if type(result) is CoroutineType:
                 result = self.methods.start(result)
+                if not asker:  # nothing observes the promise, so its error will count as a failure
+                    return
             if isinstance(result, Promise):
                 self.listen(result, (p.FORWARD, asker, promise))
                 return
@@ -357,8 +364,23 @@ class Vat(Cancelling):
             for number in self.promises.outermost_work():
                 if not self.methods.drop_if_held(number):
                     self._cancel(number, asks_itself=True)
-            self.note_recovery("")
+            self.clear_failure()
         self._context.answer(asker, promise, DONE)
+
+    def _on_call_again(self, asker: int, promise: int, name: str) -> None:
+        """Start failed work anew. An operator can write the store, so the method may be private."""
+        try:
+            own = getattr(self.root, name, None)
+            method = own if inspect.ismethod(own) else self.find_method(ROOT, name)
+            inspect.signature(method).bind()
+        except (UnknownMethodError, TypeError) as error:
+            refused = UsageError(f"{name}() of {self} cannot be called without arguments: {error}")
+            known = error if isinstance(error, UnknownMethodError) else refused
+            self._context.answer(asker, promise, broken(known, self))
+            return
+        self._context.answer(asker, promise, DONE)
+        self.clear_failure()
+        self._invoke(method, (), {}, name, 0, 0)
 
     @property
     def root(self) -> Any:

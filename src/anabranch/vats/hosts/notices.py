@@ -1,12 +1,12 @@
 """Say in each log record which vat, step or effect made it, and pass notices on in the owner."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
 from anabranch.base.system import logs
+from anabranch.base.system.log_sources import name_records_by
 from anabranch.base.text import without_web_keys
 from anabranch.vats.core.performing import EffectScope
 from anabranch.vats.core.records import Notice
@@ -36,22 +36,13 @@ class Notices:
             self._logged_once.add(notice.text)
 
 
-@functools.cache
 def name_sources() -> None:
-    """A record from a turn or an effect gets its source as its `threadName`."""
-    make = logging.getLogRecordFactory()
-
-    def make_with_source(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make(*args, **kwargs)
-        if source := _source(thread.scope):
-            record.threadName = source
-        return record
-
-    logging.setLogRecordFactory(make_with_source)
+    name_records_by(_source)
 
 
-def _source(scope: Any) -> str | None:
+def _source() -> str | None:
     """One of our own classes can say what it is doing, with `_log_source()`."""
+    scope: Any = thread.scope
     if isinstance(scope, EffectScope):
         return f"effect {scope.effect.name} of {scope.effect.origin or 'a vat'}"
     vat = getattr(scope, "__dict__", {}).get("_vat", scope)  # a transaction has a scope of its own

@@ -366,7 +366,12 @@ class Coordinator:
                 raise
             except Exception as error:
                 resolver.reject(error)
+                if self._taken:  # the outcomes of its earlier calls must not go to the next batch
+                    self._answers = []
                 calls, end, arguments = [], 0, []
+            else:
+                if not len(calls):
+                    answer_batch(resolver, [])
             self._queue.extend(
                 (name, own, (number, wanted, resolver if number == len(calls) - 1 else None))
                 for number, own in enumerate(arguments, self._taken)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anabranch.base import stored
-from anabranch.base.errors import Error, TransactionLimitError
+from anabranch.base.errors import TransactionLimitError
 from anabranch.programs.elements import Partitioned
 from anabranch.programs.runtime.loading import LoadedMethod, LoadedProgram
 from anabranch.programs.runtime.looking_ahead import Missing
@@ -27,7 +27,7 @@ from anabranch.programs.runtime.transactions.field_use import FieldUse, refuse_s
 from anabranch.programs.runtime.transactions.time_limit import GivenUp, Watch, run_watched
 from anabranch.programs.views import view_of
 from anabranch.vats.core.messages import DONE, Outcome
-from anabranch.vats.core.outcomes import PASS_THROUGH
+from anabranch.vats.core.outcomes import PASS_THROUGH, as_exception
 from anabranch.vats.core.vat import Vat
 from anabranch.vats.references import Promise
 from anabranch.vats.scope import thread
@@ -225,9 +225,7 @@ class BatchRun:
 
 
 def failed(method: LoadedMethod, error: BaseException) -> Outcome:
-    if not isinstance(error, Exception):  # raising it again would end the waiting program
-        error, error.__cause__ = Error(f"The code raised {error!r}."), error
-    return False, stored.dumps(method.failure(error))
+    return False, stored.dumps(method.failure(as_exception(error)))
 
 
 def run_ahead(
