@@ -3,6 +3,7 @@
 import datetime
 import io
 import json
+import pickle
 import uuid
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,10 +13,10 @@ import avro.schema
 import pytest
 from live_jobs import written
 from registry import Registry
-from servers import free_ports, patiently
+from servers import ROOT, free_ports, patiently
 
 import anabranch as ab
-from anabranch import engines, sinks
+from anabranch import engines, sinks, sources
 
 pytestmark = pytest.mark.usefixtures("inline")
 NOON = datetime.datetime(2026, 1, 2, 12, tzinfo=datetime.UTC)
@@ -221,3 +222,15 @@ def test_starting_at_a_time(kafka):
     for wrong in (NOON.replace(tzinfo=None), "yesterday", NOON.timestamp() * 1000):
         with pytest.raises(ab.UsageError, match="start must be"):
             read(wrong)
+
+
+def test_a_sink_and_a_source_that_format_1_pickled_still_work(kafka):
+    pickled = (ROOT / "tests/released/format-1/kafka.hex").read_text()
+    sink, source = pickle.loads(bytes.fromhex(pickled))
+    sink.topic, sink.settings = (
+        (topic := kafka.topic()),
+        sinks.kafka("a", brokers=kafka.brokers).settings,
+    )
+    source.topics, source.settings = [topic], sources.kafka("a", brokers=kafka.brokers).settings
+    ab.stream([1, 2]).write(sink)
+    assert sorted(ab.read(source).to_list()) == [1, 2]

@@ -251,3 +251,12 @@ def test_an_error_never_shows_the_password(postgres, url):
     with pytest.raises(ab.Error) as caught:
         ab.read_postgres(url.format(PASSWORD, postgres.port), "t").count()
     assert PASSWORD not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_change_to_a_key_that_does_not_fit_is_a_bad_record(postgres):
+    table = postgres.table("id int PRIMARY KEY, note text")
+    change = ab.Change("update", table, (2**40,), {"id": 1}, {"id": 2**40, "note": "moved"})
+    with pytest.raises(ab.BadRecordError, match=str(2**40)):
+        ab.stream([change]).with_engine("inline").write(
+            sinks.postgres(postgres.url, table, key="id")
+        )

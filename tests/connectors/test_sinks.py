@@ -187,3 +187,49 @@ def test_to_pandas():
         ab.stream("aba").group_by(str.upper, ab.collectors.count()).sorted().to_pandas(["k", "n"])
     )
     assert frame.to_dict("records") == [{"k": "A", "n": 2}, {"k": "B", "n": 1}]
+
+
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize("columns_mode", ["0", "always"])
+@pytest.mark.parametrize(
+    ("columns", "row"),
+    [("ba", {"a": 1, "b": 2}), ("xy", {"x": 1, "y": 2}), ("bca", {"a": 1, "b": 2, "c": None})],
+)
+def test_a_named_tuples_values_never_go_under_each_others_names(
+    tmp_path, monkeypatch, columns, row, columns_mode
+):
+    monkeypatch.setenv("ANABRANCH_COLUMNS", columns_mode)
+    table = pyarrow.table({"n": [1]})
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
+    pairs = ab.read_parquet(tmp_path / "in.parquet").map(lambda x: Pair(x["n"], x["n"] + 1))
+    schema = pyarrow.schema(dict.fromkeys(columns, pyarrow.int64()))
+    assert pairs.to_arrow(schema=schema).to_pylist() == [row]
+    assert pairs.to_arrow(list(columns)).to_pylist() == [row]
+    assert pairs.to_pandas(list(columns)).to_dict("records") == [row]
+    pairs.write(sinks.csv(tmp_path / "out.csv", columns=list(columns)))
+    [written] = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert written == {name: str(value or "") for name, value in row.items()}
+
+
+def test_a_named_tuple_that_fits_the_columns_in_neither_way_is_refused(tmp_path):
+    with pytest.raises(ab.WriteError, match="the field 'a'"):
+        ab.stream([Pair(1, 2)]).write(sinks.csv(tmp_path / "out.csv", columns=["b", "c"]))
+
+
+@dataclasses.dataclass
+class Tally:
+    counts: collections.Counter[str]
+
+
+def test_a_counter_is_written_as_a_map(tmp_path):
+    tallies = [Tally(collections.Counter("aab"))]
+    ab.stream(tallies).write(sinks.parquet(tmp_path / "out.parquet", schema=Tally))
+    [row] = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
+    assert dict(row["counts"]) == {"a": 2, "b": 1}
+
+
+def test_a_record_that_cannot_be_shown_is_still_a_bad_record(tmp_path):
+    with pytest.raises(ab.BadRecordError, match="too large to show"):
+        ab.stream([10**5000]).write(sinks.csv(tmp_path / "out.csv"))

@@ -1,5 +1,6 @@
 """The live engine: jobs, their state, several inputs and outputs, and bad input."""
 
+import datetime
 import itertools
 import logging
 import os
@@ -360,3 +361,51 @@ def test_another_inner_collector_is_refused(tmp_path):
     start(c.count())
     with pytest.raises(ab.UsageError, match="has the state of"):
         start(c.to_list())
+
+
+def count_to_two(n, record):
+    return ab.DROP if n else 1, (record, n)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"ttl": 100}, {"time": len}, {"on_error": ab.divert(sinks.discard())}]
+)
+def test_stateful_map_forgets_a_key_on_every_engine(options):
+    def counted(stream):
+        return stream.stateful_map(same, count_to_two, initial=int, name="n", **options)
+
+    letters, out = ab.stream("aaabb", partitions=1), Collected()
+    expected = [("a", 0), ("a", 0), ("a", 1), ("b", 0), ("b", 1)]
+    assert sorted(counted(letters.with_engine("inline"))) == expected
+    with Simulator(1) as sim:
+        job = counted(on(sim, letters)).start(out)
+        job.wait()
+        assert dict(job.state("n").items()) == {"a": 1}
+        assert "'b'" not in str(list(ab.Operator(sim).dump("stream")))
+    assert sorted(out.records) == expected
+
+
+def test_a_paused_job_still_raises_after_a_deploy_was_refused():
+    with Simulator(1) as sim:
+        numbers = on(sim, ab.stream([0]))
+        job = numbers.stateful_map(same, divmod, initial=int, name="n").start()
+        with pytest.raises(ZeroDivisionError):
+            job.wait(30)
+        with pytest.raises(ab.UsageError):
+            numbers.distinct(name="n").start()
+        with pytest.raises(ZeroDivisionError):
+            job.wait(30)
+        job.delete()
+
+
+def test_adaptive_takes_timedeltas():
+    second = datetime.timedelta(seconds=1)
+    with Simulator(1) as sim:
+        adaptive = s.Adaptive(2, check_every=second, merge_every=second)
+        counts = on(sim, ab.stream("ab" * 200)).group_by(same, c.count(), strategy=adaptive)
+        assert dict(counts.to_list()) == {"a": 200, "b": 200}
+
+
+def test_with_time_of_none_refuses_what_it_would_ignore():
+    with pytest.raises(ab.UsageError, match="no other argument"):
+        ab.stream([1]).with_time(None, max_ahead=5)

@@ -1,6 +1,7 @@
 """Building, running, pausing and redeploying workflows, under the simulator's faults."""
 
 import csv
+import gc
 import gzip
 import json
 import operator
@@ -684,3 +685,11 @@ def test_a_sink_of_slow_and_uneven_writes_gets_large_batches():
         throttle.finished(count, 0.1 if turn % 10 == 0 else 1.0)
         done += count
     assert done > 10_000
+
+
+def test_each_sink_for_diverted_records_gets_a_node_of_its_own():
+    flow = ab.Workflow("many")
+    for _ in range(20):
+        flow.sink(sinks.function(print, on_error=ab.divert(sinks.function(lambda entry: None))))
+        gc.collect(0)
+    assert len([spec for spec in flow.specs.values() if spec.kind == "diverted"]) == 20

@@ -131,7 +131,8 @@ def test_a_method_that_fails_again_at_once_stays_listed(is_running):
         ]
 
 
-def test_a_row_that_postgres_refuses_is_skipped_and_a_lost_table_is_retried(postgres):
+def test_a_row_that_postgres_refuses_is_skipped_and_a_lost_table_is_retried(postgres, monkeypatch):
+    monkeypatch.setattr(type(retrying.EFFECT), "pause", lambda *_: 0.01)
     postgres.run("CREATE TABLE amounts (n int CHECK (n > 0))")
     rows = [{"n": n} for n in (1, 2, -3, 4)]
     with ab.Cluster("state", hosts=0) as cluster:
@@ -142,7 +143,7 @@ def test_a_row_that_postgres_refuses_is_skipped_and_a_lost_table_is_retried(post
         eventually(lambda: postgres.run("SELECT SUM(n) FROM amounts") == [(7,)])
         postgres.run("ALTER TABLE amounts RENAME TO away")
         rows.append({"n": 5})
-        eventually(lambda: print(job.status()) or operator.ls(state="paused"), 5)
+        eventually(lambda: operator.ls(state="paused"))
         with pytest.raises(ab.UsageError, match="Nothing was skipped"):
             operator.skip("stream")
         postgres.run("ALTER TABLE away RENAME TO amounts")

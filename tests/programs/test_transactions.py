@@ -490,3 +490,8 @@ def test_100_000_transfers_with_audits_keep_their_total_across_kills(scripts, ne
         else:
             assert (process.wait(), done) == (0, 100_000), process.stderr.read()
     assert len(kills) <= 2
+
+
+def test_an_empty_batch_of_transactions_is_answered():
+    with Simulator(1) as sim:
+        assert ab.wait(opened(sim).transfer.call_all([], True), 60) == []

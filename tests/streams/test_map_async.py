@@ -13,6 +13,7 @@ from servers import patiently
 
 import anabranch as ab
 from anabranch import engines, sinks
+from anabranch.streams.tasks import async_calls
 
 
 @pytest.fixture(params=["inline", "live"])
@@ -245,3 +246,15 @@ def test_map_batches_does_not_change_a_record_twice(stream, tmp_path):
     rows = [{"price": price} for price in (1, 2, None, 3)]
     good, bad = diverting(stream, to_cents, tmp_path, rows)
     assert ([row["price"] for row in good], bad) == ([100, 200, 300], [{"price": None}])
+
+
+def test_calls_get_a_thread_after_the_pool_was_full_and_then_idle(monkeypatch):
+    monkeypatch.setattr(async_calls, "_IDLE_SECONDS", 0.01)
+    before, pool, gate = set(threading.enumerate()), async_calls._Threads(2), threading.Event()
+    calls = [pool.run(gate.wait, 10) for _ in range(3)]
+    own = {thread for thread in threading.enumerate() if thread.name == "anabranch-call"} - before
+    gate.set()
+    for thread in own:
+        thread.join()
+    assert len(own) == 2 and all(call.done() for call in calls)
+    assert pool.run(abs, -1).result(10) == (1, None)

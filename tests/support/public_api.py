@@ -37,9 +37,10 @@ def _with_members(name, thing):
 
 
 @functools.cache
-def _manual():
+def _names_in_the_manual():
     """A method is public if the manual speaks of it."""
-    return "".join(page.read_text() for page in PAGE.parent.glob("*.md") if page != PAGE)
+    text = "".join(page.read_text() for page in PAGE.parent.glob("*.md") if page != PAGE)
+    return set(re.findall(r"[`.](\w+)", text))
 
 
 def _listed():
@@ -54,7 +55,7 @@ def _members(name, cls, listed_elsewhere):
         own = owner.__module__.startswith("anabranch") and member[0] != "_"
         inherited = any(member in dir(base) for base in listed_elsewhere if base in cls.__mro__)
         thing = vars(owner)[member]
-        shown = re.search(rf"[`.]{member}\b", _manual())
+        shown = member in _names_in_the_manual()
         if (
             own
             and shown

@@ -761,3 +761,11 @@ def test_leaving_the_block_waits_for_the_calls(tmp_path, hosts):
         ab.wait(unanswered)
     with ab.Cluster(tmp_path, hosts=hosts):
         assert ab.wait(ab.gather([counter.get(), bank.total()])) == [30_000, 5]
+
+
+def test_a_callback_that_exits_breaks_only_its_own_promise(tmp_path):
+    with ab.Cluster(tmp_path, hosts=0) as cluster:
+        counter = cluster.spawn(Counter)
+        with pytest.raises(ab.Error, match="SystemExit"):
+            ab.wait(ab.when(counter.add(), sys.exit), 20)
+        assert ab.wait(ab.when(counter.add(), str), 20) == "2"

@@ -268,4 +268,6 @@ class BatchJob(StageRunner):
         codec = Codec()
         parts = [part for stage in stages for part in stage.parts()]
         with shipping_to(engine):
-            return Program(codec.pack(code, parts), engine.memory, LogSettings.here()), codec
+            program = Program(codec.pack(code, parts), engine.memory)
+        program.log_settings = LogSettings.here()
+        return program, codec

@@ -51,17 +51,14 @@ class Work(NamedTuple):
 class Program:
     """The stages of one job on one engine. A worker unpickles them on its first task."""
 
-    def __init__(
-        self,
-        stages: Mapping[int, StageCode] | bytes,
-        memory: int | None,
-        logging: LogSettings | None = None,
-    ) -> None:
-        self._stages, self._memory, self._logging = stages, memory, logging
+    log_settings: LogSettings | None = None
+
+    def __init__(self, stages: Mapping[int, StageCode] | bytes, memory: int | None) -> None:
+        self._stages, self._memory = stages, memory
         self._loaded: tuple[Mapping[int, StageCode], Serializer] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self._stages, self._memory, self._logging)
+        return Program, (self._stages, self._memory), {"log_settings": self.log_settings}
 
     def run(
         self, work: Any, inputs: Sequence[Iterable[Any]], emit: Callable[[int, Any], None]
@@ -79,7 +76,7 @@ class Program:
         codec: Serializer = Codec(in_worker=True)
         context, lines = None, list[LogLine]()
         try:
-            with _worker_settings(), collecting(self._logging) as lines:
+            with _worker_settings(), collecting(self.log_settings) as lines:
                 if self._loaded is None:
                     self._loaded = codec.unpack(self._stages), codec  # type: ignore[attr-defined]
                 stages, codec = self._loaded
