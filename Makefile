@@ -10,7 +10,7 @@ demo: .venv/.core
 
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package anew.
 test: lint
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadscope $(ARGS)
 	$(if $(ARGS),,$(BIN)/python tests/support/floors.py --light)
 

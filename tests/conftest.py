@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -37,6 +38,12 @@ def pytest_collection_modifyitems(items):
             "new_store"
         ) == "postgres":
             item.add_marker(pytest.mark.servers)
+
+
+def pytest_collection_finish():
+    """The collector would otherwise spend a tenth of the run on thousands of tests and modules."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -23,9 +23,7 @@ def named_row(record: Any, columns: Sequence[str] | None) -> Mapping[Any, Any]:
     if type(record) is dict or isinstance(record, Mapping):
         return record
     if isinstance(record, tuple | list):
-        names = getattr(record, "_fields", None)
-        if columns and (names is None or _renames(tuple(columns), names)):
-            names = columns
+        names = names_of_items(type(record), columns)
         if names and len(names) == len(record):
             return dict(zip(names, record, strict=True))
     elif (fields := fields_of(record)) is not None:
@@ -35,6 +33,12 @@ def named_row(record: Any, columns: Sequence[str] | None) -> Mapping[Any, Any]:
         f"The record {shown_record(record)} is not a row.\n"
         f"Write dicts or instances of a class with fields, such as a dataclass, or {wanted}."
     )
+
+
+def names_of_items(cls: type, columns: Sequence[str] | None) -> Sequence[str] | None:
+    """For a tuple or a list of this class."""
+    fields = getattr(cls, "_fields", None)
+    return columns if columns and (not fields or _renames(tuple(columns), fields)) else fields
 
 
 @functools.lru_cache(maxsize=100)

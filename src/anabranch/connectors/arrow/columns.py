@@ -11,6 +11,7 @@ from anabranch.connectors.arrow.arrays import array_of
 from anabranch.connectors.arrow.library import pa
 from anabranch.connectors.arrow.nesting import nested_types
 from anabranch.connectors.arrow.records import to_values
+from anabranch.connectors.rows import names_of_items
 
 
 def fields_of(batch: Any) -> dict[str, Value] | None:
@@ -35,8 +36,9 @@ def column_arrays(
     row = records.value
     if not isinstance(row, Built) or any(map(may_be_absent, row.parts)):
         return None
-    own = row.form.names if row.form.cls is dict or not names else ()
-    own = own or (tuple(names or ()) if issubclass(row.form.cls, tuple | list) else ())
+    own: Sequence[str] = row.form.names if row.form.cls is dict or not names else ()
+    if issubclass(row.form.cls, tuple | list):
+        own = names_of_items(row.form.cls, names) or ()
     if len(own) != len(row.parts) or not own or (kinds is not None and set(own) != set(kinds)):
         return None
     parts = dict(zip(own, row.parts, strict=True))
