@@ -42,3 +42,19 @@ def test_steps_log_at_the_programs_level(caplog, engine):
     assert message == "saw 7" and source.partition(" of job ")[0] == "step map(noisy)"
     assert (" of job " in source) == (engine is engines.Live)
     assert [x.record_id for x in caplog.records if x.name == "shop"] == [7]
+
+
+async def noisy_later(record):
+    return noisy(record)
+
+
+def test_map_async_and_sinks_log_with_their_names(caplog):
+    caplog.set_level(logging.INFO, "shop")
+    numbers = ab.stream([7]).with_engine(engines.Live(hosts=0, name="j"))
+    with numbers.map_async(noisy).map_async(noisy_later).start(ab.sinks.function(noisy)) as job:
+        job.wait()
+    assert [source for _, source in lines(caplog)] == [
+        "step map_async(noisy)",
+        "step map_async(noisy_later)",
+        "sink 'sink' of job 'j'",
+    ]

@@ -294,7 +294,7 @@ def test_skip_refuses_a_timer():
         assert ab.Operator(cluster).show("sums")["skipped"] == []
 
 
-def test_a_paused_job_that_was_rescaled_while_stopped_starts():
+def test_a_paused_job_that_was_rescaled_while_stopped_starts_and_keeps_the_request():
     Path("numbers.txt").write_text("x\n")
     with ab.Cluster("state", hosts=0) as cluster:
         start_sums(cluster)
@@ -302,6 +302,12 @@ def test_a_paused_job_that_was_rescaled_while_stopped_starts():
     ab.Operator("state").rescale("sums", "total", workers=3)
     with ab.Cluster("state", hosts=0) as cluster:
         assert start_sums(cluster).status().state == "paused"
+        assert "is paused" in anabranch(
+            "rescale", "state", "sums", "total", "--workers", 2, fails=True
+        )
+    ab.Operator("state").skip("sums")
+    with ab.Cluster("state", hosts=0) as cluster:
+        assert len(start_sums(cluster).status().nodes["total"].workers) == 3
 
 
 @pytest.mark.parametrize("is_running", [True, False])

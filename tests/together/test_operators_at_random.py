@@ -1,5 +1,6 @@
 """An operator skips, retries and cancels during the simulator's faults."""
 
+import contextlib
 import functools
 import json
 import os
@@ -7,13 +8,13 @@ import random
 from collections import Counter
 
 import pytest
-from live_jobs import on, written
+from live_jobs import Feed, on, written
 from pipelines.running import seeds
 
 import anabranch as ab
 from anabranch import collectors as c
 from anabranch import sinks
-from anabranch.testing import Simulator
+from anabranch.testing import Collected, Simulator
 
 pytestmark = pytest.mark.slow
 
@@ -116,10 +117,13 @@ def test_a_job_loses_only_the_records_that_were_skipped(seed):
         for name, own in zip(steps, bad, strict=False):
             stream = STEPS[name](stream, own)
         job = stream.start(ServerSink(bad[-1]))
+        rescale_at = luck.sample(range(4), luck.randint(0, 2))
         for round in range(300):
             sim.faults = round < 30
             sim.advance(0.5)
             [entry] = operator.ls("stream")
+            if entry.state != "finished" and round in rescale_at:
+                start_a_rescale(job, luck)
             if entry.state == "finished":
                 break
             if entry.state == "paused" and "PermissionError" in entry.why:
@@ -132,6 +136,14 @@ def test_a_job_loses_only_the_records_that_were_skipped(seed):
         assert job.status().state == "finished", (steps, job.status())
     assert sorted(skipped) == sorted(frozenset().union(*bad)), steps
     assert sorted(written("out")) == sorted(unused), steps
+
+
+def start_a_rescale(job, luck):
+    """Records that wait for the watermark then move into their keys' states."""
+    nodes = job.status().nodes.values()
+    if steps := [node.name for node in nodes if node.strategy.startswith("Keyed")]:
+        with contextlib.suppress(ValueError, PermissionError, ab.BadRecordError, ab.TimedOutError):
+            job.rescale(luck.choice(steps), workers=luck.randint(1, 3), timeout=1)
 
 
 def skip_or_meet_another_error(operator):
@@ -155,6 +167,40 @@ def test_skip_leaves_the_count_of_a_window_as_without_the_record():
         assert [entry["record"] for entry in operator.show("stream")["skipped"]] == [3]
     with open("out.txt") as out:
         assert out.read().strip().endswith(", 7)")
+
+
+@pytest.mark.parametrize("step", ["stateful_map", "process"])
+def test_skip_takes_out_a_record_that_a_rescale_has_moved_into_its_keys_state(step):
+    numbers, out = [3, 6, 9], Collected()
+    with Simulator(1) as sim:
+        timed, operator = on(sim, Feed(numbers)).with_time(int, lateness=50), ab.Operator(sim)
+        job = STEPS[step](timed, frozenset([6])).start(out)
+        sim.advance(20)
+        [name] = [node.name for node in job.status().nodes.values() if node.workers]
+        job.rescale(name, workers=2)
+        numbers += [12, 100]
+        while not operator.ls(state="paused"):
+            sim.advance(1)
+        operator.skip("stream")
+        while len(out.records) < 3:
+            sim.advance(1)
+        assert [entry["record"] for entry in operator.show("stream")["skipped"]] == [6]
+        job.stop()
+    assert out.records == [3, 9, 12]
+
+
+def test_skip_does_not_take_out_the_record_that_has_made_a_bad_timer_due():
+    def set_timer(state, number, ctx):
+        ctx.at(number + 1)
+
+    with Simulator(1) as sim:
+        timed = on(sim, ab.stream([3, 6, 9], partitions=1)).with_time(int)
+        job = timed.process(key, set_timer, on_timer=lambda *_: 1 / 0).start(sinks.discard())
+        while not (operator := ab.Operator(sim)).ls(state="paused"):
+            sim.advance(1)
+        with pytest.raises(ab.UsageError, match="Nothing was skipped"):
+            operator.skip("stream")
+        job.delete()
 
 
 charged = Counter()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -86,11 +87,29 @@ class Job:
         It stays so at later starts, until the code asks for other `workers=`. After a time-out or
         a kill, the keys go on moving.
         """
+        self._require_open()
+        self._cluster.forget_rescale_request(job_vat_name(self.name), step)
+        self._rescale(step, workers, timeout)
+
+    def rescale_as_requested(self) -> None:
+        """Do what an operator asked for while the store was stopped. If the job is paused, the
+        request stays for the next start, since a start cancels a change that has not begun."""
+        for step, workers in self._cluster.rescale_requests(job_vat_name(self.name)).items():
+            try:
+                self._rescale(step, workers, None)
+            except Exception as error:
+                log = logging.getLogger("anabranch")
+                if self.status().state == "paused":
+                    log.warning("The job %r is paused, so its rescale waits.", self.name)
+                    continue
+                log.warning("The job %r cannot be rescaled: %s", self.name, error)
+            self._cluster.forget_rescale_request(job_vat_name(self.name), step)
+
+    def _rescale(self, step: str, workers: int, timeout: float | None) -> None:
         if step not in self._plan:
             known = (name for name, layout in self._stored.layouts.items() if layout.workers)
             names = ", ".join(map(repr, known)) or "none"
             raise UsageError(f"The job has no step {step!r}. Those that have workers: {names}.")
-        self._require_open()
         while not self._wait_for_change(self._ask_to_rescale(step, workers), timeout, "It goes on"):
             self._wait_for_change(self.controller.changed(), timeout, "This one has not begun")
 
@@ -140,6 +159,8 @@ class Job:
         with contextlib.suppress(Exception):  # if it cannot drain, it has at least stopped reading
             self._drain(0 if self.status().state in ("paused", "waiting") else None)
         self.leave_servers()
+        for step in self._plan:
+            self._cluster.forget_rescale_request(job_vat_name(self.name), step)
         wait_for(self.controller.destroy_workers(), None)
         verbs.wait(verbs.destroy(self.controller))
         self._cluster.dependents.pop(vat_of(self.controller), None)

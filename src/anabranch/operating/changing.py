@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from anabranch.base.errors import StuckError, TimedOutError
+from anabranch.base.errors import Error, StuckError, TimedOutError
 from anabranch.flows.job import running_job
 from anabranch.flows.runtime import skipping
 from anabranch.operating.troubles import hanging_effects
 from anabranch.vats import verbs
 from anabranch.vats.core import messages as m
+from anabranch.vats.core.outcomes import summary
 from anabranch.vats.core.pending import mark_observed
 from anabranch.vats.owner import Owner
 from anabranch.vats.references import Promise, promise_id
@@ -103,4 +104,12 @@ class Changes:
 
 
 def rescale_job(cluster: Owner, job: str, step: str, workers: int) -> None:
-    running_job(cluster, job).rescale(step, workers=workers)
+    try:
+        running_job(cluster, job).rescale(step, workers=workers)
+    except Error:
+        raise
+    except Exception as error:  # that of the step, which the operator's process may not have
+        raise StuckError(
+            f"The job {job!r} has paused during the rescale: {summary(error)}\n"
+            "The rescale goes on when the job does."
+        ) from None

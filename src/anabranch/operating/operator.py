@@ -153,6 +153,11 @@ class Operator:
         with self._reading() as (store, _):
             for entry in chosen:
                 _require_step(store, entry, step)
+                if entry.state == "paused" and self.is_running:
+                    raise UsageError(
+                        f"{entry.label} is paused, so its keys cannot move. Nothing was changed.\n"
+                        "Retry it or skip its bad record, and then rescale it."
+                    )
         if not dry_run:
             with self._access.changing() as changes:
                 for entry in chosen:

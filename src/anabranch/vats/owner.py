@@ -153,17 +153,21 @@ class Owner:
         """Call `function(cluster, *args)` in the store's owner. It may be called twice."""
         return function(self, *args)
 
-    def take_request(self, name: str) -> dict[str, Any]:
-        """Give what an operator has asked for under this name while the store was stopped."""
+    def rescale_requests(self, vat_name: str) -> dict[str, int]:
+        """Give the workers, by step, that an operator asked for while the store was stopped."""
         with self.reading() as store:
-            if (request := store.setting(name)) is not None:
-                store.remove_setting(name)
-        return request or {}
+            return dict(store.setting(f"rescale {vat_name}") or {})
+
+    def forget_rescale_request(self, vat_name: str, step: str) -> None:
+        requests = self.rescale_requests(vat_name)
+        if requests.pop(step, None) is not None:
+            with self.reading() as store:
+                store.set_setting(f"rescale {vat_name}", requests)
 
     def ask(self, vat: Ref[Any], method: str) -> Any:
-        """Give the result of a method of one of our own vats that only reads.
+        """Give the result of a method of one of our own vats.
 
-        That does not wait for its dependents, which may be paused, or asleep without their code.
+        The method must not wait for the vat's dependents, which may be paused or asleep.
         """
         dependents = self.dependents.pop(vat_of(vat), None)
         try:

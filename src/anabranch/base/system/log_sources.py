@@ -1,14 +1,28 @@
 """Say in each log record which vat, step or effect has made it. That becomes its `threadName`."""
 
+import contextlib
 import functools
 import logging
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 STEPS_BY_LINE = "_anabranch_steps_by_line"
 """A global of a fused loop: for each line number, the name of the step that the line belongs to."""
+_named_source: ContextVar[str | None] = ContextVar("source", default=None)
+"""For users' code that runs in a task or a thread of ours. It comes before any other source."""
+
+
+@contextlib.contextmanager
+def logging_as(source: str) -> Iterator[None]:
+    name_records_by(running_step)
+    token = _named_source.set(source)
+    try:
+        yield
+    finally:
+        _named_source.reset(token)
 
 
 @functools.cache
@@ -26,7 +40,7 @@ def _make_record(
     make: Callable[..., logging.LogRecord], /, *args: Any, **kwargs: Any
 ) -> logging.LogRecord:
     record = make(*args, **kwargs)
-    if source := max((find() or "" for find in _finders), key=len):
+    if source := _named_source.get() or max((find() or "" for find in _finders), key=len):
         record.threadName = source
     return record
 

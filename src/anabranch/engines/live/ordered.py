@@ -14,6 +14,7 @@ from anabranch.engines.live.joining import TwoSided
 from anabranch.engines.live.keyed import IN_ORDER
 from anabranch.flows.context import Context
 from anabranch.flows.operation import DROP, Operation
+from anabranch.flows.runtime import skipping
 from anabranch.flows.shortcuts import IN_TIME_ORDER, TimeOrdered
 from anabranch.strategies import Keyed
 from anabranch.streams import plan
@@ -83,8 +84,36 @@ class _Ordering(_InEventTime, TimeOrdered):
     holds = True
     time_of = itemgetter(1)
 
+    def waiting_records(self, held: Held) -> Any:
+        """Each is (seconds, record). They wait here only after a move, or in some strategies."""
+        return held[2]
+
+    def on_watermark(self, held: Held, ctx: Context) -> Any:
+        if skipping.error_to_skip() is None:
+            return super().on_watermark(held, ctx)
+        out = self._output_that_blames(held, ctx.key, DROP, ctx)
+        advanced = self.advance(held, ctx.key, out, ctx)
+        self.emit(out, ctx)
+        return advanced
+
+    def _output_that_blames(self, held: Held | None, key: Any, given: Any, ctx: Context) -> Output:
+        """While an operator wants a record skipped. It must be the one that has failed."""
+        waiting, usual = list(held[2] if held else ()), self.output(ctx)
+
+        def failed(error: Exception, record: Any) -> None:
+            index = next((n for n, other in enumerate(waiting) if other[-1] is record), None)
+            if index is not None or record is not given:
+                time = None if index is None else waiting[index][0]
+                skipping.blame_state(error, skipping.InsideState(key, index, time))
+            usual.failed(error, record)
+
+        return Output(failed)
+
     def react_all(self, keyed: Any, get: Callable[..., Any], put: Any, ctx: Context) -> None:
         watermark, hold, out = ctx.watermark, self.logic.hold, self.output(ctx)
+        if skipping.error_to_skip() is not None and len(keyed := list(keyed)) == 1:
+            [(key, entry)] = keyed
+            out = self._output_that_blames(get(key), key, entry[-1], ctx)
         if ctx.port == IN_TIME_ORDER:
             for key, held in self.logic.take_all(keyed, get, put, out).items():
                 due = self.logic.next_due(held) if self.logic.is_alive(held) else watermark

@@ -73,11 +73,7 @@ class _JobToDeploy(Generic[J]):
         with cluster.deploying:
             match = _match(self.job, self.plan, cluster, self.dropped)
             job = _deploy(self.job, match, cluster, self.kind)
-        for step, workers in cluster.take_request(f"rescale {self.vat_name}").items():
-            try:
-                job.rescale(step, workers=workers)
-            except Exception as error:  # a job that is paused raises the error of its step
-                logging.getLogger("anabranch").warning("A rescale has not been finished: %r", error)
+        job.rescale_as_requested()
         return job
 
     def join(self, cluster: Owner) -> J | None:
@@ -183,7 +179,7 @@ def _deploy(job: str, match: _Match, cluster: Owner, kind: type[J]) -> J:
         kept = [name for name in plan if name not in draining]
     stored = verbs.wait(controller.apply(new, new_workers, next_worker, kept))
     _supply(cluster, job, controller, plan, stored, tracks)
-    verbs.wait(controller.start())
+    cluster.ask(controller, "start")
     _release_dropped(job, [old[name] for name in old if name not in plan], plan)
     return kind(job, cluster, controller, plan, stored)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from anabranch.base.errors import UnavailableError
+from anabranch.base.system.log_sources import logging_as
 from anabranch.connectors.following import PollResult, Positions, open_follower
 from anabranch.flows.runtime.places import as_data
 from anabranch.flows.runtime.supply import ReaderInput, reading_name
@@ -38,7 +39,7 @@ def fetch(
     """Give None if the positions are needed. `turn` counts the reader's fetches."""
     reading: ReaderInput = supplied(reading_name(job, reader))
     expected, follower = reading.open.pop() if reading.open else (None, None)
-    with contextlib.ExitStack() as on_error:
+    with logging_as(f"source {reading.source} of job {job!r}"), contextlib.ExitStack() as on_error:
         try:
             if follower is not None and (positions is not None or turn != expected):
                 follower = follower.close()

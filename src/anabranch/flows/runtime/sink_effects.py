@@ -3,6 +3,7 @@
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, UsageError
+from anabranch.base.system.log_sources import logging_as
 from anabranch.connectors.blaming import is_temporary
 from anabranch.connectors.diverting import diverted_entry
 from anabranch.connectors.holding import Held, HoldingAppender, shape_of
@@ -23,7 +24,8 @@ def write_to_sink(
     if shape_of(spec.appender) != shape:
         raise changed_too_early(node, shape)
     try:
-        return spec.appender.append(*batch), None
+        with logging_as(f"sink {node!r} of job {job!r}"):
+            return spec.appender.append(*batch), None
     except Exception as error:
         if is_temporary(error):
             return None, _trouble(node, error)

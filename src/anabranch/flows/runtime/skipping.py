@@ -9,7 +9,7 @@ record, and pass it to `skips`. One request skips one record.
 import json
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from anabranch.connectors.diverting import diverted_entry
 from anabranch.connectors.source import Place
@@ -23,6 +23,18 @@ from anabranch.vats.scope import thread
 
 _MOST_TURNS = 100_000
 """A request ends after this many, since the code may have been mended meanwhile."""
+_RECORD_HOOKS = ("deliver", "process")
+_INSIDE_STATE = "_anabranch_inside_state"
+
+
+class InsideState(NamedTuple):
+    """What has failed is part of a key's state."""
+
+    key: Any
+    index: int | None
+    """Among the operation's `waiting_records(state)`. None is for a timer."""
+    time: float | None
+    """That of the waiting record."""
 
 
 class SkippingWorker(TurnTaker):
@@ -56,9 +68,12 @@ class SkippingWorker(TurnTaker):
             return
         batches, failures = self.backlogs[address].batches, thread.scope.host.failed_batches
         first, backlog = batches[0], (thread.scope.id, address)
-        batch, (failed_records, error) = first.batch(), failures.get(backlog, (None, None))
+        batch, (failed_records, error) = first.batch(), failures.pop(backlog, (None, None))
         has_failed = failed_records == first.records
-        if has_failed:
+        if has_failed and (inside := vars(error).get(_INSIDE_STATE)):
+            if self._skip_waiting_record(node, InsideState(*inside), error):
+                return  # the batch runs in the next turn, so that an error of its own keeps this
+        elif has_failed and first.hook in _RECORD_HOOKS:
             record, is_input = batch.records[0], first.port in (*node.spec.inputs, IN_TIME_ORDER)
             if is_input and node.spec.takes_wrapped and type(record) is tuple:
                 record = record[-1]
@@ -68,14 +83,32 @@ class SkippingWorker(TurnTaker):
         try:
             super()._run_first_batch(address, node, input)
         except Undo as undo:
-            is_one_record = len(batch.records) == 1 and first.hook in ("deliver", "process")
-            if not is_one_record or has_failed or undo.__cause__ is None:
+            if len(batch.records) != 1 or has_failed or undo.__cause__ is None:
                 raise
             failures[backlog] = first.records, undo.__cause__
             raise UndoAndRepeat from None
         self._turns_to_skip_in -= 1
         if self._turns_to_skip_in <= 0:
             self.skip_request = None
+
+    def _skip_waiting_record(
+        self, node: DeployedNode, inside: InsideState, error: Exception
+    ) -> bool:
+        if inside.index is None or (held := self.state.get(inside.key)) is None:
+            return False
+        waiting = node.spec.operation.waiting_records(held)
+        if inside.index >= len(waiting) or waiting[inside.index][0] != inside.time:
+            return False
+        if not self.skips(node.spec.name, waiting[inside.index][-1], error, None):
+            return False
+        del waiting[inside.index]
+        self.state[inside.key] = held
+        return True
+
+
+def blame_state(error: Exception, inside: InsideState) -> None:
+    """For an operation: say that the record which it was given is not the one at fault."""
+    vars(error)[_INSIDE_STATE] = tuple(inside)  # the error may be stored
 
 
 def setting_for(vat: int) -> str:

@@ -50,7 +50,8 @@ class _ServiceToDeploy:
 
     def apply(self, cluster: Owner) -> Service:
         service = apply(self.graph, cluster, self.name, self.workers, self.dropped)
-        for workers in cluster.take_request(f"rescale {self.vat_name}").values():
+        for workers in cluster.rescale_requests(self.vat_name).values():
+            cluster.forget_rescale_request(self.vat_name, "")
             try:
                 apply(self.graph, cluster, self.name, workers, set())
             except UsageError as error:

@@ -7,11 +7,14 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from anabranch.base import retrying
 from anabranch.base.background import in_background
 from anabranch.base.errors import TimedOutError, UnavailableError
+from anabranch.base.system.log_sources import logging_as
 from anabranch.streams.plan import MapAsyncStep
 from anabranch.streams.tasks.context import FailedCall
 
@@ -42,7 +45,8 @@ class AsyncCalls:
         self._waiting.append(group := _Group(records))
         for _ in range(min(len(records), self._step.concurrency - self._callers)):
             self._callers += 1
-            task = asyncio.ensure_future(self._keep_calling())
+            with logging_as(f"step {self._step.label.text}"):  # a task keeps its first context
+                task = asyncio.ensure_future(self._keep_calling())
             _tasks.add(task)
             task.add_done_callback(_tasks.discard)
         return await group.results
@@ -145,7 +149,7 @@ class _Threads:
         """Give (result, error). A future could not hold a StopIteration as its own error."""
         future: Future[Any] = Future()
         with self._lock:
-            self._calls.put((future, function, record))
+            self._calls.put((future, partial(copy_context().run, function), record))
             self._unfinished += 1
             if self._threads < min(self._unfinished, self._most):
                 threading.Thread(target=self._work, name="anabranch-call", daemon=True).start()
