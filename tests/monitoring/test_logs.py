@@ -48,9 +48,9 @@ async def noisy_later(record):
     return noisy(record)
 
 
-def test_map_async_and_sinks_log_with_their_names(caplog):
+def test_map_async_and_sinks_log_with_their_names(caplog, tmp_path):
     caplog.set_level(logging.INFO, "shop")
-    numbers = ab.stream([7]).with_engine(engines.Live(hosts=0, name="j"))
+    numbers = ab.stream([7]).with_engine(engines.Live(tmp_path, hosts=0, name="j"))
     with numbers.map_async(noisy).map_async(noisy_later).start(ab.sinks.function(noisy)) as job:
         job.wait()
     assert [source for _, source in lines(caplog)] == [

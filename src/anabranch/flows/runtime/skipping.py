@@ -31,7 +31,7 @@ class InsideState(NamedTuple):
     """What has failed is part of a key's state."""
 
     key: Any
-    index: int | None
+    number: int | None
     """Among the operation's `waiting_records(state)`. None is for a timer."""
     time: float | None
     """That of the waiting record."""
@@ -94,14 +94,14 @@ class SkippingWorker(TurnTaker):
     def _skip_waiting_record(
         self, node: DeployedNode, inside: InsideState, error: Exception
     ) -> bool:
-        if inside.index is None or (held := self.state.get(inside.key)) is None:
+        if inside.number is None or (held := self.state.get(inside.key)) is None:
             return False
         waiting = node.spec.operation.waiting_records(held)
-        if inside.index >= len(waiting) or waiting[inside.index][0] != inside.time:
+        if inside.number >= len(waiting) or waiting[inside.number][0] != inside.time:
             return False
-        if not self.skips(node.spec.name, waiting[inside.index][-1], error, None):
+        if not self.skips(node.spec.name, waiting[inside.number][-1], error, None):
             return False
-        del waiting[inside.index]
+        del waiting[inside.number]
         self.state[inside.key] = held
         return True
 

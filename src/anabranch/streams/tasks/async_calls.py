@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 from anabranch.base import retrying
@@ -149,7 +148,8 @@ class _Threads:
         """Give (result, error). A future could not hold a StopIteration as its own error."""
         future: Future[Any] = Future()
         with self._lock:
-            self._calls.put((future, partial(copy_context().run, function), record))
+            context = copy_context()
+            self._calls.put((future, lambda given: context.run(function, given), record))
             self._unfinished += 1
             if self._threads < min(self._unfinished, self._most):
                 threading.Thread(target=self._work, name="anabranch-call", daemon=True).start()
