@@ -1,6 +1,6 @@
 PYTHON ?= python3
 INPUT ?= README.md docs/*.md
-JOBS ?= 2
+JOBS ?= 3
 BIN := .venv/bin
 
 .PHONY: demo quick test floors lint bench docs pins
@@ -8,9 +8,9 @@ BIN := .venv/bin
 demo: .venv/.core
 	@$(BIN)/anabranch example demo $(INPUT) $(ARGS)
 
-# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package anew.
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile its modules anew.
 test: lint
-	$(BIN)/python -m compileall -q src tests/support
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadscope $(ARGS)
 	$(if $(ARGS),,$(BIN)/python tests/support/floors.py --light)
 

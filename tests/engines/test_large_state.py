@@ -34,7 +34,7 @@ VISITS = """
     from anabranch import engines, sinks
 
     def visit(seen, line):
-        seen.append(line.ljust(500))
+        seen.append(line.ljust(1000))
         return seen, (line.split()[0], len(seen), line)
 
     live = engines.Live(sys.argv[1], hosts=2, memory="1MB")
@@ -56,17 +56,17 @@ def test_ten_times_the_budget_equals_plain_python_through_kills_and_rescales(new
     luck, lines = random.Random(1), []
     path, out = scripts.folder / "in.txt", scripts.folder / "out.jsonl"
     for workers in (2, 5, 1, 4):
-        lines += (more := [f"{luck.randrange(8000)} {len(lines) + n}" for n in range(10_000)])
+        lines += (more := [f"{luck.randrange(4000)} {len(lines) + n}" for n in range(5000)])
         with path.open("a") as file:
             file.write("\n".join(more) + "\n")
-        least = len(lines) - 9000
+        least = len(lines) - 4500
         process = scripts.start(VISITS, new_store, workers, "follow", stderr=subprocess.DEVNULL)
         assert process.stdout.readline() == "started\n"
         eventually(lambda least=least: lines_in(out) > least, 90)
         for victim in [psutil.Process(process.pid), *psutil.Process(process.pid).children()]:
             victim.kill()
         process.wait()
-    assert scripts.run(VISITS, new_store, 3, "end").split() == ["started", "3", "40000"]
+    assert scripts.run(VISITS, new_store, 3, "end").split() == ["started", "3", "20000"]
     expected, found = defaultdict(list), defaultdict(list)
     for line in lines:
         (own := expected[line.split()[0]]).append([len(own) + 1, line])

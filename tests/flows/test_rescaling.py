@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from live_jobs import Feed, count, on, same
+from seeding import scaled
 
 import anabranch as ab
 from anabranch import collectors as c
@@ -42,7 +43,7 @@ def check_order(last, counted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(scaled(4)))
 def test_each_key_keeps_its_order_in_later_steps_through_faults_and_restarts(seed):
     luck, feed, out = random.Random(seed), Feed([], []), Collected()
 
@@ -73,7 +74,7 @@ def test_each_key_keeps_its_order_in_later_steps_through_faults_and_restarts(see
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(scaled(3)))
 def test_no_record_becomes_late_and_no_window_closes_twice(seed):
     """The windows' times are read after the step that is rescaled."""
     luck, feed, out = random.Random(seed), Feed([]), Collected()

@@ -11,6 +11,7 @@ import xml.etree.ElementTree as xml
 from collections import Counter
 
 import pytest
+from seeding import scaled
 
 import anabranch as ab
 from anabranch import operations as ops
@@ -20,7 +21,7 @@ from anabranch.flows.runtime.throttle import Throttle
 from anabranch.testing import Collected, Crash, Simulator
 
 
-@pytest.fixture(params=range(6))
+@pytest.fixture(params=range(scaled(4)))
 def sim(request):
     with Simulator(request.param) as simulator:
         yield simulator

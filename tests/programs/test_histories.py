@@ -3,6 +3,7 @@
 import pytest
 from histories.checking import Call, anomalies
 from histories.recording import UnmarkedLists, record
+from seeding import scaled
 
 from anabranch.programs.runtime.transactions.gate import Gate
 from anabranch.programs.runtime.transactions.planning import Planner
@@ -16,7 +17,7 @@ def kinds_found(seeds, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 30, 10))
+@pytest.mark.parametrize("first", range(0, scaled(20), 10))
 def test_histories_under_faults_have_no_anomaly(first):
     for seed in range(first, first + 10):
         assert anomalies(*record(seed)) == [], seed

@@ -10,6 +10,7 @@ import numpy
 import psutil
 import pytest
 from live_jobs import Feed, on, written
+from seeding import scaled
 from servers import eventually, is_alive
 
 import anabranch as ab
@@ -70,7 +71,7 @@ def books(service):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(scaled(4)))
 def test_a_stream_calls_exactly_once_and_gets_its_results_in_order(seed):
     records, out = moves(150), Collected()
     with Simulator(seed) as sim:

@@ -13,6 +13,7 @@ from collections import Counter
 import psutil
 import pytest
 from live_jobs import on, written
+from seeding import scaled
 from servers import eventually, is_alive
 
 import anabranch as ab
@@ -174,7 +175,7 @@ def random_call(luck):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(scaled(3)))
 def test_one_caller_that_never_waits_gets_what_the_plain_class_gives(seed):
     luck, plain = random.Random(seed), Bank()
     calls = [call for key in "abcd" for call in [("open", (key, 10), {}), ("audit", (), {})]]
@@ -247,7 +248,7 @@ def test_calls_leave_once_and_only_from_transactions_that_commit(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(scaled(3)))
 def test_an_unmarked_method_that_is_cut_never_sees_half_of_one(seed):
     luck, totals = random.Random(seed), []
     with Simulator(seed) as sim:

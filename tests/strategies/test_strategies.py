@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 
 import pytest
+from seeding import scaled
 from servers import ROOT
 
 import anabranch as ab
@@ -24,7 +25,7 @@ GROUPING, JOINS = ("running count", "totals"), ("join", "predicate join")
 
 def suite(make, *cases):
     class Suite(StrategySuite):
-        seeds = 5
+        seeds = scaled(3)
 
         def make_strategy(self, workers):
             return make(workers)

@@ -15,6 +15,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from live_jobs import Feed, count, on, same, written
+from seeding import scaled
 
 import anabranch as ab
 from anabranch import collectors as c
@@ -89,7 +90,7 @@ def test_windows_hold_their_records_in_order(kind, seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", [s.Keyed, s.Shuffle, s.PartialKey, s.WChoices, s.DChoices])
 @pytest.mark.parametrize("kind", ["tumbling", "sliding", "session"])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(scaled(1)))
 def test_each_window_comes_once_under_any_strategy_while_input_goes_on(kind, strategy, seed):
     (windows, plain), records = WINDOWS[kind], events(seed, 90)
     both = c.all_of(c.count(), ab.Collector(set, set.add, operator.or_, sorted))

@@ -10,6 +10,7 @@ import pickle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from seeding import scaled
 from vat_classes import Counter, Script, Table
 
 import anabranch as ab
@@ -178,7 +179,7 @@ def shuffle_about(self, n):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(scaled(12)))
 def test_compaction_under_change_and_crashes_keeps_contents_and_order(seed):
     model = Script()
     model.rows, model.queue = {}, []

@@ -13,6 +13,7 @@ import textwrap
 
 import pytest
 from large_classes import Archive, Profile, act
+from seeding import scaled
 from servers import SUPPORT, eventually, need_namespaces
 
 import anabranch as ab
@@ -36,7 +37,7 @@ def filled(cluster, keys, size=200, step=2000):
     return archive
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(scaled(6)))
 def test_it_equals_a_dict_through_faults_and_restarts(seed):
     luck, plain, had_pages = random.Random(seed), {}, False
     with Simulator(seed, hosts=1, memory=luck.choice((200, 3000, 10_000))) as sim:

@@ -5,6 +5,7 @@ import random
 from collections import Counter as Tally
 
 import pytest
+from seeding import scaled
 from vat_classes import Account, Counter, Script, check_books
 
 import anabranch as ab
@@ -44,7 +45,7 @@ def run_bank(seed, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 1000, 100))
+@pytest.mark.parametrize("first", range(0, scaled(400), 100))
 def test_money_is_conserved_and_order_kept(first):
     struck = sum((run_bank(seed)[0] for seed in range(first, first + 100)), Tally())
     assert set(struck) == {

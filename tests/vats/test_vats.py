@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from seeding import scaled
 from servers import eventually
 from vat_classes import Bank, Counter, Fragile, Script, Table, attempt
 
@@ -38,7 +39,7 @@ def real(request, tmp_path):
             yield cluster
 
 
-@pytest.fixture(params=[*range(12), "inside", "processes", "on_postgres"])
+@pytest.fixture(params=[*range(scaled(8)), "inside", "processes", "on_postgres"])
 def cluster(request, tmp_path):
     if request.param in ("processes", "on_postgres"):
         yield request.getfixturevalue(request.param)

@@ -25,7 +25,9 @@ T = TypeVar("T")
 log = logging.getLogger("anabranch")
 _OTHER_CODE_WAITS = 2.0
 _POLL_SECONDS, _FAST_POLL_SECONDS = 1.0, 0.02
-_FINISH_SECONDS, _TAKE_OVER_SECONDS = 0.5, 60.0
+_TAKE_OVER_SECONDS = 60.0
+_FINISH_SECONDS = 10.0
+"""For the calls of services that are under way. Edited code could not go on with them."""
 _CODE = "code"
 """The setting: [the fingerprint, when a process with that code last took the store on purpose]."""
 

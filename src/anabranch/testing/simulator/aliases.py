@@ -3,10 +3,11 @@
 The parts are saved separately, so after a restart there would be two values.
 """
 
+import contextlib
 import enum
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from anabranch.base.errors import AliasError
@@ -20,9 +21,28 @@ from anabranch.vats.core.vat import Vat
 from anabranch.vats.references import Method
 
 _OPAQUE = (type, types.FunctionType, types.ModuleType, enum.Enum, Method)
+_ATOMS = frozenset([str, int, float, bool, bytes, type, type(None)])
 
 
 def check_aliases(vat: Vat) -> None:
+    """Naming each part is slow, so that is done only once an alias has been found."""
+    with contextlib.suppress(AliasError):
+        _search(vat, _unnamed_parts)
+        return
+    _search(vat, parts_of)
+
+
+def _unnamed_parts(path: str, thing: Any) -> Iterable[tuple[str, object]]:
+    if isinstance(thing, dict):
+        parts: Iterable[object] = thing.values()
+    elif isinstance(thing, list | tuple | set | frozenset):
+        parts = thing
+    else:
+        return [pair for pair in parts_of("", thing) if type(pair[1]) not in _ATOMS]
+    return [("", part) for part in parts if type(part) not in _ATOMS]
+
+
+def _search(vat: Vat, parts_in: Callable[[str, Any], Iterable[tuple[str, object]]]) -> None:
     objects = vat.heap.objects.items()
     # Each has an owner: 0 for the vat's objects, and a number of its own for each container entry.
     pending = [
@@ -47,13 +67,13 @@ def check_aliases(vat: Vat) -> None:
         if isinstance(thing, Container):
             for label, value in _entries(thing):
                 owners += 1
-                if _may_be_aliased(value, vat):
+                if type(value) not in _ATOMS and _may_be_aliased(value, vat):
                     pending.append((owners, f"{path}[{label!r:.40}]", value))
         elif isinstance(getattr(type(thing), "__getstate__", None), types.FunctionType):
             states.append(state := thing.__getstate__())  # kept, so that its id is not used again
             pending.append((owner, path, state))
         else:
-            for part_path, part in parts_of(path, thing):
+            for part_path, part in parts_in(path, thing):
                 if _may_be_aliased(part, vat):
                     pending.append((owner, part_path, part))
 
@@ -69,6 +89,8 @@ def _entries(container: Container) -> Iterator[tuple[Any, Any]]:
 
 def _may_be_aliased(thing: object, vat: Vat) -> bool:
     """A numbered object is saved once, wherever it occurs."""
+    if type(thing) is tuple and _ATOMS.issuperset(map(type, thing)):
+        return False
     if not isinstance(thing, Container | tuple) and not is_mutable(thing):
         return False
     return not isinstance(thing, _OPAQUE) and vat.heap.number_of(thing) is None
