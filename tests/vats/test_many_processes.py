@@ -184,6 +184,15 @@ def test_new_code_takes_over_under_load_and_stays_preferred(start, new_store):
     )
 
 
+def test_new_code_takes_over_although_the_owner_steps_down_before_it_answers(start, store):
+    old, new = start(), start(LEDGER.replace("VERSION = 1", "VERSION = 2"), "new")
+    assert old.open(store) is True
+    old("standby, times = cluster.standby, []; hand_over = standby.hand_over; 0")
+    late = "lambda code: (times.append(1), hand_over(code), time.sleep(1))"
+    old(f"standby.hand_over = {late}; 0")
+    assert (new.open(store, "take_over=True"), old("times")) == (True, [1])
+
+
 @pytest.mark.parametrize(
     ("edit", "why"),
     [

@@ -115,7 +115,8 @@ class Standby:
         deadline, before = time.monotonic() + _TAKE_OVER_SECONDS, self._preferred()
         with self._lock:
             while not self._has_just_been_taken():
-                attached.link.request(_hand_over, self._code)
+                # The owner may step down before it has answered.
+                attached.link.request(_hand_over, self._code, repeats=False)
                 if self._try_to_own(checks_store=False, seconds=_OTHER_CODE_WAITS):
                     self._prefer([self._code, time.time()])
                     self._taken_from = before if before and before[0] != self._code else None
@@ -131,8 +132,11 @@ class Standby:
     def hand_over(self, code: str) -> None:
         """Prepare to give the store to a process with this code. The standby's thread then steps
         down."""
-        if (hosting := self.hosting) is None:
-            return
+        with self._lock:  # a deployment that is under way would open the services again
+            if self.hosting is not None:
+                self._prepare_to_hand_over(self.hosting, code)
+
+    def _prepare_to_hand_over(self, hosting: Hosting, code: str) -> None:
         hosting.shorten_logs()
         if code != self._code and self._deployed:
             client = self._cluster.open_client()

@@ -106,8 +106,11 @@ class Link(ClientSockets):
         if (since := self._lost_at) is not None and time.monotonic() > since + self._patience:
             raise StuckError(f"{self._explained()}\nIt keeps trying. This call may yet run.")
 
-    def request(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Have the owner run `function(its cluster, *args)`. If it dies, the next one does."""
+    def request(self, function: Callable[..., Any], *args: Any, repeats: bool = True) -> Any:
+        """Have the owner run `function(its cluster, *args)`. If it dies, the next one does.
+
+        Without `repeats`, give None if no answer comes.
+        """
         scope = Scope(self._place.home)
         data = scope.pack((function, *args), "A request to the store's owner", "request")
         while (answer := self._try_request(data)) is None:
@@ -115,6 +118,8 @@ class Link(ClientSockets):
                 raise UsageError("The cluster is closed.")
             self.raise_if_lost()
             self._woken.set()
+            if not repeats:
+                return None
             time.sleep(_RETRY_SECONDS)
         succeeded, result = scope.loads(answer)
         if not succeeded:
