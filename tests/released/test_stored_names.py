@@ -111,10 +111,14 @@ def test_a_private_callback_cannot_be_called_by_its_stored_name(tmp_path):
 # What users may have pickled themselves, or kept in a vat or a collection
 
 
-def test_values_that_format_1_pickled_still_load_and_work(tmp_path, inline, monkeypatch):
+each_format = pytest.mark.parametrize("folder", sorted(HERE.glob("format-*")), ids=lambda x: x.name)
+
+
+@each_format
+def test_values_that_a_release_pickled_still_load_and_work(folder, tmp_path, inline, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "numbers.txt").write_text("3\n1\n2\n3\n4\n")
-    values = pickle.loads(bytes.fromhex((HERE / "format-1/values.hex").read_text()))
+    values = pickle.loads(bytes.fromhex((folder / "values.hex").read_text()))
     assert values["window"] == ab.Window(0, 10)
     assert values["containers"] == [{"a": 1}, [1], {1}]
     assert "sums" in str(values["job status"])
@@ -128,8 +132,9 @@ def test_values_that_format_1_pickled_still_load_and_work(tmp_path, inline, monk
     assert all("/data" in str(end) for end in values["ends"])
 
 
-def test_a_collection_of_format_1_is_read():
-    engine = ab.engines.Inline(storage=HERE / "format-1/collections")
+@each_format
+def test_a_collection_that_a_release_wrote_is_read(folder):
+    engine = ab.engines.Inline(storage=folder / "collections")
     (window, counts, point), *_ = records = list(engine.collection("kept"))
     assert len(records) == 1
     assert (window, counts) == (ab.Window(0, 10), {"a": 1})
