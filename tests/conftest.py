@@ -15,6 +15,8 @@ from anabranch.vats.store.database import seal
 
 # A stray call to Ray must fail, not start a Ray with defaults that call out.
 os.environ.update(RAY_ENABLE_AUTO_CONNECT="0", RAY_USAGE_STATS_ENABLED="0")
+# Otherwise each process that imports numpy starts threads that spin for a tenth of a second.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # The tests' JVMs are short-lived: with the default compiler and collector they take twice the CPU.
 os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 

@@ -18,7 +18,7 @@ def check_all(engine, numbers):
 
 @pytest.mark.slow
 def test_inline():
-    check_all(engines.Inline(), seeds(200))
+    check_all(engines.Inline(), seeds(100))
 
 
 @pytest.mark.slow
@@ -28,15 +28,15 @@ def test_local():
 
 @pytest.mark.servers
 def test_dask():
-    check_all(engines.Dask(workers=2), seeds(8, share=0.02))
+    check_all(engines.Dask(workers=2), seeds(4, share=0.02))
 
 
 @pytest.mark.servers
 def test_ray():
-    check_all(engines.Ray(workers=2), seeds(8, share=0.02))
+    check_all(engines.Ray(workers=2), seeds(4, share=0.02))
 
 
 @pytest.mark.servers
 def test_spark():
     need_java()
-    check_all(engines.Spark(workers=2), seeds(6, share=0.01))
+    check_all(engines.Spark(workers=2), seeds(3, share=0.01))

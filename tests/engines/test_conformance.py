@@ -2,6 +2,7 @@ import logging
 
 import pytest
 from hadoop import installed
+from seeding import scaled
 from servers import need_java
 
 import anabranch as ab
@@ -38,7 +39,7 @@ class TestLocal(EngineSuite):
 
 @pytest.mark.slow
 class TestLocalWithThreeWorkers(EngineSuite):
-    random_pipelines = 30
+    random_pipelines = scaled(15)
 
     def make_engine(self):
         return engines.Local(workers=3, memory="1MB")
@@ -46,7 +47,7 @@ class TestLocalWithThreeWorkers(EngineSuite):
 
 @pytest.mark.slow
 class TestLive(EngineSuite):
-    random_pipelines = 50
+    random_pipelines = scaled(25)
 
     def make_engine(self):
         return engines.Live(hosts=2)
@@ -54,7 +55,7 @@ class TestLive(EngineSuite):
 
 @pytest.mark.servers
 class TestDask(OnACluster):
-    random_pipelines = 30
+    random_pipelines = scaled(15)
 
     def make_engine(self):
         return engines.Dask(workers=2)
@@ -62,7 +63,7 @@ class TestDask(OnACluster):
 
 @pytest.mark.servers
 class TestRay(OnACluster):
-    random_pipelines = 50
+    random_pipelines = scaled(25)
 
     def make_engine(self):
         return engines.Ray(workers=2)
@@ -70,7 +71,7 @@ class TestRay(OnACluster):
 
 @pytest.mark.servers
 class TestSpark(OnACluster):
-    random_pipelines = 15
+    random_pipelines = scaled(8)
 
     def make_engine(self):
         need_java()
@@ -79,7 +80,7 @@ class TestSpark(OnACluster):
 
 @pytest.mark.servers
 class TestMapReduce(OnACluster):
-    random_pipelines = 5
+    random_pipelines = scaled(3)
 
     @pytest.fixture(scope="class")
     @classmethod

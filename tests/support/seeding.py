@@ -1,4 +1,4 @@
-"""How many seeds a test in the simulator takes. `SEEDS=10` gives each ten times as many."""
+"""How many seeds a random test takes. `SEEDS=10` gives each ten times as many."""
 
 import os
 

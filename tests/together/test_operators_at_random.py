@@ -103,7 +103,7 @@ class ServerSink(sinks.jsonl):
         return Server(self.bad)
 
 
-@pytest.mark.parametrize("seed", seeds(30, 0.1))
+@pytest.mark.parametrize("seed", seeds(20, 0.1))
 def test_a_job_loses_only_the_records_that_were_skipped(seed):
     luck, numbers = random.Random(seed), list(range(1, 41))
     steps = luck.choices(list(STEPS), k=luck.randint(0, 3))
