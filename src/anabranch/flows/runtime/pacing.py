@@ -33,11 +33,13 @@ class Pace:
         self._most = min(max(limits.slice_records, count // 2), fitting)
         self.taken = count
         """How many of the records the hook has had."""
-        self._seconds, self._growing = 0.0, count
+        self._seconds, self._last_share = 0.0, 0.0
+        """The part of the slice's time that one record of its last stride took."""
 
     def cost(self, size: int) -> Cost:
-        """`size` is that of the output. If the last records were slow, it is put down to them."""
-        return Cost(self._seconds / self.taken, size / self._growing)
+        """`size` is that of the output. The last records have made as much of it as they have
+        taken of the time, so records that have just grown are not hidden by small ones."""
+        return Cost(self._seconds / self.taken, size * max(self._last_share, 1 / self.taken))
 
     def over(self, items: Iterable[T], unit: int) -> Iterator[T]:
         return chain.from_iterable(self._strides(iter(items), unit))
@@ -49,10 +51,10 @@ class Pace:
         while True:
             yield islice(items, stride)
             given, now = given + stride, ticks()
-            has_slowed = now - before > longest
-            if has_slowed or given >= count or given >= most or now > until:
+            if now - before > longest or given >= count or given >= most or now > until:
                 self.taken, self._seconds = min(given, count), now - start
-                self._growing = stride if has_slowed else self.taken
+                if now > start:
+                    self._last_share = (now - before) / (now - start) / stride
                 return
             before = now
             if stride < _LONGEST_STRIDE:
