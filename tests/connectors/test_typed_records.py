@@ -4,6 +4,7 @@ import datetime
 import enum
 import json
 import uuid
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -174,6 +175,29 @@ NESTED = Nested(uuid.UUID(int=5), Colour.RED, Point(1, 2), Owner(fullName="A"), 
 def test_classes_of_every_kind_nest(format, options):
     ab.stream([NESTED]).write(getattr(sinks, format)("out", **options))
     assert getattr(ab, f"read_{format}")("out", into=Nested).to_list() == [NESTED]
+
+
+@dataclass
+class Tally:
+    words: Counter[str]
+    sizes: OrderedDict[str, Size]
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("jsonl", {}), ("parquet", {}), ("parquet", {"schema": Tally}), ("delta", {})],
+)
+def test_a_counter_and_an_ordered_dict_come_back_as_they_were(format, options):
+    tally = Tally(Counter("abca"), OrderedDict(z=Size(1), a=Size(2)))
+    ab.stream([tally]).write(getattr(sinks, format)("out", **options))
+    [found] = getattr(ab, f"read_{format}")("out", into=Tally).to_list()
+    assert (found, type(found.words), type(found.sizes)) == (tally, Counter, OrderedDict)
+
+
+def test_a_count_that_is_no_number_is_refused():
+    Path("in.jsonl").write_text('{"words": {"a": "many"}, "sizes": {}}')
+    with pytest.raises(ab.ReadError, match="does not fit Tally: Expected `int`, got `str`"):
+        ab.read_jsonl("in.jsonl", into=Tally).to_list()
 
 
 class Level(enum.IntEnum):

@@ -1,9 +1,14 @@
-"""Make users' text safe to show."""
+"""Prepare text for messages, and make users' text safe to show."""
 
 import re
 from collections.abc import Iterable
 
 _WEB_KEY = re.compile(r"(#|/hook/|Bearer )[0-9a-fA-F]{40}\b")
+
+
+def counted(number: int, noun: str) -> str:
+    """Give "1 vat" or "1,200 vats"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def printable(text: str) -> str:

@@ -18,6 +18,7 @@ import typer
 import anabranch as ab
 from anabranch.base.errors import Error
 from anabranch.base.system import scratch
+from anabranch.base.text import counted
 from anabranch.cli import operating, web
 from anabranch.cli.loading import load
 from anabranch.examples import (
@@ -169,9 +170,7 @@ def check(
         found = {"problems": [problem._asdict() for problem in problems], "notes": notes}
         print(json.dumps(found, indent=2), flush=True)
     else:
-        verdict = (
-            f"{len(problems):,} problem{'s' * (len(problems) > 1)}." if problems else "It fits."
-        )
+        verdict = f"{counted(len(problems), 'problem')}." if problems else "It fits."
         print(*problems, *notes, verdict, sep="\n", flush=True)
     sys.stderr.flush()
     os._exit(bool(problems))  # without waiting for threads that the script has started

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import types
 import typing
+from collections import Counter
 from typing import Annotated, Any, NamedTuple
 
 from anabranch.base.errors import UsageError
@@ -104,6 +105,8 @@ class Declared(NamedTuple):
             return cls(classes.pop() if len(classes) == 1 else Any, (), None in arguments, ())
         if isinstance(annotation, typing.NewType):
             return cls.of(annotation.__supertype__)
+        if origin is Counter and arguments:
+            arguments = (*arguments, int)
         return cls(origin or annotation, arguments, False, ())
 
     def is_a(self, *bases: type) -> bool:

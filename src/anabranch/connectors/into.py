@@ -3,9 +3,11 @@
 import datetime
 import enum
 import functools
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence, Set
 from decimal import Decimal
 from itertools import takewhile
+from types import GenericAlias
 from typing import Any
 
 from anabranch.base.errors import ReadError
@@ -153,7 +155,7 @@ def _converter(cls: Any, *, is_strict: bool, outer: tuple[type, ...] = ()) -> Co
     found = {name: _preparer(kind, is_strict, inside) for name, kind in annotations.items()}
     preparers = {name: prepare for name, prepare in found.items() if prepare is not None}
     convert: Any = functools.partial(
-        msgspec.convert, strict=is_strict, str_keys=True, dec_hook=_keep_instance
+        msgspec.convert, strict=is_strict, str_keys=True, dec_hook=_of_other_type
     )
     if getattr(getattr(cls, "__struct_config__", None), "array_like", False):
         convert = functools.partial(_array_like, cls, convert)
@@ -208,8 +210,12 @@ def _array_like(cls: Any, convert: Any, record: Any) -> Any:
     return convert(record, cls)
 
 
-def _keep_instance(cls: type, value: Any) -> Any:
+def _of_other_type(annotation: Any, value: Any) -> Any:
     """For a type that msgspec does not know. It then checks that the value is an instance."""
+    declared = Declared.of(annotation)
+    if declared.cls in (Counter, OrderedDict):
+        kind = GenericAlias(dict, declared.arguments or (Any, Any))
+        return declared.cls(msgspec.convert(value, kind, str_keys=True, dec_hook=_of_other_type))
     return value
 
 

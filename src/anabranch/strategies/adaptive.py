@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anabranch.base.checks import require_count, require_seconds
+from anabranch.base.text import counted
 from anabranch.flows.callbacks import has, paces
 from anabranch.flows.context import Batch, Context, Deploying, Worker
 from anabranch.flows.groups import KeyGroups
@@ -171,7 +172,7 @@ def _even_out(ctx: Context, groups: KeyGroups, rates: dict[int, float]) -> None:
             loads[idlest] += rates[group]
     if max(loads.values()) < _LEAST_GAIN * before:
         why = f"worker {groups.index(busiest) + 1} had {before / fair:.1f} times its share"
-        count = f"{len(moves)} key group{'s' * (len(moves) > 1)}"
+        count = counted(len(moves), "key group")
         ctx.reroute(groups.moved(moves), f"Moved {count}, because {why} of the records.")
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from anabranch.base.text import printable
+from anabranch.base.text import counted, printable
 from anabranch.vats.store.tables import Store
 
 _LONG_WAIT = 1.0
@@ -46,7 +46,7 @@ class ServiceStatus:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
-        lines = [f"service {self.name}: {self.workers} worker{'s' * (self.workers != 1)}"]
+        lines = [f"service {self.name}: {counted(self.workers, 'worker')}"]
         lines += [f"  {name}: {count:,} under way" for name, count in self.under_way.items()]
         lines += [f"  {part}" for part in (self.transactions, self.error) if part]
         return "\n".join(printable(line.replace("\n", " ")) for line in lines)

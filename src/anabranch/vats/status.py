@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anabranch.base.text import printable, without_web_keys
+from anabranch.base.text import counted, printable, without_web_keys
 from anabranch.vats.core.messages import describe_vat, host_name
 from anabranch.vats.core.records import NEVER_DUE
 from anabranch.vats.service_status import ServiceStatus, read_service
@@ -74,12 +74,12 @@ class Status:
             where = f" on {host.machine}" * (len({host.machine for host in self.hosts}) > 1)
             state = f"process {host.pid}{where}" if host.pid else "down"
             trouble = f": {host.trouble}" if host.trouble else ""
-            lines.append(f"  {host.name}: {state}, {_count(host.restarts, 'restart')}{trouble}")
+            lines.append(f"  {host.name}: {state}, {counted(host.restarts, 'restart')}{trouble}")
         counts = {"message": self.messages, "method": self.methods, "timer": self.timers}
         counts |= {"effect": self.effects, "promise": self.promises}
-        waiting = ", ".join(_count(n, what) for what, n in counts.items() if n) or "nothing"
+        waiting = ", ".join(counted(n, what) for what, n in counts.items() if n) or "nothing"
         held = f", {self.held_vats:,} on hold" if self.held_vats else ""
-        lines.append(f"{_count(self.vats, 'vat')}{held}. Waiting: {waiting}.")
+        lines.append(f"{counted(self.vats, 'vat')}{held}. Waiting: {waiting}.")
         lines += [f"  {item.vat} on {item.host}: {item.why}" for item in self.waiting]
         lines = [printable(line.replace("\n", " ")) for line in lines]
         return without_web_keys("\n".join([*lines, *map(str, self.services)]))
@@ -136,7 +136,7 @@ class _Survey:
     def holds(self) -> list[Waiting]:
         rows = self._query("SELECT vat, state, reason FROM holds ORDER BY vat LIMIT ?", _LISTED)
         return [
-            self._item(vat, state, n, f"{state}, with {_count(n, 'message')} kept: {reason}")
+            self._item(vat, state, n, f"{state}, with {counted(n, 'message')} kept: {reason}")
             for vat, state, reason in rows
             for n in [self.messages[vat]]
         ]
@@ -161,7 +161,7 @@ class _Survey:
         why = "its host has yet to run them" if self._running else "the cluster is stopped"
         queues = [(vat, n) for vat, n in self.messages.most_common() if vat not in self._held]
         return [
-            self._item(vat, "queued", n, f"{_count(n, 'message')} queued: {why}")
+            self._item(vat, "queued", n, f"{counted(n, 'message')} queued: {why}")
             for vat, n in queues[:_LISTED]
         ]
 
@@ -173,7 +173,7 @@ class _Survey:
             _LISTED,
         ):
             state = "running" if running and self._running else self._when(due)
-            why = f"{_count(n, 'effect')} of {name}, {state}" + (
+            why = f"{counted(n, 'effect')} of {name}, {state}" + (
                 error and f"; it failed with {error}"
             )
             found.append(self._item(vat, "effect", n, why))
@@ -186,7 +186,7 @@ class _Survey:
             *(NEVER_DUE, _LISTED),
         )
         return [
-            self._item(vat, "timer", n, f"{_count(n, 'timer')}, the first {self._when(due)}")
+            self._item(vat, "timer", n, f"{counted(n, 'timer')}, the first {self._when(due)}")
             for vat, n, due in rows
         ]
 
@@ -197,7 +197,7 @@ class _Survey:
             _LISTED,
         )
         why = "waiting for an answer, an effect, a timer or a resolver"
-        return [self._item(vat, "promise", n, f"{_count(n, 'promise')} {why}") for vat, n in rows]
+        return [self._item(vat, "promise", n, f"{counted(n, 'promise')} {why}") for vat, n in rows]
 
     def _item(self, vat: int, state: str, count: int, why: str) -> Waiting:
         rows = self._query("SELECT name, class FROM vats WHERE vat = ?", vat)
@@ -209,7 +209,3 @@ class _Survey:
         if due <= self._now:
             return "due now" if self._running else "due, but the cluster is stopped"
         return f"due in {datetime.timedelta(seconds=round(min(due - self._now, 1e12)))}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

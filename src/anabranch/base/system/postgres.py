@@ -9,7 +9,7 @@ from anabranch.base.errors import Error, UnavailableError, UsageError
 from anabranch.base.extras import import_extra
 from anabranch.base.text import without
 
-TableName = str | tuple[str, str]
+TableArgument = str | tuple[str, str]
 _DEFAULTS = {
     "application_name": "anabranch",
     "client_encoding": "UTF8",
@@ -47,7 +47,7 @@ def quoted(*parts: str) -> str:
     return ".".join('"{}"'.format(part.replace('"', '""').replace("%", "%%")) for part in parts)
 
 
-def table_parts(table: TableName) -> Sequence[str]:
+def table_parts(table: TableArgument) -> Sequence[str]:
     parts = table.split(".", 1) if isinstance(table, str) else table
     if not isinstance(parts, list | tuple) or not 1 <= len(parts) <= 2:
         raise UsageError(f'A table is "name", "schema.name" or a pair, not {table!r:.60}.')

@@ -4,7 +4,6 @@ import datetime
 import enum
 import functools
 import uuid
-from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from decimal import Decimal
 from typing import Any
@@ -60,9 +59,8 @@ def _type(annotation: Any, assume_zone: bool, outer: tuple[type, ...]) -> Any:
         return pa.struct(fields) if fields else pa.null()
     if (single := _single_value(declared, assume_zone)) is not None:
         return single
-    arguments = (*declared.arguments, int) if declared.is_a(Counter) else declared.arguments
-    if declared.is_a(Mapping) and len(arguments) == 2:
-        key, value = (_type(kind, assume_zone, outer) for kind in arguments)
+    if declared.is_a(Mapping) and len(declared.arguments) == 2:
+        key, value = (_type(kind, assume_zone, outer) for kind in declared.arguments)
         return pa.null() if pa.null() in (key, value) else pa.map_(key, value)
     if declared.is_a(Sequence, Set):
         return pa.list_(_type(declared.item, assume_zone, outer))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.base.errors import BadRecordError, UnavailableError, UsageError
-from anabranch.base.system.postgres import PostgresServer, TableName, quoted, table_parts
+from anabranch.base.system.postgres import PostgresServer, TableArgument, quoted, table_parts
 from anabranch.base.text import shown_record
 from anabranch.connectors.changes import Change, step_for
 from anabranch.connectors.numbered import NumberedAppender
@@ -34,7 +34,7 @@ class PostgresSink(TransactionalSink[Any]):
     def __init__(
         self,
         url: str,
-        table: TableName,
+        table: TableArgument,
         *,
         key: str | Sequence[str] | None = None,
         columns: Sequence[str] | None = None,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from anabranch.base.checks import require_count, require_seconds
 from anabranch.base.chunks import cut_evenly
 from anabranch.base.errors import ReadError, UsageError
-from anabranch.base.system.postgres import PostgresServer, TableName, quoted, table_parts
+from anabranch.base.system.postgres import PostgresServer, TableArgument, quoted, table_parts
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.postgres.polling import ColumnFollower
 from anabranch.connectors.postgres.snapshots import Snapshot, export_snapshot, reading
@@ -36,7 +36,7 @@ class PostgresSource(BatchSource[dict[str, Any]]):
     def __init__(
         self,
         url: str,
-        table: TableName | None = None,
+        table: TableArgument | None = None,
         *,
         query: str | None = None,
         params: Sequence[Any] = (),

@@ -29,7 +29,7 @@ _RECORD = itemgetter(3)
 class _Windowing(Collecting):
     def __init__(self, step: plan.WindowedStep, folding: Folding) -> None:
         super().__init__(KEY, folding)
-        self.windows, self.placing = step.windows, Placing(step, is_carried=step.timed)
+        self.windows, self.placing = step.windows, Placing(step)
         self.inherits_time, self.early = step.timed, step.early
         if step.early is None:
             self.on_timer = None  # type: ignore[method-assign,assignment]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from anabranch.streams import plan
 from anabranch.streams.calls import result_of_call
-from anabranch.streams.planning.handoff import Route, ThroughClient
+from anabranch.streams.planning.handoff import HandoffRoute, ThroughClient
 from anabranch.streams.planning.stages import Batches, Stage, StageRunner
 from anabranch.streams.tasks.async_calls import AsyncCalls
 
@@ -23,7 +23,7 @@ class _Submitted(NamedTuple):
 
 class AsyncFeed(ThroughClient):
     def __init__(self, step: plan.MapAsyncStep, upstream: Sequence[Stage]) -> None:
-        super().__init__(step.label, upstream, Route("", through_client=True))
+        super().__init__(step.label, upstream, HandoffRoute("", through_client=True))
         self._step, self.description = step, f"{step.label.text} in the client"
         self.endless = any(stage.feed.endless for stage in upstream)
 

@@ -19,29 +19,31 @@ from anabranch.streams.tasks import inlets
 _PART = 128 * MB
 
 
-class Route(NamedTuple):
+class HandoffRoute(NamedTuple):
     description: str
     folder: Location | None = None
     """Where the files go. None is the job's scratch folder."""
     through_client: bool = False
 
 
-def negotiate(upstream: Engine, downstream: Engine) -> Route:
+def negotiate(upstream: Engine, downstream: Engine) -> HandoffRoute:
     if upstream.in_process or downstream.in_process:
-        return Route("in the client's memory", through_client=True)
+        return HandoffRoute("in the client's memory", through_client=True)
 
     def both_reach(folder: Location | None) -> bool:
         return folder is not None and all(e.reaches(folder.scope) for e in (upstream, downstream))
 
     if both_reach(upstream.storage):
-        return Route(f"pull: {downstream} reads from {upstream.storage}", upstream.storage)
+        return HandoffRoute(f"pull: {downstream} reads from {upstream.storage}", upstream.storage)
     if both_reach(downstream.storage):
-        return Route(f"push: {upstream} writes to {downstream.storage}", downstream.storage)
+        return HandoffRoute(f"push: {upstream} writes to {downstream.storage}", downstream.storage)
     if upstream.shares_disk() and downstream.shares_disk():
-        return Route(f"pull: {downstream} reads what {upstream} leaves on the disk that they share")
+        return HandoffRoute(
+            f"pull: {downstream} reads what {upstream} leaves on the disk that they share"
+        )
     if staging := os.environ.get("ANABRANCH_STAGING"):
-        return Route(f"staging: both use {Location.of(staging)}", Location.of(staging))
-    return Route(
+        return HandoffRoute(f"staging: both use {Location.of(staging)}", Location.of(staging))
+    return HandoffRoute(
         f"through the client, since {upstream} and {downstream} share no storage; "
         "set ANABRANCH_STAGING to a URL that both can reach",
         through_client=True,
@@ -51,7 +53,7 @@ def negotiate(upstream: Engine, downstream: Engine) -> Route:
 class ThroughFiles(Exchange):
     """Only the files that accepted attempts name are read."""
 
-    def __init__(self, label: Label, upstream: Sequence[Stage], route: Route) -> None:
+    def __init__(self, label: Label, upstream: Sequence[Stage], route: HandoffRoute) -> None:
         super().__init__(label, f"receive ({route.description})", upstream)
         self._route, self.inlet = route, from_pieces
 
@@ -81,7 +83,7 @@ class ThroughClient(Exchange):
 
     readable = True
 
-    def __init__(self, label: Label, upstream: Sequence[Stage], route: Route) -> None:
+    def __init__(self, label: Label, upstream: Sequence[Stage], route: HandoffRoute) -> None:
         super().__init__(label, f"receive ({route.description})", upstream)
         self.inlet = partial(inlets.from_source, RecordsInTask())
 

@@ -74,7 +74,7 @@ def _arrival(record: Any) -> float:
 
 
 def _windowed(step: plan.WindowedStep) -> list[plan.Step]:
-    label, placing = step.label, Placing(step, is_carried=step.timed)
+    label, placing = step.label, Placing(step)
     if isinstance(step.windows, Grid):
         return [
             plan.FlatMapStep(label, partial(_in_windows, placing, step.key)),

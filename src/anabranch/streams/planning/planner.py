@@ -32,7 +32,7 @@ from anabranch.streams.planning.lowering import divert_checks, lowered
 from anabranch.streams.planning.pieces import EngineSource
 from anabranch.streams.planning.stages import Feed, OutletWith, Stage, StageEnd, StageRunner
 from anabranch.streams.planning.tee import Branch, Fork, own_copy
-from anabranch.streams.planning.whole_plans import PlanEngine, QueryFeed, Segment, segments
+from anabranch.streams.planning.whole_plans import PlanEngine, PlanSegment, QueryFeed, segments
 from anabranch.streams.registry import resolve, resolve_choice
 from anabranch.streams.sink_output import SinkOutput
 from anabranch.streams.tasks import inlets, outlets
@@ -168,7 +168,7 @@ def _read(whole: Plan, inherited: Engine | None) -> Flow:
     return flow.on(resolve((held and held.engine) or inherited))
 
 
-def _queried(whole: Plan, segment: Segment, inherited: Engine | None) -> Flow:
+def _queried(whole: Plan, segment: PlanSegment, inherited: Engine | None) -> Flow:
     """The plan up to there goes to its engine, and the records come back in the client."""
     engine, rest = segment.engine, whole.steps[segment.stop :]
     assert isinstance(engine, PlanEngine)

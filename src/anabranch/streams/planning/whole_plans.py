@@ -49,7 +49,7 @@ class PlanEngine(Engine):
         raise UsageError(f"{self} takes whole plans, so it cannot be chosen for one stage.")
 
 
-class Segment(NamedTuple):
+class PlanSegment(NamedTuple):
     """The steps up to `stop` that follow one choice of engine."""
 
     engine: Engine | Chooser
@@ -58,17 +58,17 @@ class Segment(NamedTuple):
     stop: int
 
 
-def segments(plan: Plan, inherited: Engine | None) -> list[Segment]:
+def segments(plan: Plan, inherited: Engine | None) -> list[PlanSegment]:
     changes = {n: s.engine for n, s in enumerate(plan.steps) if isinstance(s, WithEngineStep)}
     stops = [*changes, len(plan.steps)]
     found = [
-        Segment(resolve_choice(where), True, start + 1, stop)
+        PlanSegment(resolve_choice(where), True, start + 1, stop)
         for (start, where), stop in zip(changes.items(), stops[1:], strict=True)
     ]
     if 0 in changes:
         return found
     held = plan.source.engine if isinstance(plan.source, EngineSource) else None
-    return [Segment(resolve(held or inherited), held is not None, 0, stops[0]), *found]
+    return [PlanSegment(resolve(held or inherited), held is not None, 0, stops[0]), *found]
 
 
 def plan_engine(plan: Plan) -> PlanEngine | None:

@@ -17,11 +17,11 @@ _KEPT = 200
 
 
 class Placing:
-    def __init__(self, step: plan.WindowedStep, is_carried: bool) -> None:
+    def __init__(self, step: plan.WindowedStep) -> None:
         """`with_time` reads a datetime without a zone as UTC, since it knows of no window's zone.
-        So with `is_carried`, the days of such times are those of UTC, which has the same dates."""
+        So after it, the days of such times are those of UTC, which has the same dates."""
         self._windows = self._for_naive = step.windows
-        if is_carried and step.windows.zone is not None:
+        if step.timed and step.windows.zone is not None:
             self._for_naive = replace(step.windows, zone=UTC)
         self._is_keyed = step.key is not None
         self._windows_shown: dict[Span, tuple[Window, float]] = {}

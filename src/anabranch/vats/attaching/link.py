@@ -35,7 +35,7 @@ _NO_OWNER = "no process has it open with ab.Cluster"
 
 
 class Link(ClientSockets):
-    """Implements `Transport`. `patience` is for how long anything waits for an owner."""
+    """Implements `ClientTransport`. `patience` is for how long anything waits for an owner."""
 
     def __init__(self, place: StorePlace, store: StoreConnection, patience: float) -> None:
         self._place, self._store, self._patience = place, store, patience

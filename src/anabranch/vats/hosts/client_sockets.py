@@ -8,7 +8,7 @@ _SPIN_SECONDS = 0.001
 
 
 class ClientSockets:
-    """Implements the packet-carrying part of `Transport`. The client's lock guards the sockets."""
+    """The part of `ClientTransport` that carries packets. The client's lock guards the sockets."""
 
     client: Client
     _sockets: PeerSockets

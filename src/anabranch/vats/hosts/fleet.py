@@ -9,7 +9,7 @@ from anabranch.vats.hosts.runner import Meters
 from anabranch.vats.status import HostInfo
 
 
-class Transport(Protocol):
+class ClientTransport(Protocol):
     """How a client reaches the hosts."""
 
     def start(self, client: Client) -> None: ...
@@ -30,7 +30,7 @@ class Transport(Protocol):
         """Give the hosts that long for their last commits, and end them. `start` may follow."""
 
 
-class Fleet(Transport, Protocol):
+class Fleet(ClientTransport, Protocol):
     """The hosts, as the owner sees them. They hand their packets and notices to the client."""
 
     lost_store: Exception | None

@@ -16,7 +16,7 @@ from anabranch.base.errors import StuckError, UsageError
 from anabranch.vats.core.client import Client
 from anabranch.vats.core.pending import Pending
 from anabranch.vats.core.records import Notice
-from anabranch.vats.hosts.fleet import Transport
+from anabranch.vats.hosts.fleet import ClientTransport
 from anabranch.vats.hosts.notices import Notices, log
 from anabranch.vats.hosts.runner import EFFECTS_GRACE
 
@@ -34,7 +34,7 @@ class ClientThreads:
 
     def __init__(
         self,
-        fleet: Transport,
+        fleet: ClientTransport,
         stuck: Callable[[int], None],
         timed_out: Callable[[float], Exception],
         chores: Callable[[], None],

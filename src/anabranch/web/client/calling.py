@@ -13,7 +13,7 @@ from anabranch.vats.core.client import Client
 from anabranch.vats.core.messages import Placement, timed_out
 from anabranch.vats.core.pending import Raise, set_awaited_vat
 from anabranch.vats.core.records import Limits
-from anabranch.vats.hosts.fleet import Transport
+from anabranch.vats.hosts.fleet import ClientTransport
 from anabranch.vats.hosts.runner import CLOCK
 from anabranch.vats.hosts.session import ClientThreads
 from anabranch.vats.hosts.waking import Waking
@@ -50,7 +50,7 @@ class WebClient(Client):
         self, connect: Callable[[str], Ref[Any]], webkey_if_any: Callable[[object], str | None]
     ) -> None:
         threads = ClientThreads(
-            cast(Transport, _NoHosts()), self._raise_if_stuck, _timed_out, self._forget_idle
+            cast(ClientTransport, _NoHosts()), self._raise_if_stuck, _timed_out, self._forget_idle
         )
         super().__init__(FAR, 1, Placement(0), CLOCK, Limits(), threads)
         self._connect, self._webkey_if_any = connect, webkey_if_any
@@ -199,6 +199,6 @@ def _nothing(vat: int) -> None:
 
 
 class _NoHosts(Waking):
-    """The part of a `Transport` that `ClientThreads` needs in order to wait."""
+    """The part of a `ClientTransport` that `ClientThreads` needs in order to wait."""
 
     start = send = staticmethod(_nothing)

@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.base.errors import ReadError
 from anabranch.base.sizes import format_size
+from anabranch.base.text import counted
 from anabranch.connectors.files.csv.cells import CellTypes
 from anabranch.connectors.files.csv.layout import CsvLayout, quoting
 from anabranch.connectors.files.csv.quotes import Quotes
@@ -178,7 +179,7 @@ class RowParser:
             names = [*names, *layout.spare_names]
         elif has_more or len(row) not in (len(names), layout.width):
             return (
-                f"This row has {len(row)} field{'s' * (len(row) != 1)}, but the columns are "
+                f"This row has {counted(len(row), 'field')}, but the columns are "
                 f"{names!r:.200}.\nIf those are wrong, pass delimiter=, or skip_rows= for lines "
                 "above the header. A value that holds the delimiter needs quotes."
             )

@@ -42,7 +42,7 @@ from anabranch.connectors.staging.rolling import Rolling
 _SAMPLE = 16_384
 
 
-class Segment(NamedTuple):
+class PartSegment(NamedTuple):
     """A part is one file, followed by another each time the schema has to grow.
 
     It is Parquet, or Arrow's own format while a struct has no fields yet.
@@ -129,7 +129,7 @@ class ParquetSink(FileSink[object]):
                         builder.convert(to_records(batch))
                 return
 
-    def common_shape(self, shapes: list[list[Segment]]) -> Any:
+    def common_shape(self, shapes: list[list[PartSegment]]) -> Any:
         found = [segments[-1].types for segments in shapes]
         if self.schema or not found:
             return TableBuilder(self.columns, self.schema).types.schema
@@ -188,7 +188,7 @@ class _ParquetWriter(PartWriter):
         self._writer: Any = None
         self._types = builder.types
         """Those of the open segment."""
-        self._segments: list[Segment] = []
+        self._segments: list[PartSegment] = []
 
     def write(self, records: Sequence[Any]) -> None:
         self._pending.append(self._builder.convert(records))
@@ -196,7 +196,7 @@ class _ParquetWriter(PartWriter):
         if self._pending_bytes > ROW_GROUP:
             self._write_row_group()
 
-    def finish(self) -> list[Segment]:
+    def finish(self) -> list[PartSegment]:
         self._write_row_group()
         self._end_segment()
         return self._segments
@@ -231,4 +231,4 @@ class _ParquetWriter(PartWriter):
             self._writer.close()
             self._writer = None
             length = self.file.tell() - sum(segment.length for segment in self._segments)
-            self._segments.append(Segment(length, self._types))
+            self._segments.append(PartSegment(length, self._types))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from anabranch.base.errors import ReadError, UnavailableError, UsageError
-from anabranch.base.system.postgres import PostgresServer, TableName, quoted, table_parts
+from anabranch.base.system.postgres import PostgresServer, TableArgument, quoted, table_parts
 from anabranch.connectors.changes import Change
 from anabranch.connectors.following import Follower, Positions, Share
 from anabranch.connectors.postgres.capture import catalog
@@ -29,7 +29,7 @@ class ChangeSource(BatchSource[Change[dict[str, Any]]]):
     def __init__(
         self,
         url: str,
-        tables: str | Sequence[TableName],
+        tables: str | Sequence[TableArgument],
         *,
         follow: bool | None = None,
         publication: str | None = None,
