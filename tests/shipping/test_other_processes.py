@@ -80,3 +80,40 @@ def test_pytest_may_import_by_path(tmp_path):
         command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False
     )
     assert "3 passed" in run.stdout, run.stdout
+
+
+TERMINATING = """
+    import multiprocessing, os, signal, sys, threading, time
+    import anabranch as ab
+    from anabranch import engines
+
+    def terminate_a_child(_=None):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(10,))
+        child.start()
+        child.terminate()
+        child.join()
+        return child.exitcode
+
+    def while_it_runs():
+        while signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            time.sleep(0.01)
+        print(terminate_a_child(), flush=True)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with ab.Cluster("store", hosts=1) as cluster:
+        if sys.argv[1] == "host":
+            numbers = ab.stream(range(10)).with_engine(engines.Live(cluster=cluster))
+            print(*set(numbers.map(terminate_a_child).to_list()))
+        elif sys.argv[1] == "job":
+            with ab.stream([1]).with_engine(engines.Live(cluster=cluster)).start():
+                assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+                print(terminate_a_child())
+        else:
+            threading.Thread(target=while_it_runs).start()
+            cluster.run()
+"""
+
+
+@pytest.mark.parametrize("parent", ["host", "job", "owner"])
+def test_sigterm_ends_a_forked_child_though_its_parent_handles_it(scripts, parent):
+    assert scripts.run(TERMINATING, parent).split() == ["-15"]

@@ -21,6 +21,7 @@ from anabranch.base.errors import (
     UsageError,
 )
 from anabranch.base.sizes import MB, format_size, parse_size
+from anabranch.base.system import signals
 from anabranch.cutting.source import remember_imported
 from anabranch.shipping.fingerprint import program_fingerprint
 from anabranch.shipping.snapshots import SourceSnapshot
@@ -268,8 +269,8 @@ class Cluster(Owner, _Replaceable):
         self.open_client()
         with contextlib.ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    previous = signal.signal(number, lambda *_: self._stopping.set())
+                for number in signals.STOP_SIGNALS:
+                    previous = signals.handle(number, self._stopping.set)
                     restore.callback(signal.signal, number, previous)
             while not (self._stopping.is_set() or self._lost_store):
                 time.sleep(0.2)  # a handler that sets the event could deadlock with its `wait`

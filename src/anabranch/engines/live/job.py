@@ -6,6 +6,7 @@ import threading
 from typing import Any, NoReturn, Self
 
 from anabranch.base.errors import Error, TimedOutError, UsageError
+from anabranch.base.system.signals import Handler
 from anabranch.engines.live.leases import Lease
 from anabranch.flows.job import Job
 from anabranch.flows.status.report import JobStatus
@@ -15,7 +16,7 @@ _DRAIN_SECONDS = 5.0
 _running: set[Lease] = set()
 
 
-def _exit(*details: object) -> NoReturn:
+def _exit() -> NoReturn:
     raise Terminated(0)
 
 
@@ -23,7 +24,7 @@ def catch_sigterm(lease: Lease, on: bool) -> None:
     """While jobs run, SIGTERM unwinds the program, unless it has a handler of its own."""
     (_running.add if on else _running.discard)(lease)
     if threading.current_thread() is threading.main_thread():
-        handlers: list[Any] = [signal.SIG_DFL, _exit]
+        handlers: list[Any] = [signal.SIG_DFL, Handler(_exit, signal.SIG_DFL)]
         old, new = handlers if _running else handlers[::-1]
         if signal.getsignal(signal.SIGTERM) == old:
             signal.signal(signal.SIGTERM, new)

@@ -1,13 +1,13 @@
 """What runs in a host's child process: the host loop, over sockets that the owner hands it."""
 
 import os
-import signal
 import socket
 import struct
 import sys
 from typing import Any
 
 from anabranch.base.errors import StoreError, UsageError
+from anabranch.base.system import signals
 from anabranch.base.system.processes import MessagePipe
 from anabranch.shipping.on_demand import PickledCode, RequestedName
 from anabranch.shipping.per_worker import close_all
@@ -38,8 +38,8 @@ def serve(incoming: str, outgoing: str, control: str) -> None:
     try:
         transport = _SocketTransport(start.incarnation, socket.socket(fileno=int(control)))
         loop = HostLoop(start, transport)
-        for number in (signal.SIGTERM, signal.SIGINT):  # systemd signals every process
-            signal.signal(number, lambda *_: loop.stop())
+        for number in signals.STOP_SIGNALS:  # systemd signals every process
+            signals.handle(number, loop.stop)
         loop.run()
         transport.finish()
         close_all()
