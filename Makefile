@@ -1,6 +1,6 @@
 PYTHON ?= python3
 INPUT ?= README.md docs/*.md
-JOBS ?= 2
+JOBS ?= 3
 BIN := .venv/bin
 
 .PHONY: demo quick test floors lint bench docs pins
@@ -9,10 +9,10 @@ demo: .venv/.core
 	@$(BIN)/anabranch example demo $(INPUT) $(ARGS)
 
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile its modules anew.
-test: lint
+test: .venv/.dev
 	$(BIN)/python -m compileall -q src tests
+	@$(MAKE) --no-print-directory --jobs 2 --output-sync lint $(if $(ARGS),,floors ARGS=--light)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadscope $(ARGS)
-	$(if $(ARGS),,$(BIN)/python tests/support/floors.py --light)
 
 quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not servers and not slow" $(ARGS)'
@@ -46,6 +46,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: .venv/.core
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --requirement requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps coherence-client==2.0.4
 	@touch $@

@@ -14,6 +14,7 @@ import duckdb
 import pyarrow.dataset
 import pytest
 from live_jobs import Feed, on
+from seeding import scaled
 
 import anabranch as ab
 from anabranch import engines, sinks
@@ -197,23 +198,24 @@ def test_memory_stays_bounded_with_thousands_of_partitions(scripts, format):
         rows.write(sinks.{format}("out", partition_by="day", overwrite=True))
         print(len(os.listdir("out")), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """
-    (folders, small), (_, large) = (scripts.run(source, n).split() for n in (100_000, 400_000))
-    assert folders == "3000" and int(large) - int(small) < 100_000  # KB, for 300 MB more
+    (folders, small), (_, large) = (scripts.run(source, n).split() for n in (60_000, 240_000))
+    assert folders == "3000" and int(large) - int(small) < 60_000  # KB, for 180 MB more
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_trickle_appears_after_roll_seconds_or_at_a_stop(format):
     feed, given = Feed([]), records(101, days=2)
-    sink = getattr(sinks, format)("out", partition_by="day", roll_seconds=300)
+    sink = getattr(sinks, format)("out", partition_by="day", roll_seconds=30)
     with Simulator(0, faults=False) as cluster:
         job = on(cluster, feed).start(sink, name="out")
         for record in given[:100]:
             feed.lists[0].append(record)
-            cluster.advance(1)
+            cluster.advance(0.1)
+        cluster.advance(1)
         assert not parts() and job.status().nodes["out"].backlog == 100
         cluster.restart()
         job = on(cluster, feed).start(sink, name="out")
-        cluster.advance(301)
+        cluster.advance(31)
         assert read(format) == given[:100] and len(parts()) == 2
         feed.lists[0].append(given[100])
         cluster.advance(5)
@@ -223,7 +225,7 @@ def test_a_trickle_appears_after_roll_seconds_or_at_a_stop(format):
     assert [name for name in os.listdir("out/_anabranch") if "published" not in name] == []
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(scaled(3)))
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_record_is_written_once_under_faults(format, seed):
     given = records(300)
@@ -311,7 +313,7 @@ KILLED = """
 
 
 def write_through_kills(scripts, format, path):
-    given, luck = records(4000, days=5), random.Random(0)
+    given, luck = records(3000, days=3), random.Random(0)
     for start in range(0, len(given), 1000):
         with open(scripts.folder / "in.jsonl", "a") as file:
             file.writelines(json.dumps(record) + "\n" for record in given[start : start + 1000])

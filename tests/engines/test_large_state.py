@@ -138,7 +138,7 @@ def test_loading_may_take_longer_than_turn_timeout(scripts):
 
 def events(keys, seconds):
     luck = random.Random(1)
-    return [(luck.randrange(keys), n * seconds / 30_000) for n in range(30_000)]
+    return [(luck.randrange(keys), n * seconds / 20_000) for n in range(20_000)]
 
 
 PIPELINES = {

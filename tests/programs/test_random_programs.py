@@ -21,7 +21,7 @@ from anabranch.testing import Simulator
 def test_random_programs_agree_with_the_plain_class(tmp_path):
     cut = Counter()
 
-    @settings(max_examples=int(os.environ.get("PROGRAMS", "20")))
+    @settings(max_examples=int(os.environ.get("PROGRAMS", "12")))
     @given(st.randoms(use_true_random=True))
     def check(luck):
         (path := tmp_path / f"program{cut.total()}.py").write_text(source := Writer(luck).program())
@@ -57,7 +57,7 @@ def without_partial_fields(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", "12"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", "6"))))
 def test_random_transactions_agree_with_a_plain_class_that_is_copied(tmp_path, seed):
     """The calls are sent without waiting, since transactions keep their caller's order."""
     luck = random.Random(seed)

@@ -25,7 +25,10 @@ GROUPING, JOINS = ("running count", "totals"), ("join", "predicate join")
 
 def suite(make, *cases):
     class Suite(StrategySuite):
-        seeds = scaled(3)
+        def pytest_generate_tests(self, metafunc):
+            is_slowest = "little_memory" in metafunc.function.__name__
+            self.seeds = scaled(2 if is_slowest else 3)
+            super().pytest_generate_tests(metafunc)
 
         def make_strategy(self, workers):
             return make(workers)

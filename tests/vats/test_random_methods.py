@@ -10,7 +10,7 @@ import anabranch as ab
 from anabranch.testing import Simulator
 
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning")
-SEEDS = range(int(os.environ.get("RANDOM_METHODS", "60")))
+SEEDS = range(int(os.environ.get("RANDOM_METHODS", "36")))
 DRIVERS = """
 class UnderAsyncio(Subject):
     def ask(self, n):

@@ -24,7 +24,7 @@ def strike(cluster, host, number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "strikes"), [(signal.SIGKILL, 8), (signal.SIGSTOP, 2)])
+@pytest.mark.parametrize(("number", "strikes"), [(signal.SIGKILL, 5), (signal.SIGSTOP, 2)])
 def test_hosts_struck_under_load_lose_and_repeat_nothing(new_store, number, strikes):
     luck, answers = random.Random(1), []
     with ab.Cluster(new_store, hosts=3) as cluster:

@@ -27,7 +27,10 @@ _ENTRY_BYTES = 14
 """What a page spends on an entry besides its key and its value."""
 _MOST_ENTRIES = 64
 """The most entries in one page. It is small, since a look-up unpickles all the page's keys."""
-MASKS = [sum({1 << (stable_hash(n) >> 6 * bit & 63) for bit in range(5)}) for n in range(4096)]
+MASKS = [
+    sum({1 << (hashed >> 6 * bit & 63) for bit in range(5)})
+    for hashed in map(stable_hash, range(4096))
+]
 """A key sets the bits `MASKS[position >> 8 & 4095]` of the filter's word `position % words`."""
 
 
