@@ -10,6 +10,7 @@ import sqlite3
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 from large_classes import Archive, Profile, act
@@ -19,6 +20,7 @@ from servers import SUPPORT, eventually, need_namespaces
 import anabranch as ab
 from anabranch.base.sizes import KB, MB
 from anabranch.testing import Simulator
+from anabranch.vats.core import budget
 
 ACTIONS = [*["set"] * 12, *["pop", "poke", "poke default", "update", "look"] * 3, "poke all"]
 KEYS = [*range(-2, 60), 1.0, True, None, "a", (1, "a"), frozenset([2]), b"b"]
@@ -180,6 +182,19 @@ def test_a_value_that_is_larger_than_the_budget_is_refused_by_its_key(tmp_path):
         assert ab.wait(archive.get(3)) == ["3".rjust(200)]
 
 
+def test_a_host_that_stalls_while_it_weighs_a_vat_keeps_its_budget(tmp_path, monkeypatch):
+    stalls, total_weight = [0.2], budget._total_weight
+
+    def stalling(containers):
+        time.sleep(stalls.pop() if stalls else 0)
+        return total_weight(containers)
+
+    monkeypatch.setattr(budget, "_total_weight", stalling)
+    with ab.Cluster(tmp_path, hosts=0, memory="1MB") as cluster:
+        filled(cluster, 8000, step=500)
+        assert not stalls and count(cluster, "pages") > 0
+
+
 @pytest.mark.parametrize(
     "damage", ["DELETE FROM pages", "UPDATE pages SET data = CAST(data || 'x' AS BLOB)"]
 )
@@ -187,7 +202,7 @@ def test_a_damaged_page_pauses_its_vat_and_never_reads_as_a_missing_key(tmp_path
     with ab.Cluster(tmp_path, hosts=0, memory="1MB") as cluster:
         filled(cluster, 8000)
     with contextlib.closing(sqlite3.connect(tmp_path / "store.sqlite")) as database, database:
-        database.execute(damage)
+        assert database.execute(damage).rowcount > 0
     with ab.Cluster(tmp_path, hosts=0) as cluster:
         with pytest.raises(ab.StuckError, match="a page of its state.*Restore a backup"):
             ab.wait(cluster.find("archive").get(*range(100)))

@@ -3,11 +3,13 @@
 import os
 import pickle
 import random
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -392,7 +394,8 @@ def test_a_slow_or_dead_client_costs_the_hosts_little_memory(start, store):
         "vat.add('last'); cluster._client.flush(); os.kill(os.getpid(), signal.SIGSTOP)"
     )
     eventually(lambda: owner("dict(ab.wait(vat.counts()))") == {1: 1}, 60)
-    assert host.memory_info().rss - before < 200_000_000
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{host.pid}/status").read_text())[1]
+    assert int(peak) * 1024 - before < 200_000_000
     slow.kill()
     with StoreConnection(place_of(store)).reading() as tables:
         eventually(lambda: tables.database.query("SELECT COUNT(*) FROM batches")[0][0] < 5, 60)

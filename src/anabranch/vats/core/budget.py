@@ -43,6 +43,8 @@ class _Usage:
     fixed: int = 0
     """The part of `state` that the last flush could not move."""
     weigh_at: float = 0.0
+    weigh_at_log_size: int = 0
+    """The clock alone is not enough: a host that stalls while it weighs would wait for long."""
     patience: int = 1
     """Doubles when a flush has not shortened the log, because most of it is other containers."""
     log_size: int = 0
@@ -78,7 +80,11 @@ class Budget:
             usage = self._usage[vat.id] = _Usage()
         if vat.flush is not None and vat.flush.is_done:
             self._end_flush(vat, vat.flush, usage)
-        elif self._ticks() >= usage.weigh_at or self.stops_turns:
+        elif (
+            self._ticks() >= usage.weigh_at
+            or vat.journal.size > usage.weigh_at_log_size
+            or self.stops_turns
+        ):
             self._weigh(vat, usage)
         if vat.flush is None and vat.heap.large:
             large = vat.heap.large_containers()
@@ -177,6 +183,7 @@ class Budget:
         usage.fixed = min(usage.fixed, usage.state)
         self._total += usage.total - before
         usage.weigh_at = start + (self._ticks() - start) / _WEIGHING_SHARE
+        usage.weigh_at_log_size = vat.journal.size + self._limits.memory // 8
 
 
 def _entries(vat: Vat) -> list[Entries]:

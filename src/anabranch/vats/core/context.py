@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from anabranch.base.errors import StoreError
 from anabranch.base.keys import stable_hash
-from anabranch.vats.core.messages import DONE, SETTLE, Message, Outcome, VatIds
+from anabranch.vats.core.messages import DONE, SETTLE, Message, Outcome, VatIds, payload_bytes
 from anabranch.vats.core.outcomes import StoreAway, error_of, unobserved
 from anabranch.vats.core.records import Clock, Commit, Incarnation, Limits, Notice, Reader
 from anabranch.vats.core.tracing import Span, child_of
@@ -64,6 +64,7 @@ class HostContext(Scope):
         """Start a group, dropping whatever is left of the last."""
         self.group = Commit(self.incarnation.host, self.incarnation.epoch, number)
         self.outboxes: dict[int, list[Message]] = {}
+        self.outbox_bytes = 0
         self.notices: list[Notice] = []
         self.local.clear()
         self.expected_bytes = 0
@@ -90,10 +91,9 @@ class HostContext(Scope):
         peer = self.incarnation.placement.peer_of(message[1])
         if peer == self.incarnation.host:
             self.local.append(message)
-        elif peer in self.outboxes:
-            self.outboxes[peer].append(message)
-        elif peer >= 0 or self.has_client(peer):
-            self.outboxes[peer] = [message]
+        elif peer >= 0 or peer in self.outboxes or self.has_client(peer):
+            self.outboxes.setdefault(peer, []).append(message)
+            self.outbox_bytes += payload_bytes(message)
         else:  # a call of a resolver whose client has left
             self.answer(message[2], message[3], DONE)
 

@@ -70,8 +70,11 @@ class LoadedVats:
                 return True
         thread.scope = vat
         vat.run(message)
-        if self._context.expected_bytes:
-            self.full |= self._context.has_used_its_memory
+        context = self._context
+        if context.outbox_bytes > context.limits.group_bytes:
+            self.full = True
+        elif context.expected_bytes:
+            self.full |= context.has_used_its_memory
         return True
 
     def is_held(self, vat: int) -> bool:

@@ -116,3 +116,10 @@ class VatIds:
         if self._serial >= _SERIALS:
             raise UsageError("One process cannot spawn more vats than this. Restart the cluster.")
         return (self._epoch * _SERIALS + self._serial) * SLOTS + slot
+
+
+def payload_bytes(message: Message) -> int:
+    """Give the size of a call's arguments, or of an answer."""
+    if message[0] == CALL:
+        return len(message[6])
+    return len(message[5][1]) if message[0] == SETTLE else 0

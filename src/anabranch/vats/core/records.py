@@ -22,6 +22,8 @@ class Limits:
 
     group_seconds: float = 0.01
     group_turns: int = 20_000
+    group_bytes: int = 8 * MB
+    """A group ends once it has this much to send. Committing it takes several times as much."""
     turn_seconds: float = 0.1
     """After this long, a job's worker leaves the rest of a batch for a later turn."""
     slice_records: int = 10**9
