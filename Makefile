@@ -1,6 +1,6 @@
 PYTHON ?= python3
 INPUT ?= README.md docs/*.md
-JOBS ?= 3
+JOBS ?= 2
 BIN := .venv/bin
 
 .PHONY: demo quick test floors lint bench docs pins

@@ -192,7 +192,13 @@ def test_a_million_keys_fit_a_small_budget(scripts):
 @pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "shown"), [(0, False), (2, True)])
 def test_a_long_job_shows_progress_on_a_terminal(scripts, seconds, shown):
-    source = f"import time, anabranch as ab; ab.stream([{seconds}]).for_each(time.sleep)"
+    source = f"""
+        import time, anabranch as ab
+        from anabranch.streams.running import progress
+        if not {shown}:  # on a busy machine even an empty job takes a second
+            progress._DELAY = 50
+        ab.stream([{seconds}]).for_each(time.sleep)
+    """
     ours, theirs = pty.openpty()
     job = scripts.start(source, stderr=theirs, stdout=subprocess.DEVNULL, env={"TERM": "xterm"})
     assert job.wait(60) == 0

@@ -4,6 +4,7 @@ import functools
 import sys
 
 from anabranch.base.errors import UsageError
+from anabranch.base.extras import if_imported
 
 _ROWS = {
     "pandas.DataFrame": '.to_dict("records")',
@@ -15,6 +16,7 @@ _ROWS = {
     "pyarrow.RecordBatch": ".to_pylist()",
 }
 """For each package's class, the call that gives its rows. No package needs importing."""
+_NOTHING = object()
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,5 +47,7 @@ def refuse_dataframe(records: object) -> type:
 
 def is_missing(value: object) -> bool:
     """Is it one of pandas' marks for a missing value? `NaT` passes for a datetime otherwise."""
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and (value is pandas.NaT or value is pandas.NA)
+    return "pandas" in sys.modules and (
+        value is if_imported("pandas", "NaT", _NOTHING)
+        or value is if_imported("pandas", "NA", _NOTHING)
+    )

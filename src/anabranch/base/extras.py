@@ -1,6 +1,7 @@
 """Import optional dependencies on first use, and say how to install a missing one."""
 
 import importlib
+import sys
 from typing import Any
 
 from anabranch.base.errors import MissingExtraError
@@ -11,6 +12,12 @@ def import_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise missing_extra(extra, error) from error
+
+
+def if_imported(module: str, name: str, default: Any = ()) -> Any:
+    """Give something of a module, without importing it. Another thread may be halfway through
+    importing it, and then it may lack the name. The default matches nothing in `isinstance`."""
+    return getattr(sys.modules.get(module), name, default)
 
 
 def missing_extra(extra: str, cause: BaseException) -> MissingExtraError:

@@ -19,6 +19,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest as _digest
 
 from anabranch.base.errors import UnroutableKeyError
+from anabranch.base.extras import if_imported
 
 NAN = math.nan
 PLAIN = frozenset({str, int, bytes, bool, type(None)})
@@ -143,7 +144,7 @@ _hasher: Callable[[type], Callable[[Any], int]] = lru_cache(maxsize=1024)(_find_
 
 def _is(kind: type, module: str, name: str) -> bool:
     """Test for a subclass without importing: a key's own module is always loaded."""
-    return module in sys.modules and issubclass(kind, getattr(sys.modules[module], name))
+    return issubclass(kind, if_imported(module, name))
 
 
 def _own_equality(kind: type) -> bool:

@@ -13,6 +13,7 @@ from itertools import chain
 from types import NoneType
 from typing import Any
 
+from anabranch.base.extras import if_imported
 from anabranch.connectors.arrow import scalars
 from anabranch.connectors.arrow.casting import cast
 from anabranch.connectors.arrow.library import ITEMS, ColumnPath, Misfit, conversion_errors, pa
@@ -108,8 +109,7 @@ def _sort_of(cls: type) -> Any:
         return _structs
     if issubclass(cls, MapItems):
         return _maps
-    numpy = sys.modules.get("numpy")
-    if issubclass(cls, list | tuple | Set | ValuesView) or (numpy and cls is numpy.ndarray):
+    if issubclass(cls, list | tuple | Set | ValuesView) or cls is if_imported("numpy", "ndarray"):
         return _lists
     return cls
 

@@ -5,12 +5,12 @@ nanoseconds and the zone of a time, and takes the first value's zone for all.
 """
 
 import datetime
-import sys
 import uuid
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from anabranch.base.extras import if_imported
 from anabranch.connectors.arrow.library import pa
 from anabranch.connectors.arrow.nesting import is_text
 
@@ -19,13 +19,13 @@ Converter = Callable[[list[Any], Any], Any]
 
 
 def converter_of(cls: type) -> Converter | None:
-    if pandas := sys.modules.get("pandas"):
-        if cls in (type(pandas.NaT), type(pandas.NA)):
-            return lambda values, kind: pa.nulls(len(values))
-        if issubclass(cls, pandas.Timestamp):
-            return _pandas_timestamps
-        if issubclass(cls, pandas.Timedelta):
-            return _pandas_timedeltas
+    marks = (if_imported("pandas", name, None) for name in ("NaT", "NA"))
+    if any(mark is not None and cls is type(mark) for mark in marks):
+        return lambda values, kind: pa.nulls(len(values))
+    if issubclass(cls, if_imported("pandas", "Timestamp")):
+        return _pandas_timestamps
+    if issubclass(cls, if_imported("pandas", "Timedelta")):
+        return _pandas_timedeltas
     return next((convert for base, convert in _CONVERTERS if issubclass(cls, base)), None)
 
 

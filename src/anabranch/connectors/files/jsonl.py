@@ -6,12 +6,12 @@ import enum
 import functools
 import json
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from anabranch.base.dataframes import is_missing
 from anabranch.base.errors import ReadError
+from anabranch.base.extras import if_imported
 from anabranch.connectors.classes import fields_of
 from anabranch.connectors.files.finding import Paths
 from anabranch.connectors.files.lines import LineSource
@@ -152,8 +152,7 @@ def _plain(value: Any) -> object:
         return value.value
     if (fields := fields_of(value)) is not None:
         return fields
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.generic | numpy.ndarray):
+    if isinstance(value, (if_imported("numpy", "generic"), if_imported("numpy", "ndarray"))):
         return value.tolist()
     raise TypeError(f"JSON has no form for a {type(value).__name__}")
 

@@ -2,12 +2,12 @@
 NumPy arrays share, and the identity of a sentinel such as `MISSING = object()`."""
 
 import pickle
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 from anabranch.base import stored
+from anabranch.base.extras import if_imported
 from anabranch.programs.runtime.guards import Guard
 from anabranch.programs.runtime.loading import LoadedMethod
 from anabranch.vats.scope import Pickler, thread, within_limit
@@ -50,7 +50,7 @@ class _Packer(Pickler):
     def __init__(self, method: LoadedMethod, shared: set[int]) -> None:
         super().__init__()
         self._sentinels, self._shared = method.sentinels, shared
-        self._array: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
+        self._array: Any = if_imported("numpy", "ndarray", None)
         self.owners: Counter[int] = Counter()
 
     def reducer_override(self, thing: Any) -> Any:

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
+from anabranch.base.extras import if_imported
 from anabranch.base.usercode import is_users
 from anabranch.vats.containers.tracking import is_mutable
 from anabranch.vats.core.heap import Heap, Seen
@@ -74,9 +75,10 @@ class Views:
 
     def among(self, parts: Parts, pinned: Iterable[Any]) -> Seen:
         views = [thing for thing in pinned if type(thing) is dict and id(thing) in self._attributes]
-        if numpy := sys.modules.get("numpy"):
+        if array := if_imported("numpy", "ndarray"):
+            numpy = sys.modules["numpy"]
             for key, part in parts.items():
-                is_own_array = isinstance(part, numpy.ndarray) and key not in self._state
+                is_own_array = isinstance(part, array) and key not in self._state
                 if is_own_array and any(numpy.may_share_memory(part, x) for x in self._arrays):
                     views.append(part)
         return {id(view): (0, view) for view in views}
