@@ -2,12 +2,15 @@
 
 import contextlib
 import datetime
+import gc
 import os
 import random
 import shutil
 import signal
+import threading
 import time
 import uuid
+import warnings
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -383,6 +386,36 @@ def test_a_lost_slot_and_an_older_store_say_what_to_do(postgres):
     postgres.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")
     with pytest.raises(ab.ReadError, match=r"is lost(.|\n)*a new name"):
         run()
+
+
+@pytest.mark.slow
+def test_the_server_can_shut_down_while_the_job_does_not_read(postgres, reader):
+    table = make_table(postgres, rows=1)
+    capture = reader(table)
+    without_timeout = f"{postgres.url}?options=-cwal_sender_timeout%3D0"
+    capture.source = ab.sources.postgres_changes(without_timeout, [table])
+    capture.catch_up()
+    assert capture.poll() == []  # this opens the stream
+    postgres.run(f"UPDATE {table} SET amount = 7")
+    postgres.restart()
+    with pytest.raises(ab.UnavailableError):
+        capture.poll()
+    assert [change.after["amount"] for change in capture.catch_up()] == [7]
+
+
+def test_a_follower_that_is_dropped_frees_its_slot(postgres, reader):
+    capture, active = (
+        reader(make_table(postgres, rows=1)),
+        "SELECT active FROM pg_replication_slots",
+    )
+    capture.catch_up()
+    capture.poll()
+    patiently(lambda: postgres.run(active) == [(True,)])
+    watch = next(t for t in threading.enumerate() if t.name == "anabranch-capture")
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        capture.follower = None
+        patiently(lambda: gc.collect() >= 0 and postgres.run(active) == [(False,)])
+    patiently(lambda: not watch.is_alive())
 
 
 def slots(server):

@@ -162,7 +162,7 @@ class Postgres(Server):
     def restart(self):
         """Shut down as `pg_ctl stop` does, which waits for the readers of replication slots."""
         self.process.send_signal(signal.SIGINT)
-        self.process.wait(20)
+        self.process.wait(120)
         self.start()
 
     def connect(self, **options):

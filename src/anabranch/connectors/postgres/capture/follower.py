@@ -28,6 +28,7 @@ from anabranch.connectors.postgres.capture.decoding import (
 from anabranch.connectors.postgres.capture.slot import Slot, check_server
 from anabranch.connectors.postgres.capture.stream import CopyOut, ReplicationStream
 from anabranch.connectors.postgres.capture.wal import WalPlace, WalReader
+from anabranch.connectors.postgres.capture.watch import ConnectionWatch
 from anabranch.connectors.source import EncodedBatch
 
 TRACK = "changes"
@@ -83,11 +84,13 @@ class ChangeFollower(Follower):
             self._compare_with_server()
             self._wal_end = self._slot.end_of_wal()
             """Until it has read this far, it is behind."""
+            self._watch = ConnectionWatch(self._control, self._stop_reading)
             on_error.pop_all()
 
     def poll(self, count: int, seconds: float) -> PollResult:
-        with self._naming_errors():
+        with self._naming_errors(), self._watch.paused():
             records = self._next_records(count, seconds)
+            has_more = self._wal is not None and self._wal.has_more
         assert self._place is not None
         has_caught_up = not self._pending() and self._place.lsn >= self._wal_end
         has_ended = has_caught_up and not self._source.is_endless
@@ -96,16 +99,17 @@ class ChangeFollower(Follower):
         if records or has_ended or self._is_worth_storing(position):
             pieces = [TrackRecords(TRACK, position, [EncodedBatch(records)] * bool(records))]
             self._given, self._given_at = position, time.monotonic()
-        is_behind = not has_caught_up or (self._wal is not None and self._wal.has_more)
+        is_behind = not has_caught_up or has_more
         gaps, warnings, self._gaps, self._warnings = self._gaps, self._warnings, [], []
         return PollResult(pieces, [TRACK] * is_behind, has_ended, None, gaps, warnings)
 
     def committed(self) -> None:
-        if self._wal is not None and self._given is not None:
-            with contextlib.suppress(library().Error):  # the next poll will say so
+        with contextlib.suppress(library().Error), self._watch.paused():  # the next poll raises it
+            if self._wal is not None and self._given is not None:
                 self._wal.stream.confirm(self._given.place.lsn)
 
     def close(self) -> None:
+        self._watch.stop()
         self._stop_reading()
         if self._snapshot is not None:
             self._snapshot.close()
