@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import tarfile
 import tempfile
 import urllib.request
 from pathlib import Path
@@ -27,8 +26,7 @@ def apicurio():
             done = subprocess.run(command, cwd=work, capture_output=True, text=True, check=False)
             if done.returncode:
                 unavailable(f"Maven could not fetch {APICURIO}: {done.stdout[-500:]}")
-            with tarfile.open(next(Path(work).glob("*.tar.gz"))) as archive:
-                archive.extractall(Path(work, "app"), filter="data")
+            shutil.unpack_archive(next(Path(work).glob("*.tar.gz")), Path(work, "app"))
             Path(work, "app").rename(folder)
     return next(folder.rglob("*runner.jar"))
 
