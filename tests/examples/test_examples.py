@@ -14,7 +14,7 @@ from servers import ROOT
 
 import anabranch as ab
 from anabranch import collectors as c
-from anabranch.cli.app import examples
+from anabranch.cli.examples import examples
 from anabranch.examples import cards, recommender
 from anabranch.examples.pagerank import pagerank
 

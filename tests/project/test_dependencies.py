@@ -12,9 +12,10 @@ from typer.testing import CliRunner
 
 import anabranch as ab
 from anabranch import sinks
-from anabranch.cli.app import app
+from anabranch.cli.app import with_examples
 
 pytestmark = pytest.mark.usefixtures("inline")
+app = with_examples()
 
 
 def test_every_dependency_has_tests_of_its_floor():
@@ -37,6 +38,18 @@ def test_every_command_has_help():
     for words in command_lines(get_command(app)):
         result = CliRunner().invoke(app, [*words, "--help"], catch_exceptions=False)
         assert (result.exit_code, "Usage" in result.output) == (0, True), words
+
+
+@pytest.mark.slow
+def test_the_examples_are_listed_but_other_commands_do_not_import_them(scripts):
+    source = """
+        import atexit, sys
+        from anabranch.cli.app import main
+        atexit.register(lambda: print("anabranch.examples" in sys.modules))
+        main()
+    """
+    assert scripts.run(source, "ls", "--help").split()[-1] == "False"
+    assert "Run a program that ships" in scripts.run(source, "--help")
 
 
 def test_a_command_takes_arguments_and_options(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import typer.main
 from recordings import RELEASED
 
-from anabranch.cli.app import app
+from anabranch.cli.app import with_examples
 
 
 def commands(command, path="anabranch"):
@@ -40,7 +40,7 @@ def offered():
             needed = [p.name for p in own if p.default is p.empty and "VAR" not in p.kind.name]
             if needed:
                 yield f"{whole} needs {' '.join(needed)}"
-    yield from commands(typer.main.get_command(app))
+    yield from commands(typer.main.get_command(with_examples()))
 
 
 def test_nothing_that_was_offered_has_gone():

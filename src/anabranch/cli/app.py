@@ -2,16 +2,13 @@
 
 import contextlib
 import functools
-import inspect
 import io
 import json
 import os
-import re
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -20,36 +17,8 @@ from anabranch.base.errors import Error
 from anabranch.base.system import scratch
 from anabranch.base.text import counted
 from anabranch.cli import operating, web
+from anabranch.cli.engine_option import EngineOption, choose_engine
 from anabranch.cli.loading import load
-from anabranch.examples import (
-    ads,
-    bank,
-    cards,
-    checkout,
-    demo,
-    groupings,
-    key_value,
-    kmeans,
-    logistic,
-    nexmark,
-    orders,
-    pagerank,
-    recommender,
-    ring,
-    sample,
-    sessions,
-    shop,
-    spawn_gather,
-    tpch,
-    wordcount,
-)
-from anabranch.shipping.hints import signature_of
-from anabranch.streams.registry import check_engine
-
-EngineOption = Annotated[
-    str | None,
-    typer.Option("--engine", metavar="NAME", help="The default engine: inline, local, ..."),
-]
 
 StoreArgument = Annotated[str, typer.Argument(help="A store's folder, or its postgresql:// URL.")]
 Destination = Annotated[str, typer.Argument(help="A folder or a schema that is new or empty.")]
@@ -60,63 +29,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-examples = typer.Typer(help="Run a program that ships with anabranch.")
-app.add_typer(examples, name="example")
-
-
-@examples.callback(invoke_without_command=True)
-def _list_examples(context: typer.Context) -> None:
-    if context.invoked_subcommand is None:
-        print(context.get_help(), end="")
-
-
-def _choose(engine: str | None) -> None:
-    if engine is not None:
-        os.environ["ANABRANCH_ENGINE"] = str(check_engine(engine))
-
-
-def _with_engine_option(example: Callable[..., None]) -> Callable[..., None]:
-    signature = inspect.signature(example)
-
-    @functools.wraps(example)
-    def command(*, engine: str | None, **arguments: Any) -> None:
-        _choose(engine)
-        try:
-            example(**arguments)
-        except Error as error:  # here the reader's option is a flag
-            error.args = (re.sub(r'\bencoding=["\']([\w-]+)["\']', r"--encoding \1", str(error)),)
-            raise
-
-    option = inspect.Parameter(
-        "engine", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=EngineOption
-    )
-    parameters = [*signature.parameters.values(), option]
-    vars(command)["__signature__"] = signature.replace(parameters=parameters)
-    command.__annotations__ = {**example.__annotations__, "engine": EngineOption}
-    return command
-
-
-for _example in (wordcount, sample, pagerank, kmeans):
-    examples.command(_example.__name__.rpartition(".")[2])(_with_engine_option(_example.main))
-for _example in (
-    demo,
-    nexmark,
-    bank,
-    spawn_gather,
-    ring,
-    ads,
-    groupings,
-    tpch,
-    sessions,
-    cards,
-    orders,
-    checkout,
-    key_value,
-    recommender,
-    logistic,
-    shop,
-):
-    examples.command(_example.__name__.rpartition(".")[2].replace("_", "-"))(_example.main)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -126,7 +38,7 @@ def run(
     engine: EngineOption = None,
 ) -> None:
     """Run a Python script with a chosen default engine. Other arguments go to the script."""
-    _choose(engine)
+    choose_engine(engine)
     os.execv(sys.executable, [sys.executable, "--", str(script), *context.args])
 
 
@@ -207,6 +119,8 @@ def graph(
     ] = None,
 ) -> None:
     """Compile a class, or take a compiled graph, and draw it. By default, print Graphviz source."""
+    from anabranch.shipping.hints import signature_of
+
     if output is not None and output.suffix not in (".svg", ".dot"):
         raise ab.UsageError(f"The output is a .svg or a .dot file, not {output}.")
     found = load(target)
@@ -243,10 +157,21 @@ def clean() -> None:
     print("\n".join(f"removed {path}" for path in removed) or "nothing to remove")
 
 
+@functools.cache
+def with_examples() -> typer.Typer:
+    """The examples import most of the library, so the other commands start without them."""
+    from anabranch.cli.examples import examples
+
+    app.add_typer(examples, name="example")
+    return app
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack some characters
+    names = [c.callback.__name__ for c in app.registered_commands if c.callback]
+    is_known = len(sys.argv) > 1 and sys.argv[1] in names
     try:
-        app(prog_name="anabranch")
+        (app if is_known else with_examples())(prog_name="anabranch")
     except Error as error:
         sys.exit(f"error: {error}")
